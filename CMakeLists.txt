@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(outlast LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP
+  csrc/bindings.cpp csrc/fault_origin.cpp csrc/huge_pages.cpp csrc/instruction_sets.cpp csrc/thread_pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, compiled once for each instruction set. Nothing else gets these flags.
+function(add_kernels name)
+  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(${name} PRIVATE OUTLAST_TABLE=${name}_kernels)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -DOUTLAST_VECTOR_512)
+  add_kernels(avx2 ${avx2} -DOUTLAST_VECTOR_256)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512vnni ${avx512} -mavx512vnni -DOUTLAST_VNNI)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION outlast)

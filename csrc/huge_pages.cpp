@@ -1,0 +1,32 @@
+#include "huge_pages.h"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <new>
+
+namespace outlast {
+
+void* map_aligned(int fd, size_t bytes, bool writable) {
+  char* room = static_cast<char*>(mmap(nullptr, bytes + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
+  if (room == MAP_FAILED) throw std::bad_alloc();
+  const size_t skipped = -uintptr_t(room) % kHugePageBytes;
+  if (mmap(room + skipped, bytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    munmap(room, bytes + kHugePageBytes);
+    throw std::bad_alloc();
+  }
+  if (skipped) munmap(room, skipped);
+  munmap(room + skipped + bytes, kHugePageBytes - skipped);
+  return room + skipped;
+}
+
+void request_huge_page([[maybe_unused]] void* start) {
+#if defined(__linux__)
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. It wants one small page to be there already.
+  volatile char* first = static_cast<char*>(start);
+  *first = *first;
+  madvise(start, kHugePageBytes, kCollapse);
+#endif
+}
+
+}  // namespace outlast

@@ -1,0 +1,235 @@
+// The thin layer over one instruction set's vectors. Everything else in this folder is written once.
+//
+// All of it has internal linkage and uses no standard template, so no wide instruction can leak into
+// code that other processors run. The build turns off contraction: a fused multiply-add happens only
+// where fma() says so, and so alike in every tile shape.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
+#include <immintrin.h>
+#endif
+
+#include "../thread_pool.h"
+
+#define OUTLAST_INLINE inline __attribute__((always_inline))
+#define OUTLAST_UNROLL _Pragma("GCC unroll 16")
+
+namespace outlast {
+namespace {
+
+#if defined(OUTLAST_VECTOR_512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(OUTLAST_VECTOR_256)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+constexpr int kVectorBytes = 4 * kLanes, kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+template <class T, int Count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Count)));
+};
+using Floats = VectorOf<float, kLanes>::Type;
+using Ints = VectorOf<int32_t, kLanes>::Type;
+using Unsigneds = VectorOf<uint32_t, kLanes>::Type;
+using Words = VectorOf<int16_t, 2 * kLanes>::Type;
+using UnsignedWords = VectorOf<uint16_t, 2 * kLanes>::Type;
+using Halves = VectorOf<uint16_t, kLanes>::Type;
+
+template <class T>
+OUTLAST_INLINE T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+OUTLAST_INLINE T max(T a, T b) {
+  return b > a ? b : a;
+}
+
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+
+OUTLAST_INLINE Floats splat(float value) { return value - Floats{}; }
+OUTLAST_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+
+template <class V = Floats>
+OUTLAST_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+OUTLAST_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// A row's tail takes the same arithmetic as its body. Lanes past `count` read as `fill`.
+OUTLAST_INLINE Floats load_first(const float* from, int count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane < count ? from[lane] : fill;
+  return load(lanes);
+}
+
+OUTLAST_INLINE void store_first(float* to, Floats value, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
+OUTLAST_INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Any address is safe.
+OUTLAST_INLINE void prefetch(const void* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 3);
+}
+
+// dot_words and dot_bytes add to each 32-bit lane the products of its two int16, or of its four
+// unsigned by signed bytes. They are assembly because GCC otherwise reorders the sums and spills them.
+#if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
+
+#if defined(OUTLAST_VNNI)
+constexpr bool kHasByteDot = true;
+
+OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) { __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) { __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+#else
+// vpmaddubsw saturates. Its exact form takes as many instructions as int16 does, which is more precise.
+constexpr bool kHasByteDot = false;
+
+OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
+  Ints products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+}
+#endif
+
+#else
+constexpr bool kHasByteDot = true;
+
+template <int Bits>
+OUTLAST_INLINE Ints signed_field(Ints lanes, int index) {
+  return Ints(Unsigneds(lanes) << (32 - Bits * (index + 1))) >> (32 - Bits);
+}
+
+OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
+  for (int i = 0; i < 2; i++) sum += signed_field<16>(a, i) * signed_field<16>(b, i);
+}
+
+OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
+  for (int i = 0; i < 4; i++) sum += (a >> 8 * i & 0xFF) * signed_field<8>(b, i);
+}
+#endif
+
+#if defined(OUTLAST_VECTOR_512)
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+OUTLAST_INLINE Floats from_halves(Halves value) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(value)); }
+OUTLAST_INLINE Halves round_to_halves(Floats value) { return Halves(_mm512_maskz_cvtps_ph(0xFFFF, value, 0)); }
+#elif defined(OUTLAST_VECTOR_256)
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+OUTLAST_INLINE Floats from_halves(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
+OUTLAST_INLINE Halves round_to_halves(Floats value) { return Halves(_mm256_cvtps_ph(value, 0)); }
+#else
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Scaling by 2^112 moves between the two exponent biases, subnormals included.
+OUTLAST_INLINE Floats from_halves(Halves value) {
+  const Unsigneds bits = __builtin_convertvector(value, Unsigneds), magnitude = (bits & 0x7FFF) << 13;
+  const Unsigneds finite = Unsigneds(Floats(magnitude) * 0x1p112f);
+  return Floats((magnitude >= 0x7C00 << 13 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000) << 16);
+}
+
+OUTLAST_INLINE Halves round_to_halves(Floats value) {
+  const Unsigneds bits = Unsigneds(value), scaled = Unsigneds(Floats(bits & 0x7FFFFFFF) * 0x1p-112f);
+  const Unsigneds rounded = (scaled + 0xFFF + (scaled >> 13 & 1)) >> 13;
+  return __builtin_convertvector((value == value ? rounded : 0x7E00 - Unsigneds{}) | (bits >> 16 & 0x8000), Halves);
+}
+#endif
+
+// Saturates where float16 would overflow. NaN stays NaN.
+OUTLAST_INLINE Halves to_halves(Floats value) {
+  return round_to_halves(max(min(value, splat(65504.f)), splat(-65504.f)));
+}
+
+OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits, for magnitudes under 2^22.
+constexpr float kRounder = 0x1.8p23f;
+OUTLAST_INLINE Ints round_to_ints(Floats value) {
+  return Ints(Unsigneds(value + kRounder) - Unsigneds(splat(kRounder)));
+}
+
+// Combines the lanes pairwise, in a fixed order.
+template <class T, int Count = kLanes, class Combine>
+OUTLAST_INLINE T fold(typename VectorOf<T, Count>::Type value, Combine combine) {
+  if constexpr (Count == 2) {
+    return combine(T(value[0]), T(value[1]));
+  } else {
+    typename VectorOf<T, Count / 2>::Type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return fold<T, Count / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class V>
+OUTLAST_INLINE auto sum_lanes(V value) {
+  return fold<decltype(+value[0])>(value, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+OUTLAST_INLINE auto max_lanes(V value) {
+  return fold<decltype(+value[0])>(value, [](auto a, auto b) { return max(a, b); });
+}
+
+// Relative error under 3e-7. Exactly 0 below -60, which keeps slow subnormals out of later products.
+OUTLAST_INLINE Floats exp(Floats x) {
+  const Floats bounded = min(x, splat(88.f));
+  const Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), power = shifted - kRounder;
+  // ln 2 in two parts, of which the first multiplies exactly.
+  const Floats r = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), bounded));
+  Floats series = splat(1.f / 720);
+  constexpr float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  for (float term : terms) series = fma(series, r, splat(term));
+  return x < -60.f ? Floats{} : series * Floats((Unsigneds(shifted) + 127) << 23);
+}
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls `body` with `count`, which is in 1..Most, as a compile-time constant.
+template <int Most, class Body>
+OUTLAST_INLINE void with_constant(int count, Body body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  body(Constant<Most>{});
+}
+
+template <class Body>
+void parallel_for(ThreadPool& pool, int tasks, const Body& body) {
+  pool.run(
+      tasks, [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); },
+      &body);
+}
+
+// One call of `body` for each row, in tasks large enough to be worth another thread's attention.
+template <class Body>
+void parallel_rows(ThreadPool& pool, int rows, int width, const Body& body) {
+  const int task_rows = ceil_div(4096, width);
+  parallel_for(pool, ceil_div(rows, task_rows), [&](int task, int) {
+    for (int row = task * task_rows; row < min(rows, (task + 1) * task_rows); row++) body(size_t(row));
+  });
+}
+
+}  // namespace
+}  // namespace outlast

@@ -1,0 +1,1 @@
+"""The operations that a model is written against, and their implementations."""

@@ -1,0 +1,1 @@
+"""The native backend: NumPy buffers and the C++ kernels."""

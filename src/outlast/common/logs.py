@@ -1,0 +1,30 @@
+"""Outlast's logger. It writes to stderr, so a program's stdout stays its own."""
+
+import functools
+import logging
+import os
+
+logger = logging.getLogger("outlast")
+
+
+@functools.cache
+def configure_logging() -> None:
+    """Leaves alone whatever the application has set up itself."""
+    if logger.level == logging.NOTSET:
+        name = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
+        logger.setLevel(logging.getLevelNamesMapping().get(name, logging.INFO))
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+        logger.addHandler(handler)
+        logger.propagate = False
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    configure_logging()
+    logger.warning(message)
+
+
+def gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"

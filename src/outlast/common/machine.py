@@ -1,0 +1,65 @@
+"""The cores and memory that this process may really use, under cgroup v1 or v2."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _counts(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, _read(path).splitlines())}
+
+
+def _cgroups(controller: str, root: Path) -> list[Path]:
+    """Our group's folder and its ancestors', innermost first. In a container only the last may exist."""
+    folders = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            inner = Path(path.lstrip("/"))
+            folders += [mount / part for part in (inner, *inner.parents)]
+    return folders
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, within the affinity mask and the CPU quota. More threads than that only wait."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    for folder in _cgroups("cpu", root):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, int(quota) // int(period))
+    return max(cores, 1)
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    """What can still be taken without swapping or an OOM kill. Cached files count as free."""
+    available: int = psutil.virtual_memory().available
+    for folder in _cgroups("memory", root):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            stat = _counts(folder / "memory.stat")
+            files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            available = min(available, int(limit) - int(used) + files)
+    return max(available, 0)
+
+
+def oom_kill_count(root: Path = Path("/")) -> int:
+    """Processes that the kernel has killed for memory: in our cgroup, or failing that on the machine."""
+    names = ("memory.events", "memory.oom_control")
+    sources = [folder / name for folder in _cgroups("memory", root) for name in names]
+    for source in (*sources, root / "proc/vmstat"):
+        if (count := _counts(source).get("oom_kill")) is not None:
+            return count
+    return 0

@@ -1,0 +1,132 @@
+"""What the engine and the worker say to each other. Both ends are always the same version."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+BLOCK_TOKENS = 16
+"""Tokens in one block of the KV cache, and so the grain of prefix caching."""
+
+
+class ModelSource(Struct, frozen=True):
+    """A model resolved to local files and plain data."""
+
+    config: dict[str, Any]
+    tensor_files: dict[str, str]  # tensor name -> path
+
+
+class WorkerConfig(Struct, frozen=True, kw_only=True):
+    """The first message to a worker."""
+
+    model: ModelSource
+    backend: Literal["native", "torch"]
+    dtype: str
+    quantization: str | None
+    instruction_set: str | None
+    threads: int
+    max_model_len: int
+    max_sequences: int
+    max_step_tokens: int
+    memory_bytes: int  # all that the worker may take
+    cache_bytes: int | None  # as the user asked
+    cache_blocks: int | None = None  # settled by the first worker, and then kept
+
+
+class Sampling(Struct, frozen=True):
+    """How a token is drawn from logits."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    allowed_token_ids: tuple[int, ...] = ()
+    logit_bias: dict[int, float] = {}
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """What holds for a sequence from start to end. Lengths count the prompt too."""
+
+    prompt_length: int
+    max_length: int
+    min_length: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    early_banned_ids: tuple[int, ...] = ()  # until min_length
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: bytes = b""
+
+
+class Add(Struct, tag=True):
+    """Run this sequence on from these tokens. Admission and replay are the same message."""
+
+    sequence_id: int
+    token_ids: list[int]
+    rules: Rules
+    scored: int = 0  # prompt positions whose logprobs the engine already has
+    alone_until: int = 0  # a suspect shares no step until it has computed this many tokens
+
+
+class Abort(Struct, tag=True):
+    sequence_id: int
+
+
+Commands: TypeAlias = list[Add | Abort]
+
+
+class Score(Struct, array_like=True):
+    """A token's logprob and rank, and the most likely tokens, best first."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Update(Struct, array_like=True):
+    """What one step did for one sequence."""
+
+    sequence_id: int
+    token_ids: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    cached_tokens: int = 0
+    finished: bool = False
+    error: str | None = None
+    input_at_fault: bool = False
+
+
+class Load(Struct, array_like=True):
+    """The worker's state after a step, and its counts since the step before."""
+
+    running: int = 0
+    cache_usage: float = 0.0
+    preemptions: int = 0
+
+
+class Step(Struct, tag=True, array_like=True):
+    updates: list[Update]
+    load: Load
+
+
+class Ready(Struct, tag=True, array_like=True):
+    """The model is loaded and has answered the probe."""
+
+    cache_blocks: int
+    description: str
+
+
+class Failed(Struct, tag=True, array_like=True):
+    """A worker's last words."""
+
+    message: str
+    kind: Literal["input", "memory", "other"]
+
+
+Report: TypeAlias = Step | Ready | Failed

@@ -1,0 +1,63 @@
+"""A shared page on which the worker shows that it is moving, and what it is working on.
+
+The supervisor reads it without the worker's help, also after the worker has died.
+"""
+
+import mmap
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_COUNTER, _FAULT_FROM_OUTSIDE, _SPAN_COUNT, _SPANS = range(4)
+
+
+class Span(NamedTuple):
+    """Token positions [start, end) of a sequence."""
+
+    sequence_id: int
+    start: int
+    end: int
+
+
+class ProgressPage:
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._cells = memoryview(memory).cast("Q")
+
+    @classmethod
+    def create(cls, fd: int, max_spans: int) -> "ProgressPage":
+        os.ftruncate(fd, 8 * (_SPANS + 3 * max_spans))
+        return cls(mmap.mmap(fd, 0))
+
+    def close(self) -> None:
+        self._cells.release()
+        self._memory.close()
+
+    def reset(self) -> None:
+        self._cells[_FAULT_FROM_OUTSIDE] = self._cells[_SPAN_COUNT] = 0
+
+    @property
+    def counter(self) -> memoryview:
+        """One cell, which native code advances too."""
+        return self._cells[_COUNTER : _COUNTER + 1]
+
+    @property
+    def fault_from_outside(self) -> memoryview:
+        """One cell, set when the fatal signal was another process's doing."""
+        return self._cells[_FAULT_FROM_OUTSIDE : _FAULT_FROM_OUTSIDE + 1]
+
+    def advance(self) -> None:
+        self._cells[_COUNTER] += 1
+
+    def note(self, spans: Sequence[tuple[int, int, int]]) -> None:
+        """Names the work in hand. A death halfway through this call blames nobody."""
+        cells = self._cells
+        cells[_SPAN_COUNT] = 0
+        for at, span in zip(range(_SPANS, len(cells), 3), spans, strict=False):
+            cells[at], cells[at + 1], cells[at + 2] = span
+        cells[_SPAN_COUNT] = len(spans)
+        self.advance()
+
+    def noted(self) -> list[Span]:
+        cells = self._cells[_SPANS : _SPANS + 3 * self._cells[_SPAN_COUNT]].tolist()
+        return [Span(*cells[at : at + 3]) for at in range(0, len(cells) - 2, 3)]

@@ -1,0 +1,1 @@
+"""Model families, described over one shared decoder, and their checkpoints."""

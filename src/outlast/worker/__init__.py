@@ -1,0 +1,1 @@
+"""The disposable process that schedules and computes. It knows single sequences only."""

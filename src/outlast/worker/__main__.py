@@ -1,0 +1,43 @@
+"""The worker process: `python -m outlast.worker PARENT_PID SOCKET PROGRESS WEIGHTS CACHE`, the last four descriptors."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent_pid: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(1)
+        os._exit(0)
+
+    if sys.platform != "linux":
+        threading.Thread(target=watch, daemon=True).start()
+    else:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        os._exit(0)
+
+
+def main() -> None:
+    parent_pid, *descriptors = map(int, sys.argv[1:])
+    _die_with(parent_pid)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # then it reads as a kill, and blames no request
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # losing the worker loses nothing
+
+    from outlast.worker import loop  # slow, so only now that no orphan can be left
+
+    loop.run(*descriptors)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

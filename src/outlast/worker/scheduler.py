@@ -1,0 +1,167 @@
+"""Decides what each step computes. Plain data in, a plan out: no tensors, no I/O and no clock.
+
+There is no prefill phase and no decode phase. A step spends a budget of tokens on whatever is not yet computed.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outlast.backends.protocol import DrawFailure
+from outlast.common.fair_queue import FairQueue
+from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
+from outlast.worker.kv_cache import KvCache
+from outlast.worker.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """Positions [start, end) of a sequence. One that reaches the last token draws the next."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def draws(self) -> bool:
+        return self.end == len(self.sequence.token_ids)
+
+    @property
+    def positions_to_score(self) -> range:
+        unscored = self.sequence.unscored
+        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    failure: DrawFailure | None = None
+
+
+class Scheduler:
+    def __init__(self, cache: KvCache, *, max_sequences: int, max_step_tokens: int) -> None:
+        self.cache = cache
+        self.running: list[Sequence] = []  # oldest first
+        self._max_running = min(max_sequences, max_step_tokens)
+        self._max_step_tokens = max_step_tokens
+        self._sequences: dict[int, Sequence] = {}
+        self._interrupted: deque[Sequence] = deque()  # preempted or replayed; these go first
+        self._fresh: FairQueue[Sequence] = FairQueue()
+        self._updates: list[Update] = []
+        self._preemptions = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sequences
+
+    def obey(self, commands: Commands) -> None:
+        replayed = []
+        for command in commands:
+            if isinstance(command, Abort):
+                if sequence := self._sequences.get(command.sequence_id):
+                    self._remove(sequence)
+                continue
+            length = len(command.token_ids)
+            if length >= self.cache.capacity_tokens:
+                error = f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
+                self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
+                continue
+            sequence = self._sequences[command.sequence_id] = Sequence(command)
+            if length > command.rules.prompt_length or sequence.is_suspect:
+                replayed.append(sequence)
+            else:
+                self._fresh.push(sequence, sequence.rules.priority)
+        # Least work first: those whose blocks survived claim them before anybody can evict them.
+        self._interrupted.extend(sorted(replayed, key=self.cache.tokens_to_compute))
+
+    def plan(self) -> list[Chunk]:
+        """Counts its chunks as computed. Empty only when there is nothing to do."""
+        if suspect := self._suspect():
+            return [self._chunk(suspect, self._max_step_tokens)]
+        preemptions = self._preemptions
+        self._make_room()
+        chunks: list[Chunk] = []
+        budget = self._max_step_tokens
+        for at, sequence in enumerate(self.running, 1):
+            # A prompt leaves one token of the budget for each sequence behind it.
+            chunks.append(self._chunk(sequence, budget - (len(self.running) - at)))
+            budget -= chunks[-1].end - chunks[-1].start
+        while budget and self._preemptions == preemptions and (admitted := self._admit(suspects=False)):
+            chunks.append(self._chunk(admitted, budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
+        """Takes a step's results. The report also covers all that has happened since the last one."""
+        for chunk, result in zip(chunks, results, strict=True):
+            self._take(chunk, result)
+        step = Step(self._updates, Load(len(self.running), self.cache.usage, self._preemptions))
+        self._updates, self._preemptions = [], 0
+        return step
+
+    def _take(self, chunk: Chunk, result: ChunkResult) -> None:
+        sequence = chunk.sequence
+        if failure := result.failure:
+            tainted = failure is DrawFailure.NON_FINITE_LOGITS
+            self._remove(sequence, tainted=tainted)
+            self._updates.append(Update(sequence.id, error=failure.value, input_at_fault=not tainted))
+            return
+        self.cache.record(*chunk)
+        sequence.scored += len(result.prompt_scores)
+        sequence.token_ids.extend(result.token_ids)
+        finished = bool(result.token_ids) and (
+            result.token_ids[-1] in sequence.rules.stop_token_ids
+            or len(sequence.token_ids) >= min(sequence.rules.max_length, self.cache.capacity_tokens)
+        )
+        if finished:
+            self._remove(sequence)
+        cached = sequence.cached_tokens or 0
+        self._updates.append(
+            Update(sequence.id, result.token_ids, result.scores, result.prompt_scores, cached, finished)
+        )
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        chunk = Chunk(sequence, sequence.computed, min(len(sequence.token_ids), sequence.computed + budget))
+        sequence.computed = chunk.end
+        if chunk.end >= sequence.alone_until:
+            sequence.alone_until = 0
+        self.cache.publish(*chunk)
+        return chunk
+
+    def _suspect(self) -> Sequence | None:
+        """The sequence that must have this step to itself. It is always the latest admitted."""
+        if self.running and self.running[-1].is_suspect:
+            return self.running[-1]
+        return self._admit(suspects=True)
+
+    def _admit(self, *, suspects: bool) -> Sequence | None:
+        if len(self.running) >= self._max_running or not (self._interrupted or self._fresh):
+            return None
+        sequence = self._interrupted[0] if self._interrupted else self._fresh.peek()
+        if sequence.is_suspect != suspects or not self.cache.admit(sequence):
+            return None
+        self.running.append(self._interrupted.popleft() if self._interrupted else self._fresh.pop())
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return sequence
+
+    def _make_room(self) -> None:
+        """The oldest is never preempted and always fits the pool alone, so there is no livelock."""
+        for sequence in list(self.running):
+            while sequence.block_tables and not self.cache.grow(sequence):
+                victim = max(reversed(self.running[1:]), key=lambda candidate: candidate.rules.priority)
+                self.running.remove(victim)
+                self.cache.release(victim)
+                self._interrupted.appendleft(victim)
+                self._preemptions += 1
+
+    def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
+        del self._sequences[sequence.id]
+        if sequence.block_tables:
+            self.running.remove(sequence)
+            self.cache.release(sequence, tainted=tainted)
+        elif sequence in self._interrupted:
+            self._interrupted.remove(sequence)
+        else:
+            self._fresh.discard(sequence)

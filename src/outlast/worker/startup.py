@@ -1,0 +1,86 @@
+"""Builds a worker's parts from its config and from what earlier workers left behind."""
+
+import importlib.util
+from array import array
+from typing import Any, NamedTuple
+
+from outlast.backends.cpu.backend import CpuBackend
+from outlast.backends.protocol import Backend, LastingMemory
+from outlast.common.errors import InvalidInputError
+from outlast.common.logs import gib
+from outlast.common.messages import BLOCK_TOKENS, Add, Ready, Rules, Sampling, WorkerConfig
+from outlast.common.progress import ProgressPage
+from outlast.models.checkpoint import Checkpoint
+from outlast.models.families import find_family
+from outlast.worker import sizing
+from outlast.worker.block_pool import BlockPool
+from outlast.worker.kv_cache import KvCache
+from outlast.worker.ledger import MemoryLedger
+from outlast.worker.runner import Runner
+from outlast.worker.scheduler import Chunk, Scheduler
+from outlast.worker.sequence import Sequence
+
+
+class Parts(NamedTuple):
+    scheduler: Scheduler
+    runner: Runner[Any]
+    ready: Ready
+
+
+def build(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Parts:
+    model = find_family(config.model.config["model_type"])(config.model)
+    backend = _create_backend(config, progress, weights_fd, cache_fd)
+    weights, groups = model.weights(), model.cache_groups()
+    weight_bytes, block_bytes = backend.weight_bytes(weights), sum(map(backend.cache_block_bytes, groups))
+    blocks = config.cache_blocks or sizing.cache_blocks(
+        config, fixed_bytes=weight_bytes + sizing.working_bytes(model, config), block_bytes=block_bytes
+    )
+    backend.load_weights(weights, lambda: Checkpoint(config.model.tensor_files, weights, progress.advance))
+    memories = backend.allocate_cache(groups, blocks + 1)
+    runner = Runner(backend, model, config)
+    _probe(runner, block=blocks, groups=len(groups))
+
+    cache = KvCache([_pool(blocks, memory) for memory in memories])
+    scheduler = Scheduler(cache, max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
+    description = (
+        f"{backend.description}; weights: {gib(weight_bytes)}; "
+        f"KV cache: {blocks * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
+    )
+    return Parts(scheduler, runner, Ready(blocks, description))
+
+
+def _create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
+    if config.backend == "native":
+        return CpuBackend(
+            instruction_set=config.instruction_set,
+            threads=config.threads,
+            quantization=config.quantization,
+            progress=progress,
+            weights_fd=weights_fd,
+            cache_fd=cache_fd,
+        )
+    if importlib.util.find_spec("torch") is None:
+        raise InvalidInputError("The torch backend needs PyTorch. Install Outlast's `torch` extra.", "backend")
+    from outlast.backends.torch.backend import TorchBackend
+
+    return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)
+
+
+def _pool(blocks: int, memory: LastingMemory | None) -> BlockPool:
+    if memory is None:
+        return BlockPool(blocks)
+    return BlockPool(blocks, MemoryLedger(LastingMemory(memory.blocks[:blocks], memory.records[:blocks])))
+
+
+def _probe(runner: Runner[Any], *, block: int, groups: int) -> None:
+    """Generates one token, in a block of its own.
+
+    A worker that has done this is sound, so the supervisor can blame its later death on a request.
+    """
+    rules = Rules(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
+    sequence = Sequence(Add(0, [0], rules))
+    sequence.block_tables = [array("i", [block])] * groups
+    runner.forward([Chunk(sequence, 0, 1)])
+    runner.sample()
+    if runner.collect()[0].failure:
+        raise InvalidInputError("The model's output is NaN or infinite: its weights are damaged.", "model")
