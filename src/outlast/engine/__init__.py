@@ -1,0 +1,1 @@
+"""The caller's side: the public classes, the journal and the supervisor."""

@@ -1,0 +1,150 @@
+"""The one engine under every public class."""
+
+import copy
+import dataclasses
+import os
+import random
+import time
+import weakref
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from outlast.common import checks
+from outlast.common.logs import configure_logging, logger
+from outlast.common.sampling_params import SamplingParams
+from outlast.engine import settings
+from outlast.engine.args import EngineArgs
+from outlast.engine.request import Job, Request
+from outlast.engine.runtime import Runtime
+from outlast.engine.samples import Samples
+from outlast.engine.stats import EngineStats
+from outlast.engine.stream import Stream
+from outlast.engine.supervisor import Supervisor
+from outlast.inputs.model_files import ModelFiles
+from outlast.inputs.prompts import Prompt, PromptType
+from outlast.inputs.rules import RuleBook
+from outlast.inputs.tokenizer import Tokenizer
+from outlast.outputs.choice import Wording
+from outlast.outputs.text import StopStrings
+from outlast.outputs.types import RequestMetrics
+
+_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for runtime in _runtimes:
+        runtime.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    max_model_len: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    """Apart from `Engine`, because the threads hold it and must not keep the engine alive."""
+
+    rule_book: RuleBook
+    supervisor: Supervisor
+    shares_prefixes: bool
+
+    def __call__(self, request: Request) -> Job:
+        params = request.params
+        token_ids, rules = self.rule_book.apply(request.prompt, params, self.supervisor.cache_tokens)
+        # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
+        salt = rules.cache_salt if self.shares_prefixes else os.urandom(16)
+        rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt)
+        wording = Wording(params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()))
+        return Job(token_ids, wording, Samples(wording))
+
+
+class Engine:
+    """Building one waits until the model has answered a probe. It shuts down when it is collected."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        configure_logging()
+        self.settings = resolved = settings.resolve(args)
+        files, worker = resolved.files, resolved.worker
+        self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, files.source.config["vocab_size"])
+        self._seeds = random.Random(args.seed)
+        self._runtime = runtime = Runtime(
+            worker, stall_timeout_s=resolved.stall_timeout_s, journal_bytes=resolved.journal_bytes
+        )
+        _runtimes.add(runtime)
+        self.shutdown = weakref.finalize(self, runtime.shutdown)
+        try:  # while the worker loads
+            folder = settings.repository(args, args.tokenizer).folder() if args.tokenizer else files.folder
+            self.tokenizer = Tokenizer(folder, trust_remote_code=args.trust_remote_code)
+            self._rule_book = RuleBook(
+                tokenizer=self.tokenizer,
+                vocab_size=self.model_config.vocab_size,
+                max_model_len=worker.max_model_len,
+                max_logprobs=resolved.max_logprobs,
+                eos_token_ids=_eos_token_ids(files, self.tokenizer),
+            )
+            runtime.begin(_Preparer(self._rule_book, runtime.supervisor, args.enable_prefix_caching is not False))
+        except BaseException:
+            self.shutdown()
+            raise
+        if (cache_tokens := runtime.supervisor.cache_tokens) < worker.max_model_len:
+            logger.warning("The KV cache limits a request to %d tokens, which is under max_model_len.", cache_tokens)
+
+    @property
+    def error(self) -> Exception | None:
+        """Why requests cannot be served just now. A restart in progress is no error."""
+        return copy.copy(self._runtime.error)
+
+    @property
+    def is_shut_down(self) -> bool:
+        return self._runtime.closed is not None
+
+    def stats(self) -> EngineStats:
+        return copy.deepcopy(self._runtime.tally.stats)
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.settings.sampling_defaults)
+
+    def check(self, prompt: PromptType | Prompt, params: SamplingParams) -> Prompt:
+        """Tokenizes on this thread, and raises now what `submit` would report later."""
+        prompt = Prompt.of(prompt)
+        token_ids, _ = self._rule_book.apply(prompt, _snapshot(params), self._runtime.supervisor.cache_tokens)
+        return dataclasses.replace(prompt, token_ids=token_ids)
+
+    def submit(
+        self, prompt: PromptType | Prompt, params: SamplingParams, request_id: str, *, priority: int = 0
+    ) -> Stream:
+        """Returns at once, whatever the size of the prompt or of the queue."""
+        params = _snapshot(params)
+        request = Request(
+            str(request_id),
+            Prompt.of(prompt),
+            params,
+            checks.integer("priority", priority, -(2**63), 2**63 - 1),
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
+            metrics=RequestMetrics(time.time()),
+        )
+        self._runtime.submit(request)
+        return Stream(request, self._runtime.abort)
+
+    def abort(self, request_id: str) -> None:
+        self._runtime.abort_named(str(request_id))
+
+
+def _snapshot(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        checks.refuse("sampling_params", "a SamplingParams", params)
+    return params.clone()
+
+
+def _eos_token_ids(files: ModelFiles, tokenizer: Tokenizer) -> frozenset[int]:
+    config = files.source.config
+    named = files.generation_config.get("eos_token_id", config.get("eos_token_id"))
+    ids = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+    return frozenset(token_id for token_id in ids if isinstance(token_id, int) and 0 <= token_id < config["vocab_size"])

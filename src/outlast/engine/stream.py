@@ -1,0 +1,168 @@
+"""Reads a request's outputs, from any loop or thread.
+
+Nothing is queued for a reader. It keeps its place in the request's own lists, so whatever came while it was
+away arrives merged into one output.
+"""
+
+import asyncio
+import contextlib
+import copy
+import queue
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from outlast.common.sampling_params import RequestOutputKind
+from outlast.engine.request import Job, Request
+from outlast.outputs.choice import Mark
+from outlast.outputs.types import CompletionOutput, RequestOutput
+
+_START = Mark()
+
+
+def wake_readers(requests: Iterable[Request]) -> None:
+    """One wake-up for each loop, however many of its requests have news."""
+    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for request in requests:
+        waiter = request.waiter
+        if waiter is None or (request.params.output_kind is RequestOutputKind.FINAL_ONLY and not request.done):
+            continue
+        if callable(waiter):
+            waiter()
+        elif not waiter.done():
+            futures[waiter.get_loop()].append(waiter)
+    for loop, waiting in futures.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, waiting)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+class Stream:
+    __slots__ = ("_abort", "_marks", "ended", "request")
+
+    def __init__(self, request: Request, abort: Callable[[Request], None]) -> None:
+        self.request = request
+        self.ended = False
+        self._abort = abort
+        self._marks: list[Mark] = []  # as of the last output
+
+    def close(self) -> None:
+        self.ended, self.request.waiter = True, None
+        if not self.request.done:
+            self._abort(self.request)
+
+    async def next(self) -> RequestOutput:
+        while True:
+            # Set before looking, so that news cannot fall between the two.
+            waiter = self.request.waiter = asyncio.get_running_loop().create_future()
+            if output := self.poll():
+                self.request.waiter = None
+                return output
+            await waiter
+
+    def poll(self) -> RequestOutput | None:
+        """The next output, if there is news. Raises the request's error."""
+        request = self.request
+        done, job, kind = request.done, request.job, request.params.output_kind
+        if self.ended:
+            return None
+        if error := request.error:
+            self.ended = True
+            raise copy.copy(error) from error.__cause__  # a copy, since many readers may share one
+        if job is None:
+            return self._aborted_while_waiting() if done else None
+        if not done and (kind is RequestOutputKind.FINAL_ONLY or job.awaits_prompt_logprobs):
+            return None
+
+        choices = job.search.choices
+        marks, seen = [choice.mark for choice in choices], self._marks or [_START] * len(choices)
+        finished = bool(marks) and all(mark.finish_reason for mark in marks)
+        if marks == seen or (finished and not done):
+            return None
+        grew = any(mark.pieces > old.pieces for mark, old in zip(marks, seen, strict=True))
+        if finished and grew and kind is RequestOutputKind.CUMULATIVE:
+            # Many programs print nothing of the finished output, so all of the text comes before it.
+            marks = [
+                old if old.finish_reason else mark._replace(finish_reason=None, stop_reason=None)
+                for mark, old in zip(marks, seen, strict=True)
+            ]
+            finished = False
+
+        delta = kind is RequestOutputKind.DELTA
+        outputs = [
+            choice.between(index, old if delta else _START, mark)
+            for index, (choice, old, mark) in enumerate(zip(choices, seen, marks, strict=True))
+            if not delta or mark != old
+        ]
+        with_prompt_logprobs = request.params.prompt_logprobs is not None and not (delta and self._marks)
+        self._marks, self.ended = marks, finished
+        return self._output(job, outputs, with_prompt_logprobs=with_prompt_logprobs)
+
+    def _output(self, job: Job, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
+        request = self.request
+        return RequestOutput(
+            request.request_id,
+            request.prompt.text,
+            list(job.prompt_token_ids),
+            list(job.prompt_logprobs) if with_prompt_logprobs else None,
+            outputs,
+            self.ended,
+            request.metrics,
+            num_cached_tokens=job.cached_tokens or 0,
+        )
+
+    def _aborted_while_waiting(self) -> RequestOutput:
+        request, self.ended = self.request, True
+        outputs = [CompletionOutput(index, "", [], None, None, "abort") for index in range(request.params.n)]
+        prompt_token_ids = list(request.prompt.token_ids or ())
+        return RequestOutput(
+            request.request_id, request.prompt.text, prompt_token_ids, None, outputs, True, request.metrics
+        )
+
+
+class StreamGroup:
+    """Lets a thread wait for news on any of several streams."""
+
+    def __init__(self) -> None:
+        self.open: set[Stream] = set()
+        self._woken: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        self._queued: set[Stream] = set()
+
+    def add(self, stream: Stream) -> None:
+        self.open.add(stream)
+        stream.request.waiter = lambda: self._wake(stream)
+        self._wake(stream)
+
+    def wait(self) -> list[Stream]:
+        """The streams that may have news. Read each with `poll`."""
+        woken = [self._woken.get()]
+        while not self._woken.empty():
+            woken.append(self._woken.get())
+        self._queued.difference_update(woken)
+        return woken
+
+    def poll(self, stream: Stream) -> RequestOutput | None:
+        try:
+            return stream.poll()
+        finally:
+            if stream.ended:
+                self.remove(stream)
+            elif stream.request.done:  # its finished output is still to come
+                self._wake(stream)
+
+    def remove(self, stream: Stream) -> None:
+        self.open.discard(stream)
+        stream.close()
+
+    def close(self) -> None:
+        for stream in list(self.open):
+            self.remove(stream)
+
+    def _wake(self, stream: Stream) -> None:
+        if stream not in self._queued:
+            self._queued.add(stream)
+            self._woken.put(stream)

@@ -1,0 +1,150 @@
+"""Starts, watches and reaps workers, and holds the memory that outlives them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import msgspec
+import psutil
+
+from outlast.common.channel import Channel
+from outlast.common.machine import oom_kill_count
+from outlast.common.messages import Failed, Ready, Report, Step, WorkerConfig
+from outlast.common.progress import ProgressPage
+from outlast.engine.supervisor import Cause, Death
+
+_REPORTS = msgspec.msgpack.Decoder(Report)
+_SPARE_DESCRIPTORS = 12
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+
+
+def _memory_file(name: str) -> IO[bytes]:
+    if sys.platform == "linux":
+        return open(os.memfd_create(f"outlast-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+class Estate:
+    """What each worker inherits. The engine never reads the weights or the cache."""
+
+    def __init__(self, max_sequences: int) -> None:
+        self._files = {name: _memory_file(name) for name in ("progress", "weights", "cache")}
+        self.progress = ProgressPage.create(self._files["progress"].fileno(), max_sequences)
+        # Fixed now, so that every worker runs the same code whatever the caller changes later.
+        self.environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
+        }
+        self._spares: list[int] = []
+        self.keep_spares()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [file.fileno() for file in self._files.values()]
+
+    def drop_cache(self) -> None:
+        self._files["cache"].truncate(0)
+
+    def keep_spares(self) -> None:
+        """Holds descriptors in reserve, so that a flood of connections cannot prevent a restart."""
+        with contextlib.suppress(OSError):
+            while len(self._spares) < _SPARE_DESCRIPTORS:
+                self._spares.append(os.open(os.devnull, os.O_RDONLY))
+
+    def free_spares(self) -> None:
+        while self._spares:
+            os.close(self._spares.pop())
+
+    @contextlib.contextmanager
+    def using_spares(self) -> Iterator[None]:
+        self.free_spares()
+        try:
+            yield
+        finally:
+            self.keep_spares()
+
+    def close(self) -> None:
+        self.free_spares()
+        self.progress.close()
+        for file in self._files.values():
+            file.close()
+
+
+class WorkerProcess:
+    """Create it on a thread that lasts: the kernel kills the worker when the thread that started it ends."""
+
+    def __init__(self, estate: Estate, config: WorkerConfig) -> None:
+        self._estate = estate
+        self._last_words: Failed | None = None
+        estate.progress.reset()
+        with estate.using_spares(), contextlib.ExitStack() as on_failure:
+            self._oom_kills = oom_kill_count()
+            ours, theirs = socket.socketpair()
+            on_failure.enter_context(ours)
+            with theirs:
+                descriptors = [theirs.fileno(), *estate.descriptors]
+                # Not multiprocessing, which would run the caller's script again. Its own group keeps Ctrl-C away.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
+                    pass_fds=descriptors,
+                    env=estate.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            on_failure.pop_all()
+        self.pid = self._process.pid
+        self.channel = Channel(ours)
+        self.channel.send(config)
+
+    def reports(self) -> Iterator[Step | Ready]:
+        while (report := self.channel.take(_REPORTS)) is not None:
+            if isinstance(report, Failed):
+                self._last_words = report
+            else:
+                yield report
+
+    def sign_of_life(self, *, starting: bool) -> tuple[int, float]:
+        """Imports advance no counter, so while it starts its CPU time counts too."""
+        cpu_s = 0.0
+        if starting:
+            with contextlib.suppress(psutil.Error, OSError):
+                cpu_s = sum(psutil.Process(self.pid).cpu_times()[:2])
+        return self._estate.progress.counter[0], cpu_s
+
+    def kill(self) -> int:
+        self._process.kill()
+        status = self._process.wait()
+        self.channel.socket.close()
+        return status
+
+    def reap(self) -> Death:
+        """For a worker that has ended by itself."""
+        status, in_hand = self.kill(), self._estate.progress.noted()
+        if words := self._last_words:
+            cause = Cause.OUT_OF_MEMORY if words.kind == "memory" else Cause.CRASHED
+            return Death(cause, words.message, in_hand, input_at_fault=words.kind == "input")
+        if status >= 0:
+            return Death(Cause.CRASHED, f"it exited with status {status}", in_hand)
+        with self._estate.using_spares():
+            if -status == signal.SIGKILL and oom_kill_count() > self._oom_kills:
+                return Death(Cause.OUT_OF_MEMORY, "the kernel killed it for lack of memory", in_hand)
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        if -status in _FAULTS and not self._estate.progress.fault_from_outside[0]:
+            return Death(Cause.CRASHED, f"it died of {name}", in_hand)
+        return Death(Cause.KILLED, f"it was sent {name}")
+
+    def kill_stalled(self, timeout_s: float) -> Death:
+        stopped = False
+        with self._estate.using_spares(), contextlib.suppress(psutil.Error, OSError):
+            stopped = psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        self.kill()
+        if stopped:
+            return Death(Cause.STOPPED, f"another process kept it stopped for {timeout_s:g} s")
+        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", self._estate.progress.noted())

@@ -1,0 +1,75 @@
+"""Checks a request against the loaded model, and turns it into the rules that the worker follows."""
+
+import hashlib
+from dataclasses import dataclass
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.common.messages import Rules, Sampling
+from outlast.common.sampling_params import SamplingParams
+from outlast.inputs.prompts import Prompt, tokenize
+from outlast.inputs.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleBook:
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+    eos_token_ids: frozenset[int]
+
+    def apply(self, prompt: Prompt, params: SamplingParams, cache_tokens: int) -> tuple[list[int], Rules]:
+        """The prompt's ids and the rules, less what the engine adds: the priority and a missing seed."""
+        ids = tokenize(prompt, self.tokenizer, vocab_size=self.vocab_size, max_model_len=self.max_model_len)
+        if len(ids) >= cache_tokens:
+            raise InvalidInputError(
+                f"The prompt has {len(ids)} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
+                "kv_cache_memory_bytes.",
+                "prompt",
+            )
+        room = self.max_model_len - len(ids)
+        stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
+        salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt)
+        return ids, Rules(
+            prompt_length=len(ids),
+            max_length=len(ids) + min(params.max_tokens or room, room),
+            min_length=len(ids) + min(params.min_tokens, room),
+            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self.eos_token_ids,
+            early_banned_ids=tuple(stop_ids | self.eos_token_ids) if params.min_tokens else (),
+            bad_words=self._bad_words(params.bad_words or []),
+            sampling=self._sampling(params),
+            logprobs=self._top_count("logprobs", params.logprobs),
+            prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),
+            cache_salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
+        )
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        self._ids("logit_bias", list(params.logit_bias or ()))
+        return Sampling(
+            temperature=params.temperature,
+            top_k=min(max(params.top_k, 0), self.vocab_size),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            allowed_token_ids=tuple(self._ids("allowed_token_ids", params.allowed_token_ids)),
+            logit_bias=params.logit_bias or {},
+        )
+
+    def _ids(self, name: str, ids: list[int] | None) -> list[int]:
+        return checks.token_ids(name, ids, self.vocab_size) if ids else []
+
+    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Each at the start of a text and after a space."""
+        spellings = {space + word.lstrip() for word in words for space in ("", " ")}
+        encoded = (self.tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings)
+        return tuple(tuple(self._ids("bad_words", ids)) for ids in encoded if ids)
+
+    def _top_count(self, name: str, count: int | None) -> int | None:
+        if count is None:
+            return None
+        if self.max_logprobs != -1 and not 0 <= count <= self.max_logprobs:
+            checks.refuse(name, f"between 0 and max_logprobs ({self.max_logprobs})", count)
+        return self.vocab_size if count == -1 else min(count, self.vocab_size)

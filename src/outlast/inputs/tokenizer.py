@@ -1,0 +1,83 @@
+"""The engine's tokenizer. Any thread may use it, and nobody reconfigures it."""
+
+import copy
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from outlast.common.errors import InvalidInputError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + at): byte for at, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            self._backend = self._loaded.backend_tokenizer
+        except Exception as error:  # transformers, tokenizers and json each have their own
+            raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {error}", "tokenizer") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self._loaded.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        if self._backend.decode(self._anchor).strip() != "a":
+            raise InvalidInputError(f"{folder} has no usable tokenizer: is tokenizer.json missing?", "tokenizer")
+        self._bytes: dict[int, bytes] = {}
+
+    @functools.cached_property
+    def public(self) -> Any:
+        """The transformers tokenizer, as a copy that the caller may reconfigure."""
+        return copy.deepcopy(self._loaded)
+
+    @functools.cached_property
+    def longest_token_length(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch form releases the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # Decoded behind another token, since some decoders drop a text's leading space.
+        before = self._backend.decode(self._anchor)
+        text: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
+        if "\ufffd" in text:
+            piece = self._backend.id_to_token(token_id)
+            if match := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(character in _ALPHABET for character in piece):
+                return bytes(_ALPHABET[character] for character in piece)
+        return text.encode()
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None, **options: Any) -> str:
+        if template is None and not self._loaded.chat_template:
+            raise InvalidInputError("The model has no chat template. Give one with chat_template.", "messages")
+        try:
+            text: str = self._loaded.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+        except Exception as error:  # a template can raise anything
+            raise InvalidInputError(f"The chat template refused the conversation: {error}", "messages") from error
+        return text
