@@ -5,7 +5,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -94,7 +93,9 @@ class Program {
   }
 
   void linear(In x, PackedMatrix weights, std::optional<In> bias, Out out) {
-    record([=, this](int rows) { kernels_.linear(pool_, rows, x.data(), weights.matrix, data_or_null(bias), out.data()); });
+    record([=, this](int rows) {
+      kernels_.linear(pool_, rows, x.data(), weights.matrix, data_or_null(bias), out.data());
+    });
   }
 
   void add_rms_norm(Out residual, std::optional<In> update, In weight, float eps, Out out) {
@@ -173,6 +174,7 @@ class DrawBuffers {
     row.biased = ids(biased_);
     row.biases = biases_.data();
     row.token = nb::cast<std::optional<int32_t>>(draw.attr("given_token_id")).value_or(-1);
+    row.scores_adjusted = nb::cast<bool>(settings.attr("scores_adjusted"));
     row.top_count = top_count;
     row.top_ids = top_ids_.data();
     row.top_logprobs = top_logprobs_.data();
@@ -184,7 +186,8 @@ class DrawBuffers {
     if (row.token < 0 || row.top_count < 0) return nb::make_tuple(row.token, nb::none());
     std::vector<size_t> order(top_ids_.size());
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return top_logprobs_[a] > top_logprobs_[b]; });
+    std::stable_sort(order.begin(), order.end(),
+                     [&](size_t a, size_t b) { return top_logprobs_[a] > top_logprobs_[b]; });
     nb::list top_ids, top_logprobs;
     for (size_t index : order) {
       top_ids.append(top_ids_[index]);
@@ -237,10 +240,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, Array<uint64_t>>())
-      .def("matrix_bytes",
-           [](Device& device, int outputs, int inputs, int bits) {
-             return device.kernels.matrix_bytes(outputs, inputs, bits);
-           })
+      .def("matrix_bytes", [](Device& device, int outputs, int inputs,
+                              int bits) { return device.kernels.matrix_bytes(outputs, inputs, bits); })
       .def("pack",
            [](Device& device, const PackedMatrix& packed, int first_row, In source) {
              nb::gil_scoped_release released;

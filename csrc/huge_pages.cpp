@@ -11,7 +11,8 @@ void* map_aligned(int fd, size_t bytes, bool writable) {
   char* room = static_cast<char*>(mmap(nullptr, bytes + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
   if (room == MAP_FAILED) throw std::bad_alloc();
   const size_t skipped = -uintptr_t(room) % kHugePageBytes;
-  if (mmap(room + skipped, bytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+  if (mmap(room + skipped, bytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED | MAP_FIXED, fd, 0) ==
+      MAP_FAILED) {
     munmap(room, bytes + kHugePageBytes);
     throw std::bad_alloc();
   }

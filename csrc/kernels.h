@@ -52,6 +52,7 @@ struct SampleRow {
   TokenIds allowed, banned, biased;  // an empty `allowed` allows all
   const float* biases;
   int32_t token;  // out: the draw or one of the two failures. In: if not negative, scored instead of drawn
+  bool scores_adjusted;
   int top_count;  // logprobs wanted beside the token's; negative for none at all
   float logprob;
   int rank;

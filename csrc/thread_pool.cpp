@@ -44,7 +44,9 @@ class Signal {
 
   void notify() {
     if (sleepers_ == 0) return;
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     wake_.notify_all();
   }
 

@@ -158,7 +158,8 @@ class Attention {
 
     // A few decoding sequences would leave threads idle, so then each segment is a task.
     int spans = 0, segments = 0;
-    for_each_span(rows, sequences, span_rows, [&](RowSpan span) { spans++, segments = max(segments, span.segments()); });
+    for_each_span(rows, sequences, span_rows,
+                  [&](RowSpan span) { spans++, segments = max(segments, span.segments()); });
     const int units = spans * cache_.kv_heads;
     const bool split = spans == rows && segments > 1 && units < 4 * pool.threads();
     const size_t kept_bytes = split ? Partials::bytes(size_t(units) * segments * group_, dim) : 0;

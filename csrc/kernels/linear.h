@@ -46,7 +46,8 @@ OUTLAST_INLINE void multiply_tile(const uint8_t* units, Ints scales, const Activ
   constexpr int kGroupLines = ceil_div(AheadBytes / kBlockGroups, kCacheLine);
   Ints exact[Rows][2];
   OUTLAST_UNROLL
-  for (int row = 0; row < Rows; row++) exact[row][0] = exact[row][1] = splat(Dot::kWeightOffset ? x[row].correction : 0);
+  for (int row = 0; row < Rows; row++)
+    exact[row][0] = exact[row][1] = splat(Dot::kWeightOffset ? x[row].correction : 0);
 
   _Pragma("GCC unroll 1") for (int group = 0; group < kBlockGroups; group++) {
     OUTLAST_UNROLL

@@ -83,7 +83,7 @@ class RowSampler {
       adjust();
       row_.token = choose();
       if (row_.token < 0 || row_.top_count < 0) return;
-      load_logits();
+      if (!row_.scores_adjusted) load_logits();
     }
     report_logprobs();
   }
@@ -179,7 +179,7 @@ class RowSampler {
     return token;
   }
 
-  // Of the model's own distribution, before any adjustment. Ties go to the lower id.
+  // Ties go to the lower id.
   void report_logprobs() {
     const float largest = largest_of(work_, size_), chosen = work_[row_.token];
     for (int at = 0; at < size_; at += kLanes) store(spare_ + at, exp(load(work_ + at) - largest));

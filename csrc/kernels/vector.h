@@ -101,8 +101,12 @@ OUTLAST_INLINE void prefetch(const void* base, size_t offset) {
 #if defined(OUTLAST_VNNI)
 constexpr bool kHasByteDot = true;
 
-OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) { __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
-OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) { __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
 #else
 // vpmaddubsw saturates. Its exact form takes as many instructions as int16 does, which is more precise.
 constexpr bool kHasByteDot = false;

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
-    from outlast.common.sampling_params import RequestOutputKind, SamplingParams
+    from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
     from outlast.engine.args import AsyncEngineArgs, EngineArgs
     from outlast.engine.async_engine import AsyncLLMEngine
     from outlast.engine.llm import LLM
     from outlast.engine.stats import EngineStats
+    from outlast.engine.sync_engine import LLMEngine
     from outlast.inputs.prompts import PromptType, TextPrompt, TokensPrompt
     from outlast.outputs.types import CompletionOutput, Logprob, RequestOutput
 
@@ -19,12 +20,14 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "BeamSearchParams",
     "CompletionOutput",
     "EngineArgs",
     "EngineDeadError",
     "EngineGenerateError",
     "EngineStats",
     "InvalidInputError",
+    "LLMEngine",
     "Logprob",
     "PromptType",
     "RequestOutput",
@@ -43,6 +46,7 @@ _MODULES = (
     "engine.args",
     "engine.stats",
     "engine.async_engine",
+    "engine.sync_engine",
     "engine.llm",
 )
 

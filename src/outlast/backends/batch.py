@@ -39,9 +39,7 @@ class Batch:
     which are the last of its context_lengths[s] tokens.
     """
 
-    def __init__(
-        self, *, max_rows: int, max_sequences: int, max_blocks: int, max_logit_rows: int, groups: int
-    ) -> None:
+    def __init__(self, *, max_rows: int, max_sequences: int, max_blocks: int, max_logit_rows: int, groups: int) -> None:
         def zeros(*shape: int) -> Indices:
             return np.zeros(shape, np.int32)
 

@@ -97,5 +97,5 @@ class Backend(Protocol[Array]):
     def sample(self, logits: Array, draws: list[Draw]) -> list[Drawn]:
         """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.
 
-        Scores describe the logits as they came.
+        Scores describe the logits as they came, unless the settings say otherwise.
         """

@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 
 from outlast.common.errors import InvalidInputError
 
+# The built-in types come first because they are quick to test. NumPy's scalars match the others.
+_INTEGERS: tuple[type, ...] = (int, numbers.Integral)
+_REALS: tuple[type, ...] = (float, int, numbers.Real)
+
 
 def refuse(name: str, rule: str, value: object) -> NoReturn:
     huge = isinstance(value, int) and value.bit_length() > 128  # too long to print, and slow to convert
@@ -15,7 +19,7 @@ def refuse(name: str, rule: str, value: object) -> NoReturn:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if not isinstance(value, int | numbers.Integral):
+    if not (isinstance(value, _INTEGERS) or (isinstance(value, float) and value.is_integer())):
         refuse(name, "an integer", value)
     if not low <= value <= high:
         refuse(name, f"at least {low:,}" if high == math.inf else f"between {low:,} and {high:,}", value)
@@ -23,7 +27,7 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 
 def number(name: str, value: Any, low: float, high: float = 1e300, *, low_allowed: bool = True) -> float:
-    if not isinstance(value, float | int | numbers.Real):
+    if not isinstance(value, _REALS):
         refuse(name, "a number", value)
     if not (low <= value <= high and (low_allowed or value > low)):
         floor = f"at least {low:g}" if low_allowed else f"greater than {low:g}"
@@ -61,6 +65,10 @@ def token_ids(name: str, value: Any, vocab_size: float = 2**31, max_length: floa
         if not 0 <= extreme < vocab_size:
             refuse(name, f"token ids within the vocabulary (0 to {vocab_size - 1})", extreme)
     return ids
+
+
+def unsupported(name: str, what: str) -> NoReturn:
+    raise InvalidInputError(f"{name} is not supported: Outlast has no {what}.", name)
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:

@@ -8,16 +8,17 @@ logger = logging.getLogger("outlast")
 
 
 @functools.cache
-def configure_logging() -> None:
+def configure_logging(logger_name: str = "outlast") -> None:
     """Leaves alone whatever the application has set up itself."""
-    if logger.level == logging.NOTSET:
+    target = logging.getLogger(logger_name)
+    if target.level == logging.NOTSET:
         name = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
-        logger.setLevel(logging.getLevelNamesMapping().get(name, logging.INFO))
-    if not logger.hasHandlers():
+        target.setLevel(logging.getLevelNamesMapping().get(name, logging.INFO))
+    if not target.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"))
-        logger.addHandler(handler)
-        logger.propagate = False
+        target.addHandler(handler)
+        target.propagate = False
 
 
 @functools.cache

@@ -24,6 +24,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     quantization: str | None
     instruction_set: str | None
     threads: int
+    cpus: tuple[int, ...] = ()  # to bind to; empty for any
     max_model_len: int
     max_sequences: int
     max_step_tokens: int
@@ -44,6 +45,7 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     allowed_token_ids: tuple[int, ...] = ()
     logit_bias: dict[int, float] = {}
+    scores_adjusted: bool = False  # logprobs follow bias, penalties and masks; for temperature 0 only
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -108,11 +110,13 @@ class Load(Struct, array_like=True):
     running: int = 0
     cache_usage: float = 0.0
     preemptions: int = 0
+    prompt_tokens: int = 0  # computed, so without cache hits
 
 
 class Step(Struct, tag=True, array_like=True):
     updates: list[Update]
     load: Load
+    duration_s: float = 0.0
 
 
 class Ready(Struct, tag=True, array_like=True):

@@ -8,8 +8,10 @@ from typing import Any, Self
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.common.logs import warn_once
 
 MAX_CHOICES = 1024
+MAX_BEAM_WIDTH = 128
 MAX_STRINGS = 1024  # stop strings, or bad words
 MAX_STRING_LENGTH = 1024
 MAX_TOKEN_IDS = 1 << 19  # in any one list: more than any vocabulary
@@ -48,11 +50,27 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    truncate_prompt_tokens: int | None = None
+    spaces_between_special_tokens: bool = True  # no space is ever added, as with vLLM's fast tokenizers
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    extra_args: dict[str, Any] | None = None
+    # Refused unless empty. They are fields so that a client which looks for them is told, and does not drop them.
+    logits_processors: list[Any] | None = None
+    structured_outputs: Any = None
+    guided_decoding: Any = None
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
         """None means the default, except that `max_tokens=None` runs to the end of the context."""
         return cls(**{name: value for name, value in fields.items() if value is not None or name == "max_tokens"})
+
+    @property
+    def width(self) -> int:
+        """The sequences that are run to return `n`."""
+        return self.best_of or self.n
 
     def clone(self) -> Self:
         """A checked copy that shares no list with this one."""
@@ -62,6 +80,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_distribution()
+        self._check_search()
         self._check_ending()
         self._check_token_lists()
         for name in ("logprobs", "prompt_logprobs"):
@@ -69,9 +88,17 @@ class SamplingParams:
                 setattr(self, name, checks.integer(name, count, -1))
         if not isinstance(self.output_kind, RequestOutputKind):
             self.output_kind = RequestOutputKind(checks.integer("output_kind", self.output_kind, 0, 2))
+        if (kept := self.truncate_prompt_tokens) is not None and kept != -1:
+            self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", kept, 1)
+        if self.logits_processors:
+            checks.unsupported("logits_processors", "way to replay a caller's function in a new worker")
+        for name in ("structured_outputs", "guided_decoding"):
+            if getattr(self, name) is not None:
+                checks.unsupported(name, "structured output")
+        if self.extra_args:
+            warn_once("extra_args is ignored: it is for custom logits processors.")
 
     def _check_distribution(self) -> None:
-        self.n = checks.integer("n", self.n, 1, MAX_CHOICES)
         self.temperature = checks.number("temperature", self.temperature, 0)
         self.top_p = checks.number("top_p", self.top_p, 0, 1, low_allowed=False)
         self.top_k = checks.integer("top_k", self.top_k, -1)
@@ -82,8 +109,16 @@ class SamplingParams:
         if self.seed is not None:
             seed = checks.integer("seed", self.seed)
             self.seed = None if seed == -1 else seed
-        if self.temperature == 0 and self.n > 1:
-            checks.refuse("n", "1 when using greedy sampling (temperature 0)", self.n)
+
+    def _check_search(self) -> None:
+        most = MAX_BEAM_WIDTH if self.use_beam_search else MAX_CHOICES
+        self.n = checks.integer("n", self.n, 1, most)
+        if self.best_of is not None:
+            self.best_of = checks.integer("best_of", self.best_of, self.n, most)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -20, 20)
+        checks.one_of("early_stopping", self.early_stopping, (False, True, "never"))
+        if self.temperature == 0 and self.width > 1 and not self.use_beam_search:
+            checks.refuse("n" if self.n > 1 else "best_of", "1 when using greedy sampling (temperature 0)", self.width)
 
     def _check_ending(self) -> None:
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
@@ -97,7 +132,9 @@ class SamplingParams:
 
     def _check_token_lists(self) -> None:
         self.bad_words = _strings("bad_words", self.bad_words)
-        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        # Programs list the ids of tokens that a tokenizer may lack, for which it gives None.
+        stop_ids = [] if self.stop_token_ids is None else checks.listed("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = _token_ids("stop_token_ids", [item for item in stop_ids if item is not None])
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
@@ -110,6 +147,16 @@ class SamplingParams:
             ids = _token_ids("logit_bias", keys)
             biases = (checks.number("logit_bias", bias, -1e300) for bias in self.logit_bias.values())
             self.logit_bias = {key: max(-100.0, min(bias, 100.0)) for key, bias in zip(ids, biases, strict=True)}
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # beams are ranked by the model's own logprobs, so as in vLLM it changes nothing
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
 
 
 def _token_ids(name: str, value: object) -> list[int]:

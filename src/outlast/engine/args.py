@@ -3,53 +3,35 @@
 import argparse
 import dataclasses
 import json
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from outlast.engine.options import add_flags, count, ignored, length, option, refused, values_of
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-def count(text: str) -> int:
-    """4096, 4k (thousands) or 4K (times 1024); likewise m, g and t."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
-        return int(text)
-    base = 1024 if match[2].isupper() else 1000
-    return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
-
-
-def length(text: str) -> int | None:
-    return None if text in ("auto", "-1") else count(text)
-
-
-def option(default: Any, parse: Callable[[str], Any], description: str, **settings: Any) -> Any:
-    """A dataclass field that `add_flags` turns into a flag."""
-    parsing = {"action": argparse.BooleanOptionalAction} if parse is bool else {"type": parse}
-    return dataclasses.field(default=default, kw_only=True, metadata={"help": description, **parsing, **settings})
-
-
-def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
-    for field in dataclasses.fields(options):
-        spellings = dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"])
-        parser.add_argument(*spellings, default=field.default, **field.metadata)
-
-
-def values_of(options: Any, parsed: argparse.Namespace) -> dict[str, Any]:
-    return {field.name: getattr(parsed, field.name) for field in dataclasses.fields(options) if field.name in parsed}
 
 
 @dataclass
 class EngineArgs:
     """Checked when an engine is built, so fields may be assigned until then. None picks the default."""
 
-    model: str = dataclasses.field(default=DEFAULT_MODEL, metadata={"help": "A Hugging Face name or a folder."})
+    model: str = dataclasses.field(
+        default=DEFAULT_MODEL, metadata={"flag": {"help": "A Hugging Face name or a folder."}}
+    )
+    served_model_name: str | list[str] | None = option(None, str, "The model's names in the API.", nargs="+")
     tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, str, "A branch, tag or commit of the model.")
+    tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
+    load_format: str = option("auto", str, "auto or safetensors.")
     trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
     hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")
-    generation_config: str = option("auto", str, "auto: defaults from generation_config.json. vllm: none.")
+    rope_scaling: dict[str, Any] | None = option(None, json.loads, "Overrides that entry of config.json.")
+    rope_theta: float | None = option(None, float, "Overrides that entry of config.json.")
+    generation_config: str | None = option(
+        "auto", str, "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
+    )
+    override_generation_config: dict[str, Any] | None = option(None, json.loads, "JSON with sampling defaults.")
 
     backend: str = option("native", str, "native: the C++ kernels. torch: plain PyTorch.")
     dtype: Any = option("auto", str, "The torch backend's type: float32 (auto), bfloat16 or float16.")
@@ -69,6 +51,62 @@ class EngineArgs:
     stall_timeout: float | None = option(
         None, float, "Seconds without progress before the worker is replaced. Default: 60."
     )
+    disable_log_stats: bool = option(False, bool, "Do not log the periodic line of statistics.")
+    enable_log_requests: bool = option(False, bool, "Log each request, prompt included.")
+    disable_log_requests: bool | None = option(None, bool, "The older opposite of --enable-log-requests.")
+
+    enable_lora: bool = refused("LoRA adapters", False, bool)
+    enable_prompt_adapter: bool = refused("prompt adapters", False, bool)
+    enable_prompt_embeds: bool = refused("prompt embeddings", False, bool)
+    skip_tokenizer_init: bool = refused("mode without a tokenizer", False, bool)
+    logits_processors: Any = refused("custom logits processors", nargs="+")
+    logprobs_mode: str = refused("logprobs other than raw_logprobs", "raw_logprobs")
+    reasoning_parser: str | None = refused("reasoning parsers")
+    task: str = option("auto", str, argparse.SUPPRESS)
+    runner: str = option("auto", str, argparse.SUPPRESS)
+
+    allowed_local_media_path: str | None = ignored()
+    async_scheduling: bool | None = ignored(None, bool)
+    block_size: int | None = ignored(16, int)
+    code_revision: str | None = ignored()
+    compilation_config: Any = ignored()
+    cpu_offload_gb: float = ignored(0, float)
+    data_parallel_size: int = ignored(1, int)
+    device: Any = ignored("auto")
+    disable_async_output_proc: bool = ignored(False, bool)
+    disable_cascade_attn: bool = ignored(False, bool)
+    disable_custom_all_reduce: bool = ignored(False, bool)
+    disable_mm_preprocessor_cache: bool = ignored(False, bool)
+    distributed_executor_backend: Any = ignored()
+    enable_chunked_prefill: bool | None = ignored(True, bool)
+    enable_expert_parallel: bool = ignored(False, bool)
+    enable_sleep_mode: bool = ignored(False, bool)
+    enforce_eager: bool | None = ignored(False, bool)
+    engine_use_ray: bool = ignored(False, bool)
+    gpu_memory_utilization: float = ignored(0.92, float)
+    guided_decoding_backend: str | None = ignored()
+    kv_cache_dtype: str = ignored("auto")
+    limit_mm_per_prompt: Any = ignored()
+    max_context_len_to_capture: int | None = ignored(None, int)
+    max_cpu_loras: int | None = ignored(None, int)
+    max_log_len: int | None = ignored(None, int)
+    max_lora_rank: int = ignored(16, int)
+    max_loras: int = ignored(1, int)
+    max_parallel_loading_workers: int | None = ignored(None, int)
+    max_seq_len_to_capture: int | None = ignored(None, int)
+    mm_processor_cache_gb: float | None = ignored(None, float)
+    mm_processor_kwargs: Any = ignored()
+    num_scheduler_steps: int = ignored(1, int)
+    pipeline_parallel_size: int = ignored(1, int)
+    preemption_mode: str | None = ignored()
+    scheduling_policy: str = ignored("priority")
+    speculative_config: Any = ignored()
+    swap_space: float | None = ignored(None, float)
+    tensor_parallel_size: int = ignored(1, int)
+    tokenizer_mode: str = ignored("auto")
+    tokenizer_pool_size: int = ignored(0, int)
+    use_v2_block_manager: bool | None = ignored(None, bool)
+    worker_use_ray: bool = ignored(False, bool)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -82,4 +120,4 @@ class EngineArgs:
 
 @dataclass
 class AsyncEngineArgs(EngineArgs):
-    pass
+    """The same arguments, under the name that `AsyncLLMEngine`'s users know."""

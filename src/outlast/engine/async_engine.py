@@ -1,53 +1,83 @@
 """`AsyncLLMEngine`. It belongs to no event loop: any may use it, one after another or at once."""
 
-from collections.abc import AsyncGenerator, Iterable
-from typing import Any, Self
+import functools
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from typing import Any, NoReturn, Self
 
+from outlast.common import checks
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
+from outlast.engine.base import EngineHandle, apply_tokenization, gather_prompt, ignore_traces, refuse_adapters
 from outlast.engine.core import Engine, ModelConfig
-from outlast.engine.stats import EngineStats
 from outlast.inputs.prompts import PromptType
 from outlast.outputs.types import RequestOutput
 
 
-class AsyncLLMEngine:
+class AsyncLLMEngine(EngineHandle):
     def __init__(self, engine_args: EngineArgs) -> None:
         self._engine = Engine(engine_args)
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+    def from_engine_args(
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
+    ) -> Self:
+        """There is no loop to start and no usage is reported, so the last two change nothing."""
         return cls(engine_args)
 
     async def generate(
-        self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: PromptType | None = None,
+        sampling_params: SamplingParams | None = None,
+        request_id: str = "",
+        lora_request: Any = None,
+        trace_headers: Mapping[str, str] | None = None,
+        prompt_adapter_request: Any = None,
+        priority: int = 0,
+        *,
+        inputs: PromptType | None = None,
+        prompt_token_ids: list[int] | None = None,
+        multi_modal_data: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Nothing happens until this is iterated. Cancelling or closing it aborts the request."""
-        stream = self._engine.submit(prompt, sampling_params, request_id, priority=priority)
+        if isinstance(lora_request, list):  # vLLM 0.4 had prompt_token_ids fourth, and the adapter fifth
+            prompt_token_ids, lora_request = lora_request, trace_headers
+        refuse_adapters(lora_request, prompt_adapter_request)
+        ignore_traces(trace_headers)
+        given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
+        params = self._engine.default_params() if sampling_params is None else sampling_params
+        given, params = apply_tokenization(given, params, tokenization_kwargs)
+        stream = self._engine.submit(given, params, request_id, priority=priority)
         try:
             while not stream.ended:
                 yield await stream.next()
         finally:
             stream.close()
 
+    def encode(self, *args: object, **kwargs: object) -> NoReturn:
+        checks.unsupported("encode", "embeddings")
+
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each stream with this id ends with the finish reason "abort"."""
-        for one in [request_id] if isinstance(request_id, str) else request_id:
-            self._engine.abort(one)
+        self._engine.abort(request_id)
 
     async def check_health(self) -> None:
         if error := self._engine.error:
             raise error
 
-    def get_tokenizer(self) -> Any:
-        return self._engine.tokenizer.public
+    async def reset_prefix_cache(self) -> bool:
+        self._engine.reset_prefix_cache()
+        return True
+
+    async def add_lora(self, lora_request: object) -> NoReturn:
+        checks.unsupported("add_lora", "LoRA adapters")
+
+    def get_tokenizer(self, lora_request: object = None) -> Any:
+        """The tokenizer, which may also be awaited: older versions of vLLM had a coroutine here."""
+        return self._awaitable_tokenizer
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self._engine.model_config
 
     @property
     def is_running(self) -> bool:
@@ -65,15 +95,25 @@ class AsyncLLMEngine:
     def dead_error(self) -> Exception | None:
         return self._engine.error
 
-    def stats(self) -> EngineStats:
-        return self._engine.stats()
+    @functools.cached_property
+    def _awaitable_tokenizer(self) -> Any:
+        return _as_coroutine(self.tokenizer)
 
-    def shutdown(self) -> None:
-        """Returns the worker, the threads and the memory. Open requests fail with EngineDeadError."""
-        self._engine.shutdown()
 
-    def __enter__(self) -> Self:
-        return self
+def _as_coroutine(plain: Any) -> Any:
+    """A twin that shares the object's state and is also a finished coroutine, whose result is the object."""
 
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
+    def result(_: object) -> Generator[None, None, Any]:
+        yield from ()
+        return plain
+
+    methods = {
+        "__await__": result,
+        "send": lambda twin, value: next(result(twin)),
+        "throw": lambda twin, *error: result(twin).throw(*error),
+        "close": lambda twin: None,
+        "__reduce_ex__": lambda twin, protocol: (next, (iter([plain]),)),  # pickles and copies as the plain one
+    }
+    twin: Any = object.__new__(type(type(plain).__name__, (type(plain),), methods))
+    object.__setattr__(twin, "__dict__", plain.__dict__)
+    return twin

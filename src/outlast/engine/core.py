@@ -6,7 +6,9 @@ import os
 import random
 import time
 import weakref
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,10 +17,11 @@ from outlast.common.logs import configure_logging, logger
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine import settings
 from outlast.engine.args import EngineArgs
+from outlast.engine.beams import Beams
 from outlast.engine.request import Job, Request
 from outlast.engine.runtime import Runtime
 from outlast.engine.samples import Samples
-from outlast.engine.stats import EngineStats
+from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
 from outlast.engine.supervisor import Supervisor
 from outlast.inputs.model_files import ModelFiles
@@ -46,23 +49,27 @@ class ModelConfig:
     max_model_len: int
     vocab_size: int
 
+    def get_vocab_size(self) -> int:
+        return self.vocab_size
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Preparer:
     """Apart from `Engine`, because the threads hold it and must not keep the engine alive."""
 
     rule_book: RuleBook
     supervisor: Supervisor
     shares_prefixes: bool
+    cache_epoch: bytes = b""
 
     def __call__(self, request: Request) -> Job:
         params = request.params
         token_ids, rules = self.rule_book.apply(request.prompt, params, self.supervisor.cache_tokens)
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
-        salt = rules.cache_salt if self.shares_prefixes else os.urandom(16)
+        salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt)
         wording = Wording(params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()))
-        return Job(token_ids, wording, Samples(wording))
+        return Job(token_ids, wording, Beams(wording) if params.use_beam_search else Samples(wording))
 
 
 class Engine:
@@ -73,14 +80,18 @@ class Engine:
         self.settings = resolved = settings.resolve(args)
         files, worker = resolved.files, resolved.worker
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, files.source.config["vocab_size"])
+        self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
         self._seeds = random.Random(args.seed)
         self._runtime = runtime = Runtime(
-            worker, stall_timeout_s=resolved.stall_timeout_s, journal_bytes=resolved.journal_bytes
+            worker,
+            Tally(logs=not args.disable_log_stats),
+            stall_timeout_s=resolved.stall_timeout_s,
+            journal_bytes=resolved.journal_bytes,
         )
         _runtimes.add(runtime)
         self.shutdown = weakref.finalize(self, runtime.shutdown)
         try:  # while the worker loads
-            folder = settings.repository(args, args.tokenizer).folder() if args.tokenizer else files.folder
+            folder = resolved.tokenizer.folder() if resolved.tokenizer else files.folder
             self.tokenizer = Tokenizer(folder, trust_remote_code=args.trust_remote_code)
             self._rule_book = RuleBook(
                 tokenizer=self.tokenizer,
@@ -89,7 +100,8 @@ class Engine:
                 max_logprobs=resolved.max_logprobs,
                 eos_token_ids=_eos_token_ids(files, self.tokenizer),
             )
-            runtime.begin(_Preparer(self._rule_book, runtime.supervisor, args.enable_prefix_caching is not False))
+            self._preparer = _Preparer(self._rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
+            runtime.begin(self._preparer)
         except BaseException:
             self.shutdown()
             raise
@@ -108,8 +120,13 @@ class Engine:
     def stats(self) -> EngineStats:
         return copy.deepcopy(self._runtime.tally.stats)
 
-    def default_params(self) -> SamplingParams:
-        return SamplingParams(**self.settings.sampling_defaults)
+    def observe(self, observer: Observer) -> None:
+        self._runtime.tally.observers.append(observer)
+
+    def default_params(self, fallbacks: Mapping[str, Any] | None = None, **given: Any) -> SamplingParams:
+        """What is given and not None, over the model's own defaults, over `fallbacks`."""
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
 
     def check(self, prompt: PromptType | Prompt, params: SamplingParams) -> Prompt:
         """Tokenizes on this thread, and raises now what `submit` would report later."""
@@ -118,7 +135,13 @@ class Engine:
         return dataclasses.replace(prompt, token_ids=token_ids)
 
     def submit(
-        self, prompt: PromptType | Prompt, params: SamplingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: PromptType | Prompt,
+        params: SamplingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        arrival_time: float | None = None,
     ) -> Stream:
         """Returns at once, whatever the size of the prompt or of the queue."""
         params = _snapshot(params)
@@ -128,16 +151,27 @@ class Engine:
             params,
             checks.integer("priority", priority, -(2**63), 2**63 - 1),
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
-            metrics=RequestMetrics(time.time()),
+            metrics=RequestMetrics(checks.number("arrival_time", arrival_time or time.time(), 0)),
         )
+        if self._logs_requests:
+            shown = request.prompt.text if request.prompt.text is not None else request.prompt.token_ids
+            logger.info("Received request %r: prompt: %r, params: %r.", request.request_id, shown, params)
         self._runtime.submit(request)
         return Stream(request, self._runtime.abort)
 
-    def abort(self, request_id: str) -> None:
-        self._runtime.abort_named(str(request_id))
+    def abort(self, request_ids: str | Iterable[str]) -> None:
+        several = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
+        for request_id in request_ids if several else [request_ids]:
+            self._runtime.abort_named(str(request_id))
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests find nothing that earlier ones left."""
+        self._preparer.cache_epoch = os.urandom(16)
 
 
 def _snapshot(params: object) -> SamplingParams:
+    if type(params).__name__ == "PoolingParams":
+        checks.unsupported("PoolingParams", "embeddings")
     if not isinstance(params, SamplingParams):
         checks.refuse("sampling_params", "a SamplingParams", params)
     return params.clone()

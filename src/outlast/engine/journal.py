@@ -130,7 +130,9 @@ class Journal:
             return None
         if update.error is not None:
             del self._sent[update.sequence_id]
-            self.fail(entry.request, (InvalidInputError if update.input_at_fault else EngineGenerateError)(update.error))
+            self.fail(
+                entry.request, (InvalidInputError if update.input_at_fault else EngineGenerateError)(update.error)
+            )
             return entry.request
         try:
             self._advance(entry, update)

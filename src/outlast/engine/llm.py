@@ -1,66 +1,105 @@
 """`LLM`: a list of prompts in, a list of results out."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from tqdm import tqdm
 
+from outlast.common import checks
 from outlast.common.errors import InvalidInputError, OutlastError
-from outlast.common.sampling_params import RequestOutputKind, SamplingParams
+from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from outlast.engine.args import DEFAULT_MODEL, EngineArgs
-from outlast.engine.core import Engine
-from outlast.engine.stats import EngineStats
+from outlast.engine.base import EngineHandle, apply_tokenization, gather_prompt, refuse_adapters
 from outlast.engine.stream import Stream, StreamGroup
+from outlast.engine.sync_engine import LLMEngine
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt, PromptType
-from outlast.outputs.types import RequestOutput
+from outlast.outputs.types import BeamSearchOutput, BeamSearchSequence, RequestOutput
 
 Value = TypeVar("Value")
-Conversation = Sequence[Mapping[str, Any]]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Prompts: TypeAlias = PromptType | Sequence[PromptType]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+ProgressBar: TypeAlias = bool | Callable[..., Any]
 
 
-class LLM:
-    def __init__(self, model: str = DEFAULT_MODEL, tokenizer: str | None = None, **engine_args: Any) -> None:
-        self._engine = Engine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
+class LLM(EngineHandle):
+    def __init__(
+        self, model: str = DEFAULT_MODEL, tokenizer: str | None = None, tokenizer_mode: str = "auto", **engine_args: Any
+    ) -> None:
+        """Takes any field of `EngineArgs`."""
+        engine_args.setdefault("disable_log_stats", True)
+        self.llm_engine = LLMEngine(
+            EngineArgs(model, tokenizer=tokenizer, tokenizer_mode=tokenizer_mode, **engine_args)
+        )
+        self._engine = self.llm_engine._engine
         self._request_ids = map(str, itertools.count())
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: Prompts | None = None,
+        sampling_params: Params = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Any = None,
+        prompt_adapter_request: Any = None,
         *,
-        use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Results come in the prompts' order. Every prompt is checked before any is run.
 
         If one fails while it runs, the others finish, and the error's `outputs` holds their results.
         """
-        given: Any = prompts
-        if isinstance(given, str | Mapping) or not hasattr(given, "__iter__"):
-            given = [given]
-        elif (given := list(given)) and isinstance(given[0], int):
-            given = [given]
-        return self._run([Prompt.of(prompt) for prompt in given], sampling_params, use_tqdm, priority)
+        refuse_adapters(lora_request, prompt_adapter_request)
+        if prompt_token_ids is None:
+            given = _listed(prompts)
+        else:
+            id_lists = _listed(prompt_token_ids)
+            texts = _one_each("prompts", None if prompts is None else _listed(prompts), len(id_lists))
+            given = [gather_prompt(text, None, ids) for text, ids in zip(texts, id_lists, strict=True)]
+        with contextlib.closing(StreamGroup()) as group:
+            streams = self._submit(group, given, sampling_params, priority, tokenization_kwargs, final_only=True)
+            return _gather(group, streams, use_tqdm)
+
+    def stream(self, prompts: Prompts, sampling_params: Params = None) -> Iterator[RequestOutput]:
+        """Outputs as they come, of each prompt's `output_kind`. An output's `request_id` is its prompt's index.
+
+        Closing the iterator aborts what is left.
+        """
+        with contextlib.closing(StreamGroup()) as group:
+            streams = self._submit(group, _listed(prompts), sampling_params, None, None, final_only=False)
+            indexes = {stream: str(index) for index, stream in enumerate(streams)}
+            for stream, output in group.drain():
+                if output:
+                    output.request_id = indexes[stream]
+                    yield output
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        use_tqdm: bool = True,
-        *,
+        sampling_params: Params = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Any = None,
         chat_template: str | None = None,
+        *,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Takes one conversation or a list of them."""
+        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        if mm_processor_kwargs:
+            checks.unsupported("mm_processor_kwargs", "vision models")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [
+        prompts: Any = [
             Chat(
                 messages=conversation,
                 template=chat_template,
@@ -71,46 +110,82 @@ class LLM:
             ).render(self._engine.tokenizer)
             for conversation in conversations
         ]
-        return self._run(prompts, sampling_params, use_tqdm, None)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
-    def get_tokenizer(self) -> Any:
-        return self._engine.tokenizer.public
+    def beam_search(
+        self, prompts: Prompts, params: BeamSearchParams, lora_request: Any = None, use_tqdm: ProgressBar = False
+    ) -> list[BeamSearchOutput]:
+        """As in vLLM, a sequence's tokens and text begin with its prompt's."""
+        sampling = SamplingParams(
+            n=params.beam_width,
+            use_beam_search=True,
+            max_tokens=params.max_tokens,
+            ignore_eos=params.ignore_eos,
+            length_penalty=params.length_penalty,
+            include_stop_str_in_output=params.include_stop_str_in_output,
+            skip_special_tokens=False,
+            logprobs=0,
+        )
+        results = []
+        for result in self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request):
+            prompt_text = self._engine.tokenizer.decode(result.prompt_token_ids)
+            sequences = [
+                BeamSearchSequence(
+                    tokens=result.prompt_token_ids + beam.token_ids,
+                    logprobs=beam.logprobs or [],
+                    cum_logprob=beam.cumulative_logprob or 0.0,
+                    text=prompt_text + beam.text,
+                    finish_reason=beam.finish_reason,
+                    stop_reason=beam.stop_reason,
+                )
+                for beam in result.outputs
+            ]
+            results.append(BeamSearchOutput(sequences))
+        return results
+
+    def encode(self, *args: object, **kwargs: object) -> NoReturn:
+        checks.unsupported("encode or embed", "embeddings")
+
+    embed = encode
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.default_params()
 
-    def stats(self) -> EngineStats:
-        return self._engine.stats()
+    def reset_prefix_cache(self) -> bool:
+        return self.llm_engine.reset_prefix_cache()
 
-    def shutdown(self) -> None:
-        self._engine.shutdown()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-
-    def _run(
+    def _submit(
         self,
-        prompts: list[Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
-        use_tqdm: bool,
+        group: StreamGroup,
+        prompts: list[Any],
+        sampling_params: Params,
         priority: Sequence[int] | None,
-    ) -> list[RequestOutput]:
+        tokenization_kwargs: Mapping[str, Any] | None,
+        *,
+        final_only: bool,
+    ) -> list[Stream]:
         engine = self._engine
         given = engine.default_params() if sampling_params is None else sampling_params
-        params = _one_each("sampling_params", given, len(prompts))
         priorities = _one_each("priority", priority or 0, len(prompts))
-        checked = list(map(engine.check, prompts, params))
-        with contextlib.closing(StreamGroup()) as group:
-            streams = []
-            for prompt, own, urgency in zip(checked, params, priorities, strict=True):
-                final_only = own.clone()
-                final_only.output_kind = RequestOutputKind.FINAL_ONLY
-                streams.append(engine.submit(prompt, final_only, next(self._request_ids), priority=urgency))
-                group.add(streams[-1])
-            return _gather(group, streams, use_tqdm=use_tqdm)
+        checked: list[tuple[Prompt, SamplingParams]] = []
+        for prompt, params in zip(prompts, _one_each("sampling_params", given, len(prompts)), strict=True):
+            prompt, params = apply_tokenization(prompt, params, tokenization_kwargs)
+            checked.append((engine.check(prompt, params), params))
+        streams = []
+        for (prompt, params), urgency in zip(checked, priorities, strict=True):
+            if final_only:
+                params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+            streams.append(engine.submit(prompt, params, next(self._request_ids), priority=urgency))
+            group.add(streams[-1])
+        return streams
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """From one prompt or many. A list of integers is one."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], int) else prompts
 
 
 def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Value]:
@@ -121,19 +196,15 @@ def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Val
     return list(given)
 
 
-def _gather(group: StreamGroup, streams: list[Stream], *, use_tqdm: bool) -> list[RequestOutput]:
-    results: dict[Stream, RequestOutput] = {}
-    failure: OutlastError | None = None
-    with tqdm(total=len(streams), desc="Processed prompts", disable=not use_tqdm, dynamic_ncols=True) as bar:
-        while group.open:
-            for stream in group.wait():
-                try:
-                    if output := group.poll(stream):
-                        results[stream] = output
-                except OutlastError as error:
-                    failure = failure or error
-            bar.update(len(streams) - len(group.open) - bar.n)
-    if failure:
-        failure.outputs = [results.get(stream) for stream in streams]
-        raise failure
-    return [results[stream] for stream in streams]
+def _gather(group: StreamGroup, streams: list[Stream], use_tqdm: ProgressBar) -> list[RequestOutput]:
+    results: dict[Stream, Any] = dict.fromkeys(streams)
+    make_bar: Callable[..., Any] = use_tqdm if callable(use_tqdm) else tqdm
+    with make_bar(total=len(streams), desc="Processed prompts", disable=not use_tqdm, dynamic_ncols=True) as bar:
+        try:
+            for stream, output in group.drain():
+                results[stream] = output
+                bar.update()
+        except OutlastError as error:
+            error.outputs = list(results.values())
+            raise
+    return list(results.values())

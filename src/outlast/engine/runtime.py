@@ -28,10 +28,10 @@ _NOTES_PER_TURN = 2048  # so that a flood of arrivals does not keep tokens waiti
 
 
 class Runtime:
-    def __init__(self, config: WorkerConfig, *, stall_timeout_s: float, journal_bytes: int) -> None:
+    def __init__(self, config: WorkerConfig, tally: Tally, *, stall_timeout_s: float, journal_bytes: int) -> None:
         self.journal = Journal(max_sent=2 * config.max_sequences + _LOOKAHEAD, budget_bytes=journal_bytes)
         self.supervisor = Supervisor(self.journal, config)
-        self.tally = Tally()
+        self.tally = tally
         self.closed: EngineDeadError | None = None
         self._watch = StallWatch(stall_timeout_s)
         self._estate = Estate(config.max_sequences)
@@ -160,15 +160,15 @@ class Runtime:
         """Until a note, a report or the next look. With nothing pending there is no next look."""
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
-        timeout_s = None
+        now = time.monotonic()
+        deadlines = [now if self._inbox else None, self.supervisor.start_at, self.tally.log_at]
         if self._worker:
             channel = self._worker.channel
             poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
             if self._starting or self.journal.worker_has_work:
-                timeout_s = self._watch.interval_s
-        elif self.supervisor.start_at is not None:
-            timeout_s = max(self.supervisor.start_at - time.monotonic(), 0)
-        events = poller.poll(0 if self._inbox else None if timeout_s is None else 1000 * timeout_s)
+                deadlines.append(now + self._watch.interval_s)
+        waits_ms = [1000 * max(deadline - now, 0) for deadline in deadlines if deadline is not None]
+        events = poller.poll(min(waits_ms, default=None))
         if self._bell.fileno() in dict(events):
             self._bell.recv(4096)
             self._rung = False
@@ -212,7 +212,7 @@ class Runtime:
         now = time.time()
         for update in step.updates:
             if request := self.journal.apply(update):
-                self.tally.on_update(request, update, now)
+                self.tally.on_update(request, update, now - step.duration_s, now)
 
     def _bury(self, death: Death) -> None:
         stats, now = self.tally.stats, time.monotonic()
@@ -236,6 +236,7 @@ class Runtime:
                 self.tally.on_done(request, now)
         self.tally.stats.waiting = max(self.journal.unfinished - self.tally.stats.running, 0)
         wake_readers(changed)
+        self.tally.log_if_due(time.monotonic())
         if self.supervisor.has_served or self.error:
             self._started.set()
 

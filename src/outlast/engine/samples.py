@@ -1,4 +1,4 @@
-"""The usual search: `n` independent samples."""
+"""The usual search: independent samples, of which `n` are returned."""
 
 from msgspec.structs import replace
 
@@ -9,16 +9,23 @@ from outlast.outputs.choice import Choice, Wording
 
 class Samples:
     def __init__(self, wording: Wording) -> None:
+        self._n, width = wording.params.n, wording.params.width
         rules = wording.rules
-        self.choices = [Choice(wording) for _ in range(wording.params.n)]
+        if width > self._n and rules.logprobs is None:
+            rules = replace(rules, logprobs=0)
         self._choice_of: dict[Branch, Choice] = {}
-        for index, choice in enumerate(self.choices):
+        for index in range(width):
             prompt_logprobs = None if index else rules.prompt_logprobs  # once is enough
             branch = Branch(replace(rules, seed=(rules.seed + index) % 2**64, prompt_logprobs=prompt_logprobs))
-            self._choice_of[branch] = choice
+            self._choice_of[branch] = Choice(wording)
+        # The best are known only at the end, and text that was shown is never taken back.
+        self.choices = list(self._choice_of.values()) if width == self._n else []
 
     def next_round(self) -> list[Branch]:
-        return [branch for branch, choice in self._choice_of.items() if not choice.mark.finish_reason]
+        branches = [branch for branch, choice in self._choice_of.items() if not choice.mark.finish_reason]
+        if not branches:
+            self._keep_best()
+        return branches
 
     def take(self, branch: Branch, update: Update) -> bool:
         choice = self._choice_of[branch]
@@ -30,5 +37,11 @@ class Samples:
         return False
 
     def abort(self) -> None:
-        for choice in self.choices:
+        for choice in self._choice_of.values():
             choice.abort()
+        self._keep_best()
+
+    def _keep_best(self) -> None:
+        if not self.choices:
+            ranked = sorted(self._choice_of.values(), key=lambda choice: -choice.mark.cumulative_logprob)
+            self.choices = ranked[: self._n]

@@ -1,14 +1,21 @@
-"""What the engine counts."""
+"""What the engine counts, and its periodic line in the log."""
 
+import copy
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from outlast.common.logs import logger
 from outlast.common.messages import Load, Update
 from outlast.engine.request import Request
 from outlast.engine.supervisor import Cause
 
+_LOG_INTERVAL_S = 10.0
+
 
 @dataclass
 class EngineStats:
+    """Totals count from the engine's start."""
+
     worker_pid: int | None = None
     running: int = 0
     """Sequences in the worker's batch. A request has one for each choice."""
@@ -17,33 +24,75 @@ class EngineStats:
     """The share of the KV cache that running sequences hold."""
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    """Counted as each step ends, and again if a preemption or a restart repeats them."""
     generated_tokens: int = 0
     preemptions: int = 0
     restarts: dict[str, int] = field(default_factory=lambda: {cause.value: 0 for cause in Cause})
 
 
+class Observer(Protocol):
+    """Called on the supervisor's thread, so it must be quick."""
+
+    def on_first_token(self, wait_s: float) -> None: ...
+
+    def on_next_token(self, gap_s: float) -> None: ...
+
+    def on_done(self, request: Request) -> None: ...
+
+
 class Tally:
     """Keeps the totals, and each request's own times."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, logs: bool) -> None:
         self.stats = EngineStats()
+        self.observers: list[Observer] = []
+        self.log_at: float | None = None  # None while idle
+        self._logs = logs
+        self._logged = EngineStats()
 
     def on_load(self, load: Load) -> None:
         self.stats.running, self.stats.kv_cache_usage = load.running, load.cache_usage
         self.stats.preemptions += load.preemptions
+        self.stats.computed_prompt_tokens += load.prompt_tokens
 
-    def on_update(self, request: Request, update: Update, now: float) -> None:
+    def on_update(self, request: Request, update: Update, step_start: float, now: float) -> None:
         times = request.metrics
         if times.first_scheduled_time is None:
-            times.first_scheduled_time = now
-        if not update.token_ids:
+            times.first_scheduled_time = max(step_start, times.arrival_time)
+        if not update.token_ids or not request.job:
             return
-        if times.first_token_time is None and request.job:
+        if times.last_token_time is None:
             times.first_token_time = now
             self.stats.prompt_tokens += len(request.job.prompt_token_ids)
             self.stats.cached_prompt_tokens += request.job.cached_tokens or 0
+            for observer in self.observers:
+                observer.on_first_token(now - times.arrival_time)
+        elif now > times.last_token_time:  # its other choices share this step
+            for observer in self.observers:
+                observer.on_next_token(now - times.last_token_time)
         times.last_token_time = now
         self.stats.generated_tokens += len(update.token_ids)
 
     def on_done(self, request: Request, now: float) -> None:
         request.metrics.finished_time = now
+        for observer in self.observers:
+            observer.on_done(request)
+
+    def log_if_due(self, now: float) -> None:
+        stats, before = self.stats, self._logged
+        if self.log_at is not None and now >= self.log_at:
+            elapsed_s = now - self.log_at + _LOG_INTERVAL_S
+            logger.info(
+                "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, Running: %d reqs, "
+                "Waiting: %d reqs, KV cache usage: %.1f%%, Prefix cache hit rate: %.1f%%",
+                (stats.computed_prompt_tokens - before.computed_prompt_tokens) / elapsed_s,
+                (stats.generated_tokens - before.generated_tokens) / elapsed_s,
+                stats.running,
+                stats.waiting,
+                100 * stats.kv_cache_usage,
+                100 * stats.cached_prompt_tokens / max(stats.prompt_tokens, 1),
+            )
+            self.log_at, self._logged = None, copy.copy(stats)
+        if self._logs and self.log_at is None and (stats.running or stats.waiting):
+            self.log_at = now + _LOG_INTERVAL_S

@@ -9,8 +9,9 @@ import contextlib
 import copy
 import queue
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from outlast.common.errors import OutlastError
 from outlast.common.sampling_params import RequestOutputKind
 from outlast.engine.request import Job, Request
 from outlast.outputs.choice import Mark
@@ -56,13 +57,7 @@ class Stream:
             self._abort(self.request)
 
     async def next(self) -> RequestOutput:
-        while True:
-            # Set before looking, so that news cannot fall between the two.
-            waiter = self.request.waiter = asyncio.get_running_loop().create_future()
-            if output := self.poll():
-                self.request.waiter = None
-                return output
-            await waiter
+        return (await next_outputs([self]))[self]
 
     def poll(self) -> RequestOutput | None:
         """The next output, if there is news. Raises the request's error."""
@@ -124,6 +119,22 @@ class Stream:
         )
 
 
+async def next_outputs(streams: Collection[Stream]) -> dict[Stream, RequestOutput]:
+    """Waits until at least one of them has an output."""
+    while True:
+        waiter = asyncio.get_running_loop().create_future()
+        outputs = {}
+        for stream in streams:
+            stream.request.waiter = waiter  # before looking, so that news cannot fall between the two
+            if output := stream.poll():
+                outputs[stream] = output
+        if outputs:
+            for stream in streams:
+                stream.request.waiter = None
+            return outputs
+        await waiter
+
+
 class StreamGroup:
     """Lets a thread wait for news on any of several streams."""
 
@@ -137,13 +148,12 @@ class StreamGroup:
         stream.request.waiter = lambda: self._wake(stream)
         self._wake(stream)
 
-    def wait(self) -> list[Stream]:
-        """The streams that may have news. Read each with `poll`."""
-        woken = [self._woken.get()]
-        while not self._woken.empty():
-            woken.append(self._woken.get())
-        self._queued.difference_update(woken)
-        return woken
+    def wait(self) -> Iterator[Stream]:
+        """At least one stream that may have news. Read each with `poll`; those not taken stay queued."""
+        for _ in range(max(self._woken.qsize(), 1)):
+            stream = self._woken.get()
+            self._queued.discard(stream)
+            yield stream
 
     def poll(self, stream: Stream) -> RequestOutput | None:
         try:
@@ -153,6 +163,22 @@ class StreamGroup:
                 self.remove(stream)
             elif stream.request.done:  # its finished output is still to come
                 self._wake(stream)
+
+    def drain(self) -> Iterator[tuple[Stream, RequestOutput | None]]:
+        """Every output. A stream that fails gives None, and the first such error is raised at the end."""
+        failure: OutlastError | None = None
+        while self.open:
+            for stream in self.wait():
+                try:
+                    output = self.poll(stream)
+                except OutlastError as error:
+                    failure = failure or error
+                    yield stream, None
+                else:
+                    if output:
+                        yield stream, output
+        if failure:
+            raise failure
 
     def remove(self, stream: Stream) -> None:
         self.open.discard(stream)

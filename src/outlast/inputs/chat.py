@@ -10,10 +10,8 @@ from outlast.inputs.prompts import Prompt
 from outlast.inputs.tokenizer import Tokenizer
 
 # Arguments of transformers' apply_chat_template, which a template's variables must not reach.
-_RESERVED = frozenset(
-    "chat_template conversation messages template tokenize padding truncation max_length return_tensors "
-    "return_dict return_assistant_tokens_mask tokenizer_kwargs self".split()
-)
+_RESERVED = frozenset({"self", "conversation", "messages", "template", "chat_template", "tokenize", "tokenizer_kwargs"})
+_RESERVED |= {"padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +22,10 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
 
     def render(self, tokenizer: Tokenizer) -> Prompt:
-        messages = [_plain_message(message) for message in checks.listed("messages", self.messages)]
+        messages = [plain_message(message) for message in checks.listed("messages", self.messages)]
         if not messages:
             raise InvalidInputError("messages is empty.", "messages")
         variables = dict(self.template_kwargs or {})
@@ -36,12 +35,13 @@ class Chat:
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "tools": self.tools,
+            "documents": self.documents,
         }
         text = tokenizer.render_chat(messages, self.template, **(options | variables))
         return Prompt(text, add_special_tokens=False)  # the template writes its own
 
 
-def _plain_message(message: object) -> dict[str, Any]:
+def plain_message(message: object) -> dict[str, Any]:
     """With its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse("messages", "a list of objects that each have a role", message)

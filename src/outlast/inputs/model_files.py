@@ -1,5 +1,6 @@
 """Resolves a Hub name or a folder, once, to local files and plain data."""
 
+import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import ModelSource
 from outlast.models.checkpoint import index_tensors
@@ -30,6 +32,8 @@ class Repository:
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local.absolute()
+        if environment.flag("VLLM_USE_MODELSCOPE"):
+            return self._from_modelscope(patterns or _SMALL_FILES)
         from huggingface_hub import snapshot_download
 
         try:
@@ -47,6 +51,18 @@ class Repository:
             raise InvalidInputError(
                 f"The model {self.name!r} is not a folder, and could not be fetched from the Hugging Face Hub. "
                 f"Check the name, your access (HF_TOKEN) and the network. The Hub said: {reason}",
+                "model",
+            ) from error
+
+    def _from_modelscope(self, patterns: list[str]) -> Path:
+        try:
+            download = importlib.import_module("modelscope").snapshot_download
+            return Path(
+                download(self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns)
+            )
+        except Exception as error:
+            raise InvalidInputError(
+                f"VLLM_USE_MODELSCOPE is set, and the modelscope package could not fetch {self.name!r}: {error}",
                 "model",
             ) from error
 
@@ -87,7 +103,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """With the family's defaults filled in by transformers."""
-    saved = read_json(folder / "config.json") | dict(overrides)
+    saved = read_json(folder / "config.json")
+    # Back to the older spelling, which every version of transformers reads and which overrides may use.
+    for source in (saved, overrides):
+        saved = saved | dict(source)
+        if isinstance(rope := saved.get("rope_parameters"), dict) and "rope_theta" in rope:
+            scaling = dict(saved.pop("rope_parameters"))
+            saved |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling or None}
     find_family(str(saved.get("model_type")))  # before gigabytes are downloaded
     if saved.get("quantization_config"):
         raise InvalidInputError(

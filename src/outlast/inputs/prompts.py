@@ -42,8 +42,7 @@ class Prompt:
             fields = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
         if not isinstance(fields, Mapping):
             checks.refuse("prompt", "a string, or a dict with 'prompt' or 'prompt_token_ids'", given)
-        media = fields.get("multi_modal_data")
-        if fields.get("prompt_embeds") is not None or (media and any(item is not None for item in media.values())):
+        if fields.get("prompt_embeds") is not None or _holds_media(fields.get("multi_modal_data")):
             raise InvalidInputError("This model takes text only, not multi_modal_data or prompt_embeds.", "prompt")
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if not isinstance(text, str) and (text is not None or ids is None):
@@ -57,23 +56,33 @@ class Prompt:
         return len(self.text or "") if self.token_ids is None else len(self.token_ids)
 
 
-def tokenize(prompt: Prompt, tokenizer: Tokenizer, *, vocab_size: int, max_model_len: int) -> list[int]:
-    """The result leaves room for at least one token of output."""
+def _holds_media(media: object) -> bool:
+    if isinstance(media, Mapping | list):
+        return any(map(_holds_media, media.values() if isinstance(media, Mapping) else media))
+    return media is not None
+
+
+def tokenize(prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, *, keep_last: int | None) -> Sequence[int]:
+    """Nothing is cut unless `keep_last` asks for it; -1 keeps as much as the context holds."""
     ids = prompt.token_ids
     if ids is None:
         text = checks.text("prompt", prompt.text)
-        # A text that cannot fit is refused without the seconds that tokenizing megabytes takes.
-        if len(text) > max_model_len and (least := len(text) // tokenizer.longest_token_length) >= max_model_len:
-            _refuse_length(f"at least {least}", max_model_len)
+        if len(text) > max_model_len and keep_last is None:
+            # A text that cannot fit is refused without the seconds that tokenizing megabytes takes.
+            least = len(text) // tokenizer.longest_token_length
+            if least > max_model_len:
+                refuse_length(f"at least {least}", max_model_len)
         ids = tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
+    if keep_last is not None:
+        ids = ids[-(max_model_len if keep_last == -1 else keep_last) :]
     if not ids:
         raise InvalidInputError("The prompt is empty.", "prompt")
-    if len(ids) >= max_model_len:
-        _refuse_length(str(len(ids)), max_model_len)
-    return checks.token_ids("prompt", ids, vocab_size)
+    if len(ids) > max_model_len:
+        refuse_length(str(len(ids)), max_model_len)
+    return ids
 
 
-def _refuse_length(length: str, max_model_len: int) -> NoReturn:
+def refuse_length(length: str, max_model_len: int) -> NoReturn:
     raise InvalidInputError(
         f"This model's maximum context length is {max_model_len} tokens. The prompt has {length} tokens, which "
         "leaves no room for an answer. Shorten it or raise max_model_len.",

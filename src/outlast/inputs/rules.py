@@ -21,14 +21,16 @@ class RuleBook:
 
     def apply(self, prompt: Prompt, params: SamplingParams, cache_tokens: int) -> tuple[list[int], Rules]:
         """The prompt's ids and the rules, less what the engine adds: the priority and a missing seed."""
-        ids = tokenize(prompt, self.tokenizer, vocab_size=self.vocab_size, max_model_len=self.max_model_len)
-        if len(ids) >= cache_tokens:
+        ids = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=params.truncate_prompt_tokens)
+        ids = checks.token_ids("prompt", ids, self.vocab_size)
+        if len(ids) > cache_tokens:
             raise InvalidInputError(
                 f"The prompt has {len(ids)} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
                 "kv_cache_memory_bytes.",
                 "prompt",
             )
-        room = self.max_model_len - len(ids)
+        # The last token of an answer needs no position and no cache, so a prompt that fills either gets one.
+        room = min(max(self.max_model_len - len(ids), 1), cache_tokens + 1 - len(ids))
         stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
         salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt)
         return ids, Rules(

@@ -1,4 +1,7 @@
-"""The engine's tokenizer. Any thread may use it, and nobody reconfigures it."""
+"""The engine's tokenizer, for any thread.
+
+Callers get the transformers object, `public`, which its own calls reconfigure. The engine encodes with a copy.
+"""
 
 import copy
 import functools
@@ -27,24 +30,19 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            self._backend = self._loaded.backend_tokenizer
+            self.public: Any = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+            self._backend = copy.copy(self.public.backend_tokenizer)
         except Exception as error:  # transformers, tokenizers and json each have their own
             raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {error}", "tokenizer") from error
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.eos_token_id: int | None = self._loaded.eos_token_id
+        self.eos_token_id: int | None = self.public.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._anchor = self.encode("a", add_special_tokens=False)
-        if self._backend.decode(self._anchor).strip() != "a":
+        if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: is tokenizer.json missing?", "tokenizer")
         self._bytes: dict[int, bytes] = {}
-
-    @functools.cached_property
-    def public(self) -> Any:
-        """The transformers tokenizer, as a copy that the caller may reconfigure."""
-        return copy.deepcopy(self._loaded)
 
     @functools.cached_property
     def longest_token_length(self) -> int:
@@ -61,12 +59,20 @@ class Tokenizer:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
+        return text
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) or ""
+
     def _find_bytes(self, token_id: int) -> bytes:
         # Decoded behind another token, since some decoders drop a text's leading space.
-        before = self._backend.decode(self._anchor)
-        text: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
+        before = self.decode(self._anchor)
+        text = self.decode([*self._anchor, token_id])[len(before) :]
         if "\ufffd" in text:
-            piece = self._backend.id_to_token(token_id)
+            piece = self.piece(token_id)
             if match := _BYTE_PIECE.fullmatch(piece):
                 return bytes.fromhex(match[1])
             if all(character in _ALPHABET for character in piece):
@@ -74,10 +80,10 @@ class Tokenizer:
         return text.encode()
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None, **options: Any) -> str:
-        if template is None and not self._loaded.chat_template:
+        if template is None and not self.public.chat_template:
             raise InvalidInputError("The model has no chat template. Give one with chat_template.", "messages")
         try:
-            text: str = self._loaded.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+            text: str = self.public.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
             raise InvalidInputError(f"The chat template refused the conversation: {error}", "messages") from error
         return text

@@ -18,7 +18,7 @@ from outlast.backends.weights import Weight
 from outlast.common.errors import InvalidInputError
 
 _SLICE_ELEMENTS = 1 << 20
-_STORED_AS = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _DERIVED = "rotary_emb.inv_freq"  # saved by old versions of transformers; it follows from the config
 
 
@@ -43,7 +43,7 @@ def index_tensors(paths: Iterable[str]) -> dict[str, str]:
 
 def _to_floats(stored: NDArray[Any]) -> NDArray[np.float32]:
     if stored.dtype == _STORED_AS["BF16"]:
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
     return stored.astype(np.float32, copy=False)
 
 

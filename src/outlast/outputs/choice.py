@@ -25,6 +25,16 @@ class Wording:
     vocabulary: Vocabulary
     stops: StopStrings
 
+    def text_bytes(self, token_id: int) -> bytes:
+        """What the token adds to the answer's text."""
+        params = self.params
+        silent = (
+            not params.detokenize
+            or (token_id in self.rules.stop_token_ids and not params.include_stop_str_in_output)
+            or (params.skip_special_tokens and token_id in self.vocabulary.special_ids)
+        )
+        return b"" if silent else self.vocabulary.token_bytes(token_id)
+
     def logprobs(self, token_id: int, score: Score) -> PositionLogprobs:
         position = {token_id: Logprob(score.logprob, score.rank, self._decoded(token_id))}
         for rank, (top_id, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):
@@ -61,12 +71,7 @@ class Choice:
         wording = self._wording
         params, vocabulary = wording.params, wording.vocabulary
         is_stop_token = token_id in wording.rules.stop_token_ids
-        silent = (
-            not params.detokenize
-            or (is_stop_token and not params.include_stop_str_in_output)
-            or (params.skip_special_tokens and token_id in vocabulary.special_ids)
-        )
-        data = b"" if silent else vocabulary.token_bytes(token_id)
+        data = wording.text_bytes(token_id)
         text, stop = self._text.push(data, may_stop=len(self.token_ids) >= params.min_tokens)
 
         stop_reason: int | str | None = stop

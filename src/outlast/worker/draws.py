@@ -27,9 +27,7 @@ def next_token(sequence: Sequence) -> Draw:
         start = len(tokens) - len(word) + 1
         if start >= rules.prompt_length and tuple(tokens[start:]) == word[:-1]:
             banned.append(word[-1])
-    return Draw(
-        rules.sampling, uniform(rules.seed, len(tokens)), tokens, rules.prompt_length, banned, rules.logprobs
-    )
+    return Draw(rules.sampling, uniform(rules.seed, len(tokens)), tokens, rules.prompt_length, banned, rules.logprobs)
 
 
 def prompt_token(sequence: Sequence, position: int) -> Draw:

@@ -20,9 +20,7 @@ class KvCache:
     def tokens_to_compute(self, sequence: Sequence) -> int:
         """If it were admitted now, and every inherited block were sound."""
         blocks = 0
-        while blocks < sequence.reusable_blocks and all(
-            pool.lists(sequence.block_hash(blocks)) for pool in self.pools
-        ):
+        while blocks < sequence.reusable_blocks and all(pool.lists(sequence.block_hash(blocks)) for pool in self.pools):
             blocks += 1
         return len(sequence.token_ids) - blocks * BLOCK_TOKENS
 

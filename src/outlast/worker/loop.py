@@ -5,6 +5,7 @@ import gc
 import mmap
 import select
 import socket
+import time
 import traceback
 from typing import Any
 
@@ -79,6 +80,7 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
             scheduler.obey(commands)
             progress.advance()
             commands = link.receive(_COMMANDS, wait=False)
+        started = time.monotonic()
         chunks, results = scheduler.plan(), []
         if chunks:
             progress.note([(sequence.id, start, end) for sequence, start, end in chunks])
@@ -86,5 +88,6 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
             runner.sample()
             results = runner.collect()
         step = scheduler.commit(chunks, results)
+        step.duration_s = time.monotonic() - started
         progress.note([])
         link.send(step)

@@ -63,7 +63,7 @@ class Scheduler:
                     self._remove(sequence)
                 continue
             length = len(command.token_ids)
-            if length >= self.cache.capacity_tokens:
+            if length > self.cache.capacity_tokens:
                 error = f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
                 self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
                 continue
@@ -96,7 +96,8 @@ class Scheduler:
         """Takes a step's results. The report also covers all that has happened since the last one."""
         for chunk, result in zip(chunks, results, strict=True):
             self._take(chunk, result)
-        step = Step(self._updates, Load(len(self.running), self.cache.usage, self._preemptions))
+        prompt_tokens = sum(max(min(end, sequence.rules.prompt_length) - start, 0) for sequence, start, end in chunks)
+        step = Step(self._updates, Load(len(self.running), self.cache.usage, self._preemptions, prompt_tokens))
         self._updates, self._preemptions = [], 0
         return step
 
@@ -112,7 +113,8 @@ class Scheduler:
         sequence.token_ids.extend(result.token_ids)
         finished = bool(result.token_ids) and (
             result.token_ids[-1] in sequence.rules.stop_token_ids
-            or len(sequence.token_ids) >= min(sequence.rules.max_length, self.cache.capacity_tokens)
+            or len(sequence.token_ids) >= sequence.rules.max_length
+            or len(sequence.token_ids) > self.cache.capacity_tokens
         )
         if finished:
             self._remove(sequence)

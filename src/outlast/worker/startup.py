@@ -1,6 +1,8 @@
 """Builds a worker's parts from its config and from what earlier workers left behind."""
 
 import importlib.util
+import os
+import sys
 from array import array
 from typing import Any, NamedTuple
 
@@ -28,6 +30,8 @@ class Parts(NamedTuple):
 
 
 def build(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Parts:
+    if config.cpus and sys.platform == "linux":
+        os.sched_setaffinity(0, config.cpus)
     model = find_family(config.model.config["model_type"])(config.model)
     backend = _create_backend(config, progress, weights_fd, cache_fd)
     weights, groups = model.weights(), model.cache_groups()

@@ -67,7 +67,7 @@ class TorchOps:
         while (start := int(batch.row_starts[len(outputs)])) < self._rows:
             self._progress.advance()
             sequence = len(outputs)
-            rows = queries[start : batch.row_starts[sequence + 1]].unflatten(1, (-1, cache.shape[-1]))
+            rows = queries.reshape(self._rows, -1, cache.shape[-1])[start : batch.row_starts[sequence + 1]]
             positions = torch.arange(int(batch.context_lengths[sequence]))
             blocks = torch.from_numpy(batch.block_tables[layer.group, sequence]).long()
             slots = blocks[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS

@@ -20,6 +20,8 @@ def sample_row(logits: Tensor, draw: Draw) -> Drawn:
         if adjusted.max() == -math.inf:
             return DrawFailure.NO_TOKEN_ALLOWED
         token_id = _choose(adjusted, draw.settings, draw.uniform)
+        if draw.settings.scores_adjusted:
+            logits = adjusted
     return token_id, None if draw.logprobs is None else _score(logits, token_id, draw.logprobs)
 
 

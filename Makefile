@@ -1,0 +1,57 @@
+# `make serve` and `make test` set up what they need: .venv for the product, .venv-dev with the test tools too.
+PYTHON ?= python3
+MODEL ?=
+ARGS ?=
+DEV := .venv-dev/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: serve chat test test-quick test-all lint format simulate bench chaos clean
+
+serve: .venv/.installed
+	.venv/bin/outlast serve $(MODEL) $(ARGS)
+
+chat: .venv/.installed
+	.venv/bin/outlast chat $(MODEL) $(ARGS)
+
+test: .venv-dev/.installed
+	$(DEV)/pytest -m "not outside_tools" $(ARGS)
+
+test-quick: .venv-dev/.installed
+	$(DEV)/pytest -m "not slow and not outside_tools" $(ARGS)
+
+# Adds the checks that install large outside tools: lm-eval and schemathesis.
+test-all: .venv-dev/.installed
+	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
+	$(DEV)/pytest $(ARGS)
+
+lint: .venv-dev/.installed
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/clang-format --dry-run --Werror $(filter csrc/%,$(BUILD_INPUTS))
+	$(DEV)/mypy
+	$(DEV)/lint-imports --no-cache
+
+format: .venv-dev/.installed
+	$(DEV)/ruff format
+	$(DEV)/clang-format -i $(filter csrc/%,$(BUILD_INPUTS))
+
+simulate: .venv-dev/.installed
+	$(DEV)/python -m tests.simulator $(or $(ARGS),100000)
+
+bench: .venv-dev/.installed
+	$(DEV)/python -m benchmarks.throughput $(ARGS)
+
+chaos: .venv-dev/.installed
+	$(DEV)/python -m benchmarks.chaos $(ARGS)
+
+clean:
+	rm -rf .venv .venv-dev build
+
+.venv/.installed: TARGET := .
+.venv-dev/.installed: TARGET := .[dev]
+%/.installed: $(BUILD_INPUTS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Outlast needs Python 3.11 or later: try make PYTHON=python3.11")'
+	@command -v $(firstword $(CXX)) >/dev/null || { echo "Outlast needs a C++20 compiler, and $(CXX) was not found. Install g++ or clang, or set CXX."; exit 1; }
+	test -x $*/bin/pip || $(PYTHON) -m venv $*
+	$*/bin/pip install --editable '$(TARGET)'
+	touch $@

@@ -1,0 +1,63 @@
+"""Starts a real Outlast server on loopback, for the benchmarks and the tests."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import httpx
+import psutil
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Popen
+
+    def worker(self) -> psutil.Process | None:
+        return next(iter(self.process.children()), None)
+
+    def metrics(self) -> dict[str, float]:
+        """Each name's samples, summed over their labels."""
+        totals: dict[str, float] = {}
+        for line in httpx.get(f"{self.url}/metrics").text.splitlines():
+            if not line.startswith("#"):
+                name = line.partition("{")[0]
+                totals[name] = totals.get(name, 0) + float(line.rpartition(" ")[2])
+        return totals
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def launch(
+    *arguments: object,
+    command: tuple[str, ...] = ("serve",),
+    log: IO[bytes] | int | None = subprocess.DEVNULL,
+    env: dict[str, str] | None = None,
+) -> Iterator[Server]:
+    port = free_port()
+    words = [sys.executable, "-m", "outlast", *command, *map(str, arguments), "--host=127.0.0.1", f"--port={port}"]
+    process = psutil.Popen(words, stderr=log, env=env)
+    try:
+        while not _listens(port):
+            if process.poll() is not None:
+                raise RuntimeError(f"{' '.join(words)} exited with status {process.returncode}")
+            time.sleep(0.02)
+        yield Server(f"http://127.0.0.1:{port}", process)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.wait()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,93 @@
+"""The `outlast` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import outlast
+from outlast.cli.parsing import FlexibleArgumentParser
+from outlast.common.errors import OutlastError
+from outlast.common.logs import configure_logging
+from outlast.engine.args import DEFAULT_MODEL, EngineArgs
+from outlast.engine.options import add_flags, values_of
+from outlast.server.options import ServerOptions
+
+_COMMANDS = {
+    "serve": "Serve a model over an OpenAI-compatible HTTP API.",
+    "chat": "Chat with a model in the terminal.",
+    "run": "Run a command in which the `vllm` package and executable are Outlast.",
+}
+
+
+def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="outlast",
+        usage="outlast COMMAND ...",
+        description="\n".join(f"{name:7}{meaning}" for name, meaning in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"outlast {outlast.__version__}")
+    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = parser.parse_args(words[:1]).command
+    try:
+        if command == "run":
+            _run(words[1:])
+        elif command == "serve":
+            _serve(words[1:], default_host)
+        else:
+            _chat(words[1:])
+    except OutlastError as error:
+        sys.exit(f"outlast {command}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parse(command: str, words: list[str], options: Any, **defaults: Any) -> tuple[EngineArgs, Any]:
+    parser = FlexibleArgumentParser(
+        prog=f"outlast {command}",
+        usage="%(prog)s [MODEL] [options]",
+        description=_COMMANDS[command],
+        allow_abbrev=False,
+    )
+    parser.add_argument("name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {DEFAULT_MODEL}.")
+    parser.add_argument("--config", help="A YAML file of these options. The command line overrides it.")
+    add_flags(options, parser)
+    EngineArgs.add_cli_args(parser)
+    parser.set_defaults(**defaults)
+    parsed = parser.parse_args(words)
+    parsed.model = parsed.name or parsed.model
+    _keep_start_short()
+    return EngineArgs.from_cli_args(parsed), options(**values_of(options, parsed))
+
+
+def _keep_start_short() -> None:
+    """transformers imports PyTorch if it can: seconds and 200 MB for nothing, since only a worker computes."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def _serve(words: list[str], default_host: str | None) -> None:
+    engine_args, options = _parse("serve", words, ServerOptions, host=default_host)
+    configure_logging("uvicorn")
+    from outlast.server.run import serve
+
+    serve(engine_args, options)
+
+
+def _chat(words: list[str]) -> None:
+    from outlast.cli.chat import ChatOptions, chat
+
+    chat(*_parse("chat", words, ChatOptions, disable_log_stats=True, seed=None))
+
+
+def _run(words: list[str]) -> None:
+    from outlast.cli.run import run
+
+    if not words or words[0] in ("-h", "--help"):
+        print(f"usage: outlast run COMMAND [ARGUMENT ...]\n\n{_COMMANDS['run']}")
+        sys.exit(0 if words else 2)
+    run(words[1:] if words[0] == "--" and words[1:] else words)

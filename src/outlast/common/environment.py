@@ -1,0 +1,34 @@
+"""Settings from environment variables. An empty variable counts as unset."""
+
+import os
+import re
+
+from outlast.common import checks
+
+
+def flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true")
+
+
+def positive_number(name: str) -> float | None:
+    """Zero counts as unset, as it does in vLLM."""
+    if not (text := os.environ.get(name)):
+        return None
+    try:
+        return checks.number(name, float(text), 0) or None
+    except ValueError:
+        checks.refuse(name, "a positive number", text)
+
+
+def cpu_list(name: str) -> tuple[int, ...]:
+    """From "0-3,8". Lists for further ranks follow a "|" and are left out. Empty means any."""
+    text = os.environ.get(name, "").partition("|")[0].replace(" ", "")
+    if text in ("", "all", "auto", "nobind"):
+        return ()
+    spans = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part) for part in text.split(",")]
+    cpus = {cpu for span in spans if span for cpu in range(int(span[1]), int(span[2] or span[1]) + 1)}
+    if not (all(spans) and cpus):
+        checks.refuse(name, "a list of CPUs such as 0-3,8", text)
+    if hasattr(os, "sched_getaffinity") and not (cpus := cpus & os.sched_getaffinity(0)):
+        checks.refuse(name, "CPUs that this process may use", text)
+    return tuple(sorted(cpus))

@@ -1,0 +1,1 @@
+"""What `outlast run` puts on a command's paths: `site` holds the `vllm` package, `bin` its executable."""

@@ -1,0 +1,3 @@
+from outlast import AsyncEngineArgs, EngineArgs
+
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

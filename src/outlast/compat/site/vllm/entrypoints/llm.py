@@ -1,0 +1,3 @@
+from outlast import LLM
+
+__all__ = ["LLM"]

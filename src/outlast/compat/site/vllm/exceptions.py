@@ -1,0 +1,3 @@
+from outlast import InvalidInputError as VLLMValidationError
+
+__all__ = ["VLLMValidationError"]

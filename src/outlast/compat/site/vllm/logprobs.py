@@ -1,0 +1,3 @@
+from outlast import Logprob
+
+__all__ = ["Logprob"]

@@ -1,0 +1,3 @@
+from outlast import CompletionOutput, RequestOutput
+
+__all__ = ["CompletionOutput", "RequestOutput"]

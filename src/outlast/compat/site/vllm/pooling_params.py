@@ -1,0 +1,3 @@
+from outlast.compat.stand_ins import PoolingParams
+
+__all__ = ["PoolingParams"]

@@ -1,0 +1,4 @@
+from outlast.cli.parsing import FlexibleArgumentParser
+from outlast.compat.stand_ins import random_uuid
+
+__all__ = ["FlexibleArgumentParser", "random_uuid"]

@@ -1,0 +1,3 @@
+from outlast.cli.parsing import FlexibleArgumentParser
+
+__all__ = ["FlexibleArgumentParser"]

@@ -1,0 +1,3 @@
+from outlast import AsyncLLMEngine as AsyncLLM
+
+__all__ = ["AsyncLLM"]

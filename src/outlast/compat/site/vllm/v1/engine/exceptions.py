@@ -1,0 +1,3 @@
+from outlast import EngineDeadError, EngineGenerateError
+
+__all__ = ["EngineDeadError", "EngineGenerateError"]

@@ -1,0 +1,3 @@
+from outlast import LLMEngine
+
+__all__ = ["LLMEngine"]

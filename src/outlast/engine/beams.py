@@ -1,0 +1,122 @@
+"""Beam search. Each round asks the worker for one token after every beam; the prefix cache holds the rest."""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from outlast.common.messages import Score, Update
+from outlast.engine.request import Branch
+from outlast.outputs.choice import Choice, Wording
+
+
+@dataclass(frozen=True, slots=True)
+class _Beam:
+    """The last token of a path, which it shares with its siblings up to `parent`."""
+
+    parent: "_Beam | None" = None
+    token_id: int = 0
+    rank: int = 0
+    step: Score | None = None  # the candidates among which it had that rank
+    length: int = 0
+    logprob: float = 0.0  # cumulative
+    tail: bytes = b""  # enough of its text to find a stop string in
+    stopped: bool = False
+
+    def path(self) -> list["_Beam"]:
+        path, beam = [], self
+        while beam.parent:
+            path.append(beam)
+            beam = beam.parent
+        return path[::-1]
+
+
+class Beams:
+    def __init__(self, wording: Wording) -> None:
+        self.choices: list[Choice] = []
+        self._wording, self._params, self._width = wording, wording.params, wording.params.width
+        rules = wording.rules
+        self._max_tokens = rules.max_length - rules.prompt_length
+        self._rules = replace(
+            rules,
+            sampling=replace(rules.sampling, temperature=0.0, scores_adjusted=True),
+            logprobs=max(2 * self._width, rules.logprobs or 0),
+        )
+        self._stops = [stop.encode() for stop in wording.params.stop or ()]
+        self._tail_bytes = max(map(len, self._stops), default=1)
+        self._live: dict[Branch, _Beam] = {}
+        self._candidates = [_Beam()]
+        self._complete: list[_Beam] = []
+        self._strong_completions = 0
+
+    def next_round(self) -> list[Branch]:
+        candidates, self._candidates = sorted(self._candidates, key=_likeliest_first), []
+        self._strong_completions += sum(beam.stopped for beam in candidates[: 2 * self._width])
+        self._complete = self._best([*self._complete, *(beam for beam in candidates if beam.stopped)])
+        live = [beam for beam in candidates if not beam.stopped][: self._width]
+        if live and live[0].length >= self._max_tokens:
+            self._complete, live = self._best(self._complete + live), []
+        if not live or self._is_decided(live[0]):
+            self.choices = [self._choice(beam) for beam in self._complete[: self._params.n]]
+            return []
+        self._live = {self._branch(beam): beam for beam in live}
+        return list(self._live)
+
+    def take(self, branch: Branch, update: Update) -> bool:
+        beam, step = self._live[branch], update.scores[0]
+        may_stop = beam.length >= self._params.min_tokens
+        for rank, (token_id, logprob) in enumerate(zip(step.top_ids, step.top_logprobs, strict=True), 1):
+            if rank > 2 * self._width or logprob == -math.inf:
+                break
+            text = beam.tail + self._wording.text_bytes(token_id) if self._stops else b""
+            stopped = token_id in self._rules.stop_token_ids or (
+                may_stop and any(stop in text[max(len(beam.tail) - len(stop) + 1, 0) :] for stop in self._stops)
+            )
+            tail = text[-self._tail_bytes :]
+            self._candidates.append(
+                _Beam(beam, token_id, rank, step, beam.length + 1, beam.logprob + logprob, tail, stopped)
+            )
+        return True
+
+    def abort(self) -> None:
+        beams = [*self._live.values(), *self._complete, *[_Beam()] * self._params.n]
+        choices = [self._choice(beam) for beam in beams[: self._params.n]]
+        for choice in choices:
+            choice.abort()
+        self.choices = choices
+
+    def _score(self, logprob: float, length: int) -> float:
+        return logprob / math.pow(length, self._params.length_penalty)
+
+    def _best(self, beams: list[_Beam]) -> list[_Beam]:
+        return heapq.nlargest(self._width, beams, key=lambda beam: self._score(beam.logprob, beam.length))
+
+    def _is_decided(self, best_live: _Beam) -> bool:
+        """Without `early_stopping`, only once going on could not change the result."""
+        if len(self._complete) < self._width:
+            return False
+        if self._params.early_stopping is True and self._strong_completions >= self._width:
+            return True
+        hope = max(self._score(best_live.logprob, length) for length in (best_live.length, self._max_tokens))
+        return hope <= self._score(self._complete[-1].logprob, self._complete[-1].length)
+
+    def _branch(self, beam: _Beam) -> Branch:
+        rules = self._rules
+        prompt_logprobs = None if beam.length else rules.prompt_logprobs
+        one_token = replace(rules, max_length=rules.prompt_length + beam.length + 1, prompt_logprobs=prompt_logprobs)
+        return Branch(one_token, [step.token_id for step in beam.path()])
+
+    def _choice(self, beam: _Beam) -> Choice:
+        choice, shown = Choice(self._wording), self._wording.rules.logprobs or 0
+        for node in beam.path():
+            assert node.step
+            ids, logprobs = node.step.top_ids, node.step.top_logprobs
+            score = Score(logprobs[node.rank - 1], node.rank, ids[:shown], logprobs[:shown])
+            choice.append(node.token_id, score, last=node.length >= self._max_tokens)
+        return choice
+
+
+def _likeliest_first(beam: _Beam) -> tuple[float, int]:
+    """Ties must not be settled by the order in which the worker answered."""
+    return -beam.logprob, beam.token_id

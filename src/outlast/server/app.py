@@ -1,0 +1,53 @@
+"""Puts the routes and their guards together."""
+
+import os
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import outlast
+from outlast.common.errors import OutlastError
+from outlast.server import chat, completions, info, metrics
+from outlast.server.errors import error_response
+from outlast.server.guards import Admission, RequireKey
+from outlast.server.service import Service
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def create_app(service: Service) -> FastAPI:
+    options = service.options
+    app = FastAPI(
+        title="Outlast",
+        version=outlast.__version__,
+        root_path=options.root_path or "",
+        openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
+    )
+    app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
+    for module in (info, metrics, chat, completions):
+        app.include_router(module.router)
+    for kind in (OutlastError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _on_error)
+
+    # The last one added sees a request first.
+    app.add_middleware(
+        Admission,
+        max_requests=service.engine.settings.worker.max_sequences + options.max_waiting_requests,
+        max_bytes=options.max_waiting_bytes,
+        max_body_bytes=options.max_body_bytes,
+    )
+    if keys := [key for key in options.api_key or [os.environ.get("VLLM_API_KEY", "")] if key]:
+        app.add_middleware(RequireKey, keys=keys)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods or ["*"],
+            allow_headers=options.allowed_headers or ["*"],
+            allow_credentials=options.allow_credentials,
+        )
+    return app

@@ -1,0 +1,90 @@
+"""POST /v1/completions."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.inputs.prompts import Prompt
+from outlast.outputs.types import CompletionOutput, PositionLogprobs, RequestOutput
+from outlast.server.generation import MAX_SEQUENCES, Generation, check_prompts
+from outlast.server.guards import BoundedJsonRoute
+from outlast.server.logprobs import LogprobWriter
+from outlast.server.schemas import CompletionBody
+from outlast.server.service import Service, ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+
+class _CompletionDialect:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        self._body, self._tokenizer = body, service.engine.tokenizer
+        self._writer = LogprobWriter(self._tokenizer, service.tokens_as_ids(body))
+        self._offsets: dict[int, int] = {}  # of the choices that have begun
+        self._prompt_logprobs: dict[int, list[PositionLogprobs | None]] = {}  # a prompt's come once, for all choices
+
+    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
+        body, begins = self._body, index not in self._offsets
+        offset = self._offsets.setdefault(index, 0)
+        prompt_logprobs = self._prompt_logprobs.setdefault(index - output.index, result.prompt_logprobs or [])
+        text, token_ids, positions = output.text, output.token_ids, [*(output.logprobs or ())]
+        if body.echo and begins:
+            prompt = self._tokenizer.decode(result.prompt_token_ids) if result.prompt is None else result.prompt
+            text, token_ids = prompt + text, result.prompt_token_ids + token_ids
+        choice: dict[str, Any] = {
+            "index": index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        if body.logprobs is not None:
+            before = prompt_logprobs if body.echo and begins else []
+            choice["logprobs"] = self._writer.for_completion(token_ids, [*before, *positions], offset)
+            self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
+        if begins and body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs
+        if body.return_token_ids:
+            choice |= {"token_ids": output.token_ids, "prompt_token_ids": result.prompt_token_ids if begins else None}
+        return choice
+
+    def chunks(self, index: int, result: RequestOutput, output: CompletionOutput) -> Iterable[dict[str, Any]]:
+        return [self.whole(index, result, output)]
+
+    def extras(self, result: RequestOutput) -> dict[str, Any]:
+        return {}
+
+
+def _prompts(body: CompletionBody) -> list[Prompt]:
+    given: Any = body.prompt
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        given = [given]
+    prompts = list(map(Prompt.of, checks.listed("prompt", given, MAX_SEQUENCES)))
+    for prompt in prompts:
+        prompt.add_special_tokens, prompt.cache_salt = body.add_special_tokens is not False, body.cache_salt
+    return prompts
+
+
+@router.post("/v1/completions")
+async def create_completion(body: CompletionBody, http: Request, service: ServiceOf) -> Response:
+    if body.suffix:
+        checks.unsupported("suffix", "fill-in-the-middle")
+    if body.max_tokens == 0 and not body.echo:
+        raise InvalidInputError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
+    own = {"logprobs": body.logprobs}
+    if body.max_tokens == 0:
+        own["max_tokens"] = 1
+    if body.echo and body.prompt_logprobs is None:
+        own["prompt_logprobs"] = body.logprobs
+    params = service.sampling_params(body, default_max_tokens=16, **own)
+    generation = Generation(service, http, body, params, _CompletionDialect(service, body))
+    prompts = await asyncio.to_thread(
+        lambda: check_prompts(service, _prompts(body), params, answers=body.max_tokens != 0)
+    )
+    return await generation.respond(prompts)

@@ -1,0 +1,48 @@
+"""Turns every failure into an error body that both generations of clients read."""
+
+import reprlib
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.server.responses import Json
+
+
+class HttpError(HTTPException):
+    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
+        super().__init__(status, message)
+        self.parameter = parameter
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status, message, parameter = 500, str(error) or repr(error), getattr(error, "parameter", None)
+    if isinstance(error, InvalidInputError):
+        status = 400
+    elif isinstance(error, EngineDeadError):
+        status = 503
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, RequestValidationError):
+        status, (message, parameter) = 400, _explain(error)
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    printable = message.encode(errors="backslashreplace").decode()
+    fields = {"message": printable, "type": kind, "param": parameter, "code": status}
+    return {"error": fields, "object": "error", **fields}
+
+
+def error_response(error: Exception) -> Json:
+    body = error_body(error)
+    headers = {"Retry-After": "1"} if body["code"] == 503 else getattr(error, "headers", None)
+    return Json(body, body["code"], headers)
+
+
+def _explain(error: RequestValidationError) -> tuple[str, str | None]:
+    first = error.errors()[0]
+    path = [str(part) for part in first["loc"][1:]]
+    if not path:
+        return "The body must be a JSON object, sent with Content-Type: application/json.", None
+    got = "" if first["type"] == "missing" else f", got {reprlib.repr(first['input'])}"
+    return f"{'.'.join(path)}: {first['msg']}{got}.", path[0]

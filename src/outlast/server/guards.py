@@ -1,0 +1,147 @@
+"""What stands before the routes: the API key, and limits on what may be open at once."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import pydantic_core
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outlast.server.errors import HttpError, error_response
+from outlast.server.responses import Json
+
+OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
+MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
+_BODY_SILENCE_S = 30
+
+
+def _route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+class RequireKey:
+    """Denies by default, so a new route is guarded without being listed."""
+
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        allowed = scope["type"] == "lifespan" or _route_path(scope) in OPEN_PATHS or self._has_key(scope)
+        refusal = Json({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+        await (self._app if allowed else refusal)(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]
+        return scheme.lower() == "bearer" and any(matches)
+
+
+class Admission:
+    """Bounds the open POST requests and their bodies, and cancels one whose client hangs up."""
+
+    def __init__(self, app: ASGIApp, max_requests: int, max_bytes: int, max_body_bytes: int) -> None:
+        self._app = app
+        self._max_requests, self._max_bytes = max_requests, max_bytes
+        self._max_body_bytes = min(max_body_bytes, max_bytes)
+        self._requests = self._bytes = 0
+        self._turnstile = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST" or _route_path(scope) in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        body = bytearray()
+        self._requests += 1
+        try:
+            await self._read(scope, receive, body)
+            await self._serve(scope, bytes(body), receive, send)
+        except HttpError as refusal:
+            await error_response(refusal)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        finally:
+            self._requests -= 1
+            self._bytes -= len(body)
+
+    async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> None:
+        if self._requests > self._max_requests:
+            raise HttpError(503, f"The server is full: {self._max_requests:,} requests are open. Try again shortly.")
+        self._check_size(int(Headers(scope=scope).get("content-length", 0)), held=0)
+        while True:
+            try:
+                async with asyncio.timeout(_BODY_SILENCE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise HttpError(408, f"No more of the body arrived for {_BODY_SILENCE_S} s.") from None
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            part = message.get("body", b"")
+            self._check_size(len(body) + len(part), held=len(body))
+            body += part
+            self._bytes += len(part)
+            if not message.get("more_body"):
+                return
+
+    def _check_size(self, size: int, *, held: int) -> None:
+        if size > self._max_body_bytes:
+            raise HttpError(400, f"The body is larger than the limit of {self._max_body_bytes:,} bytes.")
+        if self._bytes - held + size > self._max_bytes:
+            raise HttpError(503, f"The server is full: open requests may hold {self._max_bytes:,} bytes. Try again.")
+
+    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.get_running_loop().create_future()
+
+        # A burst enters one request for each turn of the loop, so that probes and streams get theirs.
+        async with self._turnstile:
+            await asyncio.sleep(0)
+        await _until_hang_up(self._app(scope, replay, send), receive)
+
+
+async def _until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as cutoff:
+
+            async def watch() -> None:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                cutoff.reschedule(0)
+
+            watcher = asyncio.create_task(watch())
+            try:
+                await work
+            finally:
+                watcher.cancel()
+
+
+class _BoundedJsonRequest(Request):
+    async def json(self) -> Any:
+        body = await self.body()
+        if body.count(b",") + body.count(b"[") + body.count(b"{") > MAX_JSON_VALUES:
+            raise HttpError(400, f"The body has more than {MAX_JSON_VALUES:,} commas and opening brackets.")
+        try:
+            return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise HttpError(
+                400,
+                f"The body is not valid JSON: {error}. Strings may hold no lone surrogate, numbers at most 4,300 "
+                "digits, and values may nest 200 deep.",
+            ) from None
+
+
+class BoundedJsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_BoundedJsonRequest(request.scope, request.receive))
+
+        return handle_bounded

@@ -1,0 +1,96 @@
+"""The routes that generate nothing: probes, the model's entry and its tokenizer."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+import outlast
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.inputs.prompts import Prompt
+from outlast.server.guards import MAX_JSON_VALUES, BoundedJsonRoute
+from outlast.server.responses import Json
+from outlast.server.schemas import DetokenizeBody, TokenizeBody
+from outlast.server.service import Service, ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+
+@router.get("/health")
+@router.get("/ping")
+@router.post("/ping")
+async def health(service: ServiceOf) -> Response:
+    """200 while requests can be served, also during a restart. 503 while no worker can start."""
+    service.check_health()
+    return Response()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return Json({"version": outlast.__version__})
+
+
+@router.get("/load")
+async def load(service: ServiceOf) -> Response:
+    stats = service.engine.stats()
+    return Json({"server_load": stats.running + stats.waiting})
+
+
+def _model_entry(service: Service, name: str) -> dict[str, Any]:
+    config = service.engine.model_config
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "vllm",  # clients recognise the dialect by this
+        "root": config.model,
+        "parent": None,
+        "max_model_len": config.max_model_len,
+        "permission": [],
+    }
+
+
+@router.get("/v1/models")
+async def list_models(service: ServiceOf) -> Response:
+    """Fails whenever /health does, since clusters probe it."""
+    service.check_health()
+    return Json({"object": "list", "data": [_model_entry(service, name) for name in service.names]})
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, service: ServiceOf) -> Response:
+    return Json(_model_entry(service, service.model_name(model)))
+
+
+@router.post("/v1/embeddings", include_in_schema=False)
+async def embeddings() -> Response:
+    checks.unsupported("/v1/embeddings", "embeddings")
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: ServiceOf) -> Response:
+    service.model_name(body.model)
+    tokenizer = service.engine.tokenizer
+
+    def work() -> Response:
+        if body.messages is not None:
+            prompt = service.render_chat(body.messages, body, body.add_special_tokens)
+        elif body.prompt is not None:
+            prompt = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        else:
+            raise InvalidInputError("Give either prompt or messages.", "prompt")
+        text = checks.text("prompt", prompt.text, 2 * MAX_JSON_VALUES)
+        ids = tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
+        pieces = list(map(tokenizer.piece, ids)) if body.return_token_strs else None
+        limit = service.engine.model_config.max_model_len
+        return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
+
+    return await asyncio.to_thread(work)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: ServiceOf) -> Response:
+    service.model_name(body.model)
+    ids = checks.token_ids("tokens", body.tokens, service.engine.model_config.vocab_size)
+    return Json({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, ids)})

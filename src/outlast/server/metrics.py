@@ -1,0 +1,123 @@
+"""GET /metrics, under vLLM's names, old and new, so that its dashboards work."""
+
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from outlast.engine import request as engine_request
+from outlast.engine.core import Engine
+from outlast.engine.supervisor import Cause
+
+router = APIRouter()
+
+_SECONDS = [scale * 10.0**power for power in range(-3, 4) for scale in (1, 2.5, 5, 7.5)]
+_TOKENS = [scale * 10.0**power for power in range(6) for scale in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between two tokens of a request.",
+    "time_per_output_token_seconds": "Between two tokens of a request.",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "e2e_request_latency_seconds": "From arrival to the end.",
+    "request_queue_time_seconds": "From arrival to the first step.",
+    "request_inference_time_seconds": "From the first step to the last token.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens in an answer.",
+}
+
+
+class Metrics(Collector):
+    """Observes the engine for what needs a histogram, and reads the rest from its totals."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self._stats = engine.stats
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                meaning,
+                labels,
+                registry=self.registry,
+                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+            ).labels(**labels)
+            for name, meaning in _HISTOGRAMS.items()
+        }
+        finished = Counter(
+            "vllm:request_success", "Ended choices.", [*labels, "finished_reason"], registry=self.registry
+        )
+        self._finished = {
+            reason: finished.labels(**labels, finished_reason=reason) for reason in ("stop", "length", "abort", "error")
+        }
+        self.registry.register(self)
+        engine.observe(self)
+
+    def on_first_token(self, wait_s: float) -> None:
+        self._observe(time_to_first_token_seconds=wait_s)
+
+    def on_next_token(self, gap_s: float) -> None:
+        self._observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
+
+    def on_done(self, request: engine_request.Request) -> None:
+        job, times = request.job, request.metrics
+        if request.error or not job:
+            self._finished["error" if request.error else "abort"].inc()
+            return
+        marks = [choice.mark for choice in job.search.choices]
+        for mark in marks:
+            self._finished[mark.finish_reason or "abort"].inc()
+            self._observe(request_generation_tokens=mark.tokens)
+        if times.first_scheduled_time and times.first_token_time and times.last_token_time and times.finished_time:
+            decode_s = times.last_token_time - times.first_token_time
+            self._observe(
+                request_prompt_tokens=len(job.prompt_token_ids),
+                e2e_request_latency_seconds=times.finished_time - times.arrival_time,
+                request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
+                request_inference_time_seconds=times.last_token_time - times.first_scheduled_time,
+                request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
+                request_decode_time_seconds=decode_s,
+                request_time_per_output_token_seconds=decode_s / max([1, *(mark.tokens - 1 for mark in marks)]),
+            )
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        gauges = {
+            "vllm:num_requests_running": stats.running,
+            "vllm:num_requests_waiting": stats.waiting,
+            "vllm:num_requests_swapped": 0,  # a preempted request is recomputed, never swapped
+            "vllm:kv_cache_usage_perc": stats.kv_cache_usage,
+            "vllm:gpu_cache_usage_perc": stats.kv_cache_usage,
+            "vllm:cpu_cache_usage_perc": 0,  # vLLM's name for its swap space
+            "vllm:gpu_prefix_cache_hit_rate": stats.cached_prompt_tokens / max(stats.prompt_tokens, 1),
+        }
+        counters = {
+            "vllm:prompt_tokens": stats.prompt_tokens,
+            "vllm:generation_tokens": stats.generated_tokens,
+            "vllm:num_preemptions": stats.preemptions,
+            "vllm:prefix_cache_queries": stats.prompt_tokens,
+            "vllm:prefix_cache_hits": stats.cached_prompt_tokens,
+            "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
+        }
+        names, labels = list(self._labels), list(self._labels.values())
+        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, value in values.items():
+                family = kind(name, name.partition(":")[2].replace("_", " "), labels=names)
+                family.add_metric(labels, value)
+                yield family
+        restarts = CounterMetricFamily("outlast:worker_restarts", "Workers replaced.", labels=[*names, "cause"])
+        for cause, count in stats.restarts.items():
+            restarts.add_metric([*labels, cause], count)
+        yield restarts
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    return Response(generate_latest(http.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,106 @@
+"""Runs the server until a signal ends it."""
+
+import contextlib
+import dataclasses
+import gc
+import json
+import resource
+import shlex
+import signal
+import socket
+import ssl
+import sys
+
+import uvicorn
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.common.logs import logger
+from outlast.engine.args import EngineArgs
+from outlast.engine.core import Engine
+from outlast.engine.options import account_for_unused
+from outlast.server.app import create_app
+from outlast.server.options import ServerOptions
+from outlast.server.service import Service, read_chat_template
+
+_BACKLOG = 4096
+_GRACE_S = 30
+
+
+def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
+    account_for_unused(options)
+    checks.integer("port", options.port, 0, 65535)
+    checks.integer("max_waiting_requests", options.max_waiting_requests, 0)
+    checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        checks.listed(name, getattr(options, name) or [])  # a string would match any part of itself
+    options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
+    _raise_descriptor_limit()
+    # uvicorn drains first, and then passes the signal on to this.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _bind(options) as listener:  # before the model loads, so that a port in use is reported at once
+        engine = Engine(engine_args)
+        try:
+            service = Service(engine, options, engine_args.served_model_name)
+            config = _uvicorn_config(service)
+            listener.listen(_BACKLOG)
+            _announce(service, listener)
+            gc.freeze()
+            uvicorn.Server(config).run(sockets=[listener])
+        finally:
+            engine.shutdown()
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else max(soft, 10240), hard))
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    host = "127.0.0.1" if options.host is None else options.host
+    # With the protocol named, asyncio turns off Nagle's algorithm on each connection.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, options.port))
+    except OSError as error:
+        listener.close()
+        raise InvalidInputError(f"Cannot listen on {host}:{options.port}: {error.strerror}.", "port") from None
+    return listener
+
+
+def _uvicorn_config(service: Service) -> uvicorn.Config:
+    options = service.options
+    config = uvicorn.Config(
+        create_app(service),
+        backlog=_BACKLOG,
+        ws="none",
+        log_config=None,
+        log_level=options.uvicorn_log_level,
+        access_log=not options.disable_uvicorn_access_log,
+        timeout_graceful_shutdown=_GRACE_S,
+        timeout_keep_alive=75,  # longer than clients' pools keep a connection, so that theirs ends first
+        ssl_keyfile=options.ssl_keyfile,
+        ssl_certfile=options.ssl_certfile,
+        ssl_ca_certs=options.ssl_ca_certs,
+        ssl_cert_reqs=options.ssl_cert_reqs,
+        ssl_ciphers=options.ssl_ciphers or "DEFAULT",
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise InvalidInputError(f"The TLS key or certificate cannot be used: {error}.", "ssl_certfile") from None
+    return config
+
+
+def _announce(service: Service, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if service.options.ssl_certfile else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    reach = " (this machine only; use --host 0.0.0.0 to serve others)" if service.options.host is None else ""
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
+    logger.info(
+        "Serving %s at %s%s. Try:\n\n  curl %s/v1/chat/completions -H 'Content-Type: application/json' -d %s\n",
+        *(service.names[0], url, reach, url.replace("0.0.0.0", "127.0.0.1"), shlex.quote(json.dumps(body))),
+    )

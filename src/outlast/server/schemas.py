@@ -1,0 +1,108 @@
+"""Request bodies. Null means unset and unknown fields are ignored. `SamplingParams` checks the ranges."""
+
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, FailFast, StrictInt
+
+Item = TypeVar("Item")
+ListOf: TypeAlias = Annotated[list[Item], FailFast()]  # a million bad items make one error
+TokenIds: TypeAlias = ListOf[StrictInt]
+Objects: TypeAlias = ListOf[dict[str, Any]]
+
+
+class ModelBody(BaseModel):
+    model: str | None = None
+
+
+class SamplingFields(BaseModel):
+    """Those that `SamplingParams` has under the same name."""
+
+    n: int | None = None
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    logit_bias: dict[str, Any] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: ListOf[str] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    logits_processors: ListOf[Any] | None = None
+
+
+class ConstraintFields(BaseModel):
+    """Refused when set: ignoring one would pass unconstrained text off as constrained."""
+
+    response_format: dict[str, Any] | None = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(SamplingFields, ConstraintFields, ModelBody):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    priority: int | None = None
+    request_id: str | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | TokenIds | ListOf[str] | ListOf[TokenIds]
+    logprobs: int | None = None
+    suffix: str | None = None
+
+
+class TemplateFields(BaseModel):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: Objects | None = None
+    documents: Objects | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class ChatBody(GenerationBody, TemplateFields):
+    messages: Objects
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: str | dict[str, Any] | None = None
+
+
+class TokenizeBody(TemplateFields, ModelBody):
+    prompt: str | None = None
+    messages: Objects | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIds
