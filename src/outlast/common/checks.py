@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from outlast.common.errors import InvalidInputError
 
 # The built-in types come first because they are quick to test. NumPy's scalars match the others.
-_INTEGERS: tuple[type, ...] = (int, numbers.Integral)
-_REALS: tuple[type, ...] = (float, int, numbers.Real)
+_INTEGERS: Any = (int, numbers.Integral)
+_REALS: Any = (float, int, numbers.Real)
 
 
 def refuse(name: str, rule: str, value: object) -> NoReturn:

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, FailFast, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 Item = TypeVar("Item")
-ListOf: TypeAlias = Annotated[list[Item], FailFast()]  # a million bad items make one error
+ListOf: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
 TokenIds: TypeAlias = ListOf[StrictInt]
 Objects: TypeAlias = ListOf[dict[str, Any]]
 

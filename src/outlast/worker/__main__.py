@@ -1,4 +1,4 @@
-"""The worker process: `python -m outlast.worker PARENT_PID SOCKET PROGRESS WEIGHTS CACHE`, the last four descriptors."""
+"""The worker process. Its arguments: the parent's pid, then the socket, progress, weights and cache descriptors."""
 
 import contextlib
 import ctypes
