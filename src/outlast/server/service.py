@@ -51,7 +51,7 @@ class Service:
     def sampling_params(self, body: GenerationBody, *, default_max_tokens: int | None, **own: Any) -> SamplingParams:
         """`own` holds the fields that the route spells in its own way."""
         for name in ConstraintFields.model_fields:
-            if getattr(body, name) not in (None, {}, {"type": "text"}):
+            if getattr(body, name) not in (None, {"type": "text"}):
                 checks.unsupported(name, "structured output")
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")

@@ -31,6 +31,11 @@ class Runner(Generic[Array]):
         self._chunks: list[Chunk] = []
         self._drawn: list[Drawn] = []
 
+    @property
+    def logits(self) -> Array:
+        """Of the last slice that was sampled."""
+        return self._head.output
+
     def forward(self, chunks: list[Chunk]) -> None:
         batch = self._batch
         token_ids: list[int] = []
@@ -68,7 +73,7 @@ class Runner(Generic[Array]):
             count = len(rows[part])
             self._batch.logit_rows[:count] = rows[part]
             self._head.run(count)
-            self._drawn += self._backend.sample(self._head.output, wanted[part])
+            self._drawn += self._backend.sample(self.logits, wanted[part])
 
     def collect(self) -> list[ChunkResult]:
         remaining = iter(self._drawn)

@@ -1,0 +1,71 @@
+"""Mean KL divergence from transformers in float32, over the whole vocabulary at each position of a text.
+
+python -m benchmarks.accuracy TEXT_FILE [--model MODEL]
+"""
+
+import argparse
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from outlast import EngineArgs, _native
+from outlast.common.messages import Add, Rules
+from outlast.common.progress import ProgressPage
+from outlast.engine import settings
+from outlast.engine.args import DEFAULT_MODEL
+from outlast.worker import startup
+from outlast.worker.runner import MAX_LOGIT_ROWS
+
+
+def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
+    """Each holds rows of logits or logprobs."""
+    expected, got = (torch.tensor(rows).double().log_softmax(-1) for rows in (expected, got))
+    return float((expected.exp() * (expected - got)).sum(-1).mean())
+
+
+def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
+    token_ids = AutoTokenizer.from_pretrained(model).encode(text)
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return token_ids, reference(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
+    """From a worker's parts in this process: whole rows of logprobs would be gigabytes of Python objects."""
+    args.max_num_batched_tokens = MAX_LOGIT_ROWS
+    weights_fd, cache_fd = (os.memfd_create(name, os.MFD_ALLOW_SEALING) for name in ("weights", "cache"))
+    progress = ProgressPage(mmap.mmap(-1, 64))
+    scheduler, runner, _ = startup.build(settings.resolve(args).worker, progress, weights_fd, cache_fd)
+    os.close(weights_fd)
+    os.close(cache_fd)
+    rules = Rules(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
+    scheduler.obey([Add(1, token_ids, rules)])
+    slices = []
+    while chunks := scheduler.plan():
+        runner.forward(chunks)
+        runner.sample()
+        slices.append(runner.logits.buffer[: chunks[0].end - chunks[0].start].copy())
+        scheduler.commit(chunks, runner.collect())
+    return np.concatenate(slices)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text_file", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    options = parser.parse_args()
+    token_ids, expected = reference_logits(options.model, options.text_file.read_text())
+    print(f"{len(token_ids)} tokens")
+    for name in (name for name, runs in _native.instruction_sets().items() if runs):
+        for quantization in (None, "int8"):
+            got = native_logits(token_ids, EngineArgs(options.model, quantization=quantization, instruction_set=name))
+            same = (got.argmax(1) == expected.argmax(1)).mean()
+            print(f"{name:12}{quantization or '16-bit':8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
+
+
+if __name__ == "__main__":
+    main()

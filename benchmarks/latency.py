@@ -1,0 +1,95 @@
+"""Start-up, memory, the pause of a restart and the response to floods, on SmolLM2-135M.
+
+Run it where Outlast is installed as users have it.
+"""
+
+import asyncio
+import itertools
+import json
+import statistics
+import threading
+import time
+
+import httpx
+
+from benchmarks.launch import Server, launch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def first_answer_s() -> float:
+    start = time.perf_counter()
+    with launch(MODEL) as server:
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+        httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60).raise_for_status()
+        return time.perf_counter() - start
+
+
+def report_memory(server: Server) -> None:
+    regions = [region for process in (server.process, server.worker()) for region in process.memory_maps()]
+    weights, cache = (sum(r.rss for r in regions if f"memfd:outlast-{name}" in r.path) for name in ("weights", "cache"))
+    rest = sum(region.rss for region in regions) - weights - cache
+    print(f"memory: weights {weights / 1e6:.0f} MB, KV cache {cache / 1e6:.0f} MB, all else {rest / 1e6:.0f} MB")
+
+
+def report_idle_cpu(server: Server) -> None:
+    def cpu_s() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in (server.process, server.worker()))
+
+    before = cpu_s()
+    time.sleep(10)
+    print(f"idle: {cpu_s() - before:.2f} s of CPU in 10 s")
+
+
+def report_pauses(server: Server, context: int) -> None:
+    body = {"prompt": list(range(300, 300 + context)), "max_tokens": 120, "ignore_eos": True, "stream": True}
+    arrivals = []
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=600) as reply:
+        for line in reply.iter_lines():
+            if line.startswith("data: {") and json.loads(line[6:])["choices"]:
+                arrivals.append(time.perf_counter())
+                if len(arrivals) in (10, 30, 50, 70, 90):
+                    server.worker().kill()
+    gaps = sorted(later - earlier for earlier, later in itertools.pairwise(arrivals))[-5:]
+    print(f"pause after SIGKILL behind {context} tokens: median {gaps[2]:.2f} s, worst {gaps[-1]:.2f} s of 5")
+
+
+async def post(server: Server, body: dict) -> None:
+    """With no HTTP library, so that the load is not limited by the client."""
+    content = json.dumps(body).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    writer.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+    await reader.read()
+    writer.close()
+
+
+def report_health(server: Server, name: str, bodies: list[dict]) -> None:
+    async def flood() -> None:
+        await asyncio.gather(*(post(server, body) for body in bodies), return_exceptions=True)
+
+    load = threading.Thread(target=asyncio.run, args=[flood()])
+    delays = []
+    with httpx.Client(headers={"Connection": "close"}, timeout=60) as client:
+        load.start()
+        while load.is_alive():
+            delays.append(client.get(f"{server.url}/health").raise_for_status().elapsed.total_seconds())
+            time.sleep(0.05)
+    print(f"/health during {name}: median {statistics.median(delays):.3f} s, worst {max(delays):.2f} s")
+
+
+def main() -> None:
+    starts = [first_answer_s() for _ in range(5)]
+    print(f"launch to first answer: median {statistics.median(starts):.1f} s, worst {max(starts):.1f} s of 5")
+    with launch(MODEL) as server:
+        report_pauses(server, 32)
+        report_pauses(server, 6000)
+        report_health(server, "1,280 requests at once", [{"prompt": "Hi", "max_tokens": 2, "stream": True}] * 1280)
+        report_memory(server)
+        report_idle_cpu(server)
+        report_health(server, "8 prompts of 5 MB", [{"prompt": "word " * 10**6, "truncate_prompt_tokens": 8}] * 8)
+        report_health(server, "8 prompts of 990,000 ids", [{"prompt": [1234] * 990_000}] * 8)
+
+
+if __name__ == "__main__":
+    main()

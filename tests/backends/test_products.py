@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from outlast.backends.weights import Matrix
+
+LEVELS = {None: (2047, 16383), "int8": (127, 127)}  # of weights and of activations, at their coarsest
+
+
+def load_matrix(rig, weights, bias=None):
+    matrix = Matrix.of({"m": len(weights)}, weights.shape[1], bias is not None)
+    rig.load({matrix: weights} | ({} if bias is None else {matrix.bias: bias}))
+    return matrix
+
+
+@pytest.mark.parametrize("quantization", LEVELS)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (3, 64, 32), (8, 65, 33), (13, 200, 77), (261, 130, 100)]
+)
+def test_linear_is_within_its_rounding_error(native, quantization, rows, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, weights, bias = rng.normal(size=(rows, inputs)), rng.normal(size=(outputs, inputs)), rng.normal(size=outputs)
+    rig = native(quantization)
+    matrix = load_matrix(rig, weights, bias)
+    got = rig.run(lambda ops, x: ops.linear(x, matrix), x)
+
+    # Each side's rounding is uniform within half a step, and the errors add like independent ones.
+    weight_levels, input_levels = LEVELS[quantization]
+    variance = (x**2).sum(1)[:, None] * (abs(weights).max(1) / weight_levels) ** 2
+    variance += (abs(x).max(1)[:, None] / input_levels) ** 2 * (weights**2).sum(1)
+    assert (abs(got - x @ weights.T - bias) <= 6 * np.sqrt(variance / 12) + 1e-6).all()
+
+
+@pytest.mark.parametrize("quantization", LEVELS)
+def test_sums_do_not_saturate_at_the_extremes(native, quantization):
+    signs = np.array([[1] * 128, [-1] * 128, [1, -1] * 64], float)
+    rig = native(quantization)
+    matrix = load_matrix(rig, signs * 3)
+    got = rig.run(lambda ops, x: ops.linear(x, matrix), signs * 1e6)
+    np.testing.assert_allclose(got, 3e6 * signs @ signs.T, rtol=5e-3)
+
+
+@pytest.mark.parametrize("quantization", LEVELS)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(native, quantization):
+    rng = np.random.default_rng(1)
+    x, weights = rng.normal(size=(140, 333)), rng.normal(size=(90, 333))
+    results = []
+    for threads, rows in [(1, 140), (3, 140), *((2, rows) for rows in range(1, 19))]:
+        rig = native(quantization, threads)
+        matrix = load_matrix(rig, weights)
+        results.append(rig.run(lambda ops, x, matrix=matrix: ops.linear(x, matrix), x[-rows:]))
+    for result in results:
+        assert (result == results[0][-len(result) :]).all()
+
+
+@pytest.mark.parametrize("quantization", LEVELS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_input_spoils_its_own_row_only(native, quantization, poison):
+    x = np.ones((3, 100))
+    x[0], x[1, 70] = 0, poison
+    rig = native(quantization)
+    matrix = load_matrix(rig, np.ones((40, 100)))
+    got = rig.run(lambda ops, x: ops.linear(x, matrix), x)
+    assert (got[0] == 0).all()
+    assert not np.isfinite(got[1]).any()
+    np.testing.assert_allclose(got[2], 100, rtol=5e-3)
+
+
+@pytest.mark.parametrize("quantization", LEVELS)
+def test_embedding_reads_the_packed_rows_back(native, quantization):
+    table = np.random.default_rng(2).normal(size=(75, 100))
+    ids = np.array([74, 0, 31, 32, 17], np.int32)
+    rig = native(quantization)
+    matrix = load_matrix(rig, table)
+    got = rig.run(lambda ops: ops.embed(matrix, ids), rows=len(ids))
+    assert abs(got - table[ids]).max() <= 0.51 * abs(table).max() / LEVELS[quantization][0]

@@ -1,0 +1,57 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.launch import launch
+from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine
+from tests.support import checkpoints
+from tests.support import faults as fault_rules
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return checkpoints.save_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return checkpoints.reference_model(tiny)
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    with LLM(tiny, max_logprobs=-1) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    with AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny, disable_log_stats=True)) as shared:
+        yield shared
+
+
+@pytest.fixture
+def new_engine(tiny):
+    with contextlib.ExitStack() as stack:
+        yield lambda model=tiny, **args: stack.enter_context(AsyncLLMEngine(AsyncEngineArgs(model, **args)))
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with launch(tiny, "--served-model-name", "tiny", "alias", "--enable-prompt-tokens-details") as shared:
+        yield shared
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    """Reaches the workers of every engine and server that the test starts."""
+    (tmp_path / "faults").mkdir()
+    monkeypatch.setenv(fault_rules.VARIABLE, str(tmp_path / "faults"))
+    monkeypatch.setenv("PYTHONPATH", str(fault_rules.INJECTION), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(fault_rules.INJECTION)
+    return fault_rules.Faults(tmp_path / "faults")

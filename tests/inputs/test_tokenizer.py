@@ -1,0 +1,47 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import PreTrainedTokenizerFast
+
+from outlast.inputs.chat import Chat
+from outlast.inputs.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.fixture(scope="module")
+def byte_fallback(tmp_path_factory):
+    """In SentencePiece's manner: a marker for the space, one put first, and a token for each byte."""
+    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    built, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    built.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    built.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    folder = tmp_path_factory.mktemp("fallback")
+    PreTrainedTokenizerFast(tokenizer_object=built).save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1))
+def test_token_bytes_spell_the_text(byte_level, byte_fallback, text):
+    for tokenizer, lead in ((byte_level, ""), (byte_fallback, " ")):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert b"".join(map(tokenizer.token_bytes, ids)) == (lead + text).encode()
+
+
+def test_a_caller_cannot_reconfigure_the_engines_tokenizer(byte_level):
+    before = byte_level.encode("the river " * 20, add_special_tokens=True)
+    byte_level.public("the river " * 20, truncation=True, max_length=4)
+    assert byte_level.encode("the river " * 20, add_special_tokens=True) == before
+
+
+def test_content_parts_read_as_their_text(byte_level):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    prompts = [Chat(messages=[{"role": "user", "content": c}]).render(byte_level) for c in (parts, "one\ntwo")]
+    assert prompts[0] == prompts[1]

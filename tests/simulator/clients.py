@@ -1,0 +1,97 @@
+"""Random requests, each with a reader that knows what an undisturbed run gives."""
+
+from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
+from outlast.common.messages import Rules
+from outlast.common.sampling_params import RequestOutputKind, SamplingParams
+from outlast.engine.request import Job, Request
+from outlast.engine.samples import Samples
+from outlast.engine.stream import Stream
+from outlast.inputs.prompts import Prompt
+from outlast.outputs.choice import Wording
+from outlast.outputs.text import StopStrings
+from outlast.outputs.types import RequestMetrics
+from outlast.worker.draws import uniform
+from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, predict
+
+
+class Client:
+    def __init__(self, rng, stems, abort):
+        stem = rng.choice(stems)
+        self.prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(1, VOCAB_SIZE), k=rng.randint(1, 6))
+        self.poison = rng.choice([CRASHES, HANGS, GIVES_NAN]) if rng.random() < 0.08 else None
+        if self.poison:
+            self.prompt[rng.randrange(len(self.prompt))] = self.poison
+        self.params = SamplingParams(
+            n=rng.choice([1, 1, 1, 3]),
+            max_tokens=rng.randint(1, 24),
+            stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
+            prompt_logprobs=rng.choice([None, None, 0]),
+            output_kind=RequestOutputKind.DELTA,
+        )
+        name, priority, seed = rng.choice("ab"), rng.choice([0, 0, -1, 1]), rng.getrandbits(32)
+        self.request = Request(name, Prompt(token_ids=self.prompt), self.params, priority, seed, RequestMetrics(0))
+        self.stream = Stream(self.request, abort)
+        self.aborted = False
+        self.error = self.prompt_logprobs = None
+        self.choices = [{"ids": [], "text": "", "end": None} for _ in range(self.params.n)]
+
+    def prepare(self):
+        rules = Rules(
+            prompt_length=len(self.prompt),
+            max_length=len(self.prompt) + self.params.max_tokens,
+            stop_token_ids=frozenset([EOS]),
+            seed=self.request.seed,
+            prompt_logprobs=self.params.prompt_logprobs,
+            priority=self.request.priority,
+        )
+        wording = Wording(self.params, rules, Letters(), StopStrings(self.params.stop))
+        return Job(self.prompt, wording, Samples(wording))
+
+    def read(self):
+        try:
+            output = self.stream.poll()
+        except (EngineDeadError, EngineGenerateError, InvalidInputError) as error:
+            self.error = error
+            return
+        if output:
+            self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
+            for part in output.outputs:
+                choice = self.choices[part.index]
+                assert choice["end"] is None, "a choice went on after its end"
+                choice.update(
+                    ids=choice["ids"] + part.token_ids, text=choice["text"] + part.text, end=part.finish_reason
+                )
+
+    def expected(self, index):
+        values, ids, text = entries(self.prompt), [], ""
+        while len(ids) < self.params.max_tokens:
+            ids.append(predict(values, uniform(self.request.seed + index, len(values))))
+            values.append(entry(values[-1], ids[-1]))
+            if ids[-1] == EOS:
+                return {"ids": ids, "text": text, "end": "stop"}
+            text += chr(97 + ids[-1])
+            for stop in self.params.stop:
+                if text.endswith(stop):
+                    return {"ids": ids, "text": text.removesuffix(stop), "end": "stop"}
+        return {"ids": ids, "text": text, "end": "length"}
+
+    def verify(self, *, had_outage, smallest_pool):
+        assert self.stream.ended, "a request never ended"
+        if isinstance(self.error, EngineDeadError):
+            assert had_outage, "a request failed although workers could start"
+        elif isinstance(self.error, InvalidInputError):
+            assert len(self.prompt) > smallest_pool, "a prompt that fits was refused"
+        elif not self.aborted:
+            assert bool(self.error) == bool(self.poison), f"the wrong request was blamed: {self.error}"
+        elif self.error:
+            assert self.poison, f"an innocent request failed: {self.error}"
+
+        for index, choice in enumerate(self.choices):
+            expected = self.expected(index)
+            assert choice["ids"] == expected["ids"][: len(choice["ids"])], "tokens were lost, repeated or changed"
+            filled_pool = choice["end"] == "length" and len(self.prompt) + len(choice["ids"]) > smallest_pool
+            if not (self.error or filled_pool or (self.aborted and choice["end"] == "abort")):
+                assert choice == expected, "an answer ended early or has the wrong text"
+        if self.params.prompt_logprobs is not None and not (self.error or self.aborted):
+            got = [at[token].logprob for at, token in zip(self.prompt_logprobs[1:], self.prompt[1:], strict=True)]
+            assert got == [value % 997 for value in entries(self.prompt)[:-1]], "prompt logprobs are wrong"

@@ -1,0 +1,62 @@
+from collections import Counter
+
+import pytest
+
+from outlast.engine.journal import Journal
+from outlast.engine.supervisor import Cause, Supervisor
+from outlast.worker.block_pool import BlockPool
+from outlast.worker.ledger import MemoryLedger
+from outlast.worker.sequence import Sequence
+from tests.simulator.world import simulate
+
+SEEDS = range(300)
+
+
+def test_every_request_ends_once_with_the_right_tokens():
+    marks = sum(map(simulate, SEEDS), Counter())
+    rare = ["preemption", "cache hit", "damage", "isolated", "outage", *(cause.value for cause in Cause)]
+    assert [name for name in rare if not marks[name]] == []
+
+
+def trust_damaged_blocks(patch):
+    patch.setattr(MemoryLedger, "is_intact", lambda self, block: True)
+
+
+def hash_blocks_without_their_prefix(patch):
+    patch.setattr(Sequence, "block_hash", lambda self, at: self.token_ids[16 * at : 16 * at + 16].tobytes()[::2])
+
+
+def leak_shared_blocks(patch):
+    hold = BlockPool.hold
+    patch.setattr(BlockPool, "hold", lambda self, block: (hold(self, block), hold(self, block)))
+
+
+def forget_to_replay(patch):
+    patch.setattr(Journal, "worker_lost", lambda self: None)
+
+
+def blame_outside_kills(patch):
+    on_death = Supervisor.on_death
+
+    def blaming(self, death, now):
+        on_death(self, death, now)
+        if death.cause is Cause.KILLED:
+            self._journal.blame(death.in_hand, "killed")
+
+    patch.setattr(Supervisor, "on_death", blaming)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (trust_damaged_blocks, "changed|logprobs are wrong"),
+        (hash_blocks_without_their_prefix, "changed|logprobs are wrong"),
+        (leak_shared_blocks, "holder counts"),
+        (forget_to_replay, "never ended"),
+        (blame_outside_kills, "wrong request|innocent"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        list(map(simulate, SEEDS))

@@ -1,0 +1,168 @@
+"""One run: faults for a while, then calm, in which every request must end as if undisturbed."""
+
+import random
+from collections import Counter
+
+from outlast.common.messages import BLOCK_TOKENS, ModelSource, Ready, WorkerConfig
+from outlast.common.progress import Span
+from outlast.engine.journal import Journal
+from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
+from tests.simulator.clients import Client
+from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, new_memory
+
+STORM_TICKS, MOST_TICKS = 60, 20_000
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.blocks, self.groups = rng.choice([2, 4, 5, 7, 12]), rng.choice([1, 1, 2])
+        config = WorkerConfig(
+            model=ModelSource({}, {}),
+            backend="native",
+            dtype="auto",
+            quantization=None,
+            instruction_set=None,
+            threads=1,
+            max_model_len=1000,
+            max_sequences=rng.choice([1, 3, 8]),
+            max_step_tokens=rng.choice([8, 21, 64]),
+            memory_bytes=0,
+            cache_bytes=None,
+            cache_blocks=self.blocks,
+        )
+        self.journal = Journal(max_sent=rng.choice([2, 20]), budget_bytes=rng.choice([3000, 10**6]))
+        self.supervisor, self.watch = Supervisor(self.journal, config), StallWatch(4)
+        self.stems = [rng.choices(range(1, VOCAB_SIZE), k=50) for _ in range(2)]
+        self.stems[1][16:] = self.stems[0][16:]  # the same blocks behind another beginning
+        self.fault_rate = rng.choice([0, 0.05, 0.2])
+        self.clients, self.preparing = {}, []
+        self.worker = self.memories = None
+        self.now, self.failing_starts = 0.0, 0
+        self.marks = Counter()
+
+    def run(self):
+        for tick in range(MOST_TICKS):
+            self.storm = tick < STORM_TICKS
+            if not self.storm and all(client.stream.ended for client in self.clients.values()):
+                break
+            self.now += 0.5
+            self.callers_act()
+            self.engine_acts()
+            if self.worker and not self.worker.frozen_by and self.rng.random() < 0.9:
+                self.worker_acts(self.worker)
+        for client in self.clients.values():
+            client.verify(had_outage=self.marks["outage"], smallest_pool=self.supervisor.cache_tokens)
+            self.marks["isolated"] += "isolated" in str(client.error)
+        assert self.journal.unfinished == 0, "the journal kept an ended request"
+        if self.worker and not self.worker.frozen_by and self.supervisor.ready_at is not None:
+            self.worker.inbox.append(self.journal.take_commands())
+            assert not self.worker.plan(), "the worker kept an ended request"
+            assert all(pool.free == pool.size for pool in self.worker.pools), "blocks leaked"
+        return self.marks
+
+    def callers_act(self):
+        rng = self.rng
+        if self.storm and rng.random() < 0.12:
+            for _ in range(rng.choice([1, 1, 3])):
+                client = Client(rng, self.stems, self.journal.abort)
+                self.clients[client.request] = client
+                self.journal.submit(client.request)
+        if self.storm and self.clients and rng.random() < 0.02:
+            client = rng.choice(list(self.clients.values()))
+            client.aborted = True
+            self.journal.abort(client.request)
+        for client in self.clients.values():
+            if not client.stream.ended and rng.random() < 0.3:
+                client.read()
+
+    def engine_acts(self):
+        journal, supervisor, worker = self.journal, self.supervisor, self.worker
+        if self.preparing and self.rng.random() < 0.8:
+            request = self.preparing.pop(0)
+            journal.open(request, self.clients[request].prepare())
+        if worker:
+            self.deliver(self.rng.choice([0, 1, 9]))
+            if not (journal.worker_has_work or worker.frozen_by):
+                self.watch.reset()
+            elif self.watch.is_stalled(self.now, worker.counter) and worker.frozen_by:
+                self.bury(worker.frozen_by)
+        elif supervisor.start_at <= self.now:
+            self.start_worker()
+        if supervisor.error:
+            journal.fail_all(supervisor.error)
+        while request := journal.next_to_prepare():
+            self.preparing.append(request)
+        if self.worker and supervisor.ready_at is not None and (commands := journal.take_commands()):
+            self.worker.inbox.append(commands)
+
+    def deliver(self, most):
+        for _ in range(min(most, len(self.worker.outbox))):
+            report = self.worker.outbox.popleft()
+            if isinstance(report, Ready):
+                self.supervisor.on_ready(report, self.now)
+                continue
+            self.supervisor.on_step(report)
+            self.marks["preemption"] += report.load.preemptions
+            for update in report.updates:
+                self.marks["cache hit"] += update.cached_tokens > 0
+                self.journal.apply(update)
+
+    def start_worker(self):
+        self.supervisor.on_start()
+        self.watch.reset()
+        if self.failing_starts:
+            self.failing_starts -= 1
+            self.supervisor.on_death(Death(Cause.CRASHED, "no start"), self.now)
+            self.marks["outage"] += bool(self.supervisor.error)
+            return
+        blocks = self.supervisor.cache_tokens // BLOCK_TOKENS
+        self.memories = self.memories or [new_memory(blocks) for _ in range(self.groups)]
+        self.worker = FakeWorker(self.supervisor.config, self.memories)
+        self.worker.outbox.append(Ready(blocks, ""))
+
+    def worker_acts(self, worker):
+        chunks = worker.plan()
+        in_hand = [Span(sequence.id, start, end) for sequence, start, end in chunks]
+        tokens = {token for sequence, start, end in chunks for token in sequence.token_ids[start:end]}
+        cause = Cause.CRASHED if CRASHES in tokens else Cause.STALLED if HANGS in tokens else self.random_fault(chunks)
+        results = [worker.compute(chunk) for chunk in chunks[: self.rng.randint(0, len(chunks)) if cause else None]]
+        if cause in (Cause.STALLED, Cause.STOPPED):
+            worker.frozen_by = Death(cause, "", in_hand)
+        elif cause:
+            self.bury(Death(cause, "", in_hand))
+        elif chunks or self.rng.random() < 0.5:
+            worker.outbox.append(worker.scheduler.commit(chunks, results))
+            worker.counter += 1
+            worker.check()
+
+    def random_fault(self, chunks):
+        if not self.storm or self.rng.random() >= self.fault_rate:
+            return None
+        cause = self.rng.choice([Cause.KILLED] * 4 + [Cause.STOPPED, Cause.OUT_OF_MEMORY, Cause.CRASHED])
+        # Any more of these would be fair grounds for blame.
+        most = {Cause.OUT_OF_MEMORY: 3, Cause.CRASHED: 1 if chunks else 0}.get(cause, MOST_TICKS)
+        return cause if self.marks[cause.value] < most else None
+
+    def bury(self, death):
+        self.deliver(self.rng.randint(0, 2) if death.cause is Cause.KILLED else MOST_TICKS)  # a kill can tear a frame
+        self.marks[death.cause.value] += 1
+        self.worker = None
+        self.supervisor.on_death(death, self.now)
+        if death.cause is Cause.OUT_OF_MEMORY:
+            self.memories = None
+        elif self.rng.random() < 0.5:
+            table = self.rng.choice(self.rng.choice(self.memories))
+            table[self.rng.randrange(len(table)), self.rng.randrange(48)] ^= 1
+            self.marks["damage"] += 1
+        if self.storm and self.rng.random() < 0.05:
+            self.failing_starts = self.rng.randint(1, 4)
+
+
+def simulate(seed):
+    """Counts of the rare events that the run reached."""
+    try:
+        return World(seed).run()
+    except Exception as error:
+        error.add_note(f"The simulator's seed was {seed}.")
+        raise

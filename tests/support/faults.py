@@ -1,0 +1,91 @@
+"""Makes a real worker misbehave at a chosen point. The product has no hooks: injection/sitecustomize.py loads this."""
+
+import ctypes
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+VARIABLE = "OUTLAST_TEST_FAULTS"
+INJECTION = Path(__file__).parent / "injection"
+
+
+class Faults:
+    """The test's side. Each rule is a file, which workers read at every chance."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def add(self, action, *, at="step", position=None, token=None, times=1):
+        """`at` is "step", "load" or "start". A step matches if it computes `position` of a sequence with `token`."""
+        rule = {"action": action, "at": at, "position": position, "token": token, "times": times}
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps(rule))
+        draft.rename(self.folder / f"{time.monotonic_ns()}.rule")
+
+    def clear(self):
+        for path in self.folder.glob("*.rule"):
+            path.unlink()
+
+    @property
+    def fired(self):
+        return sum(path.stat().st_size for path in self.folder.glob("*.fired"))
+
+
+def install():
+    from outlast.backends.cpu.backend import CpuBackend
+    from outlast.models.checkpoint import Checkpoint
+    from outlast.worker.runner import Runner
+
+    def before(owner, name, at):
+        original = getattr(owner, name)
+
+        def wrapped(self, *args, **kwargs):
+            _strike(at, self, args[0] if at == "step" else None)
+            return original(self, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    before(CpuBackend, "__init__", "start")
+    before(Checkpoint, "read", "load")
+    before(Runner, "forward", "step")
+
+
+def _strike(at, owner, chunks):
+    for path in sorted(Path(os.environ[VARIABLE]).glob("*.rule")):
+        rule, tally = json.loads(path.read_text()), path.with_suffix(".fired")
+        if rule["at"] != at or (tally.exists() and tally.stat().st_size >= rule["times"]):
+            continue
+        victim = next((chunk for chunk in chunks or () if _matches(rule, chunk)), None)
+        if victim or at != "step":
+            with tally.open("a") as file:
+                file.write("x")
+            _act(rule["action"], owner, victim)
+
+
+def _matches(rule, chunk):
+    is_probe = chunk.sequence.id == 0
+    return (
+        not is_probe
+        and (rule["position"] is None or chunk.start <= rule["position"] < chunk.end)
+        and (rule["token"] is None or rule["token"] in chunk.sequence.token_ids[: chunk.sequence.rules.prompt_length])
+    )
+
+
+def _act(action, runner, chunk):
+    match action:
+        case "segfault":
+            ctypes.string_at(0)
+        case "hang":
+            time.sleep(3600)
+        case "dawdle":
+            time.sleep(0.02)
+        case "raise":
+            raise RuntimeError("planted failure")
+        case "no memory":
+            raise MemoryError("planted shortage")
+        case "nan":
+            runner._backend._caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
+        case _:
+            os.kill(os.getpid(), signal.Signals[action])
