@@ -14,8 +14,8 @@ import asyncio, json, sys
 from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 
 engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(sys.argv[1], tokenizer=sys.argv[2]))
-prompt = "<|im_start|>user\\nhi<|im_end|>\\n<|im_start|>assistant\\n"
-results = engine.generate(prompt, SamplingParams(temperature=0, max_tokens=50, stop_token_ids=[2]), "req_test")
+prompt = "<|im_start|>user\\nWhat is the capital of France?<|im_end|>\\n<|im_start|>assistant\\n"
+results = engine.generate(prompt, SamplingParams(temperature=0, max_tokens=200, stop_token_ids=[2]), "req_test")
 
 async def stream():
     async for result in results:
@@ -32,5 +32,5 @@ def test_the_final_text_extends_what_was_streamed(tmp_path):
     printed = subprocess.check_output([sys.executable, tmp_path / "app.py", SMALL_REAL_MODEL, tmp_path])
     *streamed, (final, stop_reason) = map(json.loads, printed.splitlines())
     assert (final, stop_reason) == (streamed[-1][0], 2)
-    assert final.startswith("Hello")
+    assert "Paris" in final
     assert all(final.startswith(text) for text, _ in streamed)
