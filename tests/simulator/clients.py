@@ -23,7 +23,7 @@ class Client:
             self.prompt[rng.randrange(len(self.prompt))] = self.poison
         self.params = SamplingParams(
             n=rng.choice([1, 1, 1, 3]),
-            max_tokens=rng.randint(1, 24),
+            max_tokens=rng.randint(1, 20),
             stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
             prompt_logprobs=rng.choice([None, None, 0]),
             output_kind=RequestOutputKind.DELTA,

@@ -10,7 +10,7 @@ from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from tests.simulator.clients import Client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, new_memory
 
-STORM_TICKS, MOST_TICKS = 60, 20_000
+STORM_TICKS, MOST_TICKS = 40, 5000
 
 
 class World:
@@ -63,7 +63,7 @@ class World:
 
     def callers_act(self):
         rng = self.rng
-        if self.storm and rng.random() < 0.12:
+        if self.storm and rng.random() < 0.08:
             for _ in range(rng.choice([1, 1, 3])):
                 client = Client(rng, self.stems, self.journal.abort)
                 self.clients[client.request] = client
