@@ -234,7 +234,7 @@ NB_MODULE(_native, module) {
   module.attr("HUGE_PAGE_BYTES") = kHugePageBytes;
   module.def("map_file", map_file, nb::arg(), nb::arg(), nb::arg("writable"));
   module.def("request_huge_page", [](Array<uint8_t> memory) { request_huge_page(memory.data()); });
-  module.def("flag_faults_from_outside", [](Array<uint64_t> flag) { flag_faults_from_outside(flag.data()); });
+  module.def("note_origin_of", [](int signal, Array<uint64_t> cell) { note_origin_of(signal, cell.data()); });
 
   nb::class_<PackedMatrix>(module, "PackedMatrix").def(nb::init<Array<const uint8_t>, int, int, int>());
 

@@ -3,12 +3,10 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include <initializer_list>
-
 namespace outlast {
 namespace {
 
-volatile uint64_t* outside_flag;
+volatile uint64_t* origin_cell;
 
 void on_fault(int number, siginfo_t* info, void*) {
 #if defined(__linux__)
@@ -16,18 +14,18 @@ void on_fault(int number, siginfo_t* info, void*) {
 #else
   const bool sent = info->si_code == SI_USER || info->si_code == SI_QUEUE;
 #endif
-  if (sent && info->si_pid != getpid()) *outside_flag = 1;
+  *origin_cell = sent && info->si_pid != getpid() ? 1 : 2;
   raise(number);  // SA_RESETHAND has restored the default action
 }
 
 }  // namespace
 
-void flag_faults_from_outside(uint64_t* flag) {
-  outside_flag = flag;
+void note_origin_of(int signal, uint64_t* cell) {
+  origin_cell = cell;
   struct sigaction action = {};
   action.sa_sigaction = on_fault;
   action.sa_flags = SA_SIGINFO | SA_RESETHAND;
-  for (int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGSYS}) sigaction(number, &action, nullptr);
+  sigaction(signal, &action, nullptr);
 }
 
 }  // namespace outlast

@@ -5,7 +5,7 @@
 
 namespace outlast {
 
-// From now on, a fault signal that another process sent sets `*flag` before it ends this one.
-void flag_faults_from_outside(uint64_t* flag);
+// From now on, before this signal ends the process it sets `*cell`: to 1 if another process sent it, or else to 2.
+void note_origin_of(int signal, uint64_t* cell);
 
 }  // namespace outlast

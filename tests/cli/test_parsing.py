@@ -1,6 +1,7 @@
 import pytest
 
 from outlast import EngineArgs
+from outlast.cli.main import main
 from outlast.cli.parsing import FlexibleArgumentParser
 
 
@@ -35,3 +36,15 @@ def test_an_unknown_flag_gets_a_suggestion(tmp_path, capsys):
         with pytest.raises(SystemExit):
             parse(*words)
         assert "unknown argument --max-modle-len. Did you mean --max-model-len?" in capsys.readouterr().err
+
+
+def test_dotted_keys_build_json():
+    got = parse("--hf-overrides.a.b", "1", "--hf-overrides.c=x", "-O3")
+    assert (got.hf_overrides, got.compilation_config) == ({"a": {"b": 1}, "c": "x"}, "3")
+
+
+@pytest.mark.parametrize("words", [["--api-key", "K", "model"], ["--model", "M", "--trust-remote-code", "True"]])
+def test_a_model_is_never_guessed(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", *words])
+    assert "model" in capsys.readouterr().err.splitlines()[-1]

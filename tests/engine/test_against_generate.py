@@ -97,6 +97,7 @@ def test_truncation_keeps_the_end(llm):
     ids = llm.get_tokenizer().encode(PROSE * 2)
     assert ours(llm, PROSE * 2, truncate_prompt_tokens=7).prompt_token_ids == ids[-7:]
     assert ours(llm, PROSE * 2, truncate_prompt_tokens=-1).prompt_token_ids == ids[-2048:]
+    assert ours(llm, PROSE * 1000, truncate_prompt_tokens=2000).prompt_token_ids == ids[-2000:]
 
 
 def test_chat_has_the_prompt_ids_of_transformers(llm):

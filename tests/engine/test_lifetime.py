@@ -139,3 +139,25 @@ print(llm.generate("A")[0].finished, sum(llm.stats().restarts.values()))
 """
     with script(tiny, code) as parent:
         assert parent.stdout.read().split() == ["True", "False", "True", "0"]
+
+
+@pytest.mark.slow
+def test_a_daemon_with_closed_streams_that_ignores_sigchld_and_forks_during_restarts(tiny):
+    code = """
+import signal, time
+report = os.fdopen(os.dup(1), "w")
+os.close(0), os.close(1), signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+llm, sleepers = LLM(sys.argv[1]), []
+for _ in range(3):
+    os.kill(pid := llm.stats().worker_pid, signal.SIGKILL)
+    while llm.stats().worker_pid == pid:
+        pass
+    for _ in range(4):
+        sleepers.append(os.fork() or (report.close(), time.sleep(60), os._exit(0)))
+    llm.generate("A")
+print(llm.stats().restarts["killed"], all(os.path.exists(f"/proc/{pid}") for pid in sleepers), file=report, flush=True)
+for pid in sleepers:
+    os.kill(pid, signal.SIGKILL)
+"""
+    with script(tiny, code) as parent:
+        assert parent.stdout.read().split() == ["3", "True"]

@@ -38,7 +38,7 @@ def test_outputs_merge_while_the_loop_is_blocked(engine):
         params = SamplingParams(max_tokens=300, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
         stream = engine.generate("The ferry", params, "blocked")
         first = await anext(stream)
-        wait_until(lambda: first.metrics.finished_time)
+        wait_until(lambda: is_idle(engine))
         return [first, *await collect(stream)]
 
     outputs = asyncio.run(main())

@@ -60,3 +60,10 @@ def test_what_cannot_fit_in_memory_is_refused_at_the_start(tiny, monkeypatch):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: 50 << 20)
     with pytest.raises(ValueError, match="The model needs"):
         LLM(tiny)
+
+
+def test_many_prompts_share_the_work_on_their_parameters(llm, monkeypatch):
+    encoded, encode = [], llm._engine.tokenizer.encode
+    monkeypatch.setattr(llm._engine.tokenizer, "encode", lambda text, **kw: encoded.append(text) or encode(text, **kw))
+    llm.generate([[5]] * 20, SamplingParams(max_tokens=1, bad_words=["x"]), use_tqdm=False)
+    assert sorted(encoded) == [" x", "x"]

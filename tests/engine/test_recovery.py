@@ -1,6 +1,7 @@
 """Real workers, real signals. What comes out must equal an undisturbed run."""
 
 import asyncio
+import itertools
 import mmap
 import os
 import resource
@@ -147,7 +148,7 @@ def test_a_fault_signal_from_outside_blames_nobody(faults, new_engine):
 def test_after_an_oom_kill_steps_and_pool_are_smaller(faults, new_engine, monkeypatch):
     engine = new_engine(max_num_batched_tokens=128, kv_cache_memory_bytes=64 * 8192)
     assert Path(f"/proc/{engine.stats().worker_pid}/oom_score_adj").read_text() == "1000\n"
-    monkeypatch.setattr(worker_process, "oom_kill_count", lambda: 10**9)
+    monkeypatch.setattr(worker_process, "oom_kill_count", itertools.count(10**9).__next__)
     faults.add("SIGKILL", position=310)
     answer(run_all(engine, JOBS[:1])[0])
     assert restarts(engine) == {"out_of_memory": 1}
@@ -216,7 +217,7 @@ def test_an_exception_in_the_engines_own_process_fails_one_request(new_engine, m
 
     def faulty(value, **options):
         if value in ("cursed", POISON):
-            raise KeyError("planted")
+            raise GeneratorExit("planted, and like a Rust panic no Exception")
         return original(value, **options)
 
     monkeypatch.setattr(engine._engine.tokenizer, stage, faulty)
@@ -226,5 +227,15 @@ def test_an_exception_in_the_engines_own_process_fails_one_request(new_engine, m
     ]
     failed, fine = run_all(engine, jobs)
     assert isinstance(failed, EngineGenerateError)
-    assert isinstance(failed.__cause__, KeyError)
+    assert isinstance(failed.__cause__, GeneratorExit)
     assert fine.finished
+
+
+def test_a_fault_signal_to_a_worker_that_is_still_importing_blames_nobody(new_engine):
+    engine = new_engine()
+    pid = None
+    for _ in range(5):
+        pid = wait_until(lambda last=pid: (current := engine.stats().worker_pid) != last and current)
+        os.kill(pid, signal.SIGABRT)
+    assert run_all(engine, JOBS[2:])[0].finished
+    assert restarts(engine) == {"killed": 5}

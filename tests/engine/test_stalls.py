@@ -1,7 +1,10 @@
-"""Slow is not stuck: none of these may restart anything."""
+"""Slow is not stuck, and stuck is noticed."""
 
 import asyncio
+import contextlib
 import ctypes
+import os
+import signal
 import time
 
 import httpx
@@ -66,3 +69,15 @@ def test_the_whole_family_stopped_and_continued(tiny, faults, monkeypatch):
         server.worker().suspend()  # alone, and then the variable's timeout does apply
         assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "A"}, timeout=30).status_code == 200
         wait_until(lambda: server.metrics()["outlast:worker_stalls_total"] == 1)
+
+
+@pytest.mark.slow
+def test_clients_that_give_up_first_do_not_hide_a_frozen_worker(new_engine):
+    engine = new_engine(stall_timeout=2)
+    os.kill(engine.stats().worker_pid, signal.SIGSTOP)
+
+    def try_briefly():
+        with contextlib.suppress(TimeoutError):
+            return asyncio.run(asyncio.wait_for(collect(engine.generate("A", SamplingParams(), "brief")), 0.5))
+
+    assert wait_until(try_briefly, timeout_s=20)[-1].finished

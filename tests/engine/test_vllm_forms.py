@@ -28,7 +28,9 @@ def test_each_generation_of_generate(engine, llm):
         engine.generate(engine.tokenizer.decode(IDS), GREEDY, "", tokenization_kwargs={"add_special_tokens": False}),
     ]
     results = [asyncio.run(collect(stream))[-1] for stream in streams]
-    results += llm.generate(None, GREEDY, [IDS], False) + llm.generate([{"prompt_token_ids": IDS}], [GREEDY])
+    results += llm.generate(None, GREEDY, list(np.array(IDS)), False) + llm.generate(
+        [{"prompt_token_ids": IDS}], [GREEDY]
+    )
     assert [(result.prompt_token_ids, result.outputs) for result in results] == [(IDS, results[0].outputs)] * 7
 
 
@@ -69,15 +71,23 @@ def test_assignment_after_construction_and_on_outputs(engine):
 
 
 def test_the_synchronous_engine(tiny, llm, caplog):
-    args = EngineArgs(tiny, tensor_parallel_size=2, dtype=torch.float16, max_num_seqs=None, enable_log_requests=True)
+    args = EngineArgs(
+        tiny,
+        tensor_parallel_size=2,
+        dtype=torch.float16,
+        max_num_seqs=None,
+        seed=np.int64(3),
+        max_logprobs=None,
+        enable_log_requests=True,
+    )
     with LLMEngine.from_engine_args(args) as engine:
         engine.add_request("a", "The river", GREEDY)
         engine.add_request("b", inputs="The ferry", params=GREEDY)
-        engine.add_request("gone", "A", SamplingParams(max_tokens=None, ignore_eos=True))
+        engine.add_request(7, "A", SamplingParams(max_tokens=None, ignore_eos=True))
         engine.add_request("fails", "A", SamplingParams(allowed_token_ids=[1], min_tokens=1))
         with pytest.raises(ValueError, match="maximum context length"):
             engine.add_request("long", [5] * 3000, GREEDY)
-        engine.abort_request(["gone"])
+        engine.abort_request(7)
         finished, errors = {}, []
         while engine.has_unfinished_requests():
             try:
@@ -105,7 +115,9 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
     assert (captured.out, "3/3" in captured.err) == ("", True)
 
 
-def test_what_is_missing_is_refused_by_name(llm):
+def test_what_is_missing_is_refused_by_name(llm, engine):
+    with pytest.raises(ValueError, match="lora_request is not supported"):
+        asyncio.run(collect(engine.generate("A", GREEDY, "in the order of vLLM 0.4", None, object())))
     with pytest.raises(ValueError, match="lora_request is not supported"):
         llm.generate("A", lora_request=object())
     with pytest.raises(ValueError, match="prompt_adapter_request is not supported"):

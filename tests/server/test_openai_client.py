@@ -1,5 +1,8 @@
 """The official client against a real server, with the Python API as the reference."""
 
+import json
+import math
+
 import httpx
 import openai
 import pytest
@@ -141,3 +144,18 @@ def test_tokenize_agrees_with_transformers(server, llm):
     }
     chat_ids = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False, opening="So")
     assert tokenize(messages=MESSAGES, chat_template_kwargs={"opening": "So"})["tokens"] == chat_ids
+
+
+def test_text_offsets_index_the_text(client, llm):
+    x = llm.get_tokenizer().convert_tokens_to_ids("x")
+    [choice] = client.completions.create(
+        model="tiny", prompt="hé 世 a", echo=True, logprobs=0, max_tokens=2, logit_bias={x: 100}
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("hé 世 axx", [0, 0, 1, 1, 2, 3, 3, 3, 4, 6, 7])
+
+
+def test_loose_forms_that_vllm_serves(server):
+    parts = [{"text": "A"}, {"type": "refusal", "refusal": "B"}]
+    body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1, "logit_bias": {"5": "1", "6": -math.inf}}
+    body["response_format"] = {"type": "text", "json_schema": None}
+    assert httpx.post(f"{server.url}/v1/chat/completions", content=json.dumps(body)).status_code == 200

@@ -7,6 +7,7 @@ from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples
 from outlast.engine.stream import Stream
 from outlast.inputs.prompts import Prompt
+from outlast.inputs.rules import Terms
 from outlast.outputs.choice import Wording
 from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
@@ -29,7 +30,9 @@ class Client:
             output_kind=RequestOutputKind.DELTA,
         )
         name, priority, seed = rng.choice("ab"), rng.choice([0, 0, -1, 1]), rng.getrandbits(32)
-        self.request = Request(name, Prompt(token_ids=self.prompt), self.params, priority, seed, RequestMetrics(0))
+        self.request = Request(
+            name, Prompt(token_ids=self.prompt), Terms(self.params), priority, seed, RequestMetrics(0)
+        )
         self.stream = Stream(self.request, abort)
         self.aborted = False
         self.error = self.prompt_logprobs = None

@@ -83,7 +83,7 @@ class World:
             journal.open(request, self.clients[request].prepare())
         if worker:
             self.deliver(self.rng.choice([0, 1, 9]))
-            if not (journal.worker_has_work or worker.frozen_by):
+            if not supervisor.work_is_pending:
                 self.watch.reset()
             elif self.watch.is_stalled(self.now, worker.counter) and worker.frozen_by:
                 self.bury(worker.frozen_by)
@@ -93,7 +93,7 @@ class World:
             journal.fail_all(supervisor.error)
         while request := journal.next_to_prepare():
             self.preparing.append(request)
-        if self.worker and supervisor.ready_at is not None and (commands := journal.take_commands()):
+        if self.worker and (commands := supervisor.take_commands()):
             self.worker.inbox.append(commands)
 
     def deliver(self, most):

@@ -12,6 +12,7 @@ from outlast.engine.core import Engine
 from outlast.engine.options import count, option
 from outlast.engine.stream import StreamGroup
 from outlast.inputs.chat import Chat
+from outlast.inputs.rules import Terms
 
 # A model's text must not drive the terminal.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -66,7 +67,7 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
 def _answer(engine: Engine, messages: list[dict[str, str]], params: SamplingParams) -> str:
     text = ""
     with contextlib.closing(StreamGroup()) as group, contextlib.suppress(KeyboardInterrupt):
-        group.add(engine.submit(Chat(messages=messages).render(engine.tokenizer), params, "chat"))
+        group.add(engine.submit(Chat(messages=messages).render(engine.tokenizer), Terms(params), "chat"))
         for _, output in group.drain():
             piece = output.outputs[0].text if output else ""
             text += piece

@@ -56,9 +56,14 @@ def _parse(command: str, words: list[str], options: Any, **defaults: Any) -> tup
     parser.add_argument("--config", help="A YAML file of these options. The command line overrides it.")
     add_flags(options, parser)
     EngineArgs.add_cli_args(parser)
-    parser.set_defaults(**defaults)
+    parser.set_defaults(model=None, **defaults)
     parsed = parser.parse_args(words)
-    parsed.model = parsed.name or parsed.model
+    if parsed.name and parsed.name != parsed.model and any(word.partition("=")[0] == "--model" for word in words):
+        parser.error(f"both {parsed.name!r} and --model {parsed.model!r} name the model.")
+    for name in ("api_key", "served_model_name"):
+        if not (parsed.name or parsed.model) and len(getattr(parsed, name, None) or ()) > 1:
+            parser.error(f"--{name.replace('_', '-')} took several values and no model is named. Put MODEL first.")
+    parsed.model = parsed.name or parsed.model or DEFAULT_MODEL
     _keep_start_short()
     return EngineArgs.from_cli_args(parsed), options(**values_of(options, parsed))
 

@@ -1,8 +1,11 @@
 """An argument parser with the habits of vLLM's: underscores, short forms and a config file."""
 
 import argparse
+import contextlib
 import difflib
+import functools
 import json
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,7 +25,7 @@ _SHORT_FORMS = {
 class FlexibleArgumentParser(argparse.ArgumentParser):
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         flags = self._option_string_actions
-        words = [self._respell(word) for word in (sys.argv[1:] if args is None else args)]
+        words = [self._respell(word) for word in _fold_dotted(sys.argv[1:] if args is None else args)]
         parsed, unknown = self.parse_known_args(words, namespace)
         if not unknown and getattr(parsed, "config", None) and "--config" in flags:
             from_file, unknown = self.parse_known_args(self._words_in(Path(parsed.config)))
@@ -34,7 +37,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return parsed
 
     def _respell(self, word: str) -> str:
-        name, equals, value = word.partition("=")
+        name, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         if name in self._option_string_actions:
             return word
         name = name.replace("_", "-") if name.startswith("--") else _SHORT_FORMS.get(name, name)
@@ -58,6 +61,24 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             elif value is not None:
                 words.append(f"{flag}={_as_word(value)}")
         return words
+
+
+def _fold_dotted(words: Iterable[str]) -> list[str]:
+    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`."""
+    plain: list[str] = []
+    folded: dict[str, Any] = {}
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        if not re.fullmatch(r"--[\w-]+(\.[\w-]+)+", name):
+            plain.append(word)
+            continue
+        *parents, key = name.split(".")
+        target = functools.reduce(lambda table, parent: table.setdefault(parent, {}), parents, folded)
+        target[key] = value if equals else next(remaining, "")
+        with contextlib.suppress(ValueError):
+            target[key] = json.loads(target[key])
+    return plain + [f"{flag}={json.dumps(value)}" for flag, value in folded.items()]
 
 
 def _as_word(value: object) -> str:

@@ -32,7 +32,7 @@ def number(name: str, value: Any, low: float, high: float = 1e300, *, low_allowe
     if not (low <= value <= high and (low_allowed or value > low)):
         floor = f"at least {low:g}" if low_allowed else f"greater than {low:g}"
         refuse(name, f"{floor} and {'finite' if high == 1e300 else f'at most {high:g}'}", value)
-    return float(value)
+    return float(min(max(value, -1e308), 1e308))  # an integer can be past any float
 
 
 def text(name: str, value: Any, max_length: float = math.inf) -> str:
@@ -55,6 +55,13 @@ def listed(name: str, value: Any, max_length: float = math.inf) -> list[Any]:
     if len(value) > max_length:
         raise InvalidInputError(f"{name} may have at most {max_length:,} entries, got {len(value):,}.", name)
     return list(value)
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    """None reads as empty."""
+    if value is not None and not isinstance(value, Mapping):
+        refuse(name, "a dict", value)
+    return dict(value or {})
 
 
 def token_ids(name: str, value: Any, vocab_size: float = 2**31, max_length: float = math.inf) -> list[int]:

@@ -19,6 +19,12 @@ class InvalidInputError(OutlastError, ValueError):
 class EngineGenerateError(OutlastError, RuntimeError):
     """One request failed while it ran. The engine and the other requests go on."""
 
+    @classmethod
+    def caused_by(cls, cause: BaseException, what: str) -> "EngineGenerateError":
+        error = cls(f"{what}: {cause!r}")
+        error.__cause__ = cause
+        return error
+
 
 class EngineDeadError(OutlastError, RuntimeError):
     """The engine is shut down, or no worker can start. In the second case it keeps trying."""

@@ -27,5 +27,9 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
+def warn_ignored(name: str) -> None:
+    warn_once(f"{name} is ignored: it has no meaning in Outlast.")
+
+
 def gib(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.2f} GiB"

@@ -3,12 +3,21 @@
 The supervisor reads it without the worker's help, also after the worker has died.
 """
 
+import enum
 import mmap
 import os
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_COUNTER, _FAULT_FROM_OUTSIDE, _SPAN_COUNT, _SPANS = range(4)
+_COUNTER, _FAULT_ORIGIN, _SPAN_COUNT, _SPANS = range(4)
+
+FAULT_SIGNALS = frozenset(signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT", "TRAP", "SYS"))
+
+
+class FaultOrigin(enum.IntEnum):
+    OUTSIDE = 1
+    INSIDE = 2
 
 
 class Span(NamedTuple):
@@ -34,7 +43,7 @@ class ProgressPage:
         self._memory.close()
 
     def reset(self) -> None:
-        self._cells[_FAULT_FROM_OUTSIDE] = self._cells[_SPAN_COUNT] = 0
+        self._cells[_FAULT_ORIGIN] = self._cells[_SPAN_COUNT] = 0
 
     @property
     def counter(self) -> memoryview:
@@ -42,9 +51,9 @@ class ProgressPage:
         return self._cells[_COUNTER : _COUNTER + 1]
 
     @property
-    def fault_from_outside(self) -> memoryview:
-        """One cell, set when the fatal signal was another process's doing."""
-        return self._cells[_FAULT_FROM_OUTSIDE : _FAULT_FROM_OUTSIDE + 1]
+    def fault_origin(self) -> memoryview:
+        """One cell, in which a native signal handler leaves a `FaultOrigin`."""
+        return self._cells[_FAULT_ORIGIN : _FAULT_ORIGIN + 1]
 
     def advance(self) -> None:
         self._cells[_COUNTER] += 1

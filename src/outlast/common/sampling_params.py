@@ -2,7 +2,8 @@
 
 import copy
 import enum
-from collections.abc import Mapping
+import math
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ MAX_BEAM_WIDTH = 128
 MAX_STRINGS = 1024  # stop strings, or bad words
 MAX_STRING_LENGTH = 1024
 MAX_TOKEN_IDS = 1 << 19  # in any one list: more than any vocabulary
+_DECIMAL = re.compile(r"-?\d{1,19}")
 
 
 class RequestOutputKind(enum.Enum):
@@ -56,6 +58,7 @@ class SamplingParams:
     use_beam_search: bool = False
     length_penalty: float = 1.0
     early_stopping: bool | str = False
+    skip_clone: bool = False  # a hint that copying is not needed; the copy is cheap, and always made
     extra_args: dict[str, Any] | None = None
     # Refused unless empty. They are fields so that a client which looks for them is told, and does not drop them.
     logits_processors: list[Any] | None = None
@@ -106,6 +109,8 @@ class SamplingParams:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, 0, low_allowed=False)
+        if self.temperature == 0:
+            self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
         if self.seed is not None:
             seed = checks.integer("seed", self.seed)
             self.seed = None if seed == -1 else seed
@@ -140,12 +145,11 @@ class SamplingParams:
             if not self.allowed_token_ids:
                 raise InvalidInputError("allowed_token_ids is empty. Use None to allow all.", "allowed_token_ids")
         if self.logit_bias is not None:
-            if not isinstance(self.logit_bias, Mapping):
-                checks.refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+            self.logit_bias = checks.mapping("logit_bias", self.logit_bias)
             # JSON has only strings for keys.
-            keys = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in self.logit_bias]
+            keys = [int(k) if isinstance(k, str) and _DECIMAL.fullmatch(k) else k for k in self.logit_bias]
             ids = _token_ids("logit_bias", keys)
-            biases = (checks.number("logit_bias", bias, -1e300) for bias in self.logit_bias.values())
+            biases = (checks.number("logit_bias", bias, -math.inf, math.inf) for bias in self.logit_bias.values())
             self.logit_bias = {key: max(-100.0, min(bias, 100.0)) for key, bias in zip(ids, biases, strict=True)}
 
 

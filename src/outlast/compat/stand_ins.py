@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from outlast.common import checks
 from outlast.inputs.model_files import Repository
 
 
@@ -15,6 +16,9 @@ class LoRARequest:
     lora_int_id: int
     lora_path: str = ""
     lora_local_path: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.integer("lora_int_id", self.lora_int_id, 1)
 
 
 class _Refused:

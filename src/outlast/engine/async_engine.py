@@ -7,9 +7,9 @@ from typing import Any, NoReturn, Self
 from outlast.common import checks
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
-from outlast.engine.base import EngineHandle, apply_tokenization, gather_prompt, ignore_traces, refuse_adapters
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
 from outlast.engine.core import Engine, ModelConfig
-from outlast.inputs.prompts import PromptType
+from outlast.inputs.prompts import Prompt, PromptType
 from outlast.outputs.types import RequestOutput
 
 
@@ -38,16 +38,21 @@ class AsyncLLMEngine(EngineHandle):
         prompt_token_ids: list[int] | None = None,
         multi_modal_data: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Nothing happens until this is iterated. Cancelling or closing it aborts the request."""
-        if isinstance(lora_request, list):  # vLLM 0.4 had prompt_token_ids fourth, and the adapter fifth
-            prompt_token_ids, lora_request = lora_request, trace_headers
+        # vLLM 0.4 had prompt_token_ids fourth, and the adapter fifth.
+        if isinstance(lora_request, list):
+            prompt_token_ids, lora_request = lora_request, None
+        if trace_headers is not None and not isinstance(trace_headers, Mapping):
+            lora_request, trace_headers = trace_headers, None
         refuse_adapters(lora_request, prompt_adapter_request)
-        ignore_traces(trace_headers)
+        ignore(trace_headers=trace_headers, data_parallel_rank=data_parallel_rank)
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
         params = self._engine.default_params() if sampling_params is None else sampling_params
-        given, params = apply_tokenization(given, params, tokenization_kwargs)
-        stream = self._engine.submit(given, params, request_id, priority=priority)
+        terms, add_special = gather_terms(params, tokenization_kwargs)
+        ready = Prompt.of(given, add_special_tokens=add_special)
+        stream = self._engine.submit(ready, terms, request_id, priority=priority)
         try:
             while not stream.ended:
                 yield await stream.next()

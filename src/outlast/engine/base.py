@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.logs import warn_once
+from outlast.common.logs import warn_ignored
 from outlast.engine.core import Engine, ModelConfig
 from outlast.engine.stats import EngineStats
-from outlast.inputs.prompts import Prompt
+from outlast.inputs.rules import Terms
 
 
 class EngineHandle:
@@ -54,21 +54,21 @@ def gather_prompt(prompt: Any, inputs: Any, prompt_token_ids: Any, multi_modal_d
     return {"prompt": prompt, "prompt_token_ids": prompt_token_ids, "multi_modal_data": multi_modal_data}
 
 
-def apply_tokenization(prompt: Any, params: Any, options: Mapping[str, Any] | None) -> tuple[Any, Any]:
-    """Moves vLLM's `tokenization_kwargs` to where they belong."""
-    options = dict(options or {})
-    prompt = Prompt.of(prompt)
-    prompt.add_special_tokens = options.pop("add_special_tokens", prompt.add_special_tokens)
+def gather_terms(params: object, tokenization_kwargs: Mapping[str, Any] | None) -> tuple[Terms, bool]:
+    """With the truncation that vLLM's `tokenization_kwargs` asks for, and whether to add special tokens."""
+    terms, options = Terms.of(params), checks.mapping("tokenization_kwargs", tokenization_kwargs)
+    add_special_tokens = options.pop("add_special_tokens", None) is not False
     keep_last = options.pop("truncate_prompt_tokens", None)
     if options.pop("truncation", False):
         keep_last = options.pop("max_length", -1)
     if options:
-        raise InvalidInputError(f"tokenization_kwargs cannot set {min(options)}.", "tokenization_kwargs")
+        raise InvalidInputError(f"tokenization_kwargs cannot set {next(iter(options))}.", "tokenization_kwargs")
     if keep_last is not None:
-        params = dataclasses.replace(params, truncate_prompt_tokens=keep_last)
-    return prompt, params
+        terms = Terms(dataclasses.replace(terms.params, truncate_prompt_tokens=keep_last))
+    return terms, add_special_tokens
 
 
-def ignore_traces(trace_headers: object) -> None:
-    if trace_headers:
-        warn_once("trace_headers is ignored: Outlast exports no traces.")
+def ignore(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value:
+            warn_ignored(name)

@@ -25,8 +25,8 @@ from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
 from outlast.engine.supervisor import Supervisor
 from outlast.inputs.model_files import ModelFiles
-from outlast.inputs.prompts import Prompt, PromptType
-from outlast.inputs.rules import RuleBook
+from outlast.inputs.prompts import Prompt
+from outlast.inputs.rules import RuleBook, Terms
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.outputs.choice import Wording
 from outlast.outputs.text import StopStrings
@@ -64,7 +64,7 @@ class _Preparer:
 
     def __call__(self, request: Request) -> Job:
         params = request.params
-        token_ids, rules = self.rule_book.apply(request.prompt, params, self.supervisor.cache_tokens)
+        token_ids, rules = self.rule_book.apply(request.prompt, request.terms, self.supervisor.cache_tokens)
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
         salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt)
@@ -81,7 +81,7 @@ class Engine:
         files, worker = resolved.files, resolved.worker
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, files.source.config["vocab_size"])
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
-        self._seeds = random.Random(args.seed)
+        self._seeds = random.Random(None if args.seed is None else checks.integer("seed", args.seed))
         self._runtime = runtime = Runtime(
             worker,
             Tally(logs=not args.disable_log_stats),
@@ -93,14 +93,14 @@ class Engine:
         try:  # while the worker loads
             folder = resolved.tokenizer.folder() if resolved.tokenizer else files.folder
             self.tokenizer = Tokenizer(folder, trust_remote_code=args.trust_remote_code)
-            self._rule_book = RuleBook(
+            self.rule_book = RuleBook(
                 tokenizer=self.tokenizer,
                 vocab_size=self.model_config.vocab_size,
                 max_model_len=worker.max_model_len,
                 max_logprobs=resolved.max_logprobs,
                 eos_token_ids=_eos_token_ids(files, self.tokenizer),
             )
-            self._preparer = _Preparer(self._rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
+            self._preparer = _Preparer(self.rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
             runtime.begin(self._preparer)
         except BaseException:
             self.shutdown()
@@ -128,27 +128,20 @@ class Engine:
         chosen = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
 
-    def check(self, prompt: PromptType | Prompt, params: SamplingParams) -> Prompt:
+    def check(self, prompt: Prompt, terms: Terms) -> Prompt:
         """Tokenizes on this thread, and raises now what `submit` would report later."""
-        prompt = Prompt.of(prompt)
-        token_ids, _ = self._rule_book.apply(prompt, _snapshot(params), self._runtime.supervisor.cache_tokens)
+        token_ids, _ = self.rule_book.apply(prompt, terms, self._runtime.supervisor.cache_tokens)
         return dataclasses.replace(prompt, token_ids=token_ids)
 
     def submit(
-        self,
-        prompt: PromptType | Prompt,
-        params: SamplingParams,
-        request_id: str,
-        *,
-        priority: int = 0,
-        arrival_time: float | None = None,
+        self, prompt: Prompt, terms: Terms, request_id: str, *, priority: int = 0, arrival_time: float | None = None
     ) -> Stream:
         """Returns at once, whatever the size of the prompt or of the queue."""
-        params = _snapshot(params)
+        params = terms.params
         request = Request(
             str(request_id),
-            Prompt.of(prompt),
-            params,
+            prompt,
+            terms,
             checks.integer("priority", priority, -(2**63), 2**63 - 1),
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             metrics=RequestMetrics(checks.number("arrival_time", arrival_time or time.time(), 0)),
@@ -160,21 +153,19 @@ class Engine:
         return Stream(request, self._runtime.abort)
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
-        several = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
-        for request_id in request_ids if several else [request_ids]:
-            self._runtime.abort_named(str(request_id))
+        for request_id in listed_ids(request_ids):
+            self._runtime.abort_named(request_id)
 
     def reset_prefix_cache(self) -> None:
         """Later requests find nothing that earlier ones left."""
         self._preparer.cache_epoch = os.urandom(16)
 
 
-def _snapshot(params: object) -> SamplingParams:
-    if type(params).__name__ == "PoolingParams":
-        checks.unsupported("PoolingParams", "embeddings")
-    if not isinstance(params, SamplingParams):
-        checks.refuse("sampling_params", "a SamplingParams", params)
-    return params.clone()
+def listed_ids(request_ids: object) -> list[str]:
+    """From one id or many, of any type."""
+    if isinstance(request_ids, Iterable) and not isinstance(request_ids, str):
+        return list(map(str, request_ids))
+    return [str(request_ids)]
 
 
 def _eos_token_ids(files: ModelFiles, tokenizer: Tokenizer) -> frozenset[int]:

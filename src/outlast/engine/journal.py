@@ -1,12 +1,12 @@
 """Every open request and its tokens so far: all that it takes to go on with another worker.
 
-No I/O, no clock and no threads. A request moves backlog -> preparing -> open, and each branch of an open
-request moves unsent -> sent, and back when a worker is lost.
+No I/O, no clock and no threads. A request moves from the backlog through preparation to being open. Each branch
+of an open request is unsent and then sent, and all that were sent are sent again to the next worker.
 """
 
+import contextlib
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from outlast.common.errors import EngineGenerateError, InvalidInputError
@@ -15,16 +15,25 @@ from outlast.common.messages import Abort, Add, Commands, Update
 from outlast.common.progress import Span
 from outlast.engine.request import Branch, Job, Request
 
-_BYTES_PER_PROMPT_TOKEN = 48  # a list of Python integers here, an array in the worker
-_BYTES_PER_LOGPROB = 400
+_BYTES_PER_TOKEN = 48  # a Python integer in a list
+_BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
+_BYTES_PER_LOGPROB = 250
+
+
+@dataclass(slots=True)
+class _Admission:
+    cost_bytes: int
+    branch_bytes: int  # what the worker holds for each of its branches
+    sequence_ids: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False, slots=True)
 class _Entry:
     request: Request
+    admission: _Admission
     job: Job
     branch: Branch
-    died_at: int = 0  # the end of the span that was in hand when a worker last died
+    died_at: int = 0  # while it is a suspect: the end of the span that was in hand when a worker died
     lone_deaths: int = 0
 
     @property
@@ -32,22 +41,19 @@ class _Entry:
         return len(self.job.prompt_token_ids) + len(self.branch.token_ids)
 
 
-@dataclass(slots=True)
-class _Admission:
-    cost_bytes: int
-    sequence_ids: set[int] = field(default_factory=set)
-
-
 class Journal:
     def __init__(self, *, max_sent: int, budget_bytes: int) -> None:
-        self._max_sent, self._budget_bytes = max_sent, budget_bytes
+        """Half of the budget is for what this process holds, and half for the worker's copies."""
+        self._max_sent, self._half_budget_bytes = max_sent, budget_bytes // 2
         self._by_name: dict[str, dict[Request, None]] = {}  # callers may reuse an id
         self._backlog: FairQueue[Request] = FairQueue()
         self._admitted: dict[Request, _Admission] = {}
-        self._admitted_bytes = 0
+        self._admitted_bytes = self._sent_bytes = 0
         self._preparing: set[Request] = set()
-        self._unsent: OrderedDict[int, _Entry] = OrderedDict()
+        self._entries: dict[int, _Entry] = {}
+        self._unsent: FairQueue[int] = FairQueue()
         self._sent: dict[int, _Entry] = {}
+        self._must_replay = False
         self._sequence_ids = itertools.count(1)
         self._aborts: list[Abort] = []
         self._changed: dict[Request, None] = {}
@@ -59,11 +65,18 @@ class Journal:
     @property
     def unfinished(self) -> int:
         """Sequences, with one for each request that has none yet."""
-        return len(self._backlog) + len(self._preparing) + len(self._unsent) + len(self._sent)
+        return len(self._backlog) + len(self._preparing) + len(self._entries)
 
     @property
-    def longest_sequence(self) -> int:
-        return max((entry.length for entry in (*self._sent.values(), *self._unsent.values())), default=0)
+    def tokens_promised(self) -> int:
+        """The least KV cache that cuts no answer short of its max_tokens. One with none is promised its next token."""
+        return max(
+            (
+                entry.job.wording.rules.max_length if entry.request.params.max_tokens else entry.length + 1
+                for entry in self._entries.values()
+            ),
+            default=0,
+        )
 
     def submit(self, request: Request) -> None:
         self._by_name.setdefault(request.request_id, {})[request] = None
@@ -71,14 +84,14 @@ class Journal:
 
     def next_to_prepare(self) -> Request | None:
         """Stays a little ahead of the worker, within the budget. A request past the whole budget runs alone."""
-        if not self._backlog or self.unfinished - len(self._backlog) >= self._max_sent:
+        if not self._backlog or len(self._admitted) >= self._max_sent:
             return None
-        cost = _cost_bytes(self._backlog.peek())
-        if self._admitted and self._admitted_bytes + cost > self._budget_bytes:
+        admission = _estimate(self._backlog.peek())
+        if self._admitted and self._admitted_bytes + admission.cost_bytes > self._half_budget_bytes:
             return None
         request = self._backlog.pop()
-        self._admitted[request] = _Admission(cost)
-        self._admitted_bytes += cost
+        self._admitted[request] = admission
+        self._admitted_bytes += admission.cost_bytes
         self._preparing.add(request)
         return request
 
@@ -90,7 +103,8 @@ class Journal:
 
     def abort(self, request: Request) -> None:
         if request.job and not request.done:
-            request.job.search.abort()
+            with self._failing_alone(request):
+                request.job.search.abort()
         self._close(request)
 
     def abort_named(self, request_id: str) -> None:
@@ -113,14 +127,13 @@ class Journal:
 
     def take_commands(self) -> Commands:
         """For a worker that is ready."""
-        commands: Commands = [*self._aborts]
-        self._aborts.clear()
-        while self._unsent and len(self._sent) < self._max_sent:
-            sequence_id, entry = self._unsent.popitem(last=False)
-            self._sent[sequence_id] = entry
-            token_ids = entry.job.prompt_token_ids + entry.branch.token_ids
-            scored = len(entry.job.prompt_logprobs) - 1
-            commands.append(Add(sequence_id, token_ids, entry.branch.rules, scored, alone_until=entry.died_at))
+        commands: Commands = [*map(self._add, self._sent)] if self._must_replay else [*self._aborts]
+        self._must_replay, self._aborts = False, []
+        while self._unsent and len(self._sent) < self._max_sent and self._sent_bytes <= self._half_budget_bytes:
+            sequence_id = self._unsent.pop()
+            entry = self._sent[sequence_id] = self._entries[sequence_id]
+            self._sent_bytes += entry.admission.branch_bytes
+            commands.append(self._add(sequence_id))
         return commands
 
     def apply(self, update: Update) -> Request | None:
@@ -129,32 +142,24 @@ class Journal:
         if entry is None:
             return None
         if update.error is not None:
-            del self._sent[update.sequence_id]
-            self.fail(
-                entry.request, (InvalidInputError if update.input_at_fault else EngineGenerateError)(update.error)
-            )
-            return entry.request
-        try:
-            self._advance(entry, update)
-        except Exception as cause:  # whatever stage raised, the others go on
-            error = EngineGenerateError(f"The request's output could not be processed: {cause!r}")
-            error.__cause__ = cause
-            self.fail(entry.request, error)
+            kind = InvalidInputError if update.input_at_fault else EngineGenerateError
+            self.fail(entry.request, kind(update.error))
+        else:
+            with self._failing_alone(entry.request):
+                self._advance(entry, update)
         return entry.request
 
     def worker_lost(self) -> None:
-        self._unsent = OrderedDict(self._sent | self._unsent)
-        self._sent = {}
-        self._aborts.clear()
+        self._must_replay = True
 
     def blame(self, spans: list[Span], cause: str) -> None:
-        """Call after `worker_lost`, for a death that the work in hand may have caused.
+        """For a death that the work in hand may have caused.
 
         Suspects rerun apart. One fails once it has killed two workers alone at the same place; each of those
         workers had passed the probe.
         """
         for span in spans:
-            entry = self._unsent.get(span.sequence_id)
+            entry = self._sent.get(span.sequence_id)
             if entry is None:
                 continue
             if span.start >= entry.died_at:  # it had been cleared
@@ -164,6 +169,18 @@ class Journal:
             if entry.lone_deaths >= 2:
                 message = f"This request crashed the worker twice while running alone, so it was isolated: {cause}"
                 self.fail(entry.request, EngineGenerateError(message))
+
+    @contextlib.contextmanager
+    def _failing_alone(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as cause:  # a panic in a Rust library is no Exception
+            self.fail(request, EngineGenerateError.caused_by(cause, "The request's output could not be processed"))
+
+    def _add(self, sequence_id: int) -> Add:
+        entry = self._entries[sequence_id]
+        token_ids, scored = entry.job.prompt_token_ids + entry.branch.token_ids, len(entry.job.prompt_logprobs) - 1
+        return Add(sequence_id, token_ids, entry.branch.rules, scored, alone_until=entry.died_at)
 
     def _advance(self, entry: _Entry, update: Update) -> None:
         request, job = entry.request, entry.job
@@ -175,26 +192,31 @@ class Journal:
         if not update.token_ids:
             return
         self._changed[request] = None
+        if entry.length >= entry.died_at:
+            entry.died_at = 0
         entry.branch.token_ids += update.token_ids
         if job.search.take(entry.branch, update):
             self._drop(update.sequence_id, tell_worker=not update.finished)
-            open_ids = self._admitted[request].sequence_ids
-            open_ids.remove(update.sequence_id)
-            if not open_ids:
+            if not entry.admission.sequence_ids:
                 self._start_round(request, job)
 
     def _start_round(self, request: Request, job: Job) -> None:
-        branches = job.search.next_round()
+        admission, branches = self._admitted[request], job.search.next_round()
         for branch, sequence_id in zip(branches, self._sequence_ids, strict=False):
-            self._unsent[sequence_id] = _Entry(request, job, branch)
-            self._admitted[request].sequence_ids.add(sequence_id)
+            self._entries[sequence_id] = _Entry(request, admission, job, branch)
+            self._unsent.push(sequence_id, request.priority)
+            admission.sequence_ids.add(sequence_id)
         if not branches:
             self._close(request)
 
     def _drop(self, sequence_id: int, *, tell_worker: bool) -> None:
-        self._unsent.pop(sequence_id, None)
-        if self._sent.pop(sequence_id, None) and tell_worker:
-            self._aborts.append(Abort(sequence_id))
+        admission = self._entries.pop(sequence_id).admission
+        admission.sequence_ids.remove(sequence_id)
+        self._unsent.discard(sequence_id)
+        if self._sent.pop(sequence_id, None):
+            self._sent_bytes -= admission.branch_bytes
+            if tell_worker:
+                self._aborts.append(Abort(sequence_id))
 
     def _close(self, request: Request) -> None:
         if request.done:
@@ -203,7 +225,7 @@ class Journal:
         self._preparing.discard(request)
         if admission := self._admitted.pop(request, None):
             self._admitted_bytes -= admission.cost_bytes
-            for sequence_id in admission.sequence_ids:
+            for sequence_id in list(admission.sequence_ids):
                 self._drop(sequence_id, tell_worker=True)
         del self._by_name[request.request_id][request]
         if not self._by_name[request.request_id]:
@@ -212,8 +234,12 @@ class Journal:
         self._changed[request] = None
 
 
-def _cost_bytes(request: Request) -> int:
-    """Outputs are left out: the KV cache bounds the tokens of running sequences."""
-    top_count = request.params.prompt_logprobs
-    scores = 0 if top_count is None else abs(top_count) + 1
-    return request.prompt.size * (_BYTES_PER_PROMPT_TOKEN + scores * _BYTES_PER_LOGPROB)
+def _estimate(request: Request) -> _Admission:
+    """From the request as it came. One choice's output is left out, since the KV cache bounds what is running."""
+    params, prompt_tokens = request.params, request.prompt.size
+    lists = (params.stop_token_ids, params.allowed_token_ids, params.logit_bias, *(params.bad_words or ()))
+    branch_bytes = prompt_tokens * _BYTES_PER_TOKEN + sum(len(items or ()) for items in lists) * _BYTES_PER_LISTED_ID
+    kept_tokens = (params.width - 1) * (params.max_tokens or 0)
+    counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, kept_tokens))
+    logprobs = sum((abs(top) + 1) * tokens for top, tokens in counts if top is not None)
+    return _Admission(branch_bytes + kept_tokens * _BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB, branch_bytes)

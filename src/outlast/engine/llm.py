@@ -1,8 +1,8 @@
 """`LLM`: a list of prompts in, a list of results out."""
 
 import contextlib
-import dataclasses
 import itertools
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -10,13 +10,14 @@ from tqdm import tqdm
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError, OutlastError
-from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from outlast.common.sampling_params import MAX_BEAM_WIDTH, BeamSearchParams, RequestOutputKind, SamplingParams
 from outlast.engine.args import DEFAULT_MODEL, EngineArgs
-from outlast.engine.base import EngineHandle, apply_tokenization, gather_prompt, refuse_adapters
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
 from outlast.engine.stream import Stream, StreamGroup
 from outlast.engine.sync_engine import LLMEngine
-from outlast.inputs.chat import Chat
+from outlast.inputs.chat import Chat, read_chat_template
 from outlast.inputs.prompts import Prompt, PromptType
+from outlast.inputs.rules import Terms
 from outlast.outputs.types import BeamSearchOutput, BeamSearchSequence, RequestOutput
 
 Value = TypeVar("Value")
@@ -28,9 +29,16 @@ ProgressBar: TypeAlias = bool | Callable[..., Any]
 
 class LLM(EngineHandle):
     def __init__(
-        self, model: str = DEFAULT_MODEL, tokenizer: str | None = None, tokenizer_mode: str = "auto", **engine_args: Any
+        self,
+        model: str = DEFAULT_MODEL,
+        tokenizer: str | None = None,
+        tokenizer_mode: str = "auto",
+        *,
+        chat_template: str | None = None,
+        **engine_args: Any,
     ) -> None:
         """Takes any field of `EngineArgs`."""
+        self._chat_template = read_chat_template(chat_template)
         engine_args.setdefault("disable_log_stats", True)
         self.llm_engine = LLMEngine(
             EngineArgs(model, tokenizer=tokenizer, tokenizer_mode=tokenizer_mode, **engine_args)
@@ -49,12 +57,15 @@ class LLM(EngineHandle):
         *,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        guided_options_request: Any = None,
     ) -> list[RequestOutput]:
         """Results come in the prompts' order. Every prompt is checked before any is run.
 
         If one fails while it runs, the others finish, and the error's `outputs` holds their results.
         """
         refuse_adapters(lora_request, prompt_adapter_request)
+        if guided_options_request:
+            checks.unsupported("guided_options_request", "structured output")
         if prompt_token_ids is None:
             given = _listed(prompts)
         else:
@@ -91,6 +102,7 @@ class LLM(EngineHandle):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Takes one conversation or a list of them."""
@@ -102,7 +114,7 @@ class LLM(EngineHandle):
         prompts: Any = [
             Chat(
                 messages=conversation,
-                template=chat_template,
+                template=chat_template or self._chat_template,
                 template_kwargs=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -110,14 +122,24 @@ class LLM(EngineHandle):
             ).render(self._engine.tokenizer)
             for conversation in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization_kwargs
+        )
 
     def beam_search(
-        self, prompts: Prompts, params: BeamSearchParams, lora_request: Any = None, use_tqdm: ProgressBar = False
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Any = None,
+        use_tqdm: ProgressBar = False,
+        concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """As in vLLM, a sequence's tokens and text begin with its prompt's."""
+        if not isinstance(params, BeamSearchParams):
+            checks.refuse("params", "a BeamSearchParams", params)
+        ignore(concurrency_limit=concurrency_limit)
         sampling = SamplingParams(
-            n=params.beam_width,
+            n=checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH),
             use_beam_search=True,
             max_tokens=params.max_tokens,
             ignore_eos=params.ignore_eos,
@@ -144,9 +166,9 @@ class LLM(EngineHandle):
         return results
 
     def encode(self, *args: object, **kwargs: object) -> NoReturn:
-        checks.unsupported("encode or embed", "embeddings")
+        checks.unsupported("Pooling", "embeddings, scores or classification")
 
-    embed = encode
+    embed = score = classify = reward = encode
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.default_params()
@@ -166,16 +188,20 @@ class LLM(EngineHandle):
     ) -> list[Stream]:
         engine = self._engine
         given = engine.default_params() if sampling_params is None else sampling_params
-        priorities = _one_each("priority", priority or 0, len(prompts))
-        checked: list[tuple[Prompt, SamplingParams]] = []
+        urgencies = [0] * len(prompts) if priority is None else checks.listed("priority", priority)
+        priorities: list[int] = _one_each("priority", urgencies, len(prompts))
+        shared: dict[int, tuple[Terms, bool]] = {}
+        checked = []
         for prompt, params in zip(prompts, _one_each("sampling_params", given, len(prompts)), strict=True):
-            prompt, params = apply_tokenization(prompt, params, tokenization_kwargs)
-            checked.append((engine.check(prompt, params), params))
-        streams = []
-        for (prompt, params), urgency in zip(checked, priorities, strict=True):
+            if id(params) not in shared:
+                shared[id(params)] = gather_terms(params, tokenization_kwargs)
+            terms, add_special = shared[id(params)]
             if final_only:
-                params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
-            streams.append(engine.submit(prompt, params, next(self._request_ids), priority=urgency))
+                terms.params.output_kind = RequestOutputKind.FINAL_ONLY
+            checked.append((engine.check(Prompt.of(prompt, add_special_tokens=add_special), terms), terms))
+        streams = []
+        for (prompt, terms), urgency in zip(checked, priorities, strict=True):
+            streams.append(engine.submit(prompt, terms, next(self._request_ids), priority=urgency))
             group.add(streams[-1])
         return streams
 
@@ -185,7 +211,7 @@ def _listed(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
     prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], int) else prompts
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Integral) else prompts
 
 
 def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Value]:

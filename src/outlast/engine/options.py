@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.common import checks
-from outlast.common.logs import warn_once
+from outlast.common.logs import warn_ignored
 
 
 def count(text: str) -> int:
@@ -52,7 +52,7 @@ def account_for_unused(options: Any) -> None:
             checks.unsupported(field.name, field.metadata["refused"])
     for field in changed:
         if "ignored" in field.metadata:
-            warn_once(f"{field.name} is ignored: it has no meaning in Outlast.")
+            warn_ignored(field.name)
 
 
 def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from outlast.common.messages import Rules, Update
 from outlast.common.sampling_params import SamplingParams
 from outlast.inputs.prompts import Prompt
+from outlast.inputs.rules import Terms
 from outlast.outputs.choice import Choice, Wording
 from outlast.outputs.types import PositionLogprobs, RequestMetrics
 
@@ -56,7 +57,7 @@ class Request:
 
     request_id: str
     prompt: Prompt
-    params: SamplingParams
+    terms: Terms
     priority: int
     seed: int
     metrics: RequestMetrics
@@ -64,3 +65,7 @@ class Request:
     error: Exception | None = None
     done: bool = False
     waiter: asyncio.Future[None] | Callable[[], None] | None = None  # the reader's to set
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.terms.params

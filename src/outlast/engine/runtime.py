@@ -4,6 +4,7 @@ Callers only leave notes in an inbox. No lock is shared with them, so neither Ct
 runs at an awkward moment can leave one held.
 """
 
+import errno
 import functools
 import queue
 import select
@@ -58,7 +59,7 @@ class Runtime:
 
     @property
     def error(self) -> Exception | None:
-        return self.closed or self.supervisor.error
+        return self.closed or self.supervisor.error or self.supervisor.ailment
 
     def submit(self, request: Request) -> None:
         self._post(functools.partial(self.journal.submit, request))
@@ -109,8 +110,7 @@ class Runtime:
             except InvalidInputError as error:
                 self._post(functools.partial(self.journal.fail, request, error))
             except BaseException as cause:  # a panic in a Rust library is no Exception
-                failure = EngineGenerateError(f"The request could not be prepared: {cause!r}")
-                failure.__cause__ = cause
+                failure = EngineGenerateError.caused_by(cause, "The request could not be prepared")
                 self._post(functools.partial(self.journal.fail, request, failure))
 
     # The supervisor's thread.
@@ -148,13 +148,9 @@ class Runtime:
             self.journal.fail_all(self.supervisor.error)
         while request := self.journal.next_to_prepare():
             self._to_prepare.put(request)
-        if self._worker and not self._starting and (commands := self.journal.take_commands()):
+        if self._worker and (commands := self.supervisor.take_commands()):
             self._worker.channel.send(commands)
         self._report()
-
-    @property
-    def _starting(self) -> bool:
-        return self.supervisor.ready_at is None
 
     def _sleep(self) -> None:
         """Until a note, a report or the next look. With nothing pending there is no next look."""
@@ -165,7 +161,7 @@ class Runtime:
         if self._worker:
             channel = self._worker.channel
             poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
-            if self._starting or self.journal.worker_has_work:
+            if self.supervisor.work_is_pending:
                 deadlines.append(now + self._watch.interval_s)
         waits_ms = [1000 * max(deadline - now, 0) for deadline in deadlines if deadline is not None]
         events = poller.poll(min(waits_ms, default=None))
@@ -179,11 +175,13 @@ class Runtime:
         try:
             self._worker = WorkerProcess(self._estate, self.supervisor.config)
         except OSError as error:
-            self._bury(Death(Cause.CRASHED, f"its process could not be started: {error}"))
+            detail = f"its process could not be started: {error}"
+            self._bury(Death(Cause.CRASHED, detail, passing=error.errno == errno.EMFILE))
         else:
             self.tally.stats.worker_pid = self._worker.pid
 
     def _tend(self, worker: WorkerProcess) -> None:
+        self._estate.keep_spares()
         worker.channel.flush()
         connected = worker.channel.fill()
         for report in worker.reports():
@@ -194,9 +192,9 @@ class Runtime:
                 self._on_step(report)
         if not connected:
             self._bury(worker.reap())
-        elif not (self._starting or self.journal.worker_has_work):
+        elif not self.supervisor.work_is_pending:
             self._watch.reset()
-        elif self._watch.is_stalled(time.monotonic(), worker.sign_of_life(starting=self._starting)):
+        elif self._watch.is_stalled(time.monotonic(), worker.sign_of_life(starting=self.supervisor.ready_at is None)):
             self._bury(worker.kill_stalled(self._watch.timeout_s))
 
     def _on_ready(self, ready: Ready) -> None:
@@ -231,11 +229,13 @@ class Runtime:
 
     def _report(self) -> None:
         changed, now = self.journal.take_changed(), time.time()
-        for request in changed:
-            if request.done:
-                self.tally.on_done(request, now)
         self.tally.stats.waiting = max(self.journal.unfinished - self.tally.stats.running, 0)
-        wake_readers(changed)
+        try:
+            for request in changed:
+                if request.done:
+                    self.tally.on_done(request, now)
+        finally:
+            wake_readers(changed)
         self.tally.log_if_due(time.monotonic())
         if self.supervisor.has_served or self.error:
             self._started.set()

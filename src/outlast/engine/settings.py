@@ -40,11 +40,11 @@ class Settings:
 def resolve(args: EngineArgs) -> Settings:
     """What needs no model is checked before the download."""
     account_for_unused(args)
-    for name in ("task", "runner"):
-        if getattr(args, name) not in (None, "auto", "generate"):
+    for name in ("task", "runner", "convert"):
+        if getattr(args, name) not in (None, "auto", "generate", "none"):
             checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
     checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors"))
-    backend = checks.one_of("backend", args.backend, ("native", "torch"))
+    backend = checks.one_of("backend", args.backend or "native", ("native", "torch"))
     quantization = checks.one_of("quantization", args.quantization or None, (None, "int8"))
     dtype = _DTYPES[checks.one_of("dtype", str(args.dtype or "auto").removeprefix("torch."), tuple(_DTYPES))]
     if backend == "torch":
@@ -60,7 +60,7 @@ def resolve(args: EngineArgs) -> Settings:
     cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
     if not cache_bytes and (cache_gib := environment.positive_number("VLLM_CPU_KVCACHE_SPACE")):
         cache_bytes = min(int(cache_gib * 2**30), 1 << 60)
-    max_logprobs = checks.integer("max_logprobs", args.max_logprobs, -1)
+    max_logprobs = checks.integer("max_logprobs", 20 if args.max_logprobs is None else args.max_logprobs, -1)
     stall_timeout_s = _stall_timeout_s(args)
     tokenizer = None
     if args.tokenizer or args.tokenizer_revision:
@@ -102,14 +102,12 @@ def _positive(name: str, value: object, most: int) -> int | None:
 def _repository(args: EngineArgs, name: object, revision: str | None) -> Repository:
     if not isinstance(name, str | os.PathLike) or not name:
         checks.refuse("model", "a Hugging Face name or a folder", name)
-    return Repository(os.fspath(name), revision, args.download_dir, args.trust_remote_code)
+    return Repository(os.fspath(name), revision, args.download_dir, args.trust_remote_code, args.hf_token)
 
 
 def _config_overrides(args: EngineArgs) -> dict[str, Any]:
-    if not isinstance(args.hf_overrides or {}, dict):
-        checks.refuse("hf_overrides", "a dict", args.hf_overrides)
     rope = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
-    return {name: value for name, value in rope.items() if value} | (args.hf_overrides or {})
+    return {name: value for name, value in rope.items() if value} | checks.mapping("hf_overrides", args.hf_overrides)
 
 
 def _stall_timeout_s(args: EngineArgs) -> float:
@@ -138,8 +136,8 @@ def _sampling_defaults(args: EngineArgs, files: ModelFiles) -> dict[str, Any]:
         case "vllm":
             config = {}
         case folder:
-            config = read_json(Path(folder) / "generation_config.json")
-    config = config | (args.override_generation_config or {})
+            config = read_json(Path(str(folder)) / "generation_config.json")
+    config = config | checks.mapping("override_generation_config", args.override_generation_config)
     names = {name: name for name in _SAMPLING_DEFAULTS} | {"max_new_tokens": "max_tokens"}
     defaults = {ours: config[name] for name, ours in names.items() if config.get(name) is not None}
     SamplingParams(**defaults)  # a bad default fails the start, and not every request

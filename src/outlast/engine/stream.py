@@ -106,7 +106,7 @@ class Stream:
             list(job.prompt_logprobs) if with_prompt_logprobs else None,
             outputs,
             self.ended,
-            request.metrics,
+            copy.copy(request.metrics),
             num_cached_tokens=job.cached_tokens or 0,
         )
 

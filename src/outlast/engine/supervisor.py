@@ -1,12 +1,13 @@
 """When to start a worker, when one is stuck, and what its death means. No I/O; time arrives as an argument."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.common.messages import BLOCK_TOKENS, Ready, Step, WorkerConfig
+from outlast.common.messages import BLOCK_TOKENS, Commands, Ready, Step, WorkerConfig
 from outlast.common.progress import Span
 from outlast.engine.journal import Journal
 
@@ -14,6 +15,7 @@ _FAILURES_UNTIL_DOWN = 3
 _SHRINKS = 3  # each halves the step and the pool
 _SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
 _SETTLED_AFTER_S = 10.0
+_PATIENCE_S = 60.0  # with starts that keep being cut short, before health says so
 
 
 class Cause(enum.Enum):
@@ -30,6 +32,7 @@ class Death:
     detail: str
     in_hand: list[Span] = field(default_factory=list)
     input_at_fault: bool = False
+    passing: bool = False  # a shortage of descriptors, which ends as other clients leave
 
 
 class StallWatch:
@@ -58,7 +61,10 @@ class Supervisor:
         self.start_at: float | None = 0.0  # None while a worker lives, and once the first start has failed
         self.ready_at: float | None = None
         self.error: Exception | None = None  # set while requests cannot be served
+        self.ailment: Exception | None = None  # set while they can only wait
         self._journal = journal
+        self._awaits_report = False
+        self._lost_at = 0.0
         self._backoff_s = 0.0
         self._failures = 0
         self._shrinks = 0
@@ -71,14 +77,26 @@ class Supervisor:
     def cache_tokens(self) -> int:
         return (self.config.cache_blocks or 0) * BLOCK_TOKENS
 
+    @property
+    def work_is_pending(self) -> bool:
+        """An unanswered abort counts: clients that give up first must not hide a frozen worker."""
+        return self.ready_at is None or self._journal.worker_has_work or self._awaits_report
+
+    def take_commands(self) -> Commands:
+        commands = [] if self.ready_at is None else self._journal.take_commands()
+        self._awaits_report |= bool(commands)
+        return commands
+
     def on_start(self) -> None:
         self.start_at = None
 
     def on_ready(self, ready: Ready, now: float) -> None:
         self.config = replace(self.config, cache_blocks=ready.cache_blocks)
-        self.ready_at, self.error = now, None
+        self.ready_at, self._awaits_report = now, False
+        self.error = self.ailment = None
 
     def on_step(self, step: Step) -> None:
+        self._awaits_report = False
         if step.updates:
             self._failures = 0
         if any(update.token_ids for update in step.updates):
@@ -86,8 +104,10 @@ class Supervisor:
 
     def on_death(self, death: Death, now: float) -> None:
         ready_at, self.ready_at = self.ready_at, None
-        if ready_at is not None and now - ready_at > _SETTLED_AFTER_S:
-            self._backoff_s, self._failures = 0.0, 0
+        if ready_at is not None:
+            self._lost_at = now
+            if now - ready_at > _SETTLED_AFTER_S:
+                self._backoff_s, self._failures = 0.0, 0
         self.start_at = now + self._backoff_s
         self._backoff_s = min(max(2 * self._backoff_s, _SHORTEST_BACKOFF_S), _LONGEST_BACKOFF_S)
         self._journal.worker_lost()
@@ -98,8 +118,9 @@ class Supervisor:
             if not from_outside or self._failures >= _FAILURES_UNTIL_DOWN:
                 self.start_at = None
                 self._go_down(death)
-        elif from_outside:
-            pass
+        elif from_outside or death.passing:
+            if now - self._lost_at > _PATIENCE_S:
+                self.ailment = EngineDeadError(f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}")
         elif ready_at is not None and death.cause is Cause.OUT_OF_MEMORY and self._shrinks < _SHRINKS:
             self._shrink()
         elif ready_at is not None and death.in_hand:
@@ -117,11 +138,10 @@ class Supervisor:
         self._journal.fail_all(self.error)
 
     def _shrink(self) -> None:
-        """The pool still holds the longest open sequence, and one more token."""
         self._shrinks += 1
         blocks = self.cache_tokens // BLOCK_TOKENS
         self.config = replace(
             self.config,
             max_step_tokens=max(self.config.max_step_tokens // 2, 1),
-            cache_blocks=min(blocks, max(blocks // 2, self._journal.longest_sequence // BLOCK_TOKENS + 1)),
+            cache_blocks=min(blocks, max(blocks // 2, math.ceil(self._journal.tokens_promised / BLOCK_TOKENS), 1)),
         )

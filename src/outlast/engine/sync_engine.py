@@ -6,10 +6,10 @@ from typing import Any, Self
 from outlast.common.errors import OutlastError
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
-from outlast.engine.base import EngineHandle, apply_tokenization, gather_prompt, ignore_traces, refuse_adapters
-from outlast.engine.core import Engine, ModelConfig
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
+from outlast.engine.core import Engine, ModelConfig, listed_ids
 from outlast.engine.stream import Stream, StreamGroup
-from outlast.inputs.prompts import PromptType
+from outlast.inputs.prompts import Prompt, PromptType
 from outlast.outputs.types import RequestOutput
 
 
@@ -47,13 +47,12 @@ class LLMEngine(EngineHandle):
         if isinstance(arrival_time, list):  # vLLM 0.4 had prompt_token_ids fourth
             prompt_token_ids, arrival_time = arrival_time, None
         refuse_adapters(lora_request, prompt_adapter_request)
-        ignore_traces(trace_headers)
+        ignore(trace_headers=trace_headers)
         engine = self._engine
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
-        given, own = apply_tokenization(
-            given, params or sampling_params or engine.default_params(), tokenization_kwargs
-        )
-        stream = engine.submit(engine.check(given, own), own, request_id, priority=priority, arrival_time=arrival_time)
+        terms, add_special = gather_terms(params or sampling_params or engine.default_params(), tokenization_kwargs)
+        checked = engine.check(Prompt.of(given, add_special_tokens=add_special), terms)
+        stream = engine.submit(checked, terms, request_id, priority=priority, arrival_time=arrival_time)
         self._group.add(stream)
         self._by_id.setdefault(stream.request.request_id, set()).add(stream)
         return stream.request.request_id
@@ -76,7 +75,7 @@ class LLMEngine(EngineHandle):
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """As in vLLM, an aborted request gives no further output."""
-        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+        for request_id in listed_ids(request_ids):
             for stream in self._by_id.pop(request_id, ()):
                 self._group.remove(stream)
 

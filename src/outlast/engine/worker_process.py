@@ -1,12 +1,16 @@
 """Starts, watches and reaps workers, and holds the memory that outlives them."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from typing import IO
 
@@ -16,18 +20,41 @@ import psutil
 from outlast.common.channel import Channel
 from outlast.common.machine import oom_kill_count
 from outlast.common.messages import Failed, Ready, Report, Step, WorkerConfig
-from outlast.common.progress import ProgressPage
+from outlast.common.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
 from outlast.engine.supervisor import Cause, Death
 
 _REPORTS = msgspec.msgpack.Decoder(Report)
 _SPARE_DESCRIPTORS = 12
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+_OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
+
+# A child forked while a worker is being started would keep its pipe and socket open, and hide its start and its end.
+_spawning = threading.Lock()
+os.register_at_fork(before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release)
+
+
+@contextlib.contextmanager
+def _faults_blocked() -> Iterator[None]:
+    """The worker inherits the mask, and lets such signals in once it can tell who sent them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, FAULT_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _inheritable(fd: int) -> IO[bytes]:
+    """Takes over the descriptor, and moves it clear of the standard streams, which a daemon may have closed."""
+    try:
+        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3), "r+b", buffering=0)
+    finally:
+        os.close(fd)
 
 
 def _memory_file(name: str) -> IO[bytes]:
     if sys.platform == "linux":
-        return open(os.memfd_create(f"outlast-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
+        return _inheritable(os.memfd_create(f"outlast-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    with tempfile.TemporaryFile() as unlinked:
+        return _inheritable(os.dup(unlinked.fileno()))
 
 
 class Estate:
@@ -83,12 +110,13 @@ class WorkerProcess:
         self._estate = estate
         self._last_words: Failed | None = None
         estate.progress.reset()
-        with estate.using_spares(), contextlib.ExitStack() as on_failure:
-            self._oom_kills = oom_kill_count()
+        with _spawning, _faults_blocked(), estate.using_spares(), contextlib.ExitStack() as on_failure:
+            self._oom_kills = deque([oom_kill_count()], maxlen=2)  # recent samples
+            self._sampled_at = time.monotonic()
             ours, theirs = socket.socketpair()
             on_failure.enter_context(ours)
-            with theirs:
-                descriptors = [theirs.fileno(), *estate.descriptors]
+            with _inheritable(theirs.detach()) as inherited:
+                descriptors = [inherited.fileno(), *estate.descriptors]
                 # Not multiprocessing, which would run the caller's script again. Its own group keeps Ctrl-C away.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
@@ -112,6 +140,9 @@ class WorkerProcess:
 
     def sign_of_life(self, *, starting: bool) -> tuple[int, float]:
         """Imports advance no counter, so while it starts its CPU time counts too."""
+        if time.monotonic() - self._sampled_at > _OOM_SAMPLE_S:  # so that an old kill of another process is forgotten
+            self._oom_kills.append(max(oom_kill_count(), self._oom_kills[-1]))  # it reads 0 without a free descriptor
+            self._sampled_at = time.monotonic()
         cpu_s = 0.0
         if starting:
             with contextlib.suppress(psutil.Error, OSError):
@@ -130,13 +161,16 @@ class WorkerProcess:
         if words := self._last_words:
             cause = Cause.OUT_OF_MEMORY if words.kind == "memory" else Cause.CRASHED
             return Death(cause, words.message, in_hand, input_at_fault=words.kind == "input")
+        origin = self._estate.progress.fault_origin[0]
+        if status == 0 and origin != FaultOrigin.INSIDE:  # a host that ignores SIGCHLD never learns the status
+            return Death(Cause.KILLED, "it ended without a word")
         if status >= 0:
             return Death(Cause.CRASHED, f"it exited with status {status}", in_hand)
         with self._estate.using_spares():
-            if -status == signal.SIGKILL and oom_kill_count() > self._oom_kills:
+            if -status == signal.SIGKILL and oom_kill_count() > self._oom_kills[0]:
                 return Death(Cause.OUT_OF_MEMORY, "the kernel killed it for lack of memory", in_hand)
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-        if -status in _FAULTS and not self._estate.progress.fault_from_outside[0]:
+        if -status in FAULT_SIGNALS and origin != FaultOrigin.OUTSIDE:
             return Death(Cause.CRASHED, f"it died of {name}", in_hand)
         return Death(Cause.KILLED, f"it was sent {name}")
 

@@ -4,7 +4,7 @@ import importlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Repository:
     revision: str | None = None
     download_dir: str | None = None
     trust_remote_code: bool = False
+    token: bool | str | None = field(default=None, repr=False)
 
     def folder(self, patterns: list[str] | None = None) -> Path:
         """Downloads the files that match, by default all but the weights."""
@@ -42,6 +43,7 @@ class Repository:
                     self.name,
                     revision=self.revision,
                     cache_dir=self.download_dir,
+                    token=self.token,
                     allow_patterns=patterns or _SMALL_FILES + ["*.py"] * self.trust_remote_code,
                     ignore_patterns=None if patterns else "*/*",
                 )

@@ -8,6 +8,9 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.tokenizer import Tokenizer
 
+_CUT_MARGIN = 64  # tokens that may differ where a text was cut
+_SHORT_TEXT = 200_000  # characters that take a fraction of a second
+
 
 class TextPrompt(TypedDict):
     prompt: str
@@ -33,7 +36,7 @@ class Prompt:
     cache_salt: str | None = None
 
     @classmethod
-    def of(cls, given: "PromptType | Prompt") -> "Prompt":
+    def of(cls, given: "PromptType | Prompt", *, add_special_tokens: bool = True) -> "Prompt":
         """Cheap whatever the size: it copies a list of ids, which the caller may reuse, and checks only the form."""
         if isinstance(given, Prompt):
             return given
@@ -48,7 +51,7 @@ class Prompt:
         if not isinstance(text, str) and (text is not None or ids is None):
             checks.refuse("prompt", "a string, or a dict with 'prompt' or 'prompt_token_ids'", given)
         token_ids = None if ids is None else checks.listed("prompt_token_ids", ids)
-        return cls(text, token_ids, cache_salt=fields.get("cache_salt"))
+        return cls(text, token_ids, add_special_tokens, fields.get("cache_salt"))
 
     @property
     def size(self) -> int:
@@ -64,22 +67,27 @@ def _holds_media(media: object) -> bool:
 
 def tokenize(prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, *, keep_last: int | None) -> Sequence[int]:
     """Nothing is cut unless `keep_last` asks for it; -1 keeps as much as the context holds."""
-    ids = prompt.token_ids
+    kept = max_model_len if keep_last == -1 else keep_last
+    ids, whole = prompt.token_ids, True
     if ids is None:
-        text = checks.text("prompt", prompt.text)
-        if len(text) > max_model_len and keep_last is None:
-            # A text that cannot fit is refused without the seconds that tokenizing megabytes takes.
-            least = len(text) // tokenizer.longest_token_length
-            if least > max_model_len:
-                refuse_length(f"at least {least}", max_model_len)
-        ids = tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
-    if keep_last is not None:
-        ids = ids[-(max_model_len if keep_last == -1 else keep_last) :]
+        ids, whole = _encode_end(prompt, tokenizer, min(kept or max_model_len, max_model_len))
+    if kept is not None:
+        ids = ids[-kept:]
     if not ids:
         raise InvalidInputError("The prompt is empty.", "prompt")
     if len(ids) > max_model_len:
-        refuse_length(str(len(ids)), max_model_len)
+        refuse_length(str(len(ids)) if whole else f"at least {len(ids)}", max_model_len)
     return ids
+
+
+def _encode_end(prompt: Prompt, tokenizer: Tokenizer, needed: int) -> tuple[list[int], bool]:
+    """More than the last `needed` tokens, or all, and which of the two. Megabytes would take seconds and gigabytes."""
+    text, size = checks.text("prompt", prompt.text), max(_SHORT_TEXT, 6 * needed)
+    while True:
+        ids = tokenizer.encode(text[-size:], add_special_tokens=prompt.add_special_tokens)
+        if size >= len(text) or len(ids) > needed + _CUT_MARGIN:
+            return ids, size >= len(text)
+        size *= 2
 
 
 def refuse_length(length: str, max_model_len: int) -> NoReturn:

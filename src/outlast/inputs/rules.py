@@ -3,12 +3,32 @@
 import hashlib
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import Rules, Sampling
 from outlast.common.sampling_params import SamplingParams
 from outlast.inputs.prompts import Prompt, tokenize
 from outlast.inputs.tokenizer import Tokenizer
+
+MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
+
+
+@dataclass(slots=True)
+class Terms:
+    """A checked copy of a caller's parameters. Many prompts can share one, and with it the work on its lists."""
+
+    params: SamplingParams
+    rules: Rules | None = None  # the part that no prompt changes, once it has been worked out
+
+    @classmethod
+    def of(cls, params: object) -> "Terms":
+        if type(params).__name__ == "PoolingParams":
+            checks.unsupported("PoolingParams", "embeddings")
+        if not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", params)
+        return cls(params.clone())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +39,12 @@ class RuleBook:
     max_logprobs: int
     eos_token_ids: frozenset[int]
 
-    def apply(self, prompt: Prompt, params: SamplingParams, cache_tokens: int) -> tuple[list[int], Rules]:
-        """The prompt's ids and the rules, less what the engine adds: the priority and a missing seed."""
-        ids = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=params.truncate_prompt_tokens)
-        ids = checks.token_ids("prompt", ids, self.vocab_size)
+    def apply(self, prompt: Prompt, terms: Terms, cache_tokens: int) -> tuple[list[int], Rules]:
+        """The prompt's ids and the rules, less what the engine adds: the priority and the seed."""
+        params = terms.params
+        terms.rules = terms.rules or self._for_any_prompt(params)
+        given = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=params.truncate_prompt_tokens)
+        ids = checks.token_ids("prompt", given, self.vocab_size)
         if len(ids) > cache_tokens:
             raise InvalidInputError(
                 f"The prompt has {len(ids)} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
@@ -31,19 +53,39 @@ class RuleBook:
             )
         # The last token of an answer needs no position and no cache, so a prompt that fills either gets one.
         room = min(max(self.max_model_len - len(ids), 1), cache_tokens + 1 - len(ids))
-        stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
-        salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt)
-        return ids, Rules(
+        salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
+        rules = replace(
+            terms.rules,
             prompt_length=len(ids),
             max_length=len(ids) + min(params.max_tokens or room, room),
             min_length=len(ids) + min(params.min_tokens, room),
+            cache_salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
+        )
+        self.check_logprob_entries(params, prompt_tokens=len(ids), output_tokens=rules.max_length - len(ids))
+        return ids, rules
+
+    def check_logprob_entries(self, params: SamplingParams, *, prompt_tokens: int, output_tokens: int) -> None:
+        """Results are held by the engine's process, which nobody restarts. `output_tokens` is for one choice."""
+        counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, output_tokens * params.width))
+        entries = sum((top + 1) * tokens for top, tokens in counts if top is not None)
+        if entries > MAX_LOGPROB_ENTRIES and self.max_logprobs != -1:
+            raise InvalidInputError(
+                f"The results could hold {entries:,} logprobs, and the limit is {MAX_LOGPROB_ENTRIES:,}. "
+                "Lower logprobs, n or max_tokens.",
+                "logprobs",
+            )
+
+    def _for_any_prompt(self, params: SamplingParams) -> Rules:
+        stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
+        return Rules(
+            prompt_length=0,
+            max_length=0,
             stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self.eos_token_ids,
             early_banned_ids=tuple(stop_ids | self.eos_token_ids) if params.min_tokens else (),
             bad_words=self._bad_words(params.bad_words or []),
             sampling=self._sampling(params),
             logprobs=self._top_count("logprobs", params.logprobs),
             prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),
-            cache_salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
         )
 
     def _sampling(self, params: SamplingParams) -> Sampling:
@@ -56,7 +98,7 @@ class RuleBook:
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            allowed_token_ids=tuple(self._ids("allowed_token_ids", params.allowed_token_ids)),
+            allowed_token_ids=tuple(set(self._ids("allowed_token_ids", params.allowed_token_ids))),
             logit_bias=params.logit_bias or {},
         )
 

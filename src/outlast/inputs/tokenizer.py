@@ -4,7 +4,6 @@ Callers get the transformers object, `public`, which its own calls reconfigure. 
 """
 
 import copy
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,10 +42,6 @@ class Tokenizer:
         if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: is tokenizer.json missing?", "tokenizer")
         self._bytes: dict[int, bytes] = {}
-
-    @functools.cached_property
-    def longest_token_length(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.

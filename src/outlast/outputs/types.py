@@ -1,4 +1,7 @@
-"""What callers get back, with vLLM's fields. Each output is the caller's own to change."""
+"""What callers get back, with vLLM's fields. A caller may change an output and its lists.
+
+Only the logprobs of a position are shared, between the cumulative outputs of one request.
+"""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias

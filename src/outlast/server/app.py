@@ -11,7 +11,7 @@ import outlast
 from outlast.common.errors import OutlastError
 from outlast.server import chat, completions, info, metrics
 from outlast.server.errors import error_response
-from outlast.server.guards import Admission, RequireKey
+from outlast.server.guards import Admission, RequireKey, RootPath
 from outlast.server.service import Service
 
 
@@ -24,7 +24,6 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="Outlast",
         version=outlast.__version__,
-        root_path=options.root_path or "",
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
     app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
@@ -50,4 +49,6 @@ def create_app(service: Service) -> FastAPI:
             allow_headers=options.allowed_headers or ["*"],
             allow_credentials=options.allow_credentials,
         )
+    if options.root_path:
+        app.add_middleware(RootPath, prefix=options.root_path)
     return app

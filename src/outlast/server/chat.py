@@ -9,9 +9,8 @@ from fastapi import APIRouter, Request, Response
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.chat import plain_message
-from outlast.inputs.prompts import Prompt
 from outlast.outputs.types import CompletionOutput, RequestOutput
-from outlast.server.generation import Generation, check_prompts
+from outlast.server.generation import Generation
 from outlast.server.guards import BoundedJsonRoute
 from outlast.server.logprobs import LogprobWriter
 from outlast.server.schemas import ChatBody
@@ -83,12 +82,13 @@ async def create_chat_completion(body: ChatBody, http: Request, service: Service
         body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
     most = service.engine.settings.max_logprobs
     top = checks.integer("top_logprobs", body.top_logprobs or 0, *([-1] if most == -1 else [0, most]))
-    params = service.sampling_params(body, default_max_tokens=None, logprobs=top if body.logprobs else None)
-    generation = Generation(service, http, body, params, _ChatDialect(service, body))
 
-    def prepare() -> list[Prompt]:
+    def prepare() -> Generation:
+        terms = service.terms(body, default_max_tokens=None, logprobs=top if body.logprobs else None)
+        generation = Generation(service, http, body, terms, _ChatDialect(service, body))
         prompt = service.render_chat(body.messages, body, body.add_special_tokens)
         prompt.cache_salt = body.cache_salt
-        return check_prompts(service, [prompt], params, answers=True)
+        generation.check([prompt])
+        return generation
 
-    return await generation.respond(await asyncio.to_thread(prepare))
+    return await (await asyncio.to_thread(prepare)).respond()

@@ -10,9 +10,9 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.prompts import Prompt
 from outlast.outputs.types import CompletionOutput, PositionLogprobs, RequestOutput
-from outlast.server.generation import MAX_SEQUENCES, Generation, check_prompts
+from outlast.server.generation import MAX_SEQUENCES, Generation
 from outlast.server.guards import BoundedJsonRoute
-from outlast.server.logprobs import LogprobWriter
+from outlast.server.logprobs import LogprobWriter, TextOffsets
 from outlast.server.schemas import CompletionBody
 from outlast.server.service import Service, ServiceOf
 
@@ -26,28 +26,27 @@ class _CompletionDialect:
     def __init__(self, service: Service, body: CompletionBody) -> None:
         self._body, self._tokenizer = body, service.engine.tokenizer
         self._writer = LogprobWriter(self._tokenizer, service.tokens_as_ids(body))
-        self._offsets: dict[int, int] = {}  # of the choices that have begun
+        self._offsets: dict[int, TextOffsets] = {}  # of the choices that have begun
         self._prompt_logprobs: dict[int, list[PositionLogprobs | None]] = {}  # a prompt's come once, for all choices
 
     def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
         body, begins = self._body, index not in self._offsets
-        offset = self._offsets.setdefault(index, 0)
         prompt_logprobs = self._prompt_logprobs.setdefault(index - output.index, result.prompt_logprobs or [])
-        text, token_ids, positions = output.text, output.token_ids, [*(output.logprobs or ())]
-        if body.echo and begins:
-            prompt = self._tokenizer.decode(result.prompt_token_ids) if result.prompt is None else result.prompt
-            text, token_ids = prompt + text, result.prompt_token_ids + token_ids
+        echoed_ids, echo = (result.prompt_token_ids, self._prompt_text(result)) if body.echo and begins else ([], "")
+        if begins:
+            self._offsets[index] = TextOffsets(self._tokenizer, skips_special=body.skip_special_tokens is not False)
         choice: dict[str, Any] = {
             "index": index,
-            "text": text,
+            "text": echo + output.text,
             "logprobs": None,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
         if body.logprobs is not None:
-            before = prompt_logprobs if body.echo and begins else []
-            choice["logprobs"] = self._writer.for_completion(token_ids, [*before, *positions], offset)
-            self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
+            offsets = self._offsets[index]
+            positions = [*prompt_logprobs[: len(echoed_ids)], *(output.logprobs or ())]
+            choice["logprobs"] = self._writer.for_completion(echoed_ids + output.token_ids, positions)
+            choice["logprobs"]["text_offset"] = offsets.of_echo(echoed_ids, echo) + offsets.of_output(output.token_ids)
         if begins and body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs
         if body.return_token_ids:
@@ -59,6 +58,11 @@ class _CompletionDialect:
 
     def extras(self, result: RequestOutput) -> dict[str, Any]:
         return {}
+
+    def _prompt_text(self, result: RequestOutput) -> str:
+        if result.prompt is None or self._body.truncate_prompt_tokens is not None:
+            return self._tokenizer.decode(result.prompt_token_ids)
+        return result.prompt
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
@@ -82,9 +86,11 @@ async def create_completion(body: CompletionBody, http: Request, service: Servic
         own["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         own["prompt_logprobs"] = body.logprobs
-    params = service.sampling_params(body, default_max_tokens=16, **own)
-    generation = Generation(service, http, body, params, _CompletionDialect(service, body))
-    prompts = await asyncio.to_thread(
-        lambda: check_prompts(service, _prompts(body), params, answers=body.max_tokens != 0)
-    )
-    return await generation.respond(prompts)
+
+    def prepare() -> Generation:
+        terms = service.terms(body, default_max_tokens=16, **own)
+        generation = Generation(service, http, body, terms, _CompletionDialect(service, body))
+        generation.check(_prompts(body))
+        return generation
+
+    return await (await asyncio.to_thread(prepare)).respond()

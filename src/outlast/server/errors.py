@@ -40,8 +40,13 @@ def error_response(error: Exception) -> Json:
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:
-    first = error.errors()[0]
-    path = [str(part) for part in first["loc"][1:]]
+    # A union reports a failure for each of its forms. The one that got furthest is the one that was meant.
+    errors = error.errors()
+    alike = [each for each in errors if each["loc"][:2] == errors[0]["loc"][:2]]
+    first = max(alike, key=lambda each: [part for part in each["loc"] if isinstance(part, int)])
+    path = [
+        str(part) for at, part in enumerate(first["loc"][1:]) if at == 0 or len(alike) == 1 or isinstance(part, int)
+    ]
     if not path:
         return "The body must be a JSON object, sent with Content-Type: application/json.", None
     got = "" if first["type"] == "missing" else f", got {reprlib.repr(first['input'])}"

@@ -11,9 +11,9 @@ from fastapi import Request, Response
 
 from outlast.common import checks
 from outlast.common.errors import OutlastError
-from outlast.common.sampling_params import SamplingParams
 from outlast.engine.stream import Stream, next_outputs
 from outlast.inputs.prompts import Prompt, refuse_length
+from outlast.inputs.rules import Terms
 from outlast.outputs.types import CompletionOutput, RequestOutput
 from outlast.server.errors import error_body
 from outlast.server.responses import DONE, KEEP_ALIVE, EventStream, Json, event
@@ -39,22 +39,10 @@ class Dialect(Protocol):
     def chunks(self, index: int, result: RequestOutput, output: CompletionOutput) -> Iterable[dict[str, Any]]: ...
 
 
-def check_prompts(service: Service, prompts: list[Prompt], params: SamplingParams, *, answers: bool) -> list[Prompt]:
-    """Blocks, so it runs off the loop. With this done first, bad input gets its status before any event."""
-    if len(prompts) * params.width > MAX_SEQUENCES:
-        checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", len(prompts) * params.width)
-    checked = [service.engine.check(prompt, params) for prompt in prompts]
-    limit = service.engine.model_config.max_model_len
-    if answers and params.truncate_prompt_tokens is None and any(prompt.size == limit for prompt in checked):
-        refuse_length(str(limit), limit)
-    return checked
-
-
 class Generation:
-    def __init__(
-        self, service: Service, http: Request, body: GenerationBody, params: SamplingParams, dialect: Dialect
-    ) -> None:
-        self._service, self._body, self._params, self._dialect = service, body, params, dialect
+    def __init__(self, service: Service, http: Request, body: GenerationBody, terms: Terms, dialect: Dialect) -> None:
+        self._service, self._body, self._terms, self._dialect = service, body, terms, dialect
+        self._prompts: list[Prompt] = []
         self._priority = checks.integer("priority", body.priority or 0, -(2**63), 2**63 - 1)
         given_id = checks.text("request_id", http.headers.get("x-request-id") or body.request_id or "", 1024)
         self._head = {
@@ -66,23 +54,38 @@ class Generation:
         self._counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
-    async def respond(self, prompts: list[Prompt]) -> Response:
+    def check(self, prompts: list[Prompt]) -> None:
+        """Blocks, so it runs off the loop. With this done first, bad input gets its status before any event."""
+        engine, params = self._service.engine, self._terms.params
+        if (sequences := len(prompts) * params.width) > MAX_SEQUENCES:
+            checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", sequences)
+        longest_first = sorted(range(len(prompts)), key=lambda at: -prompts[at].size)  # the likeliest to be refused
+        checked = {at: engine.check(prompts[at], self._terms) for at in longest_first}
+        self._prompts = [checked[at] for at in range(len(prompts))]
+        limit, sizes = engine.model_config.max_model_len, [prompt.size for prompt in self._prompts]
+        if limit in sizes and self._body.max_tokens != 0 and params.truncate_prompt_tokens is None:
+            refuse_length(str(limit), limit)
+        # The reply holds every prompt's results at once, and repeats the prompt's for each choice.
+        answers = sum(min(params.max_tokens or limit, limit - size) for size in sizes)
+        engine.rule_book.check_logprob_entries(params, prompt_tokens=sum(sizes) * params.n, output_tokens=answers)
+
+    async def respond(self) -> Response:
         self._service.check_health()
         if self._body.stream:
-            return EventStream(self._events(prompts))
-        with self._submitted(prompts) as streams:
+            return EventStream(self._events())
+        with self._submitted() as streams:
             results = [await stream.next() for stream in streams]
         return await asyncio.to_thread(self._whole, results)
 
     @contextlib.contextmanager
-    def _submitted(self, prompts: list[Prompt]) -> Iterator[list[Stream]]:
+    def _submitted(self) -> Iterator[list[Stream]]:
         engine, request_id = self._service.engine, str(self._head["id"])
         with contextlib.ExitStack() as stack:
             yield [
                 stack.enter_context(
-                    contextlib.closing(engine.submit(prompt, self._params, request_id, priority=self._priority))
+                    contextlib.closing(engine.submit(prompt, self._terms, request_id, priority=self._priority))
                 )
-                for prompt in prompts
+                for prompt in self._prompts
             ]
 
     def _whole(self, results: list[RequestOutput]) -> Response:
@@ -93,10 +96,10 @@ class Generation:
         ]
         return Json(self._head | {"choices": choices, "usage": self._usage()} | self._dialect.extras(results[0]))
 
-    async def _events(self, prompts: list[Prompt]) -> AsyncGenerator[bytes, None]:
+    async def _events(self) -> AsyncGenerator[bytes, None]:
         options = self._body.stream_options
         try:
-            with self._submitted(prompts) as streams:
+            with self._submitted() as streams:
                 waiting = dict(enumerate(streams))
                 while waiting:
                     news = await _news(waiting)
@@ -129,7 +132,7 @@ class Generation:
                 logprobs: list[Any] | None = None if output.logprobs is None else []
                 output = CompletionOutput(output.index, "", [], None, logprobs, "length")
             self._completion_tokens += len(output.token_ids)
-            yield number * self._params.n + output.index, output
+            yield number * self._terms.params.n + output.index, output
 
     def _usage(self) -> dict[str, Any]:
         detailed = self._service.options.enable_prompt_tokens_details

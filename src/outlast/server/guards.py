@@ -9,7 +9,7 @@ from typing import Any
 import pydantic_core
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -26,6 +26,19 @@ def _route_path(scope: Scope) -> str:
     return path.removeprefix(scope.get("root_path", ""))
 
 
+class RootPath:
+    """Serves paths with or without the prefix, since proxies differ in whether they strip it."""
+
+    def __init__(self, app: ASGIApp, prefix: str) -> None:
+        self._app, self._prefix = app, prefix.rstrip("/")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            has_prefix = scope["path"].startswith(f"{self._prefix}/")
+            scope.update(root_path=self._prefix, path=scope["path"] if has_prefix else self._prefix + scope["path"])
+        await self._app(scope, receive, send)
+
+
 class RequireKey:
     """Denies by default, so a new route is guarded without being listed."""
 
@@ -33,9 +46,9 @@ class RequireKey:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope["type"] == "lifespan" or _route_path(scope) in OPEN_PATHS or self._has_key(scope)
+        is_open = scope["type"] == "lifespan" or scope.get("method") == "OPTIONS" or _route_path(scope) in OPEN_PATHS
         refusal = Json({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-        await (self._app if allowed else refusal)(scope, receive, send)
+        await (self._app if is_open or self._has_key(scope) else refusal)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -95,6 +108,7 @@ class Admission:
             raise HttpError(503, f"The server is full: open requests may hold {self._max_bytes:,} bytes. Try again.")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        MutableHeaders(scope=scope).setdefault("content-type", "application/json")
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

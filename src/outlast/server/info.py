@@ -9,12 +9,20 @@ import outlast
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.prompts import Prompt
-from outlast.server.guards import MAX_JSON_VALUES, BoundedJsonRoute
+from outlast.server.guards import BoundedJsonRoute
 from outlast.server.responses import Json
 from outlast.server.schemas import DetokenizeBody, TokenizeBody
 from outlast.server.service import Service, ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
+
+_MAX_TOKENIZE_BYTES = 2_000_000
+_MISSING = {
+    "embeddings or other pooling tasks": ["/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"],
+    "LoRA adapters": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
+    "Responses API": ["/v1/responses"],
+    "Messages API": ["/v1/messages", "/v1/messages/count_tokens"],
+}
 
 
 @router.get("/health")
@@ -63,9 +71,16 @@ async def retrieve_model(model: str, service: ServiceOf) -> Response:
     return Json(_model_entry(service, service.model_name(model)))
 
 
-@router.post("/v1/embeddings", include_in_schema=False)
-async def embeddings() -> Response:
-    checks.unsupported("/v1/embeddings", "embeddings")
+def _refuse(path: str, missing: str) -> None:
+    async def refuse() -> Response:
+        checks.unsupported(path, missing)
+
+    router.add_api_route(path, refuse, methods=["POST"], include_in_schema=False)
+
+
+for _missing, _paths in _MISSING.items():
+    for _path in _paths:
+        _refuse(_path, _missing)
 
 
 @router.post("/tokenize")
@@ -80,7 +95,9 @@ async def tokenize(body: TokenizeBody, service: ServiceOf) -> Response:
             prompt = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
         else:
             raise InvalidInputError("Give either prompt or messages.", "prompt")
-        text = checks.text("prompt", prompt.text, 2 * MAX_JSON_VALUES)
+        text = checks.text("prompt", prompt.text)
+        if (size := len(text.encode())) > _MAX_TOKENIZE_BYTES:
+            checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
         ids = tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
         pieces = list(map(tokenizer.piece, ids)) if body.return_token_strs else None
         limit = service.engine.model_config.max_model_len

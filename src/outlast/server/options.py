@@ -42,5 +42,7 @@ class ServerOptions:
     tool_call_parser: str | None = refused("tool calling")
     middleware: Any = refused("plug-in middleware", action="append")
     disable_frontend_multiprocessing: bool = ignored(False, bool)
+    chat_template_content_format: str = ignored("auto")
+    enable_request_id_headers: bool = ignored(False, bool)
     api_server_count: int = ignored(1, int)
     trust_request_mm_kwargs: bool = ignored(False, bool)

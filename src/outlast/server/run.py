@@ -19,9 +19,10 @@ from outlast.common.logs import logger
 from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
 from outlast.engine.options import account_for_unused
+from outlast.inputs.chat import read_chat_template
 from outlast.server.app import create_app
 from outlast.server.options import ServerOptions
-from outlast.server.service import Service, read_chat_template
+from outlast.server.service import Service
 
 _BACKLOG = 4096
 _GRACE_S = 30

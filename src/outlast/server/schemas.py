@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt
 
+from outlast.common.sampling_params import MAX_TOKEN_IDS
+
 Item = TypeVar("Item")
 ListOf: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
 TokenIds: TypeAlias = ListOf[StrictInt]
@@ -34,7 +36,7 @@ class SamplingFields(BaseModel):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    logit_bias: dict[str, Any] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_TOKEN_IDS)] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: ListOf[str] | None = None
     prompt_logprobs: int | None = None
@@ -69,12 +71,13 @@ class GenerationBody(SamplingFields, ConstraintFields, ModelBody):
     priority: int | None = None
     request_id: str | None = None
     cache_salt: str | None = None
+    prompt_embeds: Any = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | TokenIds | ListOf[str] | ListOf[TokenIds]
+    prompt: str | TokenIds | ListOf[str] | ListOf[TokenIds] | None = None
     logprobs: int | None = None
     suffix: str | None = None
 

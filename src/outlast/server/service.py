@@ -2,29 +2,20 @@
 
 import os
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.sampling_params import RequestOutputKind, SamplingParams
+from outlast.common.sampling_params import RequestOutputKind
 from outlast.engine.core import Engine
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt
+from outlast.inputs.rules import Terms
 from outlast.server.errors import HttpError
 from outlast.server.options import ServerOptions
 from outlast.server.schemas import ConstraintFields, GenerationBody, SamplingFields, TemplateFields
-
-
-def read_chat_template(given: str | None) -> str | None:
-    if given is None or "{" in given:
-        return given
-    try:
-        return Path(given).read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InvalidInputError(f"chat_template is neither a template nor a readable file: {error}") from None
 
 
 class Service:
@@ -48,11 +39,14 @@ class Service:
         asked = body.return_tokens_as_token_ids
         return self.options.return_tokens_as_token_ids if asked is None else asked
 
-    def sampling_params(self, body: GenerationBody, *, default_max_tokens: int | None, **own: Any) -> SamplingParams:
+    def terms(self, body: GenerationBody, *, default_max_tokens: int | None, **own: Any) -> Terms:
         """`own` holds the fields that the route spells in its own way."""
         for name in ConstraintFields.model_fields:
-            if getattr(body, name) not in (None, {"type": "text"}):
+            value = getattr(body, name)
+            if value is not None and not (name == "response_format" and value.get("type") == "text"):
                 checks.unsupported(name, "structured output")
+        if body.prompt_embeds is not None:
+            checks.unsupported("prompt_embeds", "prompt embeddings")
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
         given = {name: getattr(body, name) for name in SamplingFields.model_fields} | own
@@ -60,10 +54,11 @@ class Service:
         params = self.engine.default_params({"max_tokens": default_max_tokens}, output_kind=kind, **given)
         limit = self.engine.model_config.max_model_len
         if (given["max_tokens"] or 0) > limit:
+            name = "max_completion_tokens" if getattr(body, "max_completion_tokens", None) else "max_tokens"
             raise InvalidInputError(
-                f"This model's maximum context length is {limit} tokens, and max_tokens asks for more.", "max_tokens"
+                f"This model's maximum context length is {limit} tokens, and {name} asks for more.", name
             )
-        return params
+        return Terms(params)
 
     def render_chat(self, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None) -> Prompt:
         variables = dict(fields.chat_template_kwargs or {})

@@ -4,6 +4,7 @@ import errno
 import gc
 import mmap
 import select
+import signal
 import socket
 import time
 import traceback
@@ -15,7 +16,7 @@ from outlast import _native
 from outlast.common.channel import Channel
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import Commands, Failed, Report, WorkerConfig
-from outlast.common.progress import ProgressPage
+from outlast.common.progress import FAULT_SIGNALS, ProgressPage
 from outlast.worker import startup
 
 _CONFIG = msgspec.msgpack.Decoder(WorkerConfig)
@@ -57,7 +58,9 @@ class _Link:
 def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> None:
     """Returns only after a failure, which it has reported."""
     progress = ProgressPage(mmap.mmap(progress_fd, 0))
-    _native.flag_faults_from_outside(progress.fault_from_outside)
+    for number in FAULT_SIGNALS:
+        _native.note_origin_of(number, progress.fault_origin)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, FAULT_SIGNALS)
     link = _Link(socket_fd, progress)
     try:
         parts = startup.build(link.receive(_CONFIG, wait=True), progress, weights_fd, cache_fd)
