@@ -106,6 +106,7 @@ def test_chat_has_the_prompt_ids_of_transformers(llm):
     assert [result.prompt_token_ids for result in llm.chat([messages] * 2, use_tqdm=False)] == [expected] * 2
 
 
+@pytest.mark.slow
 def test_generation_config_gives_defaults_and_further_eos_ids(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 77], "top_k": 1, "max_new_tokens": 5}')

@@ -62,6 +62,7 @@ PROMPTS = st.just("A") | VALUES | st.dictionaries(st.sampled_from(["prompt", "pr
 
 @settings(max_examples=600)
 @given(st.just("A") | PROMPTS, st.dictionaries(FIELDS, VALUES, max_size=2))
+@pytest.mark.slow
 def test_any_request_is_served_or_refused(engine, prompt, fields):
     params = SamplingParams(max_tokens=2, logit_bias={1: 4})
     vars(params).update(fields)
@@ -83,6 +84,7 @@ def test_any_request_is_served_or_refused(engine, prompt, fields):
         ({"enable_prompt_adapter": True}, "no prompt adapters"),
     ],
 )
+@pytest.mark.slow
 def test_bad_engine_arguments(tiny, arguments, message):
     with pytest.raises(ValueError, match=message):
         LLM(tiny, **arguments)

@@ -12,6 +12,8 @@ import pytest
 from outlast import LLM, EngineDeadError, SamplingParams
 from tests.support import collect, run_all, wait_until
 
+pytestmark = pytest.mark.slow
+
 PREAMBLE = "import os, sys; sys.modules['torch'] = None\nfrom outlast import *\n"
 
 
@@ -77,7 +79,6 @@ def test_an_engine_outlives_the_thread_that_built_it(new_engine):
     assert not any(built[0].stats().restarts.values())
 
 
-@pytest.mark.slow
 def test_an_idle_engine_never_wakes(new_engine):
     engine = new_engine(disable_log_stats=True)
     run_all(engine, [("A", SamplingParams())])
@@ -93,7 +94,6 @@ def test_an_idle_engine_never_wakes(new_engine):
     assert {status for _, status in first} == {psutil.STATUS_SLEEPING}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("at", ["load", "step"])
 def test_no_worker_survives_a_killed_parent(tiny, faults, at):
     faults.add("hang", at=at)
@@ -104,7 +104,6 @@ def test_no_worker_survives_a_killed_parent(tiny, faults, at):
     assert wait_until(lambda: is_gone(worker.pid), timeout_s=10)
 
 
-@pytest.mark.slow
 def test_ctrl_c_leaves_the_engine_usable_and_exit_needs_no_shutdown(tiny, faults):
     faults.add("dawdle", times=10**6)
     code = """
@@ -123,7 +122,6 @@ except KeyboardInterrupt:
     assert is_gone(int(pid))
 
 
-@pytest.mark.slow
 def test_a_forked_child_holds_nothing_and_harms_nothing(tiny):
     code = """
 llm = LLM(sys.argv[1])
@@ -141,7 +139,6 @@ print(llm.generate("A")[0].finished, sum(llm.stats().restarts.values()))
         assert parent.stdout.read().split() == ["True", "False", "True", "0"]
 
 
-@pytest.mark.slow
 def test_a_daemon_with_closed_streams_that_ignores_sigchld_and_forks_during_restarts(tiny):
     code = """
 import signal, time

@@ -55,6 +55,7 @@ def test_two_requests_may_share_an_id(engine):
 
 
 @pytest.mark.parametrize("way", ["cancel", "close", "abort"])
+@pytest.mark.slow
 def test_every_way_of_leaving_frees_running_and_queued_requests(faults, new_engine, way):
     faults.add("dawdle", times=10**6)
     engine = new_engine(max_num_seqs=2)

@@ -45,6 +45,7 @@ def test_a_tiny_pool_refuses_what_cannot_fit_and_ends_what_fills_it(new_engine):
     assert engine.stats().preemptions > 0
 
 
+@pytest.mark.slow
 def test_lower_priority_values_run_first(tiny, faults):
     faults.add("dawdle", times=30)
     with LLM(tiny, max_num_seqs=1) as llm:
@@ -53,6 +54,7 @@ def test_lower_priority_values_run_first(tiny, faults):
     assert [result.prompt for result in sorted(results, key=lambda r: r.metrics.first_token_time)] == list("acedb")
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_in_memory_is_refused_at_the_start(tiny, monkeypatch):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: 200 << 20)
     with pytest.raises(ValueError, match=r"kv_cache_memory_bytes is 209,715,200.*leaves free"):

@@ -37,6 +37,7 @@ def test_variants_match_transformers(tmp_path, variant):
     assert divergence(save_llama(tmp_path, **VARIANTS[variant])) < 1e-5
 
 
+@pytest.mark.slow
 def test_int8_is_close(tiny):
     assert 1e-5 < divergence(tiny, quantization="int8") < 2e-3
 
@@ -48,6 +49,7 @@ def test_the_torch_backend_keeps_to_its_dtype(tiny, dtype, low, high):
     assert low <= divergence(tiny, backend="torch", dtype=dtype) < high
 
 
+@pytest.mark.slow
 def test_rope_can_be_overridden_in_the_older_spelling(tiny, tmp_path):
     rope = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 500.0}
     assert divergence(tiny, reference_model(save_llama(tmp_path, **rope)), **rope) < 1e-5
@@ -69,6 +71,7 @@ def edit_tensors(folder, changes):
     safetensors.torch.save_file(kept, folder / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_real_head_is_used_although_the_config_says_tied(copy, reference):
     edit_config(copy, tie_word_embeddings=True)
     assert divergence(copy, reference) < 1e-5
@@ -91,6 +94,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_model_is_refused_with_the_cause(copy, message):
     DAMAGE[message](copy)
     with pytest.raises(ValueError, match=message):

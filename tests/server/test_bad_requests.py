@@ -3,6 +3,8 @@ import json
 import httpx
 import pytest
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {COMPLETIONS: {"prompt": "A"}, CHAT: {"messages": [{"role": "user", "content": "A"}], "max_tokens": 1}}
 JSON = {"Content-Type": "application/json"}

@@ -14,6 +14,8 @@ from benchmarks.launch import launch
 from outlast.server.guards import OPEN_PATHS
 from tests.support import wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"messages": [{"role": "user", "content": "a secret question"}], "max_tokens": 1}
 
 
@@ -42,7 +44,6 @@ def test_metrics_count_what_was_served(server):
     assert 'model_name="tiny"' in httpx.get(f"{server.url}/metrics").text
 
 
-@pytest.mark.slow
 def test_key_tls_cors_root_path_and_template(tiny, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
@@ -76,7 +77,6 @@ def test_key_tls_cors_root_path_and_template(tiny, tmp_path):
             assert client.options("/v1/completions", headers=asking).status_code == status
 
 
-@pytest.mark.slow
 def test_by_default_it_is_local_logs_no_prompt_and_ends_cleanly(tiny):
     command = [sys.executable, "-m", "outlast", "serve", tiny, "--port=0", "--enforce-eager"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
