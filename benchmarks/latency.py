@@ -11,8 +11,10 @@ import threading
 import time
 
 import httpx
+import psutil
 
 from benchmarks.launch import Server, launch
+from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,6 +80,18 @@ def report_health(server: Server, name: str, bodies: list[dict]) -> None:
     print(f"/health during {name}: median {statistics.median(delays):.3f} s, worst {max(delays):.2f} s")
 
 
+async def report_flood(engine: AsyncLLMEngine, requests: int) -> None:
+    async def answer(row: int) -> None:
+        async for _ in engine.generate(f"Row {row} of the table says", SamplingParams(max_tokens=8), str(row)):
+            answered.set()
+
+    answered, memory, start = asyncio.Event(), psutil.Process().memory_info().rss, time.perf_counter()
+    tasks = [asyncio.create_task(answer(row)) for row in range(requests)]
+    await answered.wait()
+    seconds, each = time.perf_counter() - start, (psutil.Process().memory_info().rss - memory) / len(tasks)
+    print(f"{requests:,} calls of generate: first output after {seconds:.1f} s, {each / 1000:.1f} KB each")
+
+
 def main() -> None:
     starts = [first_answer_s() for _ in range(5)]
     print(f"launch to first answer: median {statistics.median(starts):.1f} s, worst {max(starts):.1f} s of 5")
@@ -89,6 +103,8 @@ def main() -> None:
         report_idle_cpu(server)
         report_health(server, "8 prompts of 5 MB", [{"prompt": "word " * 10**6, "truncate_prompt_tokens": 8}] * 8)
         report_health(server, "8 prompts of 990,000 ids", [{"prompt": [1234] * 990_000}] * 8)
+    with AsyncLLMEngine(AsyncEngineArgs(MODEL, disable_log_stats=True)) as engine:
+        asyncio.run(report_flood(engine, 50_000))
 
 
 if __name__ == "__main__":
