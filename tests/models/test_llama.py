@@ -81,6 +81,7 @@ DAMAGE = {
     "lacks tensors.*model.norm.weight": lambda folder: edit_tensors(folder, {"model.norm.weight": None}),
     "unexpected tensors.*extra": lambda folder: edit_tensors(folder, {"extra": torch.ones(1)}),
     r"shape \[200, 102\]": lambda folder: edit_config(folder, intermediate_size=200),
+    "hidden_size in config.json must be an integer": lambda folder: edit_config(folder, hidden_size=None),
     "weights are damaged": lambda folder: edit_tensors(folder, {"model.norm.weight": torch.full([102], torch.nan)}),
     "'mamba', which Outlast does not support": lambda folder: edit_config(folder, model_type="mamba"),
     "checkpoint is quantized": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
@@ -104,3 +105,12 @@ def test_a_damaged_model_is_refused_with_the_cause(copy, message):
 def test_an_unknown_model_is_named():
     with pytest.raises(ValueError, match="'/no/such/model' is not a folder"):
         LLM("/no/such/model")
+
+
+def test_a_sparse_config_gets_the_defaults_of_transformers(tmp_path):
+    folder = Path(save_llama(tmp_path, hidden_size=108, head_dim=18, num_key_value_heads=6))
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = json.loads((folder / "config.json").read_text())
+    kept = {name: config[name] for name in ("model_type", "max_position_embeddings", *sizes)}
+    (folder / "config.json").write_text(json.dumps(kept))
+    assert divergence(folder) < 1e-5

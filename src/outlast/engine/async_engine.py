@@ -10,12 +10,14 @@ from outlast.engine.args import EngineArgs
 from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
 from outlast.engine.core import Engine, ModelConfig
 from outlast.inputs.prompts import Prompt, PromptType
+from outlast.inputs.rules import Terms
 from outlast.outputs.types import RequestOutput
 
 
 class AsyncLLMEngine(EngineHandle):
     def __init__(self, engine_args: EngineArgs) -> None:
         self._engine = Engine(engine_args)
+        self._last_terms = Terms(SamplingParams())
 
     @classmethod
     def from_engine_args(
@@ -50,7 +52,10 @@ class AsyncLLMEngine(EngineHandle):
         ignore(trace_headers=trace_headers, data_parallel_rank=data_parallel_rank)
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
         params = self._engine.default_params() if sampling_params is None else sampling_params
-        terms, add_special = gather_terms(params, tokenization_kwargs)
+        terms, add_special = self._last_terms, True
+        if tokenization_kwargs or not terms.stand_for(params):  # a flood mostly repeats its parameters
+            terms, add_special = gather_terms(params, tokenization_kwargs)
+            self._last_terms = terms
         ready = Prompt.of(given, add_special_tokens=add_special)
         stream = self._engine.submit(ready, terms, request_id, priority=priority)
         try:

@@ -12,6 +12,7 @@ from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import ModelSource
 from outlast.models.checkpoint import index_tensors
+from outlast.models.config import config_size
 from outlast.models.families import find_family
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -104,9 +105,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """With the family's defaults filled in by transformers."""
+    """Without transformers, so that a worker can be loading during the seconds that its import takes."""
     saved = read_json(folder / "config.json")
-    # Back to the older spelling, which every version of transformers reads and which overrides may use.
+    # Back to the older spelling, which overrides may use.
     for source in (saved, overrides):
         saved = saved | dict(source)
         if isinstance(rope := saved.get("rope_parameters"), dict) and "rope_theta" in rope:
@@ -119,11 +120,6 @@ def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
             "load with quantization='int8'.",
             "model",
         )
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.for_model(**saved)
-    except Exception as error:  # each config class validates in its own way
-        raise InvalidInputError(f"{folder / 'config.json'} is not valid: {error}", "model") from error
-    plain: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
-    return plain
+    for name in ("vocab_size", "max_position_embeddings"):
+        saved[name] = config_size(saved, name)
+    return saved

@@ -30,6 +30,12 @@ class Terms:
             checks.refuse("sampling_params", "a SamplingParams", params)
         return cls(params.clone())
 
+    def stand_for(self, params: object) -> bool:
+        try:
+            return isinstance(params, SamplingParams) and vars(params) == vars(self.params)
+        except (ValueError, RuntimeError):  # a field holds an array or a tensor
+            return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class RuleBook:

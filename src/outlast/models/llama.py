@@ -1,20 +1,37 @@
 """Llama, and the models that share its architecture, such as SmolLM and Yi."""
 
+import functools
+
 from outlast.backends.batch import CacheSpec
 from outlast.backends.weights import Matrix, Vector
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import ModelSource
+from outlast.models.config import config_size
 from outlast.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
 from outlast.models.rotary import rotary_frequencies
 
+_DEFAULTS = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+}
+
 
 def describe(source: ModelSource) -> Decoder:
-    config = source.config
+    config = _DEFAULTS | source.config
     if config["hidden_act"] != "silu":
         raise InvalidInputError(f"The model's hidden_act is {config['hidden_act']!r}; Llama runs with silu.", "model")
-    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    head_dim, kv_heads = config["head_dim"], config["num_key_value_heads"]
-    q_size, kv_size = config["num_attention_heads"] * head_dim, kv_heads * head_dim
+    size = functools.partial(config_size, config)
+    hidden, inner, vocab = size("hidden_size"), size("intermediate_size"), size("vocab_size")
+    heads = size("num_attention_heads")
+    head_dim, kv_heads = size("head_dim", hidden // heads), size("num_key_value_heads", heads)
+    if heads % kv_heads or head_dim % 2:
+        raise InvalidInputError(
+            "config.json needs an even head_dim, and heads that divide among the KV heads.", "model"
+        )
+    q_size, kv_size = heads * head_dim, kv_heads * head_dim
 
     def norm(name: str) -> Norm:
         return Norm(Vector.of(f"{name}.weight", hidden), config["rms_norm_eps"])
@@ -48,7 +65,7 @@ def describe(source: ModelSource) -> Decoder:
     return Decoder(
         embedding=embedding,
         rotary_frequencies=rotary_frequencies(config, head_dim),
-        layers=tuple(layer(f"model.layers.{index}") for index in range(config["num_hidden_layers"])),
+        layers=tuple(layer(f"model.layers.{index}") for index in range(size("num_hidden_layers"))),
         final_norm=norm("model.norm"),
         head=embedding if tied else Matrix.of({"lm_head": vocab}, hidden),
     )

@@ -100,7 +100,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
     scheme = "https" if service.options.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
     reach = " (this machine only; use --host 0.0.0.0 to serve others)" if service.options.host is None else ""
-    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 100}
     logger.info(
         "Serving %s at %s%s. Try:\n\n  curl %s/v1/chat/completions -H 'Content-Type: application/json' -d %s\n",
         *(service.names[0], url, reach, url.replace("0.0.0.0", "127.0.0.1"), shlex.quote(json.dumps(body))),
