@@ -81,7 +81,7 @@ DAMAGE = {
     "lacks tensors.*model.norm.weight": lambda folder: edit_tensors(folder, {"model.norm.weight": None}),
     "unexpected tensors.*extra": lambda folder: edit_tensors(folder, {"extra": torch.ones(1)}),
     r"shape \[200, 102\]": lambda folder: edit_config(folder, intermediate_size=200),
-    "hidden_size in config.json must be an integer": lambda folder: edit_config(folder, hidden_size=None),
+    "vocab_size in config.json must be an integer": lambda folder: edit_config(folder, vocab_size=None),
     "weights are damaged": lambda folder: edit_tensors(folder, {"model.norm.weight": torch.full([102], torch.nan)}),
     "'mamba', which Outlast does not support": lambda folder: edit_config(folder, model_type="mamba"),
     "checkpoint is quantized": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),

@@ -1,6 +1,7 @@
 """Llama, and the models that share its architecture, such as SmolLM and Yi."""
 
 import functools
+from typing import Any
 
 from outlast.backends.batch import CacheSpec
 from outlast.backends.weights import Matrix, Vector
@@ -10,7 +11,7 @@ from outlast.models.config import config_size
 from outlast.models.decoder import Attention, Decoder, GatedMlp, Layer, Norm
 from outlast.models.rotary import rotary_frequencies
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
     "attention_bias": False,
