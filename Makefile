@@ -19,8 +19,8 @@ test: .venv-dev/.installed
 test-quick: .venv-dev/.installed
 	$(DEV)/pytest -m "not slow and not outside_tools" $(ARGS)
 
-# Adds the checks that install large outside tools: lm-eval and schemathesis.
-test-all: .venv-dev/.installed
+# Adds the checks that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
+test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
 	$(DEV)/pytest $(ARGS)
 
@@ -46,6 +46,11 @@ chaos: .venv-dev/.installed
 
 clean:
 	rm -rf .venv .venv-dev build
+
+build/quantizers/.ready:
+	$(PYTHON) -m venv build/quantizers
+	build/quantizers/bin/pip install --quiet torch==2.13.0 gptqmodel autoawq
+	touch $@
 
 .venv/.installed: TARGET := .
 .venv-dev/.installed: TARGET := .[dev]

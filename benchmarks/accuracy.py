@@ -39,7 +39,9 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     args.max_num_batched_tokens = MAX_LOGIT_ROWS
     weights_fd, cache_fd = (os.memfd_create(name, os.MFD_ALLOW_SEALING) for name in ("weights", "cache"))
     progress = ProgressPage(mmap.mmap(-1, 64))
-    scheduler, runner, _ = startup.build(settings.resolve(args).worker, progress, weights_fd, cache_fd)
+    scheduler, runner, _ = startup.build(
+        settings.resolve(args).worker, progress, weights_fd, cache_fd, lambda share: None
+    )
     os.close(weights_fd)
     os.close(cache_fd)
     rules = Rules(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)

@@ -11,14 +11,64 @@
 
 namespace outlast {
 
-// Weights in a set's private layout (kernels/weight_formats.h). `bits` is 12 or 8.
+// Weights in a set's private layout (kernels/weight_layout.h).
 struct Matrix {
   uint8_t* data;
-  int outputs, inputs, bits;
+  int outputs, inputs;
+  int bits;   // 12 or 8 for floats, which are quantized as they are packed; 8 or 4 for a checkpoint's integers
+  int group;  // the inputs that share one of the checkpoint's scales, a multiple of 32. 0 for floats
+  const int32_t* order;  // the inputs in the order in which they are packed, or null
+};
+
+// Rows of a quantized checkpoint: weight = (value - zero) * scale, with a zero and a scale for each group.
+struct IntegerRows {
+  const uint8_t* values;
+  ptrdiff_t row_stride, input_stride;
+  const uint8_t* zeros;
+  const float* scales;
+};
+
+// Where a product goes: some columns of wider rows.
+struct Columns {
+  float* first;
+  size_t row_stride;
+  const float* start;   // what the product is added to, or null: a bias, or the columns themselves
+  size_t start_stride;  // 0 for a bias
+};
+
+struct Norm {
+  const float *weight, *bias;  // the bias may be null
+  float eps;
+  bool centered;  // a layer norm; otherwise RMS
+};
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+// For each pair of dimensions: its frequency, and which of a row's kAxes positions turns it.
+constexpr int kAxes = 3;
+struct Rotary {
+  const float* frequencies;
+  const int32_t* axes;
+  int pairs;
+  float amplitude;
+};
+
+// What happens to each head of the queries and keys before they meet. Any of the three may be null.
+struct HeadTransform {
+  const Norm *query_norm, *key_norm;
+  const float* angles;
+  int pairs;
+};
+
+struct AttentionRule {
+  float scale;
+  float soft_cap;  // 0 for none
+  int window;      // the tokens that a query sees, its own included. 0 for all
+  bool causal;
 };
 
 constexpr int kCacheBlockTokens = 16;
-constexpr int kCacheDimMultiple = 32;
+constexpr int kCacheDimMultiple = 32, kMaxHeadDim = 512;
 
 // One layer's float16 keys and values. For each KV head a block holds keys as [padded_dim][tokens],
 // then values as [tokens][padded_dim].
@@ -61,22 +111,24 @@ struct SampleRow {
 };
 
 struct Kernels {
-  size_t (*matrix_bytes)(int outputs, int inputs, int bits);
-  // The matrix starts zeroed; `source` holds `rows` of its rows, from `first_row` on.
+  size_t (*matrix_bytes)(const Matrix&);
+  // `source` holds `rows` of the matrix's rows, from `first_row` on. The matrix starts zeroed, but for its order.
   void (*pack)(ThreadPool&, const Matrix&, int first_row, int rows, const float* source);
-  void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float* out);
-  void (*linear)(ThreadPool&, int rows, const float* x, const Matrix&, const float* bias, float* out);
+  void (*pack_integers)(ThreadPool&, const Matrix&, int first_row, int rows, const IntegerRows& source);
+  void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
+  void (*linear)(ThreadPool&, int rows, const float* x, const Matrix&, const Columns& out);
+  void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);
   // Adds `update`, if any, to `residual` in place, then normalizes it into `out`.
-  void (*add_rms_norm)(ThreadPool&, int rows, int width, float* residual, const float* update, const float* weight,
-                       float eps, float* out);
-  void (*gated_silu)(ThreadPool&, int rows, int width, const float* gate_up, float* out);
+  void (*add_norm)(ThreadPool&, int rows, int width, float* residual, const float* update, const Norm&, float* out);
+  // If `gated`, a row of `x` is twice as wide, and its second half multiplies the first's result.
+  void (*activate)(ThreadPool&, int rows, int width, const float* x, Activation, bool gated, float* out);
+  void (*soft_cap)(ThreadPool&, int rows, int width, float* x, float cap);
   // Each row of `out` is `pairs` cosines, then as many sines.
-  void (*rotary_angles)(ThreadPool&, int rows, int pairs, const int32_t* positions, const float* frequencies,
-                        float* out);
-  void (*rotate_and_store)(ThreadPool&, int rows, int heads, const float* qkv, const float* angles, const LayerCache&,
+  void (*rotary_angles)(ThreadPool&, int rows, const int32_t* positions, const Rotary&, float* out);
+  void (*rotate_and_store)(ThreadPool&, int rows, int heads, const float* qkv, const HeadTransform&, const LayerCache&,
                            const int32_t* slots, float* queries);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
-                    float scale, float* out);
+                    const AttentionRule&, float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SampleRow* requests);
 };
 

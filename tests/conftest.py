@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.launch import launch
 from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine
-from tests.support import checkpoints
+from tests.support import checkpoints, vision
 from tests.support import faults as fault_rules
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return checkpoints.save_llama(tmp_path_factory.mktemp("tiny"))
+    return checkpoints.save_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +55,14 @@ def faults(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(fault_rules.INJECTION), prepend=os.pathsep)
     monkeypatch.syspath_prepend(fault_rules.INJECTION)
     return fault_rules.Faults(tmp_path / "faults")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen_vl(tmp_path_factory):
+    return vision.save_vision_model(tmp_path_factory.mktemp("qwen-vl"), "qwen2_vl")
+
+
+@pytest.fixture(scope="session")
+def seeing(tiny_qwen_vl):
+    with LLM(tiny_qwen_vl) as shared:
+        yield shared

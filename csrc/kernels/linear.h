@@ -4,7 +4,7 @@
 // added in float32 in input order, so no tiling can change a row's bits.
 #pragma once
 
-#include "weight_formats.h"
+#include "weight_layout.h"
 
 namespace outlast {
 namespace {
@@ -15,47 +15,57 @@ constexpr int kTileRows = kRegisters / 4;
 constexpr int kBandRows = 128;
 constexpr size_t kPrefetchBytes = 4096;
 
-template <class Dot>
+template <class Layout>
 struct ActivationBlock {
-  typename Dot::Activation values[kBlockInputs];
-  float scale;
-  int32_t correction;  // cancels the weights' offset
-};
+  using Dot = typename Layout::Format::Dot;
+  static constexpr int kInputs = Layout::kBlockInputs;
 
-template <class Dot>
-OUTLAST_INLINE void quantize_block(const BlockValues& block, ActivationBlock<Dot>& out) {
-  using Narrow = typename VectorOf<typename Dot::Activation, kLanes>::Type;
-  const float scale = block.largest / Dot::kLimit;
-  Ints sum{};
-  OUTLAST_UNROLL
-  for (int i = 0; i < block.kVectors; i++) {
-    const Ints values = block.quantize(i, scale);
-    store(out.values + i * kLanes, __builtin_convertvector(values, Narrow));
-    sum += values;
+  typename Dot::Activation values[kInputs];
+  float scale;
+  int32_t correction;
+  float negated_sum;  // of the values: what each unit of a zero point adds
+
+  OUTLAST_INLINE void quantize(const float* row, const Matrix& matrix, int block) {
+    const int first = block * kInputs, count = min(matrix.inputs - first, kInputs);
+    float ordered[kInputs];
+    if (matrix.order)
+      for (int i = 0; i < count; i++) ordered[i] = row[matrix.order[first + i]];
+    const BlockValues<kInputs> floats(matrix.order ? ordered : row + first, count);
+
+    using Narrow = typename VectorOf<typename Dot::Activation, kLanes>::Type;
+    const float step = floats.largest / Dot::kLimit;
+    Ints sums{};
+    OUTLAST_UNROLL
+    for (int i = 0; i < floats.kVectors; i++) {
+      const Ints integers = floats.quantize(i, step);
+      store(values + i * kLanes, __builtin_convertvector(integers, Narrow));
+      sums += integers;
+    }
+    scale = step;
+    correction = Dot::correction(sums);
+    if constexpr (Layout::Scales::kHasZeros) negated_sum = float(-sum_lanes(sums));
   }
-  out.scale = scale;
-  out.correction = -Dot::kWeightOffset * sum_lanes(sum);
-}
+};
 
 // Adds one block's products to `sums`, for Rows rows. Meanwhile it asks for `AheadBytes` of weights at
 // `ahead`, a few lines at a time: a burst would stall the arithmetic.
-template <class Format, int Rows, size_t AheadBytes>
-OUTLAST_INLINE void multiply_tile(const uint8_t* units, Ints scales, const ActivationBlock<typename Format::Dot>* x,
+template <class Format, int Rows, size_t AheadBytes, class Layout>
+OUTLAST_INLINE void multiply_tile(const uint8_t* integers, const uint8_t* header, const ActivationBlock<Layout>* x,
                                   Floats* sums, const uint8_t* ahead, size_t ahead_offset) {
   using Dot = typename Format::Dot;
-  constexpr int kGroupLines = ceil_div(AheadBytes / kBlockGroups, kCacheLine);
+  using Scales = typename Layout::Scales;
+  constexpr int kOctetAhead = AheadBytes / Layout::kBlockOctets;
   Ints exact[Rows][2];
   OUTLAST_UNROLL
   for (int row = 0; row < Rows; row++)
     exact[row][0] = exact[row][1] = splat(Dot::kWeightOffset ? x[row].correction : 0);
 
-  _Pragma("GCC unroll 1") for (int group = 0; group < kBlockGroups; group++) {
+  _Pragma("GCC unroll 1") for (int octet = 0; octet < Layout::kBlockOctets; octet++) {
     OUTLAST_UNROLL
-    for (int line = 0; line < kGroupLines; line++)
-      prefetch(ahead, ahead_offset + group * (AheadBytes / kBlockGroups) + line * kCacheLine);
-    Format::read(units + group * kGroupBytes<Format>,
+    for (int at = 0; at < kOctetAhead; at += kCacheLine) prefetch(ahead, ahead_offset + octet * kOctetAhead + at);
+    Format::read(integers + octet * kOctetBytes<Format>,
                  [&](int operand, Ints low, Ints high) __attribute__((always_inline)) {
-                   const int input = group * kGroupInputs + operand * (kGroupInputs / Dot::kGroupOperands);
+                   const int input = octet * kOctet + operand * (kOctet / Dot::kOctetOperands);
                    OUTLAST_UNROLL
                    for (int row = 0; row < Rows; row++) {
                      const Ints inputs = splat(load<int32_t>(x[row].values + input));
@@ -65,54 +75,59 @@ OUTLAST_INLINE void multiply_tile(const uint8_t* units, Ints scales, const Activ
                  });
   }
 
-  const Floats weight_scales[2] = {Floats(Unsigneds(scales) << 16), Floats(Unsigneds(scales) & 0xFFFF0000)};
+  const Floats scales[2] = {Scales::scales(header, 0), Scales::scales(header, 1)};
+  const Floats zeros[2] = {Scales::zeros(header, 0), Scales::zeros(header, 1)};
   OUTLAST_UNROLL
   for (int row = 0; row < Rows; row++) {
     OUTLAST_UNROLL
-    for (int half = 0; half < 2; half++)
-      sums[2 * row + half] = fma(to_floats(exact[row][half]), weight_scales[half] * x[row].scale, sums[2 * row + half]);
+    for (int half = 0; half < 2; half++) {
+      Floats product = to_floats(Dot::finish(exact[row][half]));
+      if constexpr (Scales::kHasZeros) product = fma(zeros[half], splat(x[row].negated_sum), product);
+      sums[2 * row + half] = fma(product, scales[half] * x[row].scale, sums[2 * row + half]);
+    }
   }
 }
 
 // One tile of rows: weights are unpacked in registers, and memory is the limit.
-template <class Format, int Rows>
-void multiply_few(const uint8_t* panel, int blocks, const ActivationBlock<typename Format::Dot>* x, Floats* sums) {
-  for (int block = 0; block < blocks; block++, panel += kBlockBytes<Format>, x += Rows)
-    multiply_tile<Format, Rows, kBlockBytes<Format>>(panel + kVectorBytes, load<Ints>(panel), x, sums, panel,
-                                                     kPrefetchBytes);
+template <int Rows, class Layout>
+void multiply_few(const Layout& layout, int panel, const ActivationBlock<Layout>* x, Floats* sums) {
+  layout.walk(panel,
+              [&](int block, int, const uint8_t* header, const uint8_t* integers) __attribute__((always_inline)) {
+                multiply_tile<typename Layout::Format, Rows, Layout::kBlockBytes + Layout::Scales::kHeaderBytes>(
+                    integers, header, x + block * Rows, sums, integers, kPrefetchBytes);
+              });
 }
 
 // Several tiles: each block is unpacked once, and the first two tiles fetch a later one between them.
-template <class Format>
-void multiply_many(const uint8_t* panel, int blocks, int rows, const ActivationBlock<typename Format::Dot>* x,
-                   Floats* sums) {
+template <class Layout>
+void multiply_many(const Layout& layout, int panel, int rows, const ActivationBlock<Layout>* x, Floats* sums) {
+  using Format = typename Layout::Format;
   using Unpacked = Plain<typename Format::Dot>;
-  constexpr size_t kHalfBlock = kBlockBytes<Format> / 2;
-  alignas(kCacheLine) uint8_t unpacked[kBlockGroups * kGroupBytes<Unpacked>];
-  for (int block = 0; block < blocks; block++, panel += kBlockBytes<Format>, x += rows) {
-    const uint8_t* units = panel + kVectorBytes;
-    if constexpr (!Format::kPlain) {
-      for (int group = 0; group < kBlockGroups; group++)
-        Format::read(units + group * kGroupBytes<Format>, [&](int operand, Ints low, Ints high) {
-          uint8_t* to = unpacked + group * kGroupBytes<Unpacked> + operand * 2 * kVectorBytes;
-          store(to, low);
-          store(to + kVectorBytes, high);
-        });
-      units = unpacked;
-    }
-    const Ints scales = load<Ints>(panel);
-    for (int row = 0; row < rows; row += kTileRows)
-      with_constant<kTileRows>(rows - row, [&](auto tile) __attribute__((always_inline)) {
-        multiply_tile<Unpacked, tile.value, kHalfBlock>(units, scales, x + row, sums + 2 * row, panel,
-                                                        kPrefetchBytes + (row ? kHalfBlock : 0));
-      });
-  }
+  constexpr size_t kHalfBlock = (Layout::kBlockBytes + Layout::Scales::kHeaderBytes) / 2;
+  alignas(kCacheLine) uint8_t unpacked[Layout::kBlockOctets * kOctetBytes<Unpacked>];
+  layout.walk(panel,
+              [&](int block, int, const uint8_t* header, const uint8_t* integers) __attribute__((always_inline)) {
+                if constexpr (!Format::kPlain)
+                  for (int octet = 0; octet < Layout::kBlockOctets; octet++)
+                    Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) {
+                      uint8_t* to = unpacked + octet * kOctetBytes<Unpacked> + operand * 2 * kVectorBytes;
+                      store(to, low);
+                      store(to + kVectorBytes, high);
+                    });
+                for (int row = 0; row < rows; row += kTileRows)
+                  with_constant<kTileRows>(rows - row, [&](auto tile) __attribute__((always_inline)) {
+                    multiply_tile<Unpacked, tile.value, kHalfBlock>(Format::kPlain ? integers : unpacked, header,
+                                                                    x + block * rows + row, sums + 2 * row, integers,
+                                                                    kPrefetchBytes + (row ? kHalfBlock : 0));
+                  });
+              });
 }
 
-template <class Format>
-void linear_in(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const float* bias, float* out) {
-  using Block = ActivationBlock<typename Format::Dot>;
-  const int blocks = ceil_div(matrix.inputs, kBlockInputs), panels = ceil_div(matrix.outputs, kPanelOutputs);
+template <class Layout>
+void linear_in(ThreadPool& pool, int rows, const float* x, const Layout& layout, const Columns& out) {
+  using Block = ActivationBlock<Layout>;
+  const Matrix& matrix = layout.matrix;
+  const int blocks = layout.blocks, panels = layout.panels;
   const int band_rows = round_up(ceil_div(rows, ceil_div(rows, kBandRows)), kTileRows);
 
   // Laid out [band][block][row], the order in which a panel reads it.
@@ -121,33 +136,33 @@ void linear_in(ThreadPool& pool, int rows, const float* x, const Matrix& matrix,
     const int first = int(row) / band_rows * band_rows, count = min(band_rows, rows - first);
     Block* band = quantized + size_t(first) * blocks;
     for (int block = 0; block < blocks; block++)
-      quantize_block(BlockValues(x + row * matrix.inputs, matrix.inputs, block), band[block * count + row - first]);
+      band[block * count + row - first].quantize(x + row * matrix.inputs, matrix, block);
   });
 
   parallel_for(pool, ceil_div(rows, band_rows) * panels, [&](int task, int) {
-    const int first = task / panels * band_rows, count = min(band_rows, rows - first);
-    const uint8_t* panel = matrix.data + size_t(task % panels) * blocks * kBlockBytes<Format>;
+    const int first = task / panels * band_rows, count = min(band_rows, rows - first), panel = task % panels;
     const Block* band = quantized + size_t(first) * blocks;
-    const int columns[2] = {task % panels * kPanelOutputs, min(task % panels * kPanelOutputs + kLanes, matrix.outputs)};
+    const int columns[2] = {panel * kPanelOutputs, min(panel * kPanelOutputs + kLanes, matrix.outputs)};
 
     Floats sums[2 * kBandRows];
-    for (int half = 0; half < 2; half++) {
-      const Floats start = bias ? load_first(bias + columns[half], matrix.outputs - columns[half]) : Floats{};
-      for (int row = 0; row < count; row++) sums[2 * row + half] = start;
-    }
-    if (count <= kTileRows)
-      with_constant<kTileRows>(count, [&](auto tile) { multiply_few<Format, tile.value>(panel, blocks, band, sums); });
-    else
-      multiply_many<Format>(panel, blocks, count, band, sums);
     for (int row = 0; row < count; row++)
       for (int half = 0; half < 2; half++)
-        store_first(out + size_t(first + row) * matrix.outputs + columns[half], sums[2 * row + half],
+        sums[2 * row + half] = out.start ? load_first(out.start + (first + row) * out.start_stride + columns[half],
+                                                      matrix.outputs - columns[half])
+                                         : Floats{};
+    if (count <= kTileRows)
+      with_constant<kTileRows>(count, [&](auto tile) { multiply_few<tile.value>(layout, panel, band, sums); });
+    else
+      multiply_many(layout, panel, count, band, sums);
+    for (int row = 0; row < count; row++)
+      for (int half = 0; half < 2; half++)
+        store_first(out.first + (first + row) * out.row_stride + columns[half], sums[2 * row + half],
                     matrix.outputs - columns[half]);
   });
 }
 
-void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const float* bias, float* out) {
-  with_format(matrix.bits, [&](auto format) { linear_in<decltype(format)>(pool, rows, x, matrix, bias, out); });
+void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) {
+  with_layout(matrix, [&](const auto& layout) { linear_in(pool, rows, x, layout, out); });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with OUTLAST_TABLE naming the result.
 #include "attention.h"
 #include "linear.h"
+#include "packing.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -9,10 +10,13 @@ namespace outlast {
 extern const Kernels OUTLAST_TABLE{
     .matrix_bytes = matrix_bytes,
     .pack = pack,
+    .pack_integers = pack_integers,
     .embed = embed,
     .linear = linear,
-    .add_rms_norm = add_rms_norm,
-    .gated_silu = gated_silu,
+    .add = add,
+    .add_norm = add_norm,
+    .activate = activate,
+    .soft_cap = soft_cap,
     .rotary_angles = rotary_angles,
     .rotate_and_store = rotate_and_store,
     .attention = attention,

@@ -115,6 +115,13 @@ OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
   Ints products;
   __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
 }
+
+// Adds to each 16-bit word the products of its two bytes, wrapping. Those of `a` are under 16, so none saturates.
+#define OUTLAST_NIBBLE_DOT
+OUTLAST_INLINE void dot_nibbles(Ints& sums, Ints a, Ints b) {
+  Ints products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+}
 #endif
 
 #else
@@ -205,6 +212,9 @@ OUTLAST_INLINE Floats exp(Floats x) {
   for (float term : terms) series = fma(series, r, splat(term));
   return x < -60.f ? Floats{} : series * Floats((Unsigneds(shifted) + 127) << 23);
 }
+
+// cap * tanh(x / cap)
+OUTLAST_INLINE Floats soft_capped(Floats x, float cap) { return cap - 2 * cap / (1.f + exp(x * (2 / cap))); }
 
 template <int Value>
 struct Constant {

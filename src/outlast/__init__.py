@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from outlast.engine.llm import LLM
     from outlast.engine.stats import EngineStats
     from outlast.engine.sync_engine import LLMEngine
+    from outlast.inputs.adapters import LoRARequest
     from outlast.inputs.prompts import PromptType, TextPrompt, TokensPrompt
     from outlast.outputs.types import CompletionOutput, Logprob, RequestOutput
 
@@ -28,6 +29,7 @@ __all__ = [
     "EngineStats",
     "InvalidInputError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "PromptType",
     "RequestOutput",
@@ -43,6 +45,7 @@ _MODULES = (
     "common.sampling_params",
     "outputs.types",
     "inputs.prompts",
+    "inputs.adapters",
     "engine.args",
     "engine.stats",
     "engine.async_engine",

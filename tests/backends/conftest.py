@@ -7,8 +7,9 @@ import torch
 
 from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend
-from outlast.backends.cpu.recorder import Rows
+from outlast.backends.cpu.ops import Rows
 from outlast.backends.torch.backend import TorchBackend
+from outlast.backends.weights import IntegerRows, Segment
 from outlast.common.progress import ProgressPage
 
 
@@ -18,9 +19,19 @@ class Rig:
     def __init__(self, backend):
         self.backend = backend
 
-    def load(self, values):
-        self._values = values
-        self.backend.load_weights(list(values), lambda: self)
+    def load(self, values, quantized=None, order=None):
+        self._values, self._quantized, self._order = values, quantized, order
+        self.backend.load_weights(list(values), self)
+
+    def segments(self, matrix):
+        return [Segment(matrix, 0, self._quantized)]
+
+    def input_order(self, matrix):
+        return self._order
+
+    def read_integers(self, matrix):
+        for start in range(0, matrix.outputs, 37):
+            yield start, IntegerRows(*(part[start : start + 37] for part in self._values[matrix]))
 
     def read(self, weight):
         for start in range(0, len(self._values[weight]), 37):  # slices that cut through panels
@@ -32,7 +43,7 @@ class Rig:
 
     def run(self, function, *inputs, rows=None):
         arrays, rows = [self.array(values) for values in inputs], rows or len(inputs[0])
-        recording = self.backend.record(lambda ops: function(ops, *arrays), rows)
+        recording = self.backend.record(lambda ops: function(ops, *arrays))
         recording.run(rows)
         return np.asarray(getattr(recording.output, "buffer", recording.output))
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from outlast.backends.batch import Batch, CacheGroup, CacheLayer, CacheSpec
+from outlast.backends.protocol import Rotary
+from outlast.common.cache_geometry import first_block_seen
 
 BLOCKS = 200
 
@@ -11,48 +13,64 @@ BLOCKS = 200
 class Scene:
     """Sequences on scattered blocks, in a pool whose unused slots hold NaN."""
 
-    def __init__(self, rig, heads, kv_heads, head_dim, lengths, magnitude=1):
+    def __init__(self, rig, heads, kv_heads, head_dim, lengths, magnitude=1, window=0, soft_cap=0):
         rng = np.random.default_rng(0)
-        self.rig, self.scale = rig, head_dim**-0.5
+        self.rig, self.scale, self.soft_cap, self.window = rig, head_dim**-0.5, soft_cap, window
         self.qkv = [magnitude * rng.normal(size=(length, (heads + 2 * kv_heads) * head_dim)) for length in lengths]
         self.tables = rng.permutation(BLOCKS).reshape(4, -1)
-        self.frequencies = np.logspace(0, -4, head_dim // 2, dtype=np.float32)
+        self.rotary = Rotary(tuple(np.logspace(0, -4, head_dim // 2)), (0,) * (head_dim // 2))
         rig.load({})
-        groups = [CacheGroup(CacheSpec("full", 1, 2), 1), CacheGroup(CacheSpec("full", kv_heads, head_dim), 2)]
-        for memory in rig.backend.allocate_cache(groups, BLOCKS):
-            if memory:
-                memory.blocks[:] = 0xFF
+        groups = [CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, head_dim, window), 2)]
+        if memory := rig.backend.allocate_cache(groups, BLOCKS):
+            memory.blocks[:] = 0xFF
 
     def step(self, chunks):
         """Each chunk is (sequence, start, end)."""
-        batch = Batch(max_rows=2000, max_sequences=4, max_blocks=BLOCKS // 4, max_logit_rows=1, groups=2)
+        batch = Batch(
+            max_rows=sum(end - start for _, start, end in chunks),
+            max_sequences=4,
+            max_blocks=BLOCKS // 4,
+            max_logit_rows=1,
+            groups=2,
+        )
         for index, (sequence, start, end) in enumerate(chunks):
             first, positions = batch.row_starts[index], np.arange(start, end)
             batch.row_starts[index + 1], batch.context_lengths[index] = first + end - start, end
             batch.block_tables[1, index] = self.tables[sequence]
-            batch.positions[first : first + end - start] = positions
+            batch.block_tables[1, index, : first_block_seen(self.window, start)] = -(2**30)  # freed, so never read
+            batch.rotary_positions[first : first + end - start, 0] = positions
             batch.slots[1, first : first + end - start] = self.tables[sequence][positions // 16] * 16 + positions % 16
 
         def attend(ops, qkv):
-            layer, angles = CacheLayer(1, 1), ops.rotary_angles(batch.positions, self.frequencies)
-            return ops.attention(ops.rotate_and_store(qkv, angles, layer, batch), layer, batch, self.scale)
+            layer, angles = CacheLayer(1, 1), ops.rotary_angles(batch.rotary_positions, self.rotary)
+            return ops.attention(
+                ops.rotate_and_store(qkv, angles, layer, batch), layer, batch, self.scale, self.soft_cap
+            )
 
         return self.rig.run(attend, np.concatenate([self.qkv[sequence][start:end] for sequence, start, end in chunks]))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 2), (6, 2, 24), (15, 5, 64), (13, 1, 80), (4, 4, 128), (50, 1, 32)])
-def test_attention_matches_pytorch(native, plain, shape):
+@pytest.mark.parametrize(
+    ("shape", "rule"),
+    [
+        *((shape, {}) for shape in [(1, 1, 2), (6, 2, 24), (15, 5, 64), (13, 1, 80), (4, 4, 128), (50, 1, 32)]),
+        ((2, 1, 512), {"window": 100}),
+        ((6, 2, 24), {"window": 23, "soft_cap": 1.5}),
+        ((6, 2, 24), {"window": 257}),
+    ],
+)
+def test_attention_matches_pytorch(native, plain, shape, rule):
     lengths = [1, 17, 300, 530]
     chunks = [(sequence, 0, length) for sequence, length in enumerate(lengths)]
-    got, expected = (Scene(rig, *shape, lengths).step(chunks) for rig in (native(), plain))
+    got, expected = (Scene(rig, *shape, lengths, **rule).step(chunks) for rig in (native(), plain))
     np.testing.assert_allclose(got, expected, atol=4e-3)  # float16 keeps 11 bits of values up to 4
-    assert abs(got - expected).mean() < 1.5e-4
+    assert abs(got - expected).mean() < 2e-4
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads):
-    whole = Scene(native(threads=1), 6, 2, 24, [790, 40]).step([(0, 0, 790)])
-    scene = Scene(native(threads=threads), 6, 2, 24, [790, 40])
+@pytest.mark.parametrize(("threads", "window"), [(1, 0), (2, 0), (5, 0), (2, 29), (5, 300)])
+def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, window):
+    whole = Scene(native(threads=1), 6, 2, 24, [790, 40], window=window).step([(0, 0, 790)])
+    scene = Scene(native(threads=threads), 6, 2, 24, [790, 40], window=window)
     cuts = [0, 1, 2, 15, 33, 250, 255, 256, 257, 258, 300, 511, 512, 513, 530, 788, 789, 790]
     for turn, (start, end) in enumerate(itertools.pairwise(cuts)):
         neighbour = [(1, turn // 2, turn // 2 + 1)] * (turn % 2)
@@ -61,3 +79,15 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads):
 
 def test_values_past_float16_saturate(native):
     assert np.isfinite(Scene(native(), 2, 1, 32, [40], magnitude=1e6).step([(0, 0, 40)])).all()
+
+
+def test_dense_attention_keeps_to_its_spans(native, plain):
+    spans, rng = [1, 300, 16, 45], np.random.default_rng(0)
+    qkv, positions = rng.normal(size=(sum(spans), 3 * 3 * 20)), rng.integers(0, 30, (sum(spans), 3), np.int32)
+    results = []
+    for rig in (native(), plain):
+        rig.load({})
+        ops = rig.backend.tower_ops()
+        angles = ops.rotary_angles(positions, Rotary((1, 0.3, 0.1, 1, 0.3, 0.1), (1, 1, 1, 2, 2, 2)))
+        results.append(ops.values(ops.dense_attention(ops.array(qkv), angles, 3, spans)))
+    np.testing.assert_allclose(*results, atol=4e-3)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from outlast.backends.weights import Matrix
+from outlast.backends.weights import Matrix, Quantized
 
 LEVELS = {None: (2047, 16383), "int8": (127, 127)}  # of weights and of activations, at their coarsest
 
@@ -73,3 +73,27 @@ def test_embedding_reads_the_packed_rows_back(native, quantization):
     matrix = load_matrix(rig, table)
     got = rig.run(lambda ops: ops.embed(matrix, ids), rows=len(ids))
     assert abs(got - table[ids]).max() <= 0.51 * abs(table).max() / LEVELS[quantization][0]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("inputs", "group", "permuted"), [(96, 32, True), (200, 64, False), (384, 128, True), (50, 50, False)]
+)
+def test_a_checkpoints_integers_are_multiplied_exactly(native, plain, bits, inputs, group, permuted):
+    """Inputs that quantize without loss leave no room for an error in values, zeros, scales or order."""
+    rng, groups = np.random.default_rng(0), -(-inputs // group)
+    values, zeros = (rng.integers(0, 2**bits, (77, width), np.uint8) for width in (inputs, groups))
+    values[0], values[1], zeros[:2] = 0, 2**bits - 1, [[2**bits - 1], [0]]
+    scales = rng.normal(size=(77, groups)).astype(np.float16).astype(np.float32)
+    order = rng.permutation(inputs).astype(np.int32) if permuted else np.arange(inputs)
+    x = rng.choice([-1, 0, 1], (21, inputs))
+    x[0] = 1
+    of_input = np.argsort(order) // group
+    weights = (values - zeros[:, of_input].astype(float)) * scales[:, of_input]
+    matrix, ids = Matrix.of({"m": 77}, inputs), np.array([76, 0, 33], np.int32)
+    for rig in (native(), plain):
+        rig.load({matrix: (values, zeros, scales)}, Quantized(bits, group, permuted), order)
+        many, few = (rig.run(lambda ops, x: ops.linear(x, matrix), rows) for rows in (x, x[:2]))
+        np.testing.assert_allclose(many, x @ weights.T, atol=2**bits * 1e-4, rtol=1e-6)
+        assert rig is plain or (few == many[:2]).all()
+        np.testing.assert_allclose(rig.run(lambda ops: ops.embed(matrix, ids), rows=3), weights[ids], rtol=1e-6)

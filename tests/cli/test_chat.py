@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from outlast.cli.chat import with_pictures
 from tests.support import SMALL_REAL_MODEL
 
 
@@ -15,3 +16,21 @@ def test_a_conversation_remembers_and_survives_a_line_that_is_too_long():
     assert "Ada" in result.stdout.splitlines()[-1]
     assert "maximum context length is 256" in result.stderr
     assert "INFO" not in result.stdout
+
+
+def test_paths_as_they_are_typed_and_dragged(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("cat.png", "my cat.JPG", "Ada's cat.png", "notes"):
+        (tmp_path / name).write_text(name)
+    lines = {
+        "cat.png": (["cat.png"], "Describe this picture."),
+        "my cat.JPG": (["my cat.JPG"], "Describe this picture."),
+        "What's in cat.png?": (["cat.png"], "What's in ?"),
+        f"'{tmp_path}/my cat.JPG' isn't \"cat.png\"": (["my cat.JPG", "cat.png"], "isn't"),
+        r"my\ cat.JPG or 'Ada'\''s cat.png'": (["my cat.JPG", "Ada's cat.png"], "or"),
+        "Read my notes on dog.png": ([], "Read my notes on dog.png"),
+    }
+    for line, expected in lines.items():
+        *pictures, text = with_pictures(line)
+        assert ([part["image"].decode() for part in pictures], text["text"]) == expected
+    assert "There is no file 'dog.png'" in capsys.readouterr().err

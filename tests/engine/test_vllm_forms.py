@@ -116,9 +116,9 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
 
 
 def test_what_is_missing_is_refused_by_name(llm, engine):
-    with pytest.raises(ValueError, match="lora_request is not supported"):
+    with pytest.raises(ValueError, match="lora_request must be a LoRARequest"):
         asyncio.run(collect(engine.generate("A", GREEDY, "in the order of vLLM 0.4", None, object())))
-    with pytest.raises(ValueError, match="lora_request is not supported"):
+    with pytest.raises(ValueError, match="lora_request must be a LoRARequest"):
         llm.generate("A", lora_request=object())
     with pytest.raises(ValueError, match="prompt_adapter_request is not supported"):
         llm.generate("A", prompt_adapter_request=object())

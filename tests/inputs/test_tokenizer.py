@@ -1,4 +1,5 @@
 import pytest
+import sentencepiece
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from outlast.inputs.chat import Chat
 from outlast.inputs.tokenizer import Tokenizer
+from tests.support import PROSE
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +47,28 @@ def test_content_parts_read_as_their_text(byte_level):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     prompts = [Chat(messages=[{"role": "user", "content": c}]).render(byte_level) for c in (parts, "one\ntwo")]
     assert prompts[0] == prompts[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leading_space", [True, False])
+def test_a_folder_with_only_tokenizer_model(tmp_path, leading_space):
+    """Llama 2's puts a space before a text, and Yi's does not."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROSE.splitlines()),
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=500,
+        byte_fallback=True,
+        add_dummy_prefix=leading_space,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        user_defined_symbols=["<|im_end|>"],
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": false}')
+    expected, tokenizer = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")), Tokenizer(tmp_path)
+    for text in ("The ferry left at dawn.", "two  spaces,\na new line", "河 and 🙂, in bytes", PROSE):
+        ids = tokenizer.encode(text, add_special_tokens=True)
+        assert ids == expected.encode(text)
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == " " * leading_space + text
+    assert expected.piece_to_id("<|im_end|>") in tokenizer.encode("Hello<|im_end|>", add_special_tokens=False)

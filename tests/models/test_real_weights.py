@@ -17,3 +17,8 @@ def expected():
 def test_the_default_model_is_close_to_float32(expected, quantization, limit):
     token_ids, logits = expected
     assert mean_kl(logits, native_logits(token_ids, EngineArgs(quantization=quantization))) < limit
+
+
+def test_gpt2_is_close_to_float32():
+    token_ids, logits = reference_logits("openai-community/gpt2", PROSE)
+    assert mean_kl(logits, native_logits(token_ids, EngineArgs("openai-community/gpt2"))) < 2e-4

@@ -50,7 +50,7 @@ def refusal(server, path, content, headers=JSON):
         ("/v1/responses", {}, "/v1/responses", "not supported"),
         (CHAT, {"messages": []}, "messages", "empty"),
         (CHAT, {"messages": [{"content": "A"}]}, "messages", "role"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content", "text parts only"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"image_url": "data:,"}]}]}, "messages", "text only"),
         (CHAT, {"max_tokens": 0}, "max_tokens", "at least 1"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),

@@ -1,10 +1,11 @@
 """A model whose next token depends on every cache slot that it reads, and a worker around it."""
 
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 
 from outlast.backends.protocol import RECORD_BYTES, DrawFailure, LastingMemory
+from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.messages import BLOCK_TOKENS, Score
 from outlast.worker import draws
 from outlast.worker.block_pool import BlockPool
@@ -43,12 +44,31 @@ def new_memory(blocks):
     return LastingMemory(np.zeros((blocks, 8 * BLOCK_TOKENS), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
 
+class SlowSupplies:
+    """Some sequences need a few turns, as if a tower ran for them."""
+
+    def __init__(self):
+        self.turns, self.is_busy = Counter(), False
+
+    def begin_step(self):
+        self.is_busy = False
+
+    def gather(self, sequence, start, running):
+        self.turns[sequence.id] += 1
+        self.is_busy = sequence.id % 4 == 0 and self.turns[sequence.id] < 3
+        return not self.is_busy
+
+
 class FakeWorker:
-    def __init__(self, config, memories):
-        self.slots = [memory.blocks.view(np.int64) for memory in memories]
-        self.pools = [BlockPool(len(memory.blocks), MemoryLedger(memory)) for memory in memories]
+    def __init__(self, config, windows, memory):
+        self.slots, self.windows = memory.blocks.view(np.int64), windows
+        self.pool, self.supplies = BlockPool(len(memory.blocks), MemoryLedger(memory)), SlowSupplies()
+        self.geometry = CacheGeometry(windows, config.max_step_tokens)
         self.scheduler = Scheduler(
-            KvCache(self.pools), max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens
+            KvCache(self.pool, self.geometry),
+            self.supplies,
+            max_sequences=config.max_sequences,
+            max_step_tokens=config.max_step_tokens,
         )
         self.config = config
         self.inbox, self.outbox = deque(), deque()
@@ -60,7 +80,7 @@ class FakeWorker:
             self.scheduler.obey(self.inbox.popleft())
         oldest = self.scheduler.running[:1]
         chunks = self.scheduler.plan()
-        assert bool(chunks) != self.scheduler.is_idle, "work is waiting and nothing runs"
+        assert chunks or self.scheduler.is_idle or self.supplies.is_busy, "work is waiting and nothing runs"
         assert self.scheduler.running[: len(oldest)] == oldest, "the oldest sequence was preempted"
         assert all(end > start for _, start, end in chunks), "a chunk is empty"
         assert sum(end - start for _, start, end in chunks) <= self.config.max_step_tokens
@@ -69,12 +89,14 @@ class FakeWorker:
 
     def compute(self, chunk):
         sequence, start, end = chunk
-        groups = []
-        for slots, table in zip(self.slots, sequence.block_tables, strict=True):
-            values = slots[table].ravel()[:start].tolist()
+        truth, groups = entries(sequence.token_ids[:start]), []
+        for group, (window, table) in enumerate(zip(self.windows, sequence.block_tables, strict=True)):
+            unseen = max(start + 1 - window, 0) if window else 0
+            assert min(table[unseen // BLOCK_TOKENS :]) >= 0, "a block was freed while it was in sight"
+            values = truth[:unseen] + (self.slots[table].ravel()[unseen:start] ^ group).tolist()
             for position in range(start, end):
                 values.append(entry(values[-1] if values else 0, sequence.token_ids[position]))
-                slots[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = values[-1]
+                self.slots[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = values[-1] ^ group
             groups.append(values)
         values = groups[hash((sequence.id, end)) % len(groups)]
         result = ChunkResult(
@@ -87,5 +109,7 @@ class FakeWorker:
         return result
 
     def check(self):
-        for group, pool in enumerate(self.pools):
-            pool.check(sequence.block_tables[group] for sequence in self.scheduler.running)
+        self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)
+        for sequence in self.scheduler.running:
+            held = sum(block >= 0 for table in sequence.block_tables for block in table)
+            assert held <= self.geometry.blocks_needed(len(sequence.token_ids)), "blocks behind a window were kept"

@@ -14,7 +14,15 @@ SEEDS = range(300)
 
 def test_every_request_ends_once_with_the_right_tokens():
     marks = sum(map(simulate, SEEDS), Counter())
-    rare = ["preemption", "cache hit", "damage", "isolated", "outage", *(cause.value for cause in Cause)]
+    rare = [
+        "preemption",
+        "cache hit",
+        "damage",
+        "isolated",
+        "outage",
+        "window freed",
+        *(cause.value for cause in Cause),
+    ]
     assert [name for name in rare if not marks[name]] == []
 
 
@@ -23,7 +31,11 @@ def trust_damaged_blocks(patch):
 
 
 def hash_blocks_without_their_prefix(patch):
-    patch.setattr(Sequence, "block_hash", lambda self, at: self.token_ids[16 * at : 16 * at + 16].tobytes()[::2])
+    patch.setattr(
+        Sequence,
+        "block_hash",
+        lambda self, group, at: self.token_ids[16 * at : 16 * at + 16].tobytes()[:-2:2] + bytes([group]),
+    )
 
 
 def leak_shared_blocks(patch):

@@ -1,9 +1,10 @@
 """One run: faults for a while, then calm, in which every request must end as if undisturbed."""
 
+import math
 import random
 from collections import Counter
 
-from outlast.common.messages import BLOCK_TOKENS, ModelSource, Ready, WorkerConfig
+from outlast.common.messages import ModelSource, Ready, WorkerConfig
 from outlast.common.progress import Span
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
@@ -16,7 +17,7 @@ STORM_TICKS, MOST_TICKS = 40, 5000
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.blocks, self.groups = rng.choice([2, 4, 5, 7, 12]), rng.choice([1, 1, 2])
+        self.windows = rng.choice([(0,), (0,), (0, 0), (5, 0), (0, 20, 20), (7,)])
         config = WorkerConfig(
             model=ModelSource({}, {}),
             backend="native",
@@ -29,17 +30,17 @@ class World:
             max_step_tokens=rng.choice([8, 21, 64]),
             memory_bytes=0,
             cache_bytes=None,
-            cache_blocks=self.blocks,
+            cache_blocks=rng.choice([2, 4, 5, 7, 12]) * len(self.windows),
         )
         self.journal = Journal(max_sent=rng.choice([2, 20]), budget_bytes=rng.choice([3000, 10**6]))
         self.supervisor, self.watch = Supervisor(self.journal, config), StallWatch(4)
-        self.stems = [rng.choices(range(1, VOCAB_SIZE), k=50) for _ in range(2)]
+        self.stems = [rng.choices(range(1, VOCAB_SIZE), k=90 if any(self.windows) else 50) for _ in range(2)]
         self.stems[1][16:] = self.stems[0][16:]  # the same blocks behind another beginning
         self.fault_rate = rng.choice([0, 0.05, 0.2])
         self.clients, self.preparing = {}, []
-        self.worker = self.memories = None
+        self.worker = self.memory = None
         self.now, self.failing_starts = 0.0, 0
-        self.marks = Counter()
+        self.marks, self.smallest_pool = Counter(), math.inf
 
     def run(self):
         for tick in range(MOST_TICKS):
@@ -52,13 +53,13 @@ class World:
             if self.worker and not self.worker.frozen_by and self.rng.random() < 0.9:
                 self.worker_acts(self.worker)
         for client in self.clients.values():
-            client.verify(had_outage=self.marks["outage"], smallest_pool=self.supervisor.cache_tokens)
+            client.verify(had_outage=self.marks["outage"], smallest_pool=self.smallest_pool)
             self.marks["isolated"] += "isolated" in str(client.error)
         assert self.journal.unfinished == 0, "the journal kept an ended request"
         if self.worker and not self.worker.frozen_by and self.supervisor.ready_at is not None:
             self.worker.inbox.append(self.journal.take_commands())
             assert not self.worker.plan(), "the worker kept an ended request"
-            assert all(pool.free == pool.size for pool in self.worker.pools), "blocks leaked"
+            assert self.worker.pool.free == self.worker.pool.size, "blocks leaked"
         return self.marks
 
     def callers_act(self):
@@ -116,10 +117,11 @@ class World:
             self.supervisor.on_death(Death(Cause.CRASHED, "no start"), self.now)
             self.marks["outage"] += bool(self.supervisor.error)
             return
-        blocks = self.supervisor.cache_tokens // BLOCK_TOKENS
-        self.memories = self.memories or [new_memory(blocks) for _ in range(self.groups)]
-        self.worker = FakeWorker(self.supervisor.config, self.memories)
-        self.worker.outbox.append(Ready(blocks, ""))
+        blocks = self.supervisor.config.cache_blocks
+        self.memory = self.memory or new_memory(blocks)
+        self.worker = FakeWorker(self.supervisor.config, self.windows, self.memory)
+        self.smallest_pool = min(self.smallest_pool, self.worker.scheduler.cache.capacity_tokens)
+        self.worker.outbox.append(Ready(blocks, "", self.windows))
 
     def worker_acts(self, worker):
         chunks = worker.plan()
@@ -135,6 +137,7 @@ class World:
             worker.outbox.append(worker.scheduler.commit(chunks, results))
             worker.counter += 1
             worker.check()
+            self.marks["window freed"] += any(-1 in table for chunk in chunks for table in chunk.sequence.block_tables)
 
     def random_fault(self, chunks):
         if not self.storm or self.rng.random() >= self.fault_rate:
@@ -150,9 +153,9 @@ class World:
         self.worker = None
         self.supervisor.on_death(death, self.now)
         if death.cause is Cause.OUT_OF_MEMORY:
-            self.memories = None
+            self.memory = None
         elif self.rng.random() < 0.5:
-            table = self.rng.choice(self.rng.choice(self.memories))
+            table = self.rng.choice(self.memory)
             table[self.rng.randrange(len(table)), self.rng.randrange(48)] ^= 1
             self.marks["damage"] += 1
         if self.storm and self.rng.random() < 0.05:

@@ -1,8 +1,12 @@
 """Small random models, written by transformers."""
 
+import json
+from pathlib import Path
+
+import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import PROSE
 
@@ -14,50 +18,76 @@ TEMPLATE = (
 )
 
 
-def byte_level_tokenizer():
+def byte_level_tokenizer(more_special_tokens=(), template=TEMPLATE):
     """Adds a BOS, as its template does too. Half of its tokens are single bytes, so answers split characters."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCAB_SIZE,
-        special_tokens=["<s>", "</s>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<s>", "</s>", "<|im_start|>", "<|im_end|>", *more_special_tokens],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator([PROSE], trainer)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
     )
 
 
-def save_llama(folder, *, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
-    """No width is a multiple of a vector's, and no norm or bias is trivial."""
-    shape = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 102,
-        "intermediate_size": 203,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 24,
-        "max_position_embeddings": 2048,
-        "initializer_range": 0.12,
-    }
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 102,
+    "intermediate_size": 203,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.12,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
+
+def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
+    """No norm or bias is trivial."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**shape | overrides, bos_token_id=BOS, eos_token_id=EOS))
+    model = build()
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    byte_level_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def reference_model(name):
-    return LlamaForCausalLM.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+def save_model(folder, model_type="llama", *, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+    """No width is a multiple of a vector's. An override of ... leaves that entry to the family."""
+    config = AutoConfig.for_model(model_type, **{k: v for k, v in (SHAPE | overrides).items() if v is not ...})
+    byte_level_tokenizer().save_pretrained(folder)
+    return save_random(
+        folder, lambda: AutoModelForCausalLM.from_config(config), dtype=dtype, max_shard_size=max_shard_size
+    )
 
 
-def reference_logprobs(model, token_ids):
+def edit_config(folder, **changes):
+    """A change to ... removes the entry."""
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps({k: v for k, v in (json.loads(path.read_text()) | changes).items() if v is not ...}))
+
+
+def edit_tensors(folder, changes):
+    path = Path(folder, "model.safetensors")
+    tensors = safetensors.torch.load(path.read_bytes()) | changes
+    safetensors.torch.save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+def reference_model(name, kind=AutoModelForCausalLM):
+    """Only the eager attention applies soft caps."""
+    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval().requires_grad_(False)
+
+
+def reference_logprobs(model, token_ids, **inputs):
     """Row i is the distribution of the token after token i."""
-    return model(torch.tensor([token_ids])).logits[0].double().log_softmax(-1)
+    return model(input_ids=torch.tensor([token_ids]), **inputs).logits[0].double().log_softmax(-1)

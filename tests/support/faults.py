@@ -18,7 +18,7 @@ class Faults:
         self.folder = folder
 
     def add(self, action, *, at="step", position=None, token=None, times=1):
-        """`at` is "step", "load" or "start". A step matches if it computes `position` of a sequence with `token`."""
+        """`at` is "step", "tower", "load" or "start". A step must compute `position` of a sequence with `token`."""
         rule = {"action": action, "at": at, "position": position, "token": token, "times": times}
         draft = self.folder / "draft"
         draft.write_text(json.dumps(rule))
@@ -35,6 +35,7 @@ class Faults:
 
 def install():
     from outlast.backends.cpu.backend import CpuBackend
+    from outlast.backends.cpu.ops import EagerOps
     from outlast.models.checkpoint import Checkpoint
     from outlast.worker.runner import Runner
 
@@ -49,6 +50,7 @@ def install():
 
     before(CpuBackend, "__init__", "start")
     before(Checkpoint, "read", "load")
+    before(EagerOps, "dense_attention", "tower")
     before(Runner, "forward", "step")
 
 
@@ -81,11 +83,13 @@ def _act(action, runner, chunk):
             time.sleep(3600)
         case "dawdle":
             time.sleep(0.02)
+        case "count":
+            pass
         case "raise":
             raise RuntimeError("planted failure")
         case "no memory":
             raise MemoryError("planted shortage")
         case "nan":
-            runner._backend._caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
+            runner._backend._resident.caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
         case _:
             os.kill(os.getpid(), signal.Signals[action])

@@ -1,26 +1,30 @@
 """The layout of the KV cache, and the fixed buffers that describe a step."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices: TypeAlias = NDArray[np.int32]
+Floats: TypeAlias = NDArray[np.float32]
+
+ROTARY_AXES = 3  # time, row and column; in text they are equal
+MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a layer keeps for each token."""
+    """What a layer keeps for each token, and for how long."""
 
-    kind: Literal["full"]
     kv_heads: int
     head_dim: int
+    window: int = 0  # the tokens that a query sees, its own included; 0 for all
 
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers with the same spec. They share one pool of blocks and one block table per sequence."""
+    """Layers with the same spec, which share a sequence's block table. All groups draw on one pool of blocks."""
 
     spec: CacheSpec
     layers: int
@@ -39,14 +43,28 @@ class Batch:
     which are the last of its context_lengths[s] tokens.
     """
 
-    def __init__(self, *, max_rows: int, max_sequences: int, max_blocks: int, max_logit_rows: int, groups: int) -> None:
+    def __init__(
+        self,
+        *,
+        max_rows: int,
+        max_sequences: int,
+        max_blocks: int,
+        max_logit_rows: int,
+        groups: int,
+        image_width: int = 0,
+    ) -> None:
         def zeros(*shape: int) -> Indices:
             return np.zeros(shape, np.int32)
 
         self.token_ids = zeros(max_rows)
-        self.positions = zeros(max_rows)  # for the rotary embedding; the cache goes by slots
+        self.positions = zeros(max_rows)
+        self.rotary_positions = zeros(max_rows, ROTARY_AXES)
         self.slots = zeros(groups, max_rows)  # block * BLOCK_TOKENS + offset
         self.row_starts = zeros(max_sequences + 1)
         self.context_lengths = zeros(max_sequences)
         self.block_tables = zeros(groups, max_sequences, max_blocks)
+        self.is_image = zeros(max_rows)
+        self.image_features: Floats = np.zeros((max_rows, image_width), np.float32)
+        self.adapter_slots = zeros(max_rows)  # 0 for none
         self.logit_rows = zeros(max_logit_rows)  # the rows that the head is run on
+        self.logit_adapter_slots = zeros(max_logit_rows)

@@ -3,42 +3,75 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Indices
-from outlast.backends.weights import Matrix, Vector, Weight, WeightReader
+from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices
+from outlast.backends.weights import LowRank, Matrix, Norm, Weight, WeightReader
 from outlast.common.messages import Sampling, Score
 
 Array = TypeVar("Array")
 Array_co = TypeVar("Array_co", covariant=True)
 
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimension i of a head turns with dimension i + len(frequencies). Those past the last pair stay as they are."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]  # for each pair, which of a token's three positions turns it
+    amplitude: float = 1.0
+
 
 class Ops(Protocol[Array]):
-    """Model code calls these and never branches on a buffer's values, so one pass can be replayed."""
+    """A decoder calls these and never branches on a buffer's values, so one pass can be replayed."""
 
-    def embed(self, table: Matrix, token_ids: Indices) -> Array: ...
+    def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Array: ...
 
-    def gather(self, x: Array, rows: Indices) -> Array: ...
+    def gather(self, x: Array, rows: Indices) -> Array:
+        """Where `rows` is [n, k], each k rows are laid side by side."""
+
+    def overlay(self, x: Array, replacements: Floats, chosen: Indices) -> None:
+        """Replaces the rows for which `chosen` is not zero."""
 
     def linear(self, x: Array, weights: Matrix) -> Array: ...
 
-    def add_rms_norm(self, residual: Array, update: Array | None, weight: Vector, eps: float) -> Array:
+    def add(self, residual: Array, update: Array) -> None: ...
+
+    def add_norm(self, residual: Array, update: Array | None, norm: Norm) -> Array:
         """Adds `update` to `residual` in place, and returns the sum normalized."""
 
-    def gated_silu(self, gate_up: Array) -> Array:
-        """silu(first half) * second half."""
+    def activate(self, x: Array, kind: Activation, *, gated: bool = False) -> Array:
+        """If `gated`: activation(first half) * second half."""
 
-    def rotary_angles(self, positions: Indices, frequencies: NDArray[np.float32]) -> Array:
-        """For each row, the cosine of position * frequency for each frequency, then the sines."""
+    def soft_cap(self, x: Array, cap: float) -> None:
+        """cap * tanh(x / cap), in place."""
 
-    def rotate_and_store(self, qkv: Array, angles: Array, layer: CacheLayer, batch: Batch) -> Array:
-        """Rotates queries and keys, writes keys and values to their slots, and returns the queries."""
+    def rotary_angles(self, positions: Indices, rotary: Rotary) -> Array:
+        """From [rows, 3] positions: the cosine of position * frequency for each frequency, then the sines."""
 
-    def attention(self, queries: Array, layer: CacheLayer, batch: Batch, scale: float) -> Array:
-        """Causal attention. It reads keys and values from the cache alone, this step's included."""
+    def rotate_and_store(
+        self, qkv: Array, angles: Array | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Array:
+        """Normalizes and rotates each head of the queries and keys, caches keys and values, and returns the queries."""
+
+    def attention(self, queries: Array, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0.0) -> Array:
+        """Causal, within the layer's window. It reads keys and values from the cache alone, this step's included."""
+
+
+class TowerOps(Ops[Array], Protocol[Array]):
+    """These run at once, on as many rows as their inputs have."""
+
+    def array(self, values: Floats) -> Array: ...
+
+    def values(self, x: Array) -> Floats: ...
+
+    def dense_attention(self, qkv: Array, angles: Array | None, heads: int, spans: Sequence[int]) -> Array:
+        """The rows fall into spans of these lengths, and each row sees the whole of its own."""
 
 
 class Recording(Protocol[Array_co]):
@@ -71,7 +104,7 @@ Drawn: TypeAlias = tuple[int, Score | None] | DrawFailure
 
 
 class LastingMemory(NamedTuple):
-    """A cache group's memory, where it outlives the worker. Both have a row of bytes for each block."""
+    """The cache's memory, where it outlives the worker. Both have a row of bytes for each block."""
 
     blocks: NDArray[np.uint8]
     records: NDArray[np.uint8]
@@ -83,16 +116,23 @@ RECORD_BYTES = 64
 class Backend(Protocol[Array]):
     description: str
 
-    def weight_bytes(self, weights: Sequence[Weight]) -> int: ...
+    def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int: ...
 
-    def load_weights(self, weights: Sequence[Weight], open_reader: Callable[[], WeightReader]) -> None:
-        """Opens the checkpoint only if an earlier worker has not left the weights behind."""
+    def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
+        """Reads the checkpoint only if an earlier worker has not left the weights behind."""
 
-    def cache_block_bytes(self, group: CacheGroup) -> int: ...
+    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+        """In place of what the slot held."""
 
-    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> Sequence[LastingMemory | None]: ...
+    def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
+        """Any block can serve any of the groups."""
 
-    def record(self, function: Callable[[Ops[Array]], Array], max_rows: int) -> Recording[Array]: ...
+    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory | None: ...
+
+    def record(self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None) -> Recording[Array]:
+        """With `adapter_slots`, each product also applies the adapter in its row's slot."""
+
+    def tower_ops(self) -> TowerOps[Array]: ...
 
     def sample(self, logits: Array, draws: list[Draw]) -> list[Drawn]:
         """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from outlast.backends.batch import Floats, Indices
 
 
 @dataclass(frozen=True)
@@ -13,10 +15,12 @@ class Vector:
     """The checkpoint's 1-D tensors that `parts` names with their sizes, end to end."""
 
     parts: tuple[tuple[str, int], ...]
+    plus: float = 0.0  # each value is read as (stored + plus) * times
+    times: float = 1.0
 
     @classmethod
-    def of(cls, name: str, size: int) -> "Vector":
-        return cls(((name, size),))
+    def of(cls, name: str, size: int, plus: float = 0.0) -> "Vector":
+        return cls(((name, size),), plus)
 
     @property
     def size(self) -> int:
@@ -33,27 +37,101 @@ class Matrix:
     parts: tuple[tuple[str, int], ...]
     inputs: int
     bias: Vector | None = None
+    transposed: bool = False  # stored as [inputs, outputs]
+    input_shape: tuple[int, ...] | None = None  # stored as [outputs, *input_shape], as a convolution is
 
     @classmethod
-    def of(cls, modules: Mapping[str, int], inputs: int, bias: bool = False) -> "Matrix":
+    def of(
+        cls,
+        modules: Mapping[str, int],
+        inputs: int,
+        bias: bool = False,
+        *,
+        transposed: bool = False,
+        input_shape: tuple[int, ...] | None = None,
+    ) -> "Matrix":
         """From module names, each with its number of outputs."""
 
         def parts(suffix: str) -> tuple[tuple[str, int], ...]:
             return tuple((f"{module}.{suffix}", outputs) for module, outputs in modules.items())
 
-        return cls(parts("weight"), inputs, Vector(parts("bias")) if bias else None)
+        return cls(parts("weight"), inputs, Vector(parts("bias")) if bias else None, transposed, input_shape)
 
     @property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.parts)
 
+    @property
+    def size(self) -> int:
+        return self.outputs * self.inputs
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: (outputs, self.inputs) for name, outputs in self.parts}
+        """As floats are stored."""
+        row = (self.inputs,) if self.input_shape is None else self.input_shape
+        return {name: (*row, outputs) if self.transposed else (outputs, *row) for name, outputs in self.parts}
 
 
 Weight: TypeAlias = Vector | Matrix
 
 
+@dataclass(frozen=True)
+class Norm:
+    weight: Vector
+    eps: float
+    bias: Vector | None = None
+    centered: bool = False  # a layer norm; otherwise RMS
+
+    @classmethod
+    def rms(cls, module: str, size: int, eps: float, *, plus: float = 0.0) -> "Norm":
+        return cls(Vector.of(f"{module}.weight", size, plus), eps)
+
+    @classmethod
+    def layer(cls, module: str, size: int, eps: float) -> "Norm":
+        return cls(Vector.of(f"{module}.weight", size), eps, Vector.of(f"{module}.bias", size), centered=True)
+
+
+class Quantized(NamedTuple):
+    """How a checkpoint's integers are scaled."""
+
+    bits: int  # 4 or 8
+    group: int  # the inputs that share a scale: a multiple of 32, or at least all of them
+    permuted: bool  # the inputs of a group are scattered
+
+
+class Segment(NamedTuple):
+    """Neighbouring parts of a matrix that are stored alike."""
+
+    matrix: Matrix
+    first_output: int
+    quantized: Quantized | None
+
+
+class IntegerRows(NamedTuple):
+    """weight = (value - zero) * scale."""
+
+    values: NDArray[np.uint8]  # [rows, inputs]
+    zeros: NDArray[np.uint8]  # [rows, groups]
+    scales: Floats
+
+
 class WeightReader(Protocol):
-    def read(self, weight: Weight) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """The weight's rows in slices of bounded size, each with the index of its first row."""
+    """Rows come in slices of bounded size, each with the index of its first row."""
+
+    def segments(self, matrix: Matrix) -> list[Segment]:
+        """Reads no file."""
+
+    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]: ...
+
+    def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]: ...
+
+    def input_order(self, matrix: Matrix) -> Indices:
+        """Of a permuted segment: its inputs, group by group."""
+
+
+class LowRank(NamedTuple):
+    """An adapter adds x @ down.T @ up.T to a matrix's outputs, from `first_output` on."""
+
+    matrix: Matrix
+    first_output: int
+    down: Floats
+    up: Floats

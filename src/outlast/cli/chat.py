@@ -2,8 +2,12 @@
 
 import contextlib
 import importlib
+import os
+import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
@@ -12,10 +16,14 @@ from outlast.engine.core import Engine
 from outlast.engine.options import count, option
 from outlast.engine.stream import StreamGroup
 from outlast.inputs.chat import Chat
+from outlast.inputs.pictures import read_file
 from outlast.inputs.rules import Terms
 
 # A model's text must not drive the terminal.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+# A terminal pastes a dragged file in quotes, or with a backslash before each space.
+_WORD = re.compile(r"""(?<!\S)(?:'(?:[^']|'\\'')+'|"[^"]+"|(?:\\.|\S)+?)(?=[,.:;?!]*(?:\s|$))""")
+_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
 @dataclass
@@ -40,11 +48,15 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
         max_tokens=options.max_tokens,
         output_kind=RequestOutputKind.DELTA,
     )
-    opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
+    opening: list[dict[str, Any]] = (
+        [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
+    )
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() line editing
         print("Ctrl-C stops an answer, /clear starts over, and Ctrl-D or /exit leaves.", file=sys.stderr)
+        if engine.rule_book.vision:
+            print("To show a picture, type its path or drag it here.", file=sys.stderr)
     history = opening
     while True:
         try:
@@ -56,18 +68,48 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
         if line == "/clear":
             history = opening
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
             try:
+                asked = [
+                    *history,
+                    {"role": "user", "content": with_pictures(line) if engine.rule_book.vision else line},
+                ]
                 history = [*asked, {"role": "assistant", "content": _answer(engine, asked, params)}]
             except OutlastError as error:
-                hint = " /clear starts over." if isinstance(error, InvalidInputError) and history else ""
+                hint = (
+                    " /clear starts over."
+                    if isinstance(error, InvalidInputError) and error.parameter == "prompt" and history
+                    else ""
+                )
                 print(f"{error}{hint}", file=sys.stderr)
 
 
-def _answer(engine: Engine, messages: list[dict[str, str]], params: SamplingParams) -> str:
+def with_pictures(line: str) -> list[dict[str, Any]]:
+    """The pictures that the line names, and then the rest of it."""
+    pictures: list[bytes] = []
+
+    def attach(text: str) -> str:
+        quoted = len(text) > 2 and text[0] == text[-1] in "'\""
+        name = text[1:-1].replace("'\\''", "'") if quoted else re.sub(r"\\(.)", r"\1", text)
+        path = Path(os.path.expanduser(name))
+        looks_like_one = path.suffix.lower() in _PICTURE_SUFFIXES
+        if not (os.path.isfile(path) and (looks_like_one or quoted or "/" in name)):
+            if looks_like_one:
+                print(f"There is no file {name!r}, so it is sent as text.", file=sys.stderr)
+            return text
+        pictures.append(read_file(path))
+        return ""
+
+    rest = attach(line) if os.path.isfile(line) else _WORD.sub(lambda word: attach(word[0]), line).strip()
+    return [
+        *({"type": "image", "image": data} for data in pictures),
+        {"type": "text", "text": rest or "Describe this picture."},
+    ]
+
+
+def _answer(engine: Engine, messages: list[dict[str, Any]], params: SamplingParams) -> str:
     text = ""
     with contextlib.closing(StreamGroup()) as group, contextlib.suppress(KeyboardInterrupt):
-        group.add(engine.submit(Chat(messages=messages).render(engine.tokenizer), Terms(params), "chat"))
+        group.add(engine.submit(engine.render(Chat(messages=messages)), Terms(params), "chat"))
         for _, output in group.drain():
             piece = output.outputs[0].text if output else ""
             text += piece

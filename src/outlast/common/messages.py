@@ -8,11 +8,20 @@ BLOCK_TOKENS = 16
 """Tokens in one block of the KV cache, and so the grain of prefix caching."""
 
 
+class StoredTensor(Struct, frozen=True, array_like=True):
+    path: str
+    offset: int
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
 class ModelSource(Struct, frozen=True):
     """A model resolved to local files and plain data."""
 
     config: dict[str, Any]
-    tensor_files: dict[str, str]  # tensor name -> path
+    tensors: dict[str, StoredTensor]
+    family: str = ""  # an import path
+    max_model_len: int | None = None  # once it is settled; some models scale their positions by it
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
@@ -28,6 +37,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     max_model_len: int
     max_sequences: int
     max_step_tokens: int
+    max_adapters: int = 0  # in one step
     memory_bytes: int  # all that the worker may take
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # settled by the first worker, and then kept
@@ -48,6 +58,29 @@ class Sampling(Struct, frozen=True):
     scores_adjusted: bool = False  # logprobs follow bias, penalties and masks; for temperature 0 only
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter's folder, as it was when its stamp was taken."""
+
+    folder: str
+    stamp: bytes
+
+
+class Tile(Struct, frozen=True, kw_only=True):
+    """What a vision tower takes in one pass: a picture or a part of one. Its features stand in for some tokens."""
+
+    start: int  # in the prompt
+    grid: tuple[int, int]  # the rows and columns of its tokens
+    pixels: bytes  # one byte each
+    shape: tuple[int, ...]  # ends with channels, height and width
+    scales: tuple[float, ...]  # a channel's value is pixel * scale + offset
+    offsets: tuple[float, ...]
+    digest: bytes  # of its grid, pixels and shape
+
+    @property
+    def end(self) -> int:
+        return self.start + self.grid[0] * self.grid[1]
+
+
 class Rules(Struct, frozen=True, kw_only=True):
     """What holds for a sequence from start to end. Lengths count the prompt too."""
 
@@ -62,7 +95,9 @@ class Rules(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0
-    cache_salt: bytes = b""
+    cache_salt: bytes = b""  # covers the adapter too
+    adapter: Adapter | None = None
+    tiles: tuple[Tile, ...] = ()
 
 
 class Add(Struct, tag=True):
@@ -124,6 +159,11 @@ class Ready(Struct, tag=True, array_like=True):
 
     cache_blocks: int
     description: str
+    windows: tuple[int, ...] = (0,)  # of its cache groups
+
+
+class Loading(Struct, tag=True, array_like=True):
+    percent: int  # of the weights
 
 
 class Failed(Struct, tag=True, array_like=True):
@@ -133,4 +173,4 @@ class Failed(Struct, tag=True, array_like=True):
     kind: Literal["input", "memory", "other"]
 
 
-Report: TypeAlias = Step | Ready | Failed
+Report: TypeAlias = Step | Loading | Ready | Failed

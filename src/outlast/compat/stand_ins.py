@@ -1,24 +1,9 @@
 """Names that vLLM's clients import and that have no counterpart in Outlast's own interface."""
 
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
-from outlast.common import checks
-from outlast.inputs.model_files import Repository
-
-
-@dataclass
-class LoRARequest:
-    """Programs import and build this whether or not they use adapters. Sending one is refused."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str = ""
-    lora_local_path: str | None = None
-
-    def __post_init__(self) -> None:
-        checks.integer("lora_int_id", self.lora_int_id, 1)
+from outlast.inputs.repository import Repository
 
 
 class _Refused:

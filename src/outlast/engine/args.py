@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-from outlast.engine.options import add_flags, count, ignored, length, option, refused, values_of
+from outlast.engine.options import add_flags, count, counts, ignored, length, option, refused, values_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -26,6 +26,7 @@ class EngineArgs:
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
     load_format: str = option("auto", str, "auto or safetensors.")
     trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
+    model_family: str | type | None = option(None, str, "Your own architecture: package.module:Name or file.py:Name.")
     hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")
     rope_scaling: dict[str, Any] | None = option(None, json.loads, "Overrides that entry of config.json.")
     rope_theta: float | None = option(None, float, "Overrides that entry of config.json.")
@@ -36,7 +37,9 @@ class EngineArgs:
 
     backend: str = option("native", str, "native: the C++ kernels. torch: plain PyTorch.")
     dtype: Any = option("auto", str, "The torch backend's type: float32 (auto), bfloat16 or float16.")
-    quantization: str | None = option(None, str, "int8 quantizes the weights at load. Default: 16-bit precision.")
+    quantization: str | None = option(
+        None, str, "int8 quantizes floats at load. A quantized checkpoint's own format is found from its config."
+    )
     instruction_set: str | None = option(None, str, "avx512vnni, avx512, avx2 or portable. Default: the best here.")
     num_threads: int | None = option(None, int, "Default: the cores that this process may use.")
 
@@ -56,7 +59,16 @@ class EngineArgs:
     enable_log_requests: bool = option(False, bool, "Log each request, prompt included.")
     disable_log_requests: bool | None = option(None, bool, "The older opposite of --enable-log-requests.")
 
-    enable_lora: bool = refused("LoRA adapters", False, bool)
+    enable_lora: bool = option(False, bool, "Let requests bring LoRA adapters.")
+    max_loras: int | None = option(None, int, "Adapters that run in one batch, and stay in memory. Default: 8.")
+    max_lora_rank: int | None = option(None, int, "Refuse adapters of a higher rank. Default: no limit.")
+
+    limit_mm_per_prompt: Any = option(None, counts, 'The most images in a prompt, as {"image": 4}. Default: 999.')
+    mm_processor_kwargs: dict[str, Any] | None = option(None, json.loads, "JSON with defaults for the image processor.")
+    allowed_local_media_path: str | None = option(None, str, "The folder under which file: URLs may be read.")
+    allowed_media_domains: list[str] | None = option(None, str, "The only hosts to fetch images from.", nargs="+")
+    allow_private_media_urls: bool = option(False, bool, "Fetch images from private and loopback addresses too.")
+
     enable_prompt_adapter: bool = refused("prompt adapters", False, bool)
     enable_prompt_embeds: bool = refused("prompt embeddings", False, bool)
     skip_tokenizer_init: bool = refused("mode without a tokenizer", False, bool)
@@ -69,7 +81,6 @@ class EngineArgs:
     convert: str = option("auto", str, argparse.SUPPRESS)
     runner: str = option("auto", str, argparse.SUPPRESS)
 
-    allowed_local_media_path: str | None = ignored()
     async_scheduling: bool | None = ignored(None, bool)
     block_size: int | None = ignored(16, int)
     code_revision: str | None = ignored()
@@ -95,17 +106,13 @@ class EngineArgs:
     image_input_type: str | None = ignored()
     image_token_id: int | None = ignored(None, int)
     kv_cache_dtype: str = ignored("auto")
-    limit_mm_per_prompt: Any = ignored()
     lora_dtype: Any = ignored("auto")
     max_context_len_to_capture: int | None = ignored(None, int)
     max_cpu_loras: int | None = ignored(None, int)
     max_log_len: int | None = ignored(None, int)
-    max_lora_rank: int = ignored(16, int)
-    max_loras: int = ignored(1, int)
     max_parallel_loading_workers: int | None = ignored(None, int)
     max_seq_len_to_capture: int | None = ignored(None, int)
     mm_processor_cache_gb: float | None = ignored(None, float)
-    mm_processor_kwargs: Any = ignored()
     model_impl: str = ignored("auto")
     num_gpu_blocks_override: int | None = ignored(None, int)
     num_lookahead_slots: int = ignored(0, int)

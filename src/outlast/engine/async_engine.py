@@ -1,5 +1,6 @@
 """`AsyncLLMEngine`. It belongs to no event loop: any may use it, one after another or at once."""
 
+import asyncio
 import functools
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any, NoReturn, Self
@@ -7,7 +8,7 @@ from typing import Any, NoReturn, Self
 from outlast.common import checks
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
-from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_prompt_adapter
 from outlast.engine.core import Engine, ModelConfig
 from outlast.inputs.prompts import Prompt, PromptType
 from outlast.inputs.rules import Terms
@@ -48,7 +49,7 @@ class AsyncLLMEngine(EngineHandle):
             prompt_token_ids, lora_request = lora_request, None
         if trace_headers is not None and not isinstance(trace_headers, Mapping):
             lora_request, trace_headers = trace_headers, None
-        refuse_adapters(lora_request, prompt_adapter_request)
+        refuse_prompt_adapter(prompt_adapter_request)
         ignore(trace_headers=trace_headers, data_parallel_rank=data_parallel_rank)
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
         params = self._engine.default_params() if sampling_params is None else sampling_params
@@ -56,7 +57,7 @@ class AsyncLLMEngine(EngineHandle):
         if tokenization_kwargs or not terms.stand_for(params):  # a flood mostly repeats its parameters
             terms, add_special = gather_terms(params, tokenization_kwargs)
             self._last_terms = terms
-        ready = Prompt.of(given, add_special_tokens=add_special)
+        ready = Prompt.of(given, add_special_tokens=add_special, lora_request=lora_request)
         stream = self._engine.submit(ready, terms, request_id, priority=priority)
         try:
             while not stream.ended:
@@ -79,8 +80,10 @@ class AsyncLLMEngine(EngineHandle):
         self._engine.reset_prefix_cache()
         return True
 
-    async def add_lora(self, lora_request: object) -> NoReturn:
-        checks.unsupported("add_lora", "LoRA adapters")
+    async def add_lora(self, lora_request: object) -> bool:
+        """Checks the adapter now. It is loaded when a request needs it."""
+        await asyncio.to_thread(self._engine.settings.adapters.resolve, lora_request)
+        return True
 
     def get_tokenizer(self, lora_request: object = None) -> Any:
         """The tokenizer, which may also be awaited: older versions of vLLM had a coroutine here."""

@@ -40,9 +40,7 @@ class EngineHandle:
         self.shutdown()
 
 
-def refuse_adapters(lora_request: object, prompt_adapter_request: object = None) -> None:
-    if any(lora_request if isinstance(lora_request, list) else [lora_request]):
-        checks.unsupported("lora_request", "LoRA adapters")
+def refuse_prompt_adapter(prompt_adapter_request: object) -> None:
     if prompt_adapter_request:
         checks.unsupported("prompt_adapter_request", "prompt adapters")
 

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast.common import checks
-from outlast.common.logs import configure_logging, logger
+from outlast.common.logs import configure_logging, logger, warn_ignored
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine import settings
 from outlast.engine.args import EngineArgs
@@ -24,10 +24,12 @@ from outlast.engine.samples import Samples
 from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
 from outlast.engine.supervisor import Supervisor
+from outlast.inputs.chat import Chat
 from outlast.inputs.model_files import ModelFiles
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import RuleBook, Terms
 from outlast.inputs.tokenizer import Tokenizer
+from outlast.inputs.vision import Vision
 from outlast.outputs.choice import Wording
 from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
@@ -63,11 +65,12 @@ class _Preparer:
     cache_epoch: bytes = b""
 
     def __call__(self, request: Request) -> Job:
-        params = request.params
-        token_ids, rules = self.rule_book.apply(request.prompt, request.terms, self.supervisor.cache_tokens)
+        params, prompt, terms = request.params, request.prompt, request.terms
+        token_ids, tiles = self.rule_book.expand(prompt, terms, self.rule_book.tokenize(prompt, terms))
+        rules = self.rule_book.rules(prompt, terms, len(token_ids), self.supervisor.cache_tokens)
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
         salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
-        rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt)
+        rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt, tiles=tiles)
         wording = Wording(params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()))
         return Job(token_ids, wording, Beams(wording) if params.use_beam_search else Samples(wording))
 
@@ -79,7 +82,7 @@ class Engine:
         configure_logging()
         self.settings = resolved = settings.resolve(args)
         files, worker = resolved.files, resolved.worker
-        self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, files.source.config["vocab_size"])
+        self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, resolved.vocab_size)
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
         self._seeds = random.Random(None if args.seed is None else checks.integer("seed", args.seed))
         self._runtime = runtime = Runtime(
@@ -98,7 +101,9 @@ class Engine:
                 vocab_size=self.model_config.vocab_size,
                 max_model_len=worker.max_model_len,
                 max_logprobs=resolved.max_logprobs,
-                eos_token_ids=_eos_token_ids(files, self.tokenizer),
+                eos_token_ids=_eos_token_ids(files, self.tokenizer, resolved.vocab_size),
+                adapters=resolved.adapters,
+                vision=self._vision(args),
             )
             self._preparer = _Preparer(self.rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
             runtime.begin(self._preparer)
@@ -107,6 +112,14 @@ class Engine:
             raise
         if (cache_tokens := runtime.supervisor.cache_tokens) < worker.max_model_len:
             logger.warning("The KV cache limits a request to %d tokens, which is under max_model_len.", cache_tokens)
+
+    def _vision(self, args: EngineArgs) -> Vision | None:
+        options, resolved = checks.mapping("mm_processor_kwargs", args.mm_processor_kwargs), self.settings
+        if resolved.vision_family:
+            return Vision(resolved.vision_family, resolved.files.folder, self.tokenizer, options, resolved.max_images)
+        if options:
+            warn_ignored("mm_processor_kwargs, for a model that takes text only,")
+        return None
 
     @property
     def error(self) -> Exception | None:
@@ -128,10 +141,27 @@ class Engine:
         chosen = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
 
+    def render(self, chat: Chat) -> Prompt:
+        return chat.render(self.tokenizer, self.rule_book.vision)
+
+    def read_urls(self, prompt: Prompt) -> Prompt:
+        """Blocks until the pictures that a conversation names are here."""
+        return dataclasses.replace(prompt, images=self.settings.media.read_all_now(prompt.images))
+
     def check(self, prompt: Prompt, terms: Terms) -> Prompt:
-        """Tokenizes on this thread, and raises now what `submit` would report later."""
-        token_ids, _ = self.rule_book.apply(prompt, terms, self._runtime.supervisor.cache_tokens)
+        """Tokenizes on this thread, and raises now what `submit` would report later, short of opening pictures."""
+        token_ids = self.rule_book.tokenize(prompt, terms)
+        self.rule_book.rules(prompt, terms, len(token_ids), self._runtime.supervisor.cache_tokens)
         return dataclasses.replace(prompt, token_ids=token_ids)
+
+    def check_pictures(self, checked: Prompt, terms: Terms) -> tuple[Prompt, list[int]]:
+        """The rest of `check`. Gives the prompt with its pictures processed, which is large, and all of its ids."""
+        token_ids, book = list(checked.token_ids or ()), self.rule_book
+        if book.vision and checked.images:
+            checked = dataclasses.replace(checked, images=book.vision.lay_out(checked, book.max_model_len))
+            token_ids, _ = book.expand(checked, terms, token_ids)
+            book.rules(checked, terms, len(token_ids), self._runtime.supervisor.cache_tokens)
+        return checked, token_ids
 
     def submit(
         self, prompt: Prompt, terms: Terms, request_id: str, *, priority: int = 0, arrival_time: float | None = None
@@ -168,8 +198,8 @@ def listed_ids(request_ids: object) -> list[str]:
     return [str(request_ids)]
 
 
-def _eos_token_ids(files: ModelFiles, tokenizer: Tokenizer) -> frozenset[int]:
-    config = files.source.config
-    named = files.generation_config.get("eos_token_id", config.get("eos_token_id"))
+def _eos_token_ids(files: ModelFiles, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
+    configs = (files.generation_config, files.source.config, files.source.config.get("text_config") or {})
+    named = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), None)
     ids = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-    return frozenset(token_id for token_id in ids if isinstance(token_id, int) and 0 <= token_id < config["vocab_size"])
+    return frozenset(token_id for token_id in ids if isinstance(token_id, int) and 0 <= token_id < vocab_size)

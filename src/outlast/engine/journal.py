@@ -18,6 +18,7 @@ from outlast.engine.request import Branch, Job, Request
 _BYTES_PER_TOKEN = 48  # a Python integer in a list
 _BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
 _BYTES_PER_LOGPROB = 250
+_PICTURES_AHEAD = 8  # requests with pictures in preparation
 
 
 @dataclass(slots=True)
@@ -87,6 +88,8 @@ class Journal:
         if not self._backlog or len(self._admitted) >= self._max_sent:
             return None
         admission = _estimate(self._backlog.peek())
+        if self._backlog.peek().prompt.images:
+            admission.cost_bytes += self._half_budget_bytes // _PICTURES_AHEAD  # until their size is known
         if self._admitted and self._admitted_bytes + admission.cost_bytes > self._half_budget_bytes:
             return None
         request = self._backlog.pop()
@@ -99,6 +102,8 @@ class Journal:
         if not request.done:
             self._preparing.remove(request)
             request.job = job
+            if request.prompt.images:
+                self._charge_pictures(request, job)
             self._start_round(request, job)
 
     def abort(self, request: Request) -> None:
@@ -176,6 +181,13 @@ class Journal:
             yield
         except BaseException as cause:  # a panic in a Rust library is no Exception
             self.fail(request, EngineGenerateError.caused_by(cause, "The request's output could not be processed"))
+
+    def _charge_pictures(self, request: Request, job: Job) -> None:
+        size = sum(len(tile.pixels) for tile in job.wording.rules.tiles) + len(job.prompt_token_ids) * _BYTES_PER_TOKEN
+        admission, correction = self._admitted[request], size - self._half_budget_bytes // _PICTURES_AHEAD
+        admission.branch_bytes += size
+        admission.cost_bytes += correction
+        self._admitted_bytes += correction
 
     def _add(self, sequence_id: int) -> Add:
         entry = self._entries[sequence_id]

@@ -12,7 +12,7 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.sampling_params import MAX_BEAM_WIDTH, BeamSearchParams, RequestOutputKind, SamplingParams
 from outlast.engine.args import DEFAULT_MODEL, EngineArgs
-from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_prompt_adapter
 from outlast.engine.stream import Stream, StreamGroup
 from outlast.engine.sync_engine import LLMEngine
 from outlast.inputs.chat import Chat, read_chat_template
@@ -59,11 +59,11 @@ class LLM(EngineHandle):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         guided_options_request: Any = None,
     ) -> list[RequestOutput]:
-        """Results come in the prompts' order. Every prompt is checked before any is run.
+        """Results come in the prompts' order. Every prompt is checked before any is run, but for its pictures.
 
-        If one fails while it runs, the others finish, and the error's `outputs` holds their results.
+        If one fails later, the others finish, and the error's `outputs` holds their results.
         """
-        refuse_adapters(lora_request, prompt_adapter_request)
+        refuse_prompt_adapter(prompt_adapter_request)
         if guided_options_request:
             checks.unsupported("guided_options_request", "structured output")
         if prompt_token_ids is None:
@@ -73,16 +73,20 @@ class LLM(EngineHandle):
             texts = _one_each("prompts", None if prompts is None else _listed(prompts), len(id_lists))
             given = [gather_prompt(text, None, ids) for text, ids in zip(texts, id_lists, strict=True)]
         with contextlib.closing(StreamGroup()) as group:
-            streams = self._submit(group, given, sampling_params, priority, tokenization_kwargs, final_only=True)
+            streams = self._submit(
+                group, given, sampling_params, lora_request, priority, tokenization_kwargs, final_only=True
+            )
             return _gather(group, streams, use_tqdm)
 
-    def stream(self, prompts: Prompts, sampling_params: Params = None) -> Iterator[RequestOutput]:
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Any = None
+    ) -> Iterator[RequestOutput]:
         """Outputs as they come, of each prompt's `output_kind`. An output's `request_id` is its prompt's index.
 
         Closing the iterator aborts what is left.
         """
         with contextlib.closing(StreamGroup()) as group:
-            streams = self._submit(group, _listed(prompts), sampling_params, None, None, final_only=False)
+            streams = self._submit(group, _listed(prompts), sampling_params, lora_request, None, None, final_only=False)
             indexes = {stream: str(index) for index, stream in enumerate(streams)}
             for stream, output in group.drain():
                 if output:
@@ -106,12 +110,10 @@ class LLM(EngineHandle):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Takes one conversation or a list of them."""
-        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string"))
-        if mm_processor_kwargs:
-            checks.unsupported("mm_processor_kwargs", "vision models")
+        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts: Any = [
+        chats = [
             Chat(
                 messages=conversation,
                 template=chat_template or self._chat_template,
@@ -119,9 +121,11 @@ class LLM(EngineHandle):
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
-            ).render(self._engine.tokenizer)
+                image_options=mm_processor_kwargs,
+            )
             for conversation in conversations
         ]
+        prompts: Any = [self._engine.read_urls(self._engine.render(chat)) for chat in chats]
         return self.generate(
             prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization_kwargs
         )
@@ -181,6 +185,7 @@ class LLM(EngineHandle):
         group: StreamGroup,
         prompts: list[Any],
         sampling_params: Params,
+        lora_request: Any,
         priority: Sequence[int] | None,
         tokenization_kwargs: Mapping[str, Any] | None,
         *,
@@ -192,13 +197,17 @@ class LLM(EngineHandle):
         priorities: list[int] = _one_each("priority", urgencies, len(prompts))
         shared: dict[int, tuple[Terms, bool]] = {}
         checked = []
-        for prompt, params in zip(prompts, _one_each("sampling_params", given, len(prompts)), strict=True):
+        adapters = _one_each("lora_request", lora_request, len(prompts))
+        for prompt, params, adapter in zip(
+            prompts, _one_each("sampling_params", given, len(prompts)), adapters, strict=True
+        ):
             if id(params) not in shared:
                 shared[id(params)] = gather_terms(params, tokenization_kwargs)
             terms, add_special = shared[id(params)]
             if final_only:
                 terms.params.output_kind = RequestOutputKind.FINAL_ONLY
-            checked.append((engine.check(Prompt.of(prompt, add_special_tokens=add_special), terms), terms))
+            ready = Prompt.of(prompt, add_special_tokens=add_special, lora_request=adapter)
+            checked.append((engine.check(ready, terms), terms))
         streams = []
         for (prompt, terms), urgency in zip(checked, priorities, strict=True):
             streams.append(engine.submit(prompt, terms, next(self._request_ids), priority=urgency))

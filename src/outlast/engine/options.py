@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,13 @@ def count(text: str) -> int:
 
 def length(text: str) -> int | None:
     return None if text in ("auto", "-1") else count(text)
+
+
+def counts(text: str) -> Any:
+    """JSON, or the older image=4,video=0."""
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    return {name.strip(): int(value) for name, _, value in (pair.partition("=") for pair in text.split(","))}
 
 
 def option(default: Any, parse: Callable[[str], Any], description: str, **flag: Any) -> Any:

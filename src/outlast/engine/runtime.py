@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
 from outlast.common.logs import logger
-from outlast.common.messages import Load, Ready, Step, WorkerConfig
+from outlast.common.messages import Load, Loading, Ready, Step, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.request import Job, Request
 from outlast.engine.stats import Tally
@@ -25,6 +25,7 @@ from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from outlast.engine.worker_process import Estate, WorkerProcess
 
 _LOOKAHEAD = 64  # sequences that wait in the worker, beyond twice its batch
+_LOADING_LOG_S = 3.0
 _NOTES_PER_TURN = 2048  # so that a flood of arrivals does not keep tokens waiting
 
 
@@ -41,6 +42,7 @@ class Runtime:
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
         self._rung = False
+        self._log_loading_at = time.monotonic() + _LOADING_LOG_S
         self._to_prepare: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._started = threading.Event()
         self._threads = [threading.Thread(target=self._supervise, name="outlast-supervisor", daemon=True)]
@@ -188,6 +190,8 @@ class Runtime:
             self._watch.reset()
             if isinstance(report, Ready):
                 self._on_ready(report)
+            elif isinstance(report, Loading):
+                self._on_loading(report)
             else:
                 self._on_step(report)
         if not connected:
@@ -196,6 +200,11 @@ class Runtime:
             self._watch.reset()
         elif self._watch.is_stalled(time.monotonic(), worker.sign_of_life(starting=self.supervisor.ready_at is None)):
             self._bury(worker.kill_stalled(self._watch.timeout_s))
+
+    def _on_loading(self, loading: Loading) -> None:
+        if (now := time.monotonic()) >= self._log_loading_at:
+            logger.info("Loading the weights: %d%%.", loading.percent)
+            self._log_loading_at = now + _LOADING_LOG_S
 
     def _on_ready(self, ready: Ready) -> None:
         if self.supervisor.error:

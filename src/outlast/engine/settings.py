@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_once
@@ -12,9 +14,24 @@ from outlast.common.messages import WorkerConfig
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
 from outlast.engine.options import account_for_unused
-from outlast.inputs.model_files import ModelFiles, Repository, read_json, resolve_model
+from outlast.inputs.adapters import Adapters
+from outlast.inputs.media import Media
+from outlast.inputs.model_files import ModelFiles, resolve_model
+from outlast.inputs.repository import Repository
+from outlast.models.checkpoint import Checkpoint
+from outlast.models.config import read_json
+from outlast.models.decoder import Decoder
+from outlast.models.quantized import FORMATS, format_name
+from outlast.models.registry import describe
+from outlast.models.vision import VisionFamily
 
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
+# vLLM also names the kernels that it would run a format on.
+_QUANTIZATIONS = {name: name for name in ("int8", *FORMATS)} | {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "compressed_tensors": "compressed-tensors",
+}
 _SAMPLING_DEFAULTS = (
     "temperature",
     "top_k",
@@ -30,6 +47,11 @@ _SAMPLING_DEFAULTS = (
 class Settings:
     files: ModelFiles
     tokenizer: Repository | None  # if it is not with the model
+    vocab_size: int
+    vision_family: VisionFamily | None
+    max_images: int
+    media: Media
+    adapters: Adapters
     worker: WorkerConfig
     journal_bytes: int
     stall_timeout_s: float
@@ -45,11 +67,11 @@ def resolve(args: EngineArgs) -> Settings:
             checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
     checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors"))
     backend = checks.one_of("backend", args.backend or "native", ("native", "torch"))
-    quantization = checks.one_of("quantization", args.quantization or None, (None, "int8"))
+    quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
     dtype = _DTYPES[checks.one_of("dtype", str(args.dtype or "auto").removeprefix("torch."), tuple(_DTYPES))]
     if backend == "torch":
-        for name in ("quantization", "instruction_set"):
-            if getattr(args, name):
+        for name, is_set in (("quantization", quantization == "int8"), ("instruction_set", args.instruction_set)):
+            if is_set:
                 raise InvalidInputError(f"{name} works on the native backend only.", name)
     elif dtype != "auto":
         warn_once(f"dtype={dtype} is ignored: the native kernels have one 16-bit format. backend='torch' honours it.")
@@ -62,31 +84,52 @@ def resolve(args: EngineArgs) -> Settings:
         cache_bytes = min(int(cache_gib * 2**30), 1 << 60)
     max_logprobs = checks.integer("max_logprobs", 20 if args.max_logprobs is None else args.max_logprobs, -1)
     stall_timeout_s = _stall_timeout_s(args)
+    max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
+    max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
+    max_images, media = _max_images(args), _media(args)
     tokenizer = None
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
-    files = resolve_model(_repository(args, args.model, args.revision), _config_overrides(args))
+    repository = _repository(args, args.model, args.revision)
+    files = resolve_model(repository, _config_overrides(args), args.model_family)
+    if quantization not in (None, "int8", found := format_name(files.source.config)):
+        raise InvalidInputError(
+            f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
+            "quantization",
+        )
+    family, model = describe(files.source)
+    Checkpoint(files.source, model, lambda share: None)  # refuses one that does not match, before any worker starts
+    max_model_len = _max_model_len(args, model)
+    if backend == "torch" and dtype == "float16" and model.overflows_float16:
+        warn_once("This model's activations overflow float16, so it runs in float32.")
+        dtype = "float32"
     memory_bytes = machine.available_memory_bytes()
     journal_bytes = min(memory_bytes // 16, 256 << 20)
-    tokenizer_bytes = 2048 * files.source.config["vocab_size"]  # still to be loaded, in this process
+    tokenizer_bytes = 2048 * model.vocab_size  # still to be loaded, in this process
     worker = WorkerConfig(
-        model=files.source,
+        model=replace(files.source, max_model_len=max_model_len),
         backend=backend,
         dtype=dtype,
-        quantization=quantization,
+        quantization=quantization if quantization == "int8" else None,
         instruction_set=args.instruction_set,
         threads=threads,
         cpus=cpus,
-        max_model_len=_max_model_len(args, files.source.config["max_position_embeddings"]),
+        max_model_len=max_model_len,
         max_sequences=sequences or min(max(64 * threads, 128), 256),
         max_step_tokens=step_tokens or min(max(128 * threads, 256), 2048),
+        max_adapters=max_adapters if args.enable_lora else 0,
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         cache_bytes=cache_bytes,
     )
     return Settings(
         files=files,
         tokenizer=tokenizer,
+        vocab_size=model.vocab_size,
+        vision_family=family if isinstance(family, VisionFamily) else None,
+        max_images=max_images,
+        media=media,
+        adapters=Adapters(model, repository, enabled=bool(args.enable_lora), max_rank=max_rank),
         worker=worker,
         journal_bytes=journal_bytes,
         stall_timeout_s=stall_timeout_s,
@@ -116,13 +159,35 @@ def _stall_timeout_s(args: EngineArgs) -> float:
     return environment.positive_number("VLLM_ENGINE_ITERATION_TIMEOUT_S") or 60.0
 
 
-def _max_model_len(args: EngineArgs, model_limit: int) -> int:
+def _max_images(args: EngineArgs) -> int:
+    limit = checks.mapping("limit_mm_per_prompt", args.limit_mm_per_prompt).get("image", 999)
+    return checks.integer("limit_mm_per_prompt", limit.get("count", 999) if isinstance(limit, dict) else limit, 0)
+
+
+def _media(args: EngineArgs) -> Media:
+    folder = Path(args.allowed_local_media_path).expanduser().resolve() if args.allowed_local_media_path else None
+    if folder and not folder.is_dir():
+        checks.refuse("allowed_local_media_path", "a folder", args.allowed_local_media_path)
+    domains = checks.listed("allowed_media_domains", args.allowed_media_domains or ())
+    return Media(
+        local_folder=folder,
+        domains=tuple(checks.text("allowed_media_domains", domain).lower() for domain in domains),
+        allows_private=bool(args.allow_private_media_urls),
+        timeout_s=environment.positive_number("VLLM_IMAGE_FETCH_TIMEOUT") or Media.timeout_s,
+    )
+
+
+def _max_model_len(args: EngineArgs, model: Decoder) -> int:
     if args.max_model_len in (None, -1):
-        return model_limit
+        return min(model.context_length, 1 << 26)
     wanted = checks.integer("max_model_len", args.max_model_len, 2, 1 << 26)
-    if wanted > model_limit and not environment.flag("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
+    if wanted > model.context_length and model.position_embedding:
+        checks.refuse(
+            "max_model_len", f"at most the {model.context_length} positions that the model has learned", wanted
+        )
+    if wanted > model.context_length and not environment.flag("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
         raise InvalidInputError(
-            f"max_model_len is {wanted} and the model was trained for {model_limit}. Lower it, or set "
+            f"max_model_len is {wanted} and the model was trained for {model.context_length}. Lower it, or set "
             "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.",
             "max_model_len",
         )

@@ -99,6 +99,8 @@ class Stream:
 
     def _output(self, job: Job, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
         request = self.request
+        for output in outputs:
+            output.lora_request = request.prompt.lora_request
         return RequestOutput(
             request.request_id,
             request.prompt.text,
@@ -107,6 +109,7 @@ class Stream:
             outputs,
             self.ended,
             copy.copy(request.metrics),
+            request.prompt.lora_request,
             num_cached_tokens=job.cached_tokens or 0,
         )
 

@@ -1,13 +1,13 @@
 """When to start a worker, when one is stuck, and what its death means. No I/O; time arrives as an argument."""
 
 import enum
-import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.common.messages import BLOCK_TOKENS, Commands, Ready, Step, WorkerConfig
+from outlast.common.messages import Commands, Ready, Step, WorkerConfig
 from outlast.common.progress import Span
 from outlast.engine.journal import Journal
 
@@ -62,6 +62,8 @@ class Supervisor:
         self.ready_at: float | None = None
         self.error: Exception | None = None  # set while requests cannot be served
         self.ailment: Exception | None = None  # set while they can only wait
+        self.cache_tokens = 0  # the longest sequence that the KV cache holds
+        self._windows: tuple[int, ...] = ()
         self._journal = journal
         self._awaits_report = False
         self._lost_at = 0.0
@@ -72,10 +74,6 @@ class Supervisor:
     @property
     def has_served(self) -> bool:
         return self.config.cache_blocks is not None
-
-    @property
-    def cache_tokens(self) -> int:
-        return (self.config.cache_blocks or 0) * BLOCK_TOKENS
 
     @property
     def work_is_pending(self) -> bool:
@@ -91,7 +89,8 @@ class Supervisor:
         self.start_at = None
 
     def on_ready(self, ready: Ready, now: float) -> None:
-        self.config = replace(self.config, cache_blocks=ready.cache_blocks)
+        self._windows = ready.windows
+        self._resize(self.config.max_step_tokens, ready.cache_blocks)
         self.ready_at, self._awaits_report = now, False
         self.error = self.ailment = None
 
@@ -139,9 +138,10 @@ class Supervisor:
 
     def _shrink(self) -> None:
         self._shrinks += 1
-        blocks = self.cache_tokens // BLOCK_TOKENS
-        self.config = replace(
-            self.config,
-            max_step_tokens=max(self.config.max_step_tokens // 2, 1),
-            cache_blocks=min(blocks, max(blocks // 2, math.ceil(self._journal.tokens_promised / BLOCK_TOKENS), 1)),
-        )
+        step_tokens, blocks = max(self.config.max_step_tokens // 2, 1), self.config.cache_blocks or 0
+        promised = CacheGeometry(self._windows, step_tokens).blocks_needed(max(self._journal.tokens_promised, 1))
+        self._resize(step_tokens, min(blocks, max(blocks // 2, promised)))
+
+    def _resize(self, step_tokens: int, blocks: int) -> None:
+        self.cache_tokens = CacheGeometry(self._windows, step_tokens).tokens_held(blocks)
+        self.config = replace(self.config, max_step_tokens=step_tokens, cache_blocks=blocks)

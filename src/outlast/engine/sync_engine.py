@@ -6,7 +6,7 @@ from typing import Any, Self
 from outlast.common.errors import OutlastError
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
-from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_adapters
+from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_prompt_adapter
 from outlast.engine.core import Engine, ModelConfig, listed_ids
 from outlast.engine.stream import Stream, StreamGroup
 from outlast.inputs.prompts import Prompt, PromptType
@@ -46,12 +46,13 @@ class LLMEngine(EngineHandle):
         """Raises at once if the request cannot be served."""
         if isinstance(arrival_time, list):  # vLLM 0.4 had prompt_token_ids fourth
             prompt_token_ids, arrival_time = arrival_time, None
-        refuse_adapters(lora_request, prompt_adapter_request)
+        refuse_prompt_adapter(prompt_adapter_request)
         ignore(trace_headers=trace_headers)
         engine = self._engine
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
         terms, add_special = gather_terms(params or sampling_params or engine.default_params(), tokenization_kwargs)
-        checked = engine.check(Prompt.of(given, add_special_tokens=add_special), terms)
+        ready = Prompt.of(given, add_special_tokens=add_special, lora_request=lora_request)
+        checked, _ = engine.check_pictures(engine.check(ready, terms), terms)
         stream = engine.submit(checked, terms, request_id, priority=priority, arrival_time=arrival_time)
         self._group.add(stream)
         self._by_id.setdefault(stream.request.request_id, set()).add(stream)
@@ -84,6 +85,11 @@ class LLMEngine(EngineHandle):
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._group.open)
+
+    def add_lora(self, lora_request: object) -> bool:
+        """Checks the adapter now. It is loaded when a request needs it."""
+        self._engine.settings.adapters.resolve(lora_request)
+        return True
 
     def get_model_config(self) -> ModelConfig:
         return self.model_config

@@ -19,7 +19,7 @@ import psutil
 
 from outlast.common.channel import Channel
 from outlast.common.machine import oom_kill_count
-from outlast.common.messages import Failed, Ready, Report, Step, WorkerConfig
+from outlast.common.messages import Failed, Loading, Ready, Report, Step, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
 from outlast.engine.supervisor import Cause, Death
 
@@ -131,7 +131,7 @@ class WorkerProcess:
         self.channel = Channel(ours)
         self.channel.send(config)
 
-    def reports(self) -> Iterator[Step | Ready]:
+    def reports(self) -> Iterator[Step | Loading | Ready]:
         while (report := self.channel.take(_REPORTS)) is not None:
             if isinstance(report, Failed):
                 self._last_words = report

@@ -1,6 +1,8 @@
 """Turns a conversation into a prompt, the same way for every entry point."""
 
+import itertools
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,11 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.tokenizer import Tokenizer
+from outlast.inputs.vision import Vision
 
 MAX_MESSAGES = 10_000  # also for the parts of one message, and for tools and documents
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_PARTS = {"image_url": "image_url", "input_image": "image_url", "image": "image", "image_pil": "image_pil"}
 
 # Arguments of transformers' apply_chat_template, which a template's variables must not reach.
 _RESERVED = frozenset({"self", "conversation", "messages", "template", "chat_template", "tokenize", "tokenizer_kwargs"})
@@ -27,11 +32,17 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
     documents: Sequence[Mapping[str, Any]] | None = None
+    image_options: Mapping[str, Any] | None = None
 
-    def render(self, tokenizer: Tokenizer) -> Prompt:
-        messages = [plain_message(message) for message in checks.listed("messages", self.messages, MAX_MESSAGES)]
-        if not messages:
+    def render(self, tokenizer: Tokenizer, vision: Vision | None = None) -> Prompt:
+        """Among its images, a string is a URL that has yet to be read."""
+        given = checks.listed("messages", self.messages, MAX_MESSAGES)
+        if not given:
             raise InvalidInputError("messages is empty.", "messages")
+        contents = list(map(_parts_of, given))
+        images = [part["image"] for parts in contents for part in parts if part["type"] == "image"]
+        if images and not vision:
+            raise InvalidInputError("This model takes text only, and the messages have an image.", "messages")
         variables = checks.mapping("chat_template_kwargs", self.template_kwargs)
         if reserved := _RESERVED.intersection(variables):
             raise InvalidInputError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
@@ -40,28 +51,71 @@ class Chat:
             "continue_final_message": self.continue_final_message,
             "tools": self.tools and checks.listed("tools", self.tools, MAX_MESSAGES),
             "documents": self.documents and checks.listed("documents", self.documents, MAX_MESSAGES),
-        }
-        text = tokenizer.render_chat(messages, self.template, **(options | variables))
-        return Prompt(text, add_special_tokens=False)  # the template writes its own
+        } | variables
+        prompt = Prompt(add_special_tokens=False, images=images)  # the template writes its own special tokens
+        prompt.image_options = checks.mapping("mm_processor_kwargs", self.image_options)
+        if vision:
+            vision.check_count(len(images))
+            messages = [{**message, "content": parts} for message, parts in zip(given, contents, strict=True)]
+            prompt.text, prompt.cuts = self._render_for_vision(messages, options, tokenizer, vision)
+        else:
+            messages = [{**message, "content": _joined(parts)} for message, parts in zip(given, contents, strict=True)]
+            prompt.text = tokenizer.render_chat(messages, self.template, **options)
+        return prompt
+
+    def _render_for_vision(
+        self, messages: list[dict[str, Any]], options: dict[str, Any], tokenizer: Tokenizer, vision: Vision
+    ) -> tuple[str, list[int]]:
+        """A placeholder that somebody typed is cut in two, so that it stays text and binds no picture."""
+        seam, placeholder = secrets.token_hex(16), vision.placeholder
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, str):
+                return value.replace(placeholder, placeholder[0] + seam + placeholder[1:])
+            if isinstance(value, Mapping):
+                return {marked(key): marked(item) for key, item in value.items()}
+            return list(map(marked, value)) if isinstance(value, list | tuple) else value
+
+        for message in messages:
+            message["content"] = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
+        messages = marked(messages)
+        if "image" not in str(self.template or tokenizer.public.chat_template):  # it takes only strings
+            messages = [each | {"content": _joined(each["content"], vision.placeholder_text)} for each in messages]
+        pieces = tokenizer.render_chat(messages, self.template, **marked(options)).split(seam)
+        return "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
 
 
-def plain_message(message: object) -> dict[str, Any]:
-    """With its content as one string."""
+def role_and_text(message: Any) -> tuple[str, str]:
+    parts = _parts_of(message)
+    return message["role"], _joined([part for part in parts if part["type"] == "text"])
+
+
+def _joined(parts: list[dict[str, Any]], placeholder: str = "") -> str:
+    return "\n".join(part.get("text", placeholder) for part in parts)
+
+
+def _parts_of(message: object) -> list[dict[str, Any]]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse("messages", "a list of objects that each have a role", message)
     content = message.get("content")
-    if content is not None and not isinstance(content, str):
-        content = "\n".join(map(_text_of, checks.listed("content", content, MAX_MESSAGES)))
-    return {**message, "content": content or ""}
+    parts = [] if content is None else [content] if isinstance(content, str) else content
+    return list(map(_part, checks.listed("content", parts, MAX_MESSAGES) or [""]))
 
 
-def _text_of(part: object) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, Mapping) else None
-    if not isinstance(part, Mapping) or kind not in ("text", "input_text", "output_text", "refusal"):
-        checks.refuse("content", "text parts only for this model", part)
-    return checks.text("content", part.get("refusal" if kind == "refusal" else "text"))
+def _part(given: object) -> dict[str, Any]:
+    part = {"text": given} if isinstance(given, str) else given
+    if not isinstance(part, Mapping):
+        checks.refuse("content", "a string, or a list of text and image parts", part)
+    kind = str(part.get("type") or next((name for name in _IMAGE_PARTS if name in part), "text"))
+    if kind in _TEXT_PARTS:
+        return {"type": "text", "text": checks.text("content", part.get(_TEXT_PARTS[kind]))}
+    if kind not in _IMAGE_PARTS:
+        checks.refuse("content", "text and image parts only, with no video or audio", kind)
+    image = part.get(_IMAGE_PARTS[kind], part.get("url"))
+    image = image.get("url") if isinstance(image, Mapping) else image
+    if not (isinstance(image, str) or (image is not None and _IMAGE_PARTS[kind] != "image_url")):
+        checks.refuse(kind, "an object with a url", part)
+    return {"type": "image", "image": image}
 
 
 def read_chat_template(given: str | os.PathLike[str] | None) -> str | None:

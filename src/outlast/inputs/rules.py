@@ -7,10 +7,13 @@ from msgspec.structs import replace
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Rules, Sampling
+from outlast.common.logs import warn_ignored
+from outlast.common.messages import Rules, Sampling, Tile
 from outlast.common.sampling_params import SamplingParams
-from outlast.inputs.prompts import Prompt, tokenize
+from outlast.inputs.adapters import Adapters
+from outlast.inputs.prompts import Prompt, refuse_length, refuse_truncating_images, tokenize
 from outlast.inputs.tokenizer import Tokenizer
+from outlast.inputs.vision import SMALLER_IMAGES, Vision
 
 MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
 
@@ -44,31 +47,55 @@ class RuleBook:
     max_model_len: int
     max_logprobs: int
     eos_token_ids: frozenset[int]
+    adapters: Adapters
+    vision: Vision | None
 
-    def apply(self, prompt: Prompt, terms: Terms, cache_tokens: int) -> tuple[list[int], Rules]:
-        """The prompt's ids and the rules, less what the engine adds: the priority and the seed."""
+    def tokenize(self, prompt: Prompt, terms: Terms) -> list[int]:
+        """With one placeholder for each picture, at which this takes no look."""
+        given = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=terms.params.truncate_prompt_tokens)
+        ids = checks.token_ids("prompt", given, self.vocab_size)
+        if self.vision:
+            self.vision.check(prompt, ids)
+        elif prompt.images:
+            raise InvalidInputError("This model takes text only, and the prompt has an image.", "prompt")
+        elif prompt.image_options:
+            warn_ignored("mm_processor_kwargs, for a model that takes text only,")
+        return ids
+
+    def expand(self, prompt: Prompt, terms: Terms, ids: list[int]) -> tuple[list[int], tuple[Tile, ...]]:
+        if not self.vision:
+            return ids, ()
+        ids, tiles = self.vision.expand(ids, self.vision.lay_out(prompt, self.max_model_len))
+        if len(ids) > self.max_model_len:
+            refuse_length(str(len(ids)), self.max_model_len, SMALLER_IMAGES)
+        if 0 < (terms.params.truncate_prompt_tokens or 0) < len(ids):
+            refuse_truncating_images()
+        return ids, tiles
+
+    def rules(self, prompt: Prompt, terms: Terms, length: int, cache_tokens: int) -> Rules:
+        """For a prompt of `length` tokens, less what the engine adds: the tiles, the priority and the seed."""
         params = terms.params
         terms.rules = terms.rules or self._for_any_prompt(params)
-        given = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=params.truncate_prompt_tokens)
-        ids = checks.token_ids("prompt", given, self.vocab_size)
-        if len(ids) > cache_tokens:
+        adapter = None if prompt.lora_request is None else self.adapters.resolve(prompt.lora_request)
+        if length > cache_tokens:
             raise InvalidInputError(
-                f"The prompt has {len(ids)} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
+                f"The prompt has {length} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
                 "kv_cache_memory_bytes.",
                 "prompt",
             )
         # The last token of an answer needs no position and no cache, so a prompt that fills either gets one.
-        room = min(max(self.max_model_len - len(ids), 1), cache_tokens + 1 - len(ids))
+        room = min(max(self.max_model_len - length, 1), cache_tokens + 1 - length)
         salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
         rules = replace(
             terms.rules,
-            prompt_length=len(ids),
-            max_length=len(ids) + min(params.max_tokens or room, room),
-            min_length=len(ids) + min(params.min_tokens, room),
-            cache_salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
+            prompt_length=length,
+            max_length=length + min(params.max_tokens or room, room),
+            min_length=length + min(params.min_tokens, room),
+            cache_salt=hashlib.sha256(salt.encode()).digest() + (adapter.stamp if adapter else b""),
+            adapter=adapter,
         )
-        self.check_logprob_entries(params, prompt_tokens=len(ids), output_tokens=rules.max_length - len(ids))
-        return ids, rules
+        self.check_logprob_entries(params, prompt_tokens=length, output_tokens=rules.max_length - length)
+        return rules
 
     def check_logprob_entries(self, params: SamplingParams, *, prompt_tokens: int, output_tokens: int) -> None:
         """Results are held by the engine's process, which nobody restarts. `output_tokens` is for one choice."""

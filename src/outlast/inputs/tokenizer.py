@@ -4,12 +4,15 @@ Callers get the transformers object, `public`, which its own calls reconfigure. 
 """
 
 import copy
+import importlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
+from outlast.models.config import read_json
+from outlast.models.tensor_files import refuse_lfs_pointer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 
@@ -24,15 +27,33 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
+def _sentencepiece_options(folder: Path) -> dict[str, Any]:
+    """transformers would put a space before each text, even where a lone tokenizer.model, such as Yi's, does not."""
+    model, config = folder / "tokenizer.model", folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists() or not model.exists():
+        return {}
+    if config.exists() and read_json(config).get("add_prefix_space") is not None:
+        return {}
+    pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(str(model)).encode("a", out_type=str)
+    return {"add_prefix_space": pieces[0].startswith("▁")}
+
+
 class Tokenizer:
     def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
+        folder = Path(folder)
         try:
-            self.public: Any = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+            self.public: Any = AutoTokenizer.from_pretrained(
+                str(folder), trust_remote_code=trust_remote_code, **_sentencepiece_options(folder)
+            )
             self._backend = copy.copy(self.public.backend_tokenizer)
         except Exception as error:  # transformers, tokenizers and json each have their own
+            for path in folder.glob("tokenizer.*"):
+                refuse_lfs_pointer(path, path.read_bytes()[:100])
             raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {error}", "tokenizer") from error
+        if not self.public.chat_template and (folder / "chat_template.json").exists():  # a vision model's processor's
+            self.public.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self.public.eos_token_id
@@ -40,13 +61,20 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
-            raise InvalidInputError(f"{folder} has no usable tokenizer: is tokenizer.json missing?", "tokenizer")
+            raise InvalidInputError(
+                f"{folder} has no usable tokenizer: is tokenizer.json or tokenizer.model missing?", "tokenizer"
+            )
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put before a text."""
+        lead, ids = (self.encode(part, add_special_tokens=False) for part in ("\0", f"\0{text}"))
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

@@ -1,89 +1,119 @@
-"""Reads safetensors files, a bounded slice at a time.
+"""Matches a model's weights with a checkpoint's tensors, and reads them a bounded slice at a time."""
 
-The library checks each file. The bytes are read here, because its NumPy reader has bfloat16 only through
-ml_dtypes, whose import alone takes over a second.
-"""
-
-import functools
-import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from outlast.backends.weights import Weight
+from outlast.backends.batch import Floats, Indices
+from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
 from outlast.common.errors import InvalidInputError
+from outlast.common.messages import ModelSource
+from outlast.common.sizes import ceil_div, round_up
+from outlast.models.decoder import Decoder
+from outlast.models.quantized import FORMATS, QuantizedModule, format_name
+from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats
 
-_SLICE_ELEMENTS = 1 << 20
-_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-_DERIVED = "rotary_emb.inv_freq"  # saved by old versions of transformers; it follows from the config
-
-
-def _read_header(path: str) -> tuple[dict[str, Any], int]:
-    """Each tensor's entry, and where the data starts."""
-    try:
-        with open(path, "rb") as file, safe_open(path, framework="numpy"):
-            size = int.from_bytes(file.read(8), "little")
-            entries = json.loads(file.read(size))
-    except (SafetensorError, FileNotFoundError, PermissionError) as error:
-        raise InvalidInputError(
-            f"{path} cannot be read as safetensors ({error}). Download the model's files again.", "model"
-        ) from None
-    entries.pop("__metadata__", None)
-    return entries, 8 + size
-
-
-def index_tensors(paths: Iterable[str]) -> dict[str, str]:
-    """Each tensor's name, with the file that holds it."""
-    return {name: path for path in paths for name in _read_header(path)[0]}
-
-
-def _to_floats(stored: NDArray[Any]) -> NDArray[np.float32]:
-    if stored.dtype == _STORED_AS["BF16"]:
-        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-    return stored.astype(np.float32, copy=False)
+_SLICE_ELEMENTS = 1 << 19
+# Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
+_NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
 
 
 class Checkpoint:
-    """A `WeightReader` that has accounted for every tensor, on the model's side and in the files."""
+    """A `WeightReader` that has accounted for every tensor, on the model's side and in the files.
 
-    def __init__(
-        self, tensor_files: dict[str, str], weights: Sequence[Weight], on_progress: Callable[[], None]
-    ) -> None:
-        self._files, self._on_progress = tensor_files, on_progress
-        self._header = functools.cache(_read_header)
+    `on_progress` gets the share of the weights that has been read.
+    """
+
+    def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
+        self._tensors, self._on_progress = source.tensors, on_progress
+        weights = model.weights()
+        self._size, self._size_read = sum(weight.size for weight in weights), 0
+        self._modules = _quantized_modules(source, weights)
         shapes = {name: shape for weight in weights for name, shape in weight.shapes().items()}
-        present = {name for name in tensor_files if not name.endswith(_DERIVED)}
-        for problem, names in (("lacks", shapes.keys() - present), ("has unexpected", present - shapes.keys())):
+        floats = shapes.keys() - self._modules.keys()
+        # AutoGPTQ gives every module a bias, of zeros where the model has none.
+        self._idle_biases = {_bias_of(name) for name in self._modules} & source.tensors.keys() - floats
+        known = floats.union(self._idle_biases, *(module.tensors for module in self._modules.values()))
+        unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
+        unexpected = {name for name in source.tensors.keys() - known if not unused.search(name)}
+        for problem, names in (("lacks", floats - source.tensors.keys()), ("has unexpected", unexpected)):
             if names:
-                raise InvalidInputError(
-                    f"The checkpoint does not match its config.json: it {problem} tensors "
-                    f"({len(names)}, such as {min(names)}).",
-                    "model",
-                )
-        for name, shape in shapes.items():
-            entry = self._header(tensor_files[name])[0][name]
-            if tuple(entry["shape"]) != shape or entry["dtype"] not in _STORED_AS:
-                raise InvalidInputError(
-                    f"The checkpoint's {name} is {entry['dtype']} {entry['shape']}, where its config.json calls "
-                    f"for floats of shape {list(shape)}.",
-                    "model",
-                )
+                _refuse_mismatch(f"it {problem} tensors ({len(names)}, such as {min(names)})")
+        for name in sorted(floats):
+            check_tensor(name, source.tensors[name], FLOAT_TYPES, shapes[name])
 
-    def read(self, weight: Weight) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    def segments(self, matrix: Matrix) -> list[Segment]:
+        segments: list[Segment] = []
+        first_output = 0
+        for name, outputs in matrix.parts:
+            quantized = self._modules[name].quantized if name in self._modules else None
+            parts, start = ((name, outputs),), first_output
+            if segments and segments[-1].quantized == quantized and not (quantized and quantized.permuted):
+                before, start, _ = segments.pop()
+                segments.append(Segment(dataclasses.replace(before, parts=before.parts + parts), start, quantized))
+            else:
+                segments.append(Segment(dataclasses.replace(matrix, parts=parts), start, quantized))
+            first_output += outputs
+        return segments
+
+    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
         first_row = 0
-        for name, (rows, *row_shape) in weight.shapes().items():
-            entries, data_start = self._header(self._files[name])
-            width = math.prod(row_shape)
-            step = max(1, _SLICE_ELEMENTS // width)
-            with open(self._files[name], "rb") as file:
-                file.seek(data_start + entries[name]["data_offsets"][0])
-                for start in range(0, rows, step):
-                    count = min(step, rows - start)
-                    stored = np.fromfile(file, _STORED_AS[entries[name]["dtype"]], count * width)
-                    yield first_row + start, _to_floats(stored).reshape(count, *row_shape)
-                    self._on_progress()
+        for name, rows in weight.parts:
+            for start, values in self._slices(weight, name, rows):
+                yield first_row + start, values
+                self._count(values.size)
             first_row += rows
+
+    def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
+        first_row = 0
+        for name, rows in matrix.parts:
+            if (bias := _bias_of(name)) in self._idle_biases and read_floats(self._tensors[bias]).any():
+                _refuse_mismatch(f"it has an unexpected {bias}")
+            for start, integers in self._modules[name].rows():
+                yield first_row + start, integers
+                self._count(integers.values.size)
+            first_row += rows
+
+    def input_order(self, matrix: Matrix) -> Indices:
+        return self._modules[matrix.parts[0][0]].input_order()
+
+    def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
+        tensor = self._tensors[name]
+        if not isinstance(weight, Matrix):
+            yield 0, (read_floats(tensor) + np.float32(weight.plus)) * np.float32(weight.times)
+        elif weight.transposed:
+            yield 0, np.ascontiguousarray(read_floats(tensor).T)
+        else:
+            step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
+            for start in range(0, rows, step):
+                yield start, read_floats(tensor, start, min(step, rows - start)).reshape(-1, weight.inputs)
+
+    def _count(self, size: int) -> None:
+        self._size_read += size
+        self._on_progress(self._size_read / self._size)
+
+
+def _bias_of(weight_name: str) -> str:
+    return f"{weight_name.removesuffix('.weight')}.bias"
+
+
+def _refuse_mismatch(how: str) -> None:
+    raise InvalidInputError(
+        f"The checkpoint does not match its config.json, since {how}: take both from the same model.", "model"
+    )
+
+
+def _quantized_modules(source: ModelSource, weights: list[Weight]) -> dict[str, QuantizedModule]:
+    """By the name that each would have as floats."""
+    if not (name := format_name(source.config)):
+        return {}
+    kind, modules = FORMATS[name], {}
+    for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
+        for part, outputs in matrix.parts:
+            module = part.removesuffix(".weight")
+            if f"{module}.{kind.marker}" in source.tensors:
+                settings = source.config["quantization_config"]
+                modules[part] = kind(settings, source.tensors, module, outputs, matrix.inputs)
+    return modules

@@ -1,12 +1,78 @@
-"""Reads entries of a model's config.json."""
+"""Reads a model's config.json, in the spellings of old and new versions of transformers."""
 
+import json
+from collections import ChainMap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from outlast.backends.protocol import Activation
 from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.models.tensor_files import refuse_lfs_pointer
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
 
 
-def config_size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    """A null entry counts as missing."""
-    value = config.get(name)
-    return checks.integer(f"{name} in config.json", default if value is None else value, 1, 2**31 - 1)
+class Config(ChainMap[str, Any]):
+    """Entries over their defaults, with checked readers. For these a null entry counts as missing."""
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return checks.integer(f"{name} in config.json", self._given(name, default), 1, 2**31 - 1)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return checks.number(f"{name} in config.json", self._given(name, default), 0)
+
+    def activation(self, name: str, default: str | None = None) -> Activation:
+        return _ACTIVATIONS[checks.one_of(f"{name} in config.json", self._given(name, default), tuple(_ACTIVATIONS))]
+
+    def _given(self, name: str, default: object) -> Any:
+        return default if self.get(name) is None else self[name]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidInputError(f"{path} cannot be read: {error.strerror}.", "model") from None
+    refuse_lfs_pointer(path, data)
+    try:
+        content = json.loads(data)
+    except ValueError as error:
+        raise InvalidInputError(f"{path} cannot be read as JSON ({error}): download it again.", "model") from None
+    if not isinstance(content, dict):
+        raise InvalidInputError(f"{path} must hold a JSON object.", "model")
+    return content
+
+
+def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """In the older spelling, which overrides may use. They reach a vision model's text_config too."""
+    config = _respelled(_respelled(saved) | dict(overrides))
+    for_text = {name: value for name, value in overrides.items() if name != "model_type"}
+    for name, shared in (("text_config", for_text), ("vision_config", {})):
+        if isinstance(section := saved.get(name), Mapping):
+            config[name] = overridden(section, shared | checks.mapping(name, overrides.get(name)))
+    return config
+
+
+def _respelled(given: Mapping[str, Any]) -> dict[str, Any]:
+    config = dict(given)
+    if not isinstance(config.get("rope_parameters"), Mapping):
+        return config
+    rope = dict(config.pop("rope_parameters"))
+    if "full_attention" in rope:
+        if local_theta := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            config["rope_local_base_freq"] = local_theta
+        rope = dict(rope["full_attention"])
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in rope:
+            config[name] = rope.pop(name)
+    return config | {"rope_scaling": rope or None}

@@ -1,30 +1,95 @@
-"""Rotary frequencies, from either spelling of a config."""
+"""Rotary frequencies, and the context that their scaling gives a model."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outlast.backends.protocol import Rotary
 from outlast.common.errors import InvalidInputError
+from outlast.models.config import Config
 
 
-def rotary_frequencies(config: Mapping[str, Any], head_dim: int) -> NDArray[np.float32]:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    theta = rope.get("rope_theta") or config.get("rope_theta", 10000)
-    frequencies = float(theta) ** (-np.arange(0, head_dim, 2) / head_dim)
-    match rope.get("rope_type") or rope.get("type", "default"):
-        case "default":
+def _scaling(config: Config) -> tuple[str, Config]:
+    scaling = Config(dict(config.get("rope_scaling") or {}))
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return "longrope" if "long_factor" in scaling else kind, scaling  # Phi-3 has called it su and yarn
+
+
+def _original_length(config: Config, scaling: Config) -> int:
+    name = "original_max_position_embeddings"
+    return config.size(name, scaling.size(name, config.size("max_position_embeddings")))
+
+
+def context_length(config: Config) -> int:
+    """Configs that scale linearly, or by YaRN, often state the length from before the scaling."""
+    (kind, scaling), stated = _scaling(config), config.size("max_position_embeddings")
+    if kind == "linear":
+        return int(stated * scaling.number("factor"))
+    if kind == "yarn":
+        return max(stated, int(_original_length(config, scaling) * scaling.number("factor", 1)))
+    return stated
+
+
+def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
+    kind, scaling = _scaling(config)
+    dim, theta = int(head_dim * config.number("partial_rotary_factor", 1)), config.number("rope_theta", 10000)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise InvalidInputError(f"config.json has {dim} rotary dimensions, which must pair up within a head.", "model")
+    frequencies, amplitude = theta ** (-np.arange(0, dim, 2) / dim), 1.0
+    match kind:
+        case "default" | "mrope" | "dynamic":  # the last scales only past the stated length
             pass
         case "linear":
-            frequencies /= rope["factor"]
+            frequencies /= scaling.number("factor")
         case "llama3":
-            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-            frequencies *= kept + (1 - kept) / rope["factor"]
-        case other:
+            turns = _original_length(config, scaling) * frequencies / (2 * math.pi)
+            kept = np.interp(turns, [scaling.number("low_freq_factor"), scaling.number("high_freq_factor")], [0, 1])
+            frequencies *= kept + (1 - kept) / scaling.number("factor")
+        case "yarn":
+            factors, amplitude = _yarn(config, scaling, dim, theta)
+            frequencies *= factors
+        case "longrope":
+            factors, amplitude = _longrope(config, scaling, max_model_len)
+            frequencies /= factors
+        case _:
             raise InvalidInputError(
-                f"The model uses {other!r} rotary scaling. Outlast supports default, linear and llama3.", "model"
+                f"The model uses {kind!r} rotary scaling, and Outlast has only linear, llama3, yarn and longrope: "
+                "set one of those with rope_scaling.",
+                "model",
             )
-    return frequencies.astype(np.float32)
+    sections = scaling.get("mrope_section") or config.get("mrope_section") or [dim // 2]
+    if sum(sections) != dim // 2 or len(sections) > 3:
+        raise InvalidInputError(f"mrope_section in config.json must split {dim // 2} pairs in three.", "model")
+    axes = tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
+    return Rotary(tuple(frequencies.tolist()), axes, amplitude)
+
+
+def _yarn(config: Config, scaling: Config, dim: int, theta: float) -> tuple[NDArray[Any], float]:
+    original = _original_length(config, scaling)
+    factor = scaling.number("factor", config.size("max_position_embeddings") / original)
+
+    def pair_that_makes(turns: float) -> float:
+        return dim * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+
+    def boost(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low, high = pair_that_makes(scaling.number("beta_fast", 32)), pair_that_makes(scaling.number("beta_slow", 1))
+    if scaling.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    scaled = np.clip((np.arange(dim // 2) - low) / (high - low or 0.001), 0, 1)
+    weights = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
+    amplitude = boost(weights[0]) / boost(weights[1]) if all(weights) else boost(1)
+    return 1 - scaled + scaled / factor, scaling.number("attention_factor", amplitude)
+
+
+def _longrope(config: Config, scaling: Config, max_model_len: int) -> tuple[NDArray[Any], float]:
+    """Keys in the cache cannot change their factors halfway, so the longest allowed request settles them for all."""
+    original = _original_length(config, scaling)
+    factor = scaling.number("factor", config.size("max_position_embeddings") / original)
+    amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    factors = scaling["long_factor" if max_model_len > original else "short_factor"]
+    return np.array(factors, float), scaling.number("attention_factor", amplitude)

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs.chat import plain_message
+from outlast.inputs.chat import role_and_text
+from outlast.inputs.prompts import Prompt
 from outlast.outputs.types import CompletionOutput, RequestOutput
 from outlast.server.generation import Generation
 from outlast.server.guards import BoundedJsonRoute
@@ -27,10 +28,10 @@ class _ChatDialect:
         self._body = body
         self._writer = LogprobWriter(service.engine.tokenizer, service.tokens_as_ids(body))
         self._begun: set[int] = set()
-        last = plain_message(body.messages[-1])
+        last_role, last_text = role_and_text(body.messages[-1])
         continues = body.continue_final_message or body.add_generation_prompt is False
-        self._role = last["role"] if continues else service.options.response_role
-        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._role = last_role if continues else service.options.response_role
+        self._echo = last_text if body.echo and last_role == self._role else ""
 
     def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
         return self._choice(index, output) | {"message": {"role": self._role, "content": self._echo + output.text}}
@@ -83,12 +84,11 @@ async def create_chat_completion(body: ChatBody, http: Request, service: Service
     most = service.engine.settings.max_logprobs
     top = checks.integer("top_logprobs", body.top_logprobs or 0, *([-1] if most == -1 else [0, most]))
 
-    def prepare() -> Generation:
+    def render() -> tuple[Generation, Prompt]:
         terms = service.terms(body, default_max_tokens=None, logprobs=top if body.logprobs else None)
         generation = Generation(service, http, body, terms, _ChatDialect(service, body))
-        prompt = service.render_chat(body.messages, body, body.add_special_tokens)
-        prompt.cache_salt = body.cache_salt
-        generation.check([prompt])
-        return generation
+        return generation, service.render_chat(body.messages, body, body.add_special_tokens)
 
-    return await (await asyncio.to_thread(prepare)).respond()
+    generation, prompt = await asyncio.to_thread(render)
+    await service.with_pictures(http, prompt, lambda ready: generation.check([ready]))
+    return await generation.respond()

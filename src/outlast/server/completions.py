@@ -71,7 +71,7 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
         given = [given]
     prompts = list(map(Prompt.of, checks.listed("prompt", given, MAX_SEQUENCES)))
     for prompt in prompts:
-        prompt.add_special_tokens, prompt.cache_salt = body.add_special_tokens is not False, body.cache_salt
+        prompt.add_special_tokens = body.add_special_tokens is not False
     return prompts
 
 

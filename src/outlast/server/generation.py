@@ -51,6 +51,7 @@ class Generation:
             "created": int(time.time()),
             "model": service.model_name(body.model),
         }
+        self._adapter = service.adapters.get(body.model or "")
         self._counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -59,10 +60,14 @@ class Generation:
         engine, params = self._service.engine, self._terms.params
         if (sequences := len(prompts) * params.width) > MAX_SEQUENCES:
             checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", sequences)
+        for prompt in prompts:
+            prompt.cache_salt, prompt.lora_request = self._body.cache_salt, self._adapter
         longest_first = sorted(range(len(prompts)), key=lambda at: -prompts[at].size)  # the likeliest to be refused
         checked = {at: engine.check(prompts[at], self._terms) for at in longest_first}
         self._prompts = [checked[at] for at in range(len(prompts))]
-        limit, sizes = engine.model_config.max_model_len, [prompt.size for prompt in self._prompts]
+        # A waiting request keeps its pictures as they came, which is smaller.
+        sizes = [len(engine.check_pictures(prompt, self._terms)[1]) for prompt in self._prompts]
+        limit = engine.model_config.max_model_len
         if limit in sizes and self._body.max_tokens != 0 and params.truncate_prompt_tokens is None:
             refuse_length(str(limit), limit)
         # The reply holds every prompt's results at once, and repeats the prompt's for each choice.

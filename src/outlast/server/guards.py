@@ -17,6 +17,7 @@ from outlast.server.errors import HttpError, error_response
 from outlast.server.responses import Json
 
 OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
+HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has fetched as part of its request
 MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
 _BODY_SILENCE_S = 30
 
@@ -69,7 +70,16 @@ class Admission:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or _route_path(scope) in OPEN_PATHS:
             return await self._app(scope, receive, send)
-        body = bytearray()
+        body, fetched = bytearray(), 0
+
+        def hold(size: int) -> None:
+            nonlocal fetched
+            if len(body) + fetched + size > self._max_bytes:
+                raise HttpError(400, f"The request's images are larger than the limit of {self._max_bytes:,} bytes.")
+            self._check_room(size)
+            self._bytes, fetched = self._bytes + size, fetched + size
+
+        scope[HOLD_BYTES] = hold
         self._requests += 1
         try:
             await self._read(scope, receive, body)
@@ -80,7 +90,7 @@ class Admission:
             pass
         finally:
             self._requests -= 1
-            self._bytes -= len(body)
+            self._bytes -= len(body) + fetched
 
     async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> None:
         if self._requests > self._max_requests:
@@ -104,7 +114,10 @@ class Admission:
     def _check_size(self, size: int, *, held: int) -> None:
         if size > self._max_body_bytes:
             raise HttpError(400, f"The body is larger than the limit of {self._max_body_bytes:,} bytes.")
-        if self._bytes - held + size > self._max_bytes:
+        self._check_room(size - held)
+
+    def _check_room(self, more: int) -> None:
+        if self._bytes + more > self._max_bytes:
             raise HttpError(503, f"The server is full: open requests may hold {self._max_bytes:,} bytes. Try again.")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

@@ -3,12 +3,12 @@
 import asyncio
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 import outlast
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs.prompts import Prompt
+from outlast.inputs.prompts import Prompt, encode
 from outlast.server.guards import BoundedJsonRoute
 from outlast.server.responses import Json
 from outlast.server.schemas import DetokenizeBody, TokenizeBody
@@ -19,7 +19,6 @@ router = APIRouter(route_class=BoundedJsonRoute)
 _MAX_TOKENIZE_BYTES = 2_000_000
 _MISSING = {
     "embeddings or other pooling tasks": ["/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"],
-    "LoRA adapters": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
     "Responses API": ["/v1/responses"],
     "Messages API": ["/v1/messages", "/v1/messages/count_tokens"],
 }
@@ -46,14 +45,14 @@ async def load(service: ServiceOf) -> Response:
 
 
 def _model_entry(service: Service, name: str) -> dict[str, Any]:
-    config = service.engine.model_config
+    config, adapter = service.engine.model_config, service.adapters.get(name)
     return {
         "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "vllm",  # clients recognise the dialect by this
-        "root": config.model,
-        "parent": None,
+        "root": adapter.lora_path if adapter else config.model,
+        "parent": service.names[0] if adapter else None,
         "max_model_len": config.max_model_len,
         "permission": [],
     }
@@ -63,7 +62,9 @@ def _model_entry(service: Service, name: str) -> dict[str, Any]:
 async def list_models(service: ServiceOf) -> Response:
     """Fails whenever /health does, since clusters probe it."""
     service.check_health()
-    return Json({"object": "list", "data": [_model_entry(service, name) for name in service.names]})
+    return Json(
+        {"object": "list", "data": [_model_entry(service, name) for name in (*service.names, *service.adapters)]}
+    )
 
 
 @router.get("/v1/models/{model:path}")
@@ -84,26 +85,27 @@ for _missing, _paths in _MISSING.items():
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, service: ServiceOf) -> Response:
+async def tokenize(body: TokenizeBody, http: Request, service: ServiceOf) -> Response:
     service.model_name(body.model)
-    tokenizer = service.engine.tokenizer
+    tokenizer, book = service.engine.tokenizer, service.engine.rule_book
+    if body.messages is not None:
+        given = await asyncio.to_thread(service.render_chat, body.messages, body, body.add_special_tokens)
+    elif body.prompt is not None:
+        given = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    else:
+        raise InvalidInputError("Give either prompt or messages.", "prompt")
 
-    def work() -> Response:
-        if body.messages is not None:
-            prompt = service.render_chat(body.messages, body, body.add_special_tokens)
-        elif body.prompt is not None:
-            prompt = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
-        else:
-            raise InvalidInputError("Give either prompt or messages.", "prompt")
-        text = checks.text("prompt", prompt.text)
-        if (size := len(text.encode())) > _MAX_TOKENIZE_BYTES:
+    def work(prompt: Prompt) -> Response:
+        if (size := len(checks.text("prompt", prompt.text).encode())) > _MAX_TOKENIZE_BYTES:
             checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
-        ids = tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
+        ids = encode(prompt, tokenizer)
+        if book.vision and prompt.images:
+            ids, _ = book.vision.expand(ids, book.vision.lay_out(prompt, book.max_model_len))
         pieces = list(map(tokenizer.piece, ids)) if body.return_token_strs else None
         limit = service.engine.model_config.max_model_len
         return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
 
-    return await asyncio.to_thread(work)
+    return await service.with_pictures(http, given, work)
 
 
 @router.post("/detokenize")

@@ -23,6 +23,7 @@ class ServerOptions:
     allowed_headers: list[str] | None = option(None, json.loads, "CORS headers, as a JSON list. Default: all.")
     allow_credentials: bool = option(False, bool, "Allow credentials in CORS requests.")
 
+    lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
     chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
     trust_request_chat_template: bool = option(False, bool, "Let a request bring its own chat template.")
     response_role: str = option("assistant", str, "The role of a chat's reply.")
@@ -36,7 +37,6 @@ class ServerOptions:
     disable_uvicorn_access_log: bool = option(False, bool, "Do not log a line for each request.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
 
-    lora_modules: Any = refused("LoRA adapters", nargs="+")
     prompt_adapters: Any = refused("prompt adapters", nargs="+")
     enable_auto_tool_choice: bool = refused("tool calling", False, bool)
     tool_call_parser: str | None = refused("tool calling")

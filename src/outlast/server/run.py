@@ -20,6 +20,7 @@ from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
 from outlast.engine.options import account_for_unused
 from outlast.inputs.chat import read_chat_template
+from outlast.server.adapters import parse_module
 from outlast.server.app import create_app
 from outlast.server.options import ServerOptions
 from outlast.server.service import Service
@@ -36,6 +37,8 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
         checks.listed(name, getattr(options, name) or [])  # a string would match any part of itself
     options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
+    modules = list(map(parse_module, options.lora_modules or ()))
+    engine_args = dataclasses.replace(engine_args, enable_lora=engine_args.enable_lora or bool(modules))
     _raise_descriptor_limit()
     # uvicorn drains first, and then passes the signal on to this.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -43,6 +46,8 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
         engine = Engine(engine_args)
         try:
             service = Service(engine, options, engine_args.served_model_name)
+            for name, path in modules:
+                service.add_adapter(name, path)
             config = _uvicorn_config(service)
             listener.listen(_BACKLOG)
             _announce(service, listener)

@@ -109,3 +109,8 @@ class TokenizeBody(TemplateFields, ModelBody):
 
 class DetokenizeBody(ModelBody):
     tokens: TokenIds
+
+
+class AdapterBody(BaseModel):
+    lora_name: str
+    lora_path: str | None = None

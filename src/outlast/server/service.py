@@ -1,8 +1,12 @@
 """What every route needs: the engine, the options, and the step from a body to the engine's own types."""
 
+import asyncio
+import dataclasses
 import os
 import time
-from typing import Annotated, Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
@@ -10,12 +14,16 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.sampling_params import RequestOutputKind
 from outlast.engine.core import Engine
+from outlast.inputs.adapters import LoRARequest
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import Terms
 from outlast.server.errors import HttpError
+from outlast.server.guards import HOLD_BYTES
 from outlast.server.options import ServerOptions
 from outlast.server.schemas import ConstraintFields, GenerationBody, SamplingFields, TemplateFields
+
+Result = TypeVar("Result")
 
 
 class Service:
@@ -23,13 +31,30 @@ class Service:
         self.engine, self.options = engine, options
         self.names = [names] if isinstance(names, str) else names or [os.fspath(engine.model_config.model)]
         self.created = int(time.time())
+        self.adapters: dict[str, LoRARequest] = {}
+        # Few, since a decoded picture can be large; and apart, so that text does not wait behind pictures.
+        self._picture_threads = ThreadPoolExecutor(2, "outlast-pictures")
+
+    def add_adapter(self, name: str, path: str) -> None:
+        adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))
+        self.engine.settings.adapters.resolve(adapter)
+        if not name or name in self.names or self.adapters.setdefault(name, adapter) is not adapter:
+            checks.refuse("lora_name", "a name that no model or adapter has yet", name)
+
+    async def with_pictures(self, http: Request, prompt: Prompt, work: Callable[[Prompt], Result]) -> Result:
+        """Reads the prompt's URLs, and then does `work`, which may block."""
+        images = await self.engine.settings.media.read_all(prompt.images, http.scope[HOLD_BYTES])
+        threads = self._picture_threads if images else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, work, dataclasses.replace(prompt, images=images)
+        )
 
     def check_health(self) -> None:
         if error := self.engine.error:
             raise error
 
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
+        if asked and asked not in self.names and asked not in self.adapters:
             raise HttpError(
                 404, f"The model `{asked[:200]}` does not exist. This server has `{self.names[0]}`.", "model"
             )
@@ -68,10 +93,8 @@ class Service:
                 "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
                 "chat_template",
             )
-        if fields.mm_processor_kwargs:
-            checks.unsupported("mm_processor_kwargs", "vision models")
         continues, opens = bool(fields.continue_final_message), fields.add_generation_prompt
-        prompt = Chat(
+        chat = Chat(
             messages=messages,
             template=template or self.options.chat_template,
             template_kwargs=variables,
@@ -79,7 +102,9 @@ class Service:
             continue_final_message=continues,
             tools=fields.tools or None,
             documents=fields.documents,
-        ).render(self.engine.tokenizer)
+            image_options=fields.mm_processor_kwargs,
+        )
+        prompt = self.engine.render(chat)
         prompt.add_special_tokens = bool(add_special)
         return prompt
 

@@ -1,4 +1,4 @@
-"""The blocks of one cache group: who holds each, and which can be found again by its hash."""
+"""The blocks of the KV cache: who holds each, and which can be found again by its hash."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -90,7 +90,7 @@ class BlockPool:
 
     def check(self, tables: Iterable[Iterable[int]]) -> None:
         """Asserts the pool's invariants, given every block table that uses it."""
-        held = Counter(block for table in tables for block in table)
+        held = Counter(block for table in tables for block in table if block >= 0)
         assert self._holders == [held[block] for block in range(self.size)], "holder counts are wrong"
         assert sorted([*held, *self._idle, *self._empty]) == list(range(self.size)), "a block is lost or doubled"
         assert all(block in self._hashes for block in self._idle), "an idle block has no hash"

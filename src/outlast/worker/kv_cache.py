@@ -2,52 +2,72 @@
 
 from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from outlast.common.cache_geometry import CacheGeometry, first_block_seen
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.worker.block_pool import BlockPool
-from outlast.worker.sequence import Sequence, blocks_for
+from outlast.worker.sequence import NO_BLOCK, Sequence
+
+
+class Prefix(NamedTuple):
+    """Where a sequence can resume, with the blocks that each group needs for it."""
+
+    tokens: int
+    tables: list["array[int]"]
 
 
 class KvCache:
-    def __init__(self, pools: list[BlockPool]) -> None:
-        self.pools = pools
-        self.capacity_tokens = min(pool.size for pool in pools) * BLOCK_TOKENS
+    def __init__(self, pool: BlockPool, geometry: CacheGeometry) -> None:
+        self.pool, self._geometry = pool, geometry
+        self.capacity_tokens = geometry.tokens_held(pool.size)
 
     @property
     def usage(self) -> float:
-        return max(1 - pool.free / pool.size for pool in self.pools)
+        return 1 - self.pool.free / self.pool.size
 
     def tokens_to_compute(self, sequence: Sequence) -> int:
         """If it were admitted now, and every inherited block were sound."""
-        blocks = 0
-        while blocks < sequence.reusable_blocks and all(pool.lists(sequence.block_hash(blocks)) for pool in self.pools):
-            blocks += 1
-        return len(sequence.token_ids) - blocks * BLOCK_TOKENS
+        return len(sequence.token_ids) - self._listed_blocks(sequence) * BLOCK_TOKENS
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Takes room for all of its tokens or for none, so a long prompt never stops halfway."""
-        prefixes = [self._cached_prefix(pool, sequence) for pool in self.pools]
-        hit = min(map(len, prefixes))
-        tables = [array("i", prefix[:hit]) for prefix in prefixes]
-        needed = blocks_for(len(sequence.token_ids))
-        for pool, table in zip(self.pools, tables, strict=True):
-            if needed - sum(map(pool.is_held, table)) > pool.free:
-                return False
-        sequence.block_tables, sequence.computed = tables, hit * BLOCK_TOKENS
-        for pool, table in self._tables(sequence):
-            for block in table:
-                pool.hold(block)
+    def find_prefix(self, sequence: Sequence) -> Prefix:
+        while True:
+            blocks, tables, sound = self._listed_blocks(sequence), [], True
+            for group, window in enumerate(self._geometry.windows):
+                first = first_block_seen(window, blocks * BLOCK_TOKENS)
+                found = [self.pool.find(sequence.block_hash(group, index)) for index in range(first, blocks)]
+                sound &= None not in found  # a damaged block is listed no longer
+                tables.append(array("i", [NO_BLOCK] * first + [block or 0 for block in found]))
+            if sound:
+                return Prefix(blocks * BLOCK_TOKENS, tables)
+
+    def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Takes room for all of its tokens, or a window's worth, or none: a long prompt seldom stops halfway."""
+        found = [block for table in prefix.tables for block in table if block != NO_BLOCK]
+        missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
+        if missing + len(found) - sum(map(self.pool.is_held, found)) > self.pool.free:
+            return False
+        sequence.computed, sequence.block_tables = prefix
+        for block in found:
+            self.pool.hold(block)
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Makes room for the tokens that it has gained."""
-        missing = blocks_for(len(sequence.token_ids)) - len(sequence.block_tables[0])
-        if not missing:
-            return True
-        if any(missing > pool.free for pool in self.pools):
+        """Frees what lies behind its windows, and makes room for its next step."""
+        tables, computed, tokens = sequence.block_tables, sequence.computed, len(sequence.token_ids)
+        if tokens == computed + 1 and computed % BLOCK_TOKENS:
+            return True  # most steps of a decode
+        for window, table in zip(self._geometry.windows, tables, strict=True):
+            index = self._geometry.span(window, computed, tokens).start - 1
+            while index >= 0 and table[index] != NO_BLOCK:
+                self.pool.release(table[index])
+                table[index] = NO_BLOCK
+                index -= 1
+        missing = self._missing(tables, computed, tokens)
+        if sum(missing) > self.pool.free:
             return False
-        for pool, table in self._tables(sequence):
-            table.extend(pool.allocate() for _ in range(missing))
+        for table, count in zip(tables, missing, strict=True):
+            table.extend(self.pool.allocate() for _ in range(count))
         return True
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
@@ -55,31 +75,50 @@ class KvCache:
 
         Others can use them in that same step, since a layer stores all of its keys before it reads any.
         """
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            for pool, table in self._tables(sequence):
-                pool.publish(table[index], sequence.block_hash(index))
+        for group, index, block in self._filled(sequence, start, end):
+            self.pool.publish(block, sequence.block_hash(group, index))
 
     def record(self, sequence: Sequence, start: int, end: int) -> None:
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            for pool, table in self._tables(sequence):
-                pool.record(table[index])
+        for _, _, block in self._filled(sequence, start, end):
+            self.pool.record(block)
 
     def release(self, sequence: Sequence, *, tainted: bool = False) -> None:
-        for pool, table in self._tables(sequence):
-            for block in reversed(table):  # the end of a prefix is evicted before its start
+        tables = sequence.block_tables
+        for index in reversed(range(max(map(len, tables)))):  # the end of a prefix is evicted before its start
+            for group, table in enumerate(tables):
+                if index >= len(table):
+                    continue
+                block: int | None = table[index]
                 if tainted:
-                    pool.forget(block)
-                pool.release(block)
+                    block = self.pool.find(sequence.block_hash(group, index)) if block == NO_BLOCK else block
+                    if block is not None:
+                        self.pool.forget(block)
+                if table[index] != NO_BLOCK:
+                    self.pool.release(table[index])
         sequence.block_tables, sequence.computed = [], 0
 
-    def _tables(self, sequence: Sequence) -> Iterator[tuple[BlockPool, "array[int]"]]:
-        return zip(self.pools, sequence.block_tables, strict=False)
+    def _missing(self, tables: list["array[int]"], computed: int, tokens: int) -> list[int]:
+        spans = (self._geometry.span(window, computed, tokens) for window in self._geometry.windows)
+        return [max(span.stop - len(table), 0) for span, table in zip(spans, tables, strict=True)]
 
     @staticmethod
-    def _cached_prefix(pool: BlockPool, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
+    def _filled(sequence: Sequence, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            for group, table in enumerate(sequence.block_tables):
+                yield group, index, table[index]
+
+    def _listed_blocks(self, sequence: Sequence) -> int:
+        """The longest prefix from which every group can resume."""
+        windows = self._geometry.windows
+        longest, listed_from = 0, [0] * len(windows)
         for index in range(sequence.reusable_blocks):
-            if (block := pool.find(sequence.block_hash(index))) is None:
-                break
-            blocks.append(block)
-        return blocks
+            resumes = True
+            for group, window in enumerate(windows):
+                if not self.pool.lists(sequence.block_hash(group, index)):
+                    if not window:
+                        return longest
+                    listed_from[group] = index + 1
+                resumes &= listed_from[group] <= first_block_seen(window, (index + 1) * BLOCK_TOKENS)
+            if resumes:
+                longest = index + 1
+        return longest

@@ -15,7 +15,7 @@ import msgspec
 from outlast import _native
 from outlast.common.channel import Channel
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Commands, Failed, Report, WorkerConfig
+from outlast.common.messages import Commands, Failed, Loading, Report, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, ProgressPage
 from outlast.worker import startup
 
@@ -29,6 +29,13 @@ class _Link:
     def __init__(self, fd: int, progress: ProgressPage) -> None:
         self._channel = Channel(socket.socket(fileno=fd))
         self._progress = progress
+        self._percent_loaded = 0
+
+    def on_loaded(self, share: float) -> None:
+        self._progress.advance()
+        if (percent := int(100 * share)) > self._percent_loaded:
+            self._percent_loaded = percent
+            self.send(Loading(percent))
 
     def receive(self, decoder: msgspec.msgpack.Decoder[Any], *, wait: bool) -> Any:
         while (message := self._channel.take(decoder)) is None:
@@ -63,7 +70,7 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FAULT_SIGNALS)
     link = _Link(socket_fd, progress)
     try:
-        parts = startup.build(link.receive(_CONFIG, wait=True), progress, weights_fd, cache_fd)
+        parts = startup.build(link.receive(_CONFIG, wait=True), progress, weights_fd, cache_fd, link.on_loaded)
         gc.freeze()
         link.send(parts.ready)
         _step_forever(parts, link, progress)

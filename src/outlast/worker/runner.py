@@ -6,11 +6,11 @@ import numpy as np
 
 from outlast.backends.batch import Batch
 from outlast.backends.protocol import Array, Backend, Draw, DrawFailure, Drawn
+from outlast.common.cache_geometry import blocks_for
 from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker import draws
 from outlast.worker.scheduler import Chunk, ChunkResult
-from outlast.worker.sequence import blocks_for
 
 MAX_LOGIT_ROWS = 64
 """Logits are made and consumed in slices of this many rows, so scoring a long prompt takes no more memory."""
@@ -25,9 +25,12 @@ class Runner(Generic[Array]):
             max_blocks=blocks_for(config.max_model_len),
             max_logit_rows=MAX_LOGIT_ROWS,
             groups=len(model.cache_groups()),
+            image_width=model.embedding.inputs if model.tower else 0,
         )
-        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), config.max_step_tokens)
-        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), MAX_LOGIT_ROWS)
+        self._has_grid_positions = model.has_grid_positions
+        slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
+        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots)
+        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
         self._chunks: list[Chunk] = []
         self._drawn: list[Drawn] = []
 
@@ -52,8 +55,31 @@ class Runner(Generic[Array]):
         batch.token_ids[:rows], batch.positions[:rows] = token_ids, positions
         blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
         batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
+        batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
+        batch.adapter_slots[:rows] = [chunks[owner].sequence.adapter_slot for owner in owners]
+        for index, chunk in enumerate(chunks):
+            if chunk.sequence.rules.tiles:
+                self._place_tiles(chunk, int(batch.row_starts[index]))
         self._chunks = chunks
         self._body.run(rows)
+
+    def _place_tiles(self, chunk: Chunk, first_row: int) -> None:
+        batch, (sequence, start, end) = self._batch, chunk
+        skipped = 0  # on a grid, a tile takes only as many positions as its longer side has tokens
+        for tile in sequence.tiles_within(0, end):
+            if start < tile.end:
+                tokens = np.arange(max(start, tile.start), min(end, tile.end))
+                rows, within = tokens - start + first_row, tokens - tile.start
+                batch.is_image[rows], batch.image_features[rows] = 1, sequence.features[tile.start][within]
+                if self._has_grid_positions:
+                    places = np.stack([0 * within, *np.divmod(within, tile.grid[1])], axis=1)
+                    batch.rotary_positions[rows] = tile.start - skipped + places
+            if tile.end <= end:
+                sequence.features.pop(tile.start, None)
+                if self._has_grid_positions:
+                    saved = tile.end - tile.start - max(tile.grid)
+                    batch.rotary_positions[first_row + max(tile.end - start, 0) : first_row + end - start] -= saved
+                    skipped += saved
 
     def sample(self) -> None:
         rows: list[int] = []
@@ -72,6 +98,7 @@ class Runner(Generic[Array]):
             part = slice(start, start + MAX_LOGIT_ROWS)
             count = len(rows[part])
             self._batch.logit_rows[:count] = rows[part]
+            self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
             self._head.run(count)
             self._drawn += self._backend.sample(self.logits, wanted[part])
 

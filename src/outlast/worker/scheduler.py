@@ -5,9 +5,10 @@ There is no prefill phase and no decode phase. A step spends a budget of tokens 
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from outlast.backends.protocol import DrawFailure
+from outlast.common.errors import InvalidInputError
 from outlast.common.fair_queue import FairQueue
 from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
 from outlast.worker.kv_cache import KvCache
@@ -39,9 +40,18 @@ class ChunkResult:
     failure: DrawFailure | None = None
 
 
+class Supplies(Protocol):
+    """What a sequence needs before it can run, beside its blocks: its adapter, and its pictures' features."""
+
+    def begin_step(self) -> None: ...
+
+    def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
+        """For its tokens from `start` on. False asks for a later turn, and an InvalidInputError fails it."""
+
+
 class Scheduler:
-    def __init__(self, cache: KvCache, *, max_sequences: int, max_step_tokens: int) -> None:
-        self.cache = cache
+    def __init__(self, cache: KvCache, supplies: Supplies, *, max_sequences: int, max_step_tokens: int) -> None:
+        self.cache, self._supplies = cache, supplies
         self.running: list[Sequence] = []  # oldest first
         self._max_running = min(max_sequences, max_step_tokens)
         self._max_step_tokens = max_step_tokens
@@ -76,11 +86,12 @@ class Scheduler:
         self._interrupted.extend(sorted(replayed, key=self.cache.tokens_to_compute))
 
     def plan(self) -> list[Chunk]:
-        """Counts its chunks as computed. Empty only when there is nothing to do."""
-        if suspect := self._suspect():
-            return [self._chunk(suspect, self._max_step_tokens)]
+        """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
+        self._supplies.begin_step()
         preemptions = self._preemptions
         self._make_room()
+        if suspect := self._suspect():
+            return [self._chunk(suspect, self._max_step_tokens)]
         chunks: list[Chunk] = []
         budget = self._max_step_tokens
         for at, sequence in enumerate(self.running, 1):
@@ -90,7 +101,7 @@ class Scheduler:
         while budget and self._preemptions == preemptions and (admitted := self._admit(suspects=False)):
             chunks.append(self._chunk(admitted, budget))
             budget -= chunks[-1].end - chunks[-1].start
-        return chunks
+        return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
 
     def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
         """Takes a step's results. The report also covers all that has happened since the last one."""
@@ -141,7 +152,17 @@ class Scheduler:
         if len(self.running) >= self._max_running or not (self._interrupted or self._fresh):
             return None
         sequence = self._interrupted[0] if self._interrupted else self._fresh.peek()
-        if sequence.is_suspect != suspects or not self.cache.admit(sequence):
+        if sequence.is_suspect != suspects:
+            return None
+        prefix = self.cache.find_prefix(sequence)
+        try:
+            if not (
+                self._supplies.gather(sequence, prefix.tokens, self.running) and self.cache.admit(sequence, prefix)
+            ):
+                return None
+        except InvalidInputError as error:
+            self._remove(sequence)
+            self._updates.append(Update(sequence.id, error=str(error), input_at_fault=True))
             return None
         self.running.append(self._interrupted.popleft() if self._interrupted else self._fresh.pop())
         if sequence.cached_tokens is None:

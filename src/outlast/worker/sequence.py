@@ -2,12 +2,12 @@
 
 import hashlib
 from array import array
+from collections.abc import Generator
 
-from outlast.common.messages import BLOCK_TOKENS, Add
+from outlast.backends.batch import Floats
+from outlast.common.messages import BLOCK_TOKENS, Add, Tile
 
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+NO_BLOCK = -1  # in a block table, behind a window
 
 
 class Sequence:
@@ -20,6 +20,9 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
+        self.adapter_slot = 0
+        self.features: dict[int, Floats] = {}  # by the start of each tile that has yet to be computed
+        self.tower_runs: dict[int, Generator[float, None, Floats]] = {}  # likewise, while they are being made
         self._hashes = [hashlib.sha256(self.rules.cache_salt).digest()]
 
     @property
@@ -36,10 +39,15 @@ class Sequence:
         """Cached positions have no logits, so those that need them are computed again."""
         return (self.scored if self.unscored else len(self.token_ids) - 1) // BLOCK_TOKENS
 
-    def block_hash(self, index: int) -> bytes:
-        """Names a full block by the salt and by every token up to its end."""
+    def tiles_within(self, start: int, end: int) -> list[Tile]:
+        return [tile for tile in self.rules.tiles if tile.start < end and start < tile.end]
+
+    def block_hash(self, group: int, index: int) -> bytes:
+        """Names a full block by its group, the salt, and every token and picture up to its end."""
         while len(self._hashes) <= index + 1:
             start = (len(self._hashes) - 1) * BLOCK_TOKENS
-            tokens = self.token_ids[start : start + BLOCK_TOKENS].tobytes()
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens).digest())
-        return self._hashes[index + 1]
+            state = hashlib.sha256(self._hashes[-1] + self.token_ids[start : start + BLOCK_TOKENS].tobytes())
+            for tile in self.tiles_within(start, start + BLOCK_TOKENS):
+                state.update(tile.digest + tile.start.to_bytes(8))
+            self._hashes.append(state.digest())
+        return self._hashes[index + 1][:-1] + group.to_bytes(1)

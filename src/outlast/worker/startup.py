@@ -4,16 +4,18 @@ import importlib.util
 import os
 import sys
 from array import array
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from outlast.backends.cpu.backend import CpuBackend
 from outlast.backends.protocol import Backend, LastingMemory
+from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
 from outlast.common.messages import BLOCK_TOKENS, Add, Ready, Rules, Sampling, WorkerConfig
 from outlast.common.progress import ProgressPage
 from outlast.models.checkpoint import Checkpoint
-from outlast.models.families import find_family
+from outlast.models.registry import describe
 from outlast.worker import sizing
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.kv_cache import KvCache
@@ -21,6 +23,7 @@ from outlast.worker.ledger import MemoryLedger
 from outlast.worker.runner import Runner
 from outlast.worker.scheduler import Chunk, Scheduler
 from outlast.worker.sequence import Sequence
+from outlast.worker.supplies import BackendSupplies
 
 
 class Parts(NamedTuple):
@@ -29,28 +32,37 @@ class Parts(NamedTuple):
     ready: Ready
 
 
-def build(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Parts:
+def build(
+    config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int, on_loaded: Callable[[float], None]
+) -> Parts:
+    """`on_loaded` gets the share of the checkpoint that has been read."""
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
-    model = find_family(config.model.config["model_type"])(config.model)
+    _, model = describe(config.model)
+    checkpoint = Checkpoint(config.model, model, on_loaded)
     backend = _create_backend(config, progress, weights_fd, cache_fd)
     weights, groups = model.weights(), model.cache_groups()
-    weight_bytes, block_bytes = backend.weight_bytes(weights), sum(map(backend.cache_block_bytes, groups))
+    geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
+    weight_bytes, block_bytes = backend.weight_bytes(weights, checkpoint), backend.cache_block_bytes(groups)
     blocks = config.cache_blocks or sizing.cache_blocks(
-        config, fixed_bytes=weight_bytes + sizing.working_bytes(model, config), block_bytes=block_bytes
+        config, geometry, fixed_bytes=weight_bytes + sizing.working_bytes(model, config), block_bytes=block_bytes
     )
-    backend.load_weights(weights, lambda: Checkpoint(config.model.tensor_files, weights, progress.advance))
-    memories = backend.allocate_cache(groups, blocks + 1)
+    backend.load_weights(weights, checkpoint)
+    memory = backend.allocate_cache(groups, blocks + len(groups))
     runner = Runner(backend, model, config)
-    _probe(runner, block=blocks, groups=len(groups))
+    _probe(runner, range(blocks, blocks + len(groups)))
 
-    cache = KvCache([_pool(blocks, memory) for memory in memories])
-    scheduler = Scheduler(cache, max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
+    scheduler = Scheduler(
+        KvCache(_pool(blocks, memory), geometry),
+        BackendSupplies(backend, model, config, progress),
+        max_sequences=config.max_sequences,
+        max_step_tokens=config.max_step_tokens,
+    )
     description = (
         f"{backend.description}; weights: {gib(weight_bytes)}; "
-        f"KV cache: {blocks * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
+        f"KV cache: {blocks // len(groups) * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
     )
-    return Parts(scheduler, runner, Ready(blocks, description))
+    return Parts(scheduler, runner, Ready(blocks, description, geometry.windows))
 
 
 def _create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
@@ -76,14 +88,14 @@ def _pool(blocks: int, memory: LastingMemory | None) -> BlockPool:
     return BlockPool(blocks, MemoryLedger(LastingMemory(memory.blocks[:blocks], memory.records[:blocks])))
 
 
-def _probe(runner: Runner[Any], *, block: int, groups: int) -> None:
-    """Generates one token, in a block of its own.
+def _probe(runner: Runner[Any], blocks: range) -> None:
+    """Generates one token, in blocks of its own.
 
     A worker that has done this is sound, so the supervisor can blame its later death on a request.
     """
     rules = Rules(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
     sequence = Sequence(Add(0, [0], rules))
-    sequence.block_tables = [array("i", [block])] * groups
+    sequence.block_tables = [array("i", [block]) for block in blocks]
     runner.forward([Chunk(sequence, 0, 1)])
     runner.sample()
     if runner.collect()[0].failure:

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast import _native
-from outlast.backends.batch import CacheGroup
-from outlast.backends.cpu.memory import round_up
-from outlast.backends.cpu.recorder import GroupCache, Recorder, Rows
-from outlast.backends.cpu.weight_file import PackedWeights, WeightLayout
+from outlast.backends.batch import MAX_HEAD_DIM, CacheGroup, Floats, Indices
+from outlast.backends.cpu.ops import EagerOps, GroupCache, Recorder, Resident, Rows, aligned_bytes, head_halves
+from outlast.backends.cpu.weight_file import WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops
-from outlast.backends.weights import Weight, WeightReader
+from outlast.backends.weights import LowRank, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import BLOCK_TOKENS, Score
 from outlast.common.progress import ProgressPage
+from outlast.common.sizes import round_up
 
-assert _native.CACHE_BLOCK_TOKENS == BLOCK_TOKENS
+assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
 _WEIGHT_BITS = {None: 12, "int8": 8}
 _FAILURES = {
@@ -26,8 +26,12 @@ _FAILURES = {
 }
 
 
+def _block_halves(group: CacheGroup) -> int:
+    return group.layers * group.spec.kv_heads * 2 * head_halves(group.spec.head_dim)
+
+
 class CpuBackend:
-    _weights: PackedWeights
+    _resident: Resident
 
     def __init__(
         self,
@@ -46,35 +50,54 @@ class CpuBackend:
             raise InvalidInputError(str(error), "instruction_set") from None
         self._bits = _WEIGHT_BITS[quantization]
         self._weights_fd, self._cache_fd = weights_fd, cache_fd
-        self._caches: list[GroupCache] = []
         self.description = f"{name} kernels at {quantization or '16-bit'} precision, threads: {threads}"
 
-    def weight_bytes(self, weights: Sequence[Weight]) -> int:
-        return WeightLayout(self._device, weights, self._bits).size
+    def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
+        return WeightLayout(self._device, weights, reader, self._bits).size
 
-    def load_weights(self, weights: Sequence[Weight], open_reader: Callable[[], WeightReader]) -> None:
-        self._weights = WeightLayout(self._device, weights, self._bits).open(self._weights_fd, open_reader)
+    def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
+        layout = WeightLayout(self._device, weights, reader, self._bits)
+        self._resident = Resident(self._device, layout.open(self._weights_fd))
 
-    def cache_block_bytes(self, group: CacheGroup) -> int:
-        padded_dim = round_up(group.spec.head_dim, _native.CACHE_DIM_MULTIPLE)
-        return group.layers * group.spec.kv_heads * 2 * BLOCK_TOKENS * padded_dim * 2
+    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+        for matrix, low_ranks in self._resident.low_ranks.items():
+            own = (term for term in terms if term.matrix == matrix)
+            low_ranks.assign(
+                slot, [(self._packed(term.down), self._packed(term.up), term.first_output) for term in own]
+            )
 
-    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> list[LastingMemory]:
+    def _packed(self, values: Floats) -> _native.PackedMatrix:
+        (outputs, inputs), bits = values.shape, _WEIGHT_BITS[None]
+        memory = aligned_bytes(self._device.matrix_bytes(outputs, inputs, bits, 0))
+        packed = _native.PackedMatrix(memory, outputs, inputs, bits)
+        self._device.pack(packed, 0, values)
+        return packed
+
+    def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
+        return 2 * max(map(_block_halves, groups))
+
+    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory:
         """A block is contiguous, and takes memory only once it is written."""
-        widths = [width for group in groups for width in (self.cache_block_bytes(group), RECORD_BYTES)]
-        ends = np.cumsum([round_up(blocks * width, mmap.PAGESIZE) for width in widths])
-        size = round_up(int(ends[-1]), _native.HUGE_PAGE_BYTES)
+        block_bytes = self.cache_block_bytes(groups)
+        records_at = round_up(blocks * block_bytes, mmap.PAGESIZE)
+        size = round_up(records_at + blocks * RECORD_BYTES, _native.HUGE_PAGE_BYTES)
         os.ftruncate(self._cache_fd, size)
-        regions = np.split(_native.map_file(self._cache_fd, size, writable=True), ends[:-1])
-        tables = [part[: blocks * width].reshape(blocks, width) for part, width in zip(regions, widths, strict=True)]
-        memories = [LastingMemory(*tables[at : at + 2]) for at in range(0, len(tables), 2)]
-        for group, memory in zip(groups, memories, strict=True):
-            halves = memory.blocks.view(np.uint16).reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
-            self._caches.append(GroupCache(group.spec, halves))
-        return memories
+        mapped = _native.map_file(self._cache_fd, size, writable=True)
+        memory = LastingMemory(
+            mapped[: blocks * block_bytes].reshape(blocks, -1),
+            mapped[records_at : records_at + blocks * RECORD_BYTES].reshape(blocks, -1),
+        )
+        for group in groups:
+            used = memory.blocks.view(np.uint16)[:, : _block_halves(group)]
+            halves = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
+            self._resident.caches.append(GroupCache(group.spec, halves))
+        return memory
 
-    def record(self, function: Callable[[Ops[Rows]], Rows], max_rows: int) -> Recorder:
-        return Recorder(self._device, self._weights, self._caches, function, max_rows)
+    def record(self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None) -> Recorder:
+        return Recorder(self._resident, function, adapter_slots)
+
+    def tower_ops(self) -> EagerOps:
+        return EagerOps(self._resident)
 
     def sample(self, logits: Rows, draws: list[Draw]) -> list[Drawn]:
         return [

@@ -8,63 +8,97 @@ import fcntl
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outlast import _native
-from outlast.backends.cpu.memory import round_up
-from outlast.backends.weights import Matrix, Vector, Weight, WeightReader
+from outlast.backends.batch import Floats
+from outlast.backends.weights import Matrix, Segment, Vector, Weight, WeightReader
+from outlast.common.sizes import round_up
 
 _ALIGNMENT = 64  # also the room for the fingerprint
 
 
-class PackedWeights:
-    def __init__(self, memory: NDArray[np.uint8], places: dict[Weight, slice], bits: int) -> None:
-        self._memory, self._places, self._bits = memory, places, bits
+class _Place(NamedTuple):
+    segment: Segment
+    bits: int
+    group: int  # 0 for floats
+    data: slice
+    order: slice | None
 
-    def matrix(self, weight: Matrix) -> _native.PackedMatrix:
-        memory = self._memory[self._places[weight]]
-        return _native.PackedMatrix(memory, weight.outputs, weight.inputs, self._bits)
-
-    def vector(self, weight: Vector) -> NDArray[np.float32]:
-        return self._memory[self._places[weight]].view(np.float32)
+    def within(self, memory: NDArray[np.uint8]) -> _native.PackedMatrix:
+        matrix, order = self.segment.matrix, memory[self.order].view(np.int32) if self.order else None
+        return _native.PackedMatrix(memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order)
 
 
 class WeightLayout:
-    def __init__(self, device: _native.Device, weights: Sequence[Weight], bits: int) -> None:
-        self._device, self._bits = device, bits
-        self._places: dict[Weight, slice] = {}
+    def __init__(self, device: _native.Device, weights: Sequence[Weight], reader: WeightReader, bits: int) -> None:
+        """Floats are packed in `bits`. A checkpoint's integers keep their own."""
+        self._device, self._reader, self._bits = device, reader, bits
         self.size = _ALIGNMENT
-        for weight in weights:
-            if isinstance(weight, Matrix):
-                size = device.matrix_bytes(weight.outputs, weight.inputs, bits)
-            else:
-                size = 4 * weight.size
-            self._places[weight] = slice(self.size, self.size + size)
-            self.size += round_up(size, _ALIGNMENT)
+        self.vectors = {weight: self._reserve(4 * weight.size) for weight in weights if isinstance(weight, Vector)}
+        self.matrices = {
+            weight: list(map(self._place, reader.segments(weight))) for weight in weights if isinstance(weight, Matrix)
+        }
         self.size = round_up(self.size, _native.HUGE_PAGE_BYTES)
 
-    def open(self, fd: int, open_reader: Callable[[], WeightReader]) -> PackedWeights:
-        fingerprint = hashlib.sha256(repr(self._places).encode()).digest()
+    def open(self, fd: int) -> "PackedWeights":
+        fingerprint = hashlib.sha256(repr((self.vectors, self.matrices)).encode()).digest()
         if os.pread(fd, len(fingerprint), 0) != fingerprint:
-            self._pack(fd, open_reader())
+            self._pack(fd)
             os.pwrite(fd, fingerprint, 0)
         if sys.platform == "linux":
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        return PackedWeights(_native.map_file(fd, self.size, writable=False), self._places, self._bits)
+        return PackedWeights(_native.map_file(fd, self.size, writable=False), self)
 
-    def _pack(self, fd: int, reader: WeightReader) -> None:
+    def _reserve(self, size: int) -> slice:
+        start, self.size = self.size, self.size + round_up(size, _ALIGNMENT)
+        return slice(start, start + size)
+
+    def _place(self, segment: Segment) -> _Place:
+        matrix = segment.matrix
+        bits, group, permuted = segment.quantized or (self._bits, 0, False)
+        if group >= matrix.inputs:
+            group = round_up(matrix.inputs, 64)
+        order = self._reserve(4 * matrix.inputs) if permuted else None
+        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, bits, group))
+        return _Place(segment, bits, group, data, order)
+
+    def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)
         os.ftruncate(fd, self.size)
         memory = _native.map_file(fd, self.size, writable=True)
         for start in range(0, self.size, _native.HUGE_PAGE_BYTES):
             _native.request_huge_page(memory[start:])
-        packed = PackedWeights(memory, self._places, self._bits)
-        for weight in self._places:
-            for first_row, rows in reader.read(weight):
-                if isinstance(weight, Matrix):
-                    self._device.pack(packed.matrix(weight), first_row, rows)
-                else:
-                    packed.vector(weight)[first_row : first_row + len(rows)] = rows
+        for vector, data in self.vectors.items():
+            for first, values in self._reader.read(vector):
+                memory[data].view(np.float32)[first : first + len(values)] = values
+        for places in self.matrices.values():
+            for place in places:
+                self._pack_segment(place, memory)
+
+    def _pack_segment(self, place: _Place, memory: NDArray[np.uint8]) -> None:
+        matrix, packed = place.segment.matrix, place.within(memory)
+        if place.order:
+            memory[place.order].view(np.int32)[:] = self._reader.input_order(matrix)
+        if place.segment.quantized:
+            for first_row, integers in self._reader.read_integers(matrix):
+                self._device.pack_integers(packed, first_row, *integers)
+        else:
+            for first_row, rows in self._reader.read(matrix):
+                self._device.pack(packed, first_row, rows)
+
+
+class PackedWeights:
+    def __init__(self, memory: NDArray[np.uint8], layout: WeightLayout) -> None:
+        self._memory, self._layout = memory, layout
+
+    def segments(self, weight: Matrix) -> list[tuple[_native.PackedMatrix, int]]:
+        """Each with its first output."""
+        return [(place.within(self._memory), place.segment.first_output) for place in self._layout.matrices[weight]]
+
+    def vector(self, weight: Vector) -> Floats:
+        return self._memory[self._layout.vectors[weight]].view(np.float32)

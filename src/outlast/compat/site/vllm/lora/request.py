@@ -1,3 +1,3 @@
-from outlast.compat.stand_ins import LoRARequest
+from outlast import LoRARequest
 
 __all__ = ["LoRARequest"]

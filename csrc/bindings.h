@@ -1,0 +1,58 @@
+// What the parts of the Python module share. Callers are trusted with shapes and indices: backends/cpu is the only one.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "instruction_sets.h"
+
+namespace nb = nanobind;
+
+namespace outlast {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using In = Array<const float>;
+using Out = Array<float>;
+using Indices = Array<const int32_t>;
+
+template <class T>
+int width(const Array<T>& array) {
+  return int(array.shape(array.ndim() - 1));
+}
+
+template <class T>
+T* data_or_null(const std::optional<Array<T>>& array) {
+  return array ? array->data() : nullptr;
+}
+
+// A matrix, with the memory that it points to.
+struct PackedMatrix {
+  Array<const uint8_t> memory;
+  std::optional<Indices> order;
+  Matrix matrix;
+
+  PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, int bits, int group, std::optional<Indices> order)
+      : memory(memory),
+        order(order),
+        matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, bits, group, data_or_null(order)} {}
+};
+
+// The threads and one instruction set's kernels.
+struct Device {
+  Array<uint64_t> progress;
+  const Kernels& kernels;
+  ThreadPool pool;
+
+  Device(const std::string& instruction_set, int threads, Array<uint64_t> progress)
+      : progress(progress), kernels(kernels_for(instruction_set)), pool(threads, progress.data()) {}
+};
+
+nb::list sample(Device& device, In logits, nb::list draws);
+
+void bind_program(nb::module_& module);
+
+}  // namespace outlast

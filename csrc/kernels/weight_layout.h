@@ -1,0 +1,147 @@
+// Where a matrix's integers and scales lie.
+//
+// A panel of outputs is cut into blocks of inputs, within which products are exact. A header of scales
+// comes before the blocks that it covers.
+#pragma once
+
+#include "weight_formats.h"
+
+namespace outlast {
+namespace {
+
+// For floats that we quantize: one bfloat16 scale a block. The panel's two halves share each lane.
+struct BlockScales {
+  static constexpr int kBlockInputs = 64, kHeaderBytes = kVectorBytes;
+  static constexpr bool kHasZeros = false;
+
+  static int blocks_per_header(const Matrix&) { return 1; }
+  static int offset_of(int output) { return output % kLanes * 4 + output / kLanes * 2; }
+
+  static void write(uint8_t* header, int output, float scale, int) {
+    store(header + offset_of(output), uint16_t(load<uint32_t>(&scale) >> 16));
+  }
+  static OUTLAST_INLINE Floats scales(const uint8_t* header, int half) {
+    return Floats(half ? load<Unsigneds>(header) & 0xFFFF0000 : load<Unsigneds>(header) << 16);
+  }
+  static OUTLAST_INLINE Floats zeros(const uint8_t*, int) { return Floats{}; }
+};
+
+// For a checkpoint's integers: 24 bits of a float32 scale, which hold either 16-bit type, and a zero point.
+template <int BlockInputs>
+struct GroupScales {
+  static constexpr int kBlockInputs = BlockInputs, kHeaderBytes = 2 * kVectorBytes;
+  static constexpr bool kHasZeros = true;
+
+  static int blocks_per_header(const Matrix& matrix) { return matrix.group / kBlockInputs; }
+
+  static void write(uint8_t* header, int output, float scale, int zero) {
+    const uint32_t bits = load<uint32_t>(&scale) + (scale == scale ? 0x80 : 0);
+    store(header + 4 * output, (bits & 0xFFFFFF00) | uint8_t(zero));
+  }
+  static OUTLAST_INLINE Floats scales(const uint8_t* header, int half) {
+    return Floats(load<Unsigneds>(header + half * kVectorBytes) & 0xFFFFFF00);
+  }
+  static OUTLAST_INLINE Floats zeros(const uint8_t* header, int half) {
+    return to_floats(Ints(load<Unsigneds>(header + half * kVectorBytes) << 24) >> 24);
+  }
+};
+
+template <class IntegerFormat, class ScaleFormat>
+struct Layout {
+  using Format = IntegerFormat;
+  using Scales = ScaleFormat;
+  static constexpr int kBlockInputs = Scales::kBlockInputs, kBlockOctets = kBlockInputs / kOctet;
+  static constexpr size_t kBlockBytes = kBlockOctets * kOctetBytes<Format>;
+
+  const Matrix& matrix;
+  const int blocks = ceil_div(matrix.inputs, kBlockInputs), header_blocks = Scales::blocks_per_header(matrix);
+  const int headers = ceil_div(blocks, header_blocks), panels = ceil_div(matrix.outputs, kPanelOutputs);
+  const size_t panel_bytes = size_t(headers) * Scales::kHeaderBytes + blocks * kBlockBytes;
+
+  // Calls `visit(block, its header's index, its header, its integers)` along one panel.
+  template <class Visit>
+  OUTLAST_INLINE void walk(int panel, Visit visit) const {
+    uint8_t* at = matrix.data + panel * panel_bytes;
+    for (int index = 0, block = 0; index < headers; index++) {
+      uint8_t* header = at;
+      at += Scales::kHeaderBytes;
+      for (const int end = min(block + header_blocks, blocks); block < end; block++, at += kBlockBytes)
+        visit(block, index, header, at);
+    }
+  }
+
+  // Between one output's integers and their places in a block.
+  static OUTLAST_INLINE void encode(const int32_t* values, uint8_t* block, int output) {
+    for (int octet = 0; octet < kBlockOctets; octet++) {
+      uint32_t units[Format::kOctetUnits] = {};
+      Format::encode(values + octet * kOctet, units);
+      for (int i = 0; i < Format::kOctetUnits; i++) store(block + unit_offset(output, octet, i), units[i]);
+    }
+  }
+
+  static void decode(const uint8_t* block, int output, int32_t* values) {
+    for (int octet = 0; octet < kBlockOctets; octet++) {
+      uint32_t units[Format::kOctetUnits];
+      for (int i = 0; i < Format::kOctetUnits; i++) units[i] = load<uint32_t>(block + unit_offset(output, octet, i));
+      Format::decode(units, values + octet * kOctet);
+    }
+  }
+
+  static int unit_offset(int output, int octet, int unit) {
+    return octet * kOctetBytes<Format> + unit * 2 * kVectorBytes + output * 4;
+  }
+};
+
+template <class Scales, class Body>
+auto with_eight_bits(const Matrix& matrix, Body body) {
+  if constexpr (kHasByteDot)
+    return body(Layout<EightBitBytes, Scales>{matrix});
+  else
+    return body(Layout<EightBitWords, Scales>{matrix});
+}
+
+template <class Body>
+auto with_float_layout(const Matrix& matrix, Body body) {
+  return matrix.bits == 12 ? body(Layout<TwelveBit, BlockScales>{matrix}) : with_eight_bits<BlockScales>(matrix, body);
+}
+
+template <class Body>
+auto with_integer_layout(const Matrix& matrix, Body body) {
+  const auto with_scales = [&]<class Scales>(Scales) {
+    return matrix.bits == 4 ? body(Layout<FourBit, Scales>{matrix}) : with_eight_bits<Scales>(matrix, body);
+  };
+  return matrix.group % 64 ? with_scales(GroupScales<32>{}) : with_scales(GroupScales<64>{});
+}
+
+template <class Body>
+auto with_layout(const Matrix& matrix, Body body) {
+  return matrix.group ? with_integer_layout(matrix, body) : with_float_layout(matrix, body);
+}
+
+// One block of a row of floats. The largest magnitude is found among the bit patterns, so that NaN wins.
+template <int Inputs>
+struct BlockValues {
+  static constexpr int kVectors = Inputs / kLanes;
+  Floats values[kVectors];
+  float largest;
+
+  OUTLAST_INLINE BlockValues(const float* first, int count) {
+    Ints magnitudes{};
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      const int at = min(i * kLanes, count);
+      values[i] = load_first(first + at, count - at);
+      magnitudes = max(magnitudes, Ints(values[i]) & 0x7FFFFFFF);
+    }
+    const int32_t bits = max_lanes(magnitudes);
+    largest = load<float>(&bits);
+  }
+
+  // All zeros where the scale has no inverse. The scale itself still carries a NaN on.
+  OUTLAST_INLINE Ints quantize(int i, float scale) const {
+    return scale > 1e-37f && scale < kInfinity ? round_to_ints(values[i] * (1 / scale)) : Ints{};
+  }
+};
+
+}  // namespace
+}  // namespace outlast

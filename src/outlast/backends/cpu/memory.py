@@ -1,5 +1,0 @@
-"""Arithmetic on sizes."""
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -1,0 +1,181 @@
+"""The native `Ops`. They build a program, which either runs each at once or is replayed in one call."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlast import _native
+from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices
+from outlast.backends.cpu.weight_file import PackedWeights
+from outlast.backends.protocol import Activation, Ops, Rotary
+from outlast.backends.weights import Matrix, Norm
+from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.sizes import ceil_div, round_up
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(size + 64, np.uint8)
+    skip = -memory.ctypes.data % 64
+    return memory[skip : skip + size]
+
+
+def head_halves(head_dim: int) -> int:
+    """The elements of one head's keys, or of its values, in a block."""
+    return BLOCK_TOKENS * round_up(head_dim, _native.CACHE_DIM_MULTIPLE)
+
+
+class Rows:
+    """A claim on a buffer. Once model code drops it, later operations reuse the buffer."""
+
+    def __init__(self, buffer: Floats) -> None:
+        self.buffer = buffer
+        self.count: int = buffer.shape[0]
+        self.width: int = buffer.shape[1]
+
+
+class GroupCache(NamedTuple):
+    spec: CacheSpec
+    halves: NDArray[np.uint16]  # [blocks, layers, kv_heads, keys and values, elements]
+
+
+@dataclass
+class Resident:
+    """What the backend has loaded."""
+
+    device: _native.Device
+    weights: PackedWeights
+    caches: list[GroupCache] = field(default_factory=list)
+    low_ranks: defaultdict[Matrix, _native.LowRanks] = field(default_factory=lambda: defaultdict(_native.LowRanks))
+
+
+class _NativeOps:
+    def __init__(self, resident: Resident, adapter_slots: Indices | None, *, eager: bool) -> None:
+        self._program = _native.Program(resident.device, eager=eager)
+        self._resident, self._weights, self._adapter_slots = resident, resident.weights, adapter_slots
+        self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+
+    def _new(self, count: int, width: int) -> Rows:
+        spare = self._spare[count, width]
+        rows = Rows(spare.pop() if spare else aligned_bytes(4 * count * width).view(np.float32).reshape(count, width))
+        weakref.finalize(rows, spare.append, rows.buffer)
+        return rows
+
+    def _norm(self, norm: Norm) -> _native.Norm:
+        bias = self._weights.vector(norm.bias) if norm.bias else None
+        return _native.Norm(self._weights.vector(norm.weight), bias, norm.eps, norm.centered)
+
+    def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Rows:
+        out, [(packed, _)] = self._new(len(token_ids), table.inputs), self._weights.segments(table)
+        self._program.embed(packed, token_ids, scale, out.buffer)
+        return out
+
+    def gather(self, x: Rows, rows: Indices) -> Rows:
+        out = self._new(len(rows), x.width * rows[0].size)
+        self._program.gather(x.buffer, rows, out.buffer)
+        return out
+
+    def overlay(self, x: Rows, replacements: Floats, chosen: Indices) -> None:
+        self._program.overlay(x.buffer, replacements, chosen)
+
+    def linear(self, x: Rows, weights: Matrix) -> Rows:
+        assert x.width == weights.inputs, f"{weights.parts[0][0]} takes {weights.inputs} inputs, not {x.width}"
+        out = self._new(x.count, weights.outputs)
+        bias = self._weights.vector(weights.bias) if weights.bias else None
+        for packed, first_output in self._weights.segments(weights):
+            self._program.linear(x.buffer, packed, bias, out.buffer, first_output)
+        if self._adapter_slots is not None:
+            self._program.adapt(x.buffer, self._resident.low_ranks[weights], self._adapter_slots, out.buffer)
+        return out
+
+    def add(self, residual: Rows, update: Rows) -> None:
+        self._program.add(residual.buffer, update.buffer)
+
+    def add_norm(self, residual: Rows, update: Rows | None, norm: Norm) -> Rows:
+        out = self._new(residual.count, residual.width)
+        self._program.add_norm(residual.buffer, update.buffer if update else None, self._norm(norm), out.buffer)
+        return out
+
+    def activate(self, x: Rows, kind: Activation, *, gated: bool = False) -> Rows:
+        out = self._new(x.count, x.width // 2 if gated else x.width)
+        self._program.activate(x.buffer, _native.Activation[kind], out.buffer)
+        return out
+
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        self._program.soft_cap(x.buffer, cap)
+
+    def rotary_angles(self, positions: Indices, rotary: Rotary) -> Rows:
+        out = self._new(len(positions), 2 * len(rotary.frequencies))
+        frequencies, axes = np.array(rotary.frequencies, np.float32), np.array(rotary.axes, np.int32)
+        self._program.rotary_angles(positions, frequencies, axes, rotary.amplitude, out.buffer)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Rows, angles: Rows | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Rows:
+        spec, halves = self._resident.caches[layer.group]
+        out = self._new(qkv.count, qkv.width - 2 * spec.kv_heads * spec.head_dim)
+        query_norm, key_norm = map(self._norm, norms) if norms else (None, None)
+        turns, cache, slots = angles.buffer if angles else None, halves[:, layer.index], batch.slots[layer.group]
+        self._program.rotate_and_store(qkv.buffer, query_norm, key_norm, turns, cache, spec.head_dim, slots, out.buffer)
+        return out
+
+    def attention(self, queries: Rows, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0.0) -> Rows:
+        spec, halves = self._resident.caches[layer.group]
+        out = self._new(queries.count, queries.width)
+        self._program.attention(
+            queries.buffer,
+            halves[:, layer.index],
+            spec.head_dim,
+            batch.row_starts,
+            batch.context_lengths,
+            batch.block_tables[layer.group],
+            _native.AttentionRule(scale, soft_cap, spec.window, True),
+            out.buffer,
+        )
+        return out
+
+
+class Recorder(_NativeOps):
+    """The `Recording` of one pass of model code."""
+
+    def __init__(
+        self, resident: Resident, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None
+    ) -> None:
+        super().__init__(resident, adapter_slots, eager=False)
+        self.output = function(self)
+
+    def run(self, rows: int) -> None:
+        self._program.run(rows)
+
+
+class EagerOps(_NativeOps):
+    """The native `TowerOps`."""
+
+    def __init__(self, resident: Resident) -> None:
+        super().__init__(resident, None, eager=True)
+
+    def array(self, values: Floats) -> Rows:
+        return Rows(np.array(values, np.float32, order="C"))
+
+    def values(self, x: Rows) -> Floats:
+        return x.buffer.copy()
+
+    def dense_attention(self, qkv: Rows, angles: Rows | None, heads: int, spans: Sequence[int]) -> Rows:
+        """Runs the paged kernel on a scratch cache, in which each span is a sequence."""
+        head_dim, span_blocks = qkv.width // (3 * heads), ceil_div(max(spans), BLOCK_TOKENS)
+        lengths, starts = np.array(spans, np.int32), np.cumsum([0, *spans], dtype=np.int32)
+        tables = np.arange(len(spans) * span_blocks, dtype=np.int32).reshape(len(spans), span_blocks)
+        slots = np.arange(qkv.count, dtype=np.int32) + np.repeat(tables[:, 0] * BLOCK_TOKENS - starts[:-1], lengths)
+        scratch = self._new(tables.size, heads * head_halves(head_dim))
+        cache = scratch.buffer.view(np.uint16).reshape(tables.size, heads, 2, -1)
+        queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
+        turns, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0, False)
+        self._program.rotate_and_store(qkv.buffer, None, None, turns, cache, head_dim, slots, queries.buffer)
+        self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, out.buffer)
+        return out

@@ -1,0 +1,30 @@
+"""The built-in families, by the model_type of config.json. Each is imported only when it is used."""
+
+from outlast.common.errors import InvalidInputError
+
+_BUILT_IN = {
+    "gemma2": "gemma:Gemma2",
+    "gemma3": "gemma:Gemma3",
+    "gemma3_text": "gemma:Gemma3",
+    "gpt2": "gpt2:Gpt2",
+    "idefics3": "idefics3:Idefics3",
+    "llama": "llama:Llama",
+    "llava": "llava:Llava",
+    "mistral": "llama:Mistral",
+    "phi3": "phi3:Phi3",
+    "qwen2": "qwen:Qwen2",
+    "qwen2_5_vl": "qwen_vl:Qwen25Vl",
+    "qwen2_vl": "qwen_vl:Qwen2Vl",
+    "qwen3": "qwen:Qwen3",
+    "smolvlm": "idefics3:Idefics3",
+}
+
+
+def built_in_path(model_type: str) -> str:
+    if model_type not in _BUILT_IN:
+        raise InvalidInputError(
+            f"The model's type is {model_type!r}, which Outlast does not support: pick one of {', '.join(_BUILT_IN)}, "
+            "or describe it in a family of your own and pass that as model_family.",
+            "model",
+        )
+    return f"outlast.models.families.{_BUILT_IN[model_type]}"

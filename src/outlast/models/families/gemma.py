@@ -1,0 +1,86 @@
+"""Gemma 2, and the text model of Gemma 3."""
+
+from dataclasses import replace
+
+from outlast.backends.protocol import Activation, Rotary
+from outlast.backends.weights import Norm
+from outlast.common import checks
+from outlast.models.decoder import Attention, Decoder, Layer
+from outlast.models.family import Family
+from outlast.models.rotary import rotary_of
+
+
+class Gemma2(Family):
+    defaults = {
+        "vocab_size": 256000,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 8192,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    }
+
+    def describe(self) -> Decoder:
+        cap = self.config.number("final_logit_softcapping", 0)
+        return replace(super().describe(), embedding_scale=self.hidden_size**0.5, logit_cap=cap, overflows_float16=True)
+
+    def layer(self, name: str, index: int) -> Layer:
+        return replace(
+            super().layer(name, index),
+            attention_output_norm=self.norm(f"{name}.post_attention_layernorm"),
+            mlp_norm=self.norm(f"{name}.pre_feedforward_layernorm"),
+            mlp_output_norm=self.norm(f"{name}.post_feedforward_layernorm"),
+        )
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm.rms(name, size or self.hidden_size, self.config.number("rms_norm_eps"), plus=1)
+
+    def attention(self, name: str, index: int) -> Attention:
+        return replace(
+            super().attention(name, index),
+            scale=self.config.number("query_pre_attn_scalar") ** -0.5,
+            soft_cap=self.config.number("attn_logit_softcapping", 0),
+        )
+
+    def slides(self, index: int) -> bool:
+        return index % 2 == 0
+
+    def activation(self) -> Activation:
+        return self.config.activation("hidden_activation")
+
+
+class Gemma3(Gemma2):
+    defaults = {
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    }
+
+    def describe(self) -> Decoder:
+        if self.config.get("use_bidirectional_attention"):
+            checks.unsupported("use_bidirectional_attention", "embedding models")
+        return replace(super().describe(), unused_tensors=(r"\bvision_tower\.", r"\bmulti_modal_projector\."))
+
+    def context_length(self) -> int:
+        return self.config.size("max_position_embeddings")  # its linear scaling is already counted
+
+    def attention(self, name: str, index: int) -> Attention:
+        return replace(super().attention(name, index), head_norms=self.head_norms(name), soft_cap=0)
+
+    def slides(self, index: int) -> bool:
+        return (index + 1) % self.config.size("sliding_window_pattern") != 0
+
+    def rotary(self, index: int) -> Rotary | None:
+        if not self.is_local(index):
+            return super().rotary(index)
+        local = {"rope_theta": self.config["rope_local_base_freq"], "rope_scaling": None}
+        return rotary_of(self.config.new_child(local), self.head_dim, self.max_model_len)

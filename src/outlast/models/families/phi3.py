@@ -1,0 +1,21 @@
+"""Phi-3, Phi-3.5 and Phi-4, whose checkpoints have their projections already stacked."""
+
+from dataclasses import replace
+
+from outlast.backends.weights import Matrix
+from outlast.models.decoder import Mlp
+from outlast.models.family import Family
+
+
+class Phi3(Family):
+    defaults = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+
+    def qkv(self, name: str, bias: bool) -> Matrix:
+        return Matrix.of({f"{name}.qkv_proj": super().qkv(name, bias).outputs}, self.hidden_size)
+
+    def mlp(self, name: str) -> Mlp:
+        mlp = super().mlp(name)
+        return replace(mlp, up=Matrix.of({f"{name}.gate_up_proj": mlp.up.outputs}, self.hidden_size))
+
+    def slides(self, index: int) -> bool:
+        return True

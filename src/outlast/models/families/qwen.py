@@ -1,0 +1,29 @@
+"""Qwen2, Qwen2.5 and Qwen3."""
+
+from dataclasses import replace
+
+from outlast.backends.weights import Matrix
+from outlast.models.decoder import Attention
+from outlast.models.family import Family
+
+
+class _Qwen(Family):
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+
+    def slides(self, index: int) -> bool:
+        return bool(index >= self.config["max_window_layers"])
+
+    def window(self, index: int) -> int:
+        return super().window(index) if self.config.get("use_sliding_window") else 0
+
+
+class Qwen2(_Qwen):
+    def qkv(self, name: str, bias: bool) -> Matrix:
+        return super().qkv(name, bias=True)
+
+
+class Qwen3(_Qwen):
+    defaults = {"head_dim": 128}
+
+    def attention(self, name: str, index: int) -> Attention:
+        return replace(super().attention(name, index), head_norms=self.head_norms(name))

@@ -1,0 +1,154 @@
+"""Qwen2-VL and Qwen2.5-VL: a picture keeps its proportions, and tokens are placed by row and column."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from outlast.backends.batch import Floats
+from outlast.backends.protocol import Array, Rotary, TowerOps
+from outlast.backends.weights import Matrix, Norm
+from outlast.common import checks
+from outlast.models.decoder import Mlp
+from outlast.models.encoder import EncoderLayer, encode
+from outlast.models.families.qwen import Qwen2
+from outlast.models.vision import Pixels, VisionFamily
+
+_EPS = 1e-6
+_MOST_PIXELS = 1 << 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tower:
+    frames: int  # a picture is a video that repeats one frame
+    patch_embedding: Matrix
+    rotary: Rotary
+    window: int  # the side of a square of tokens
+    layers: tuple[EncoderLayer, ...]
+    merger_norm: Norm
+    merger: Mlp
+
+    def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
+        """`pixels` is [token's row, token's column, patch's row in it, patch's column, channels, height, width]."""
+        rows, columns, merge = pixels.shape[:3]
+        row, column, inner_row, inner_column = np.indices(pixels.shape[:4], np.int32).reshape(4, -1)
+        windows = row // self.window * columns + column // self.window
+        order = np.argsort(windows, kind="stable")  # so that each window is a run of rows
+        positions = np.stack([0 * row, row * merge + inner_row, column * merge + inner_column], axis=1)[order]
+        patches = pixels.reshape(len(order), 3, 1, -1)[order].repeat(self.frames, axis=2).reshape(len(order), -1)
+        x, angles = ops.linear(ops.array(patches), self.patch_embedding), ops.rotary_angles(positions, self.rotary)
+        del patches
+        yield from encode(ops, self.layers, x, len(order), angles, np.unique(windows, return_counts=True)[1].tolist())
+        by_token = np.argsort(order).astype(np.int32).reshape(rows * columns, -1)
+        return self.merger(ops, ops.gather(ops.add_norm(x, None, self.merger_norm), by_token))
+
+
+class _Text(Qwen2):
+    defaults = {"rope_theta": 1e6, "max_window_layers": 80, "mrope_section": [16, 24, 24]}
+
+
+class Qwen2Vl(VisionFamily):
+    text_family = _Text
+    vision_defaults = {
+        "depth": 32,
+        "embed_dim": 1280,
+        "mlp_ratio": 4,
+        "num_heads": 16,
+        "hidden_act": "quick_gelu",
+        "patch_size": 14,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "window_size": 112,
+    }
+    image_options = ("min_pixels", "max_pixels", "size")
+    placeholder_text = "<|vision_start|>{}<|vision_end|>"
+
+    def tower(self) -> _Tower:
+        config, name, width = self.vision_config, self.prefix_before("patch_embed."), self.width()
+        patch, merge, frames = map(config.size, ("patch_size", "spatial_merge_size", "temporal_patch_size"))
+        pairs, merged = width // config.size("num_heads") // 4, width * merge**2
+        frequencies = (config.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)).tolist()
+        return _Tower(
+            frames=frames,
+            patch_embedding=Matrix.of(
+                {f"{name}patch_embed.proj": width}, 3 * frames * patch**2, input_shape=(3, frames, patch, patch)
+            ),
+            rotary=Rotary(tuple(2 * frequencies), (1,) * pairs + (2,) * pairs),
+            window=max(config.size("window_size") // patch // merge, 1),
+            layers=tuple(self.layer(f"{name}blocks.{index}", index) for index in range(config.size("depth"))),
+            merger_norm=self.norm(f"{name}merger.ln_q"),
+            merger=Mlp(
+                Matrix.of({f"{name}merger.mlp.0": merged}, merged, bias=True),
+                "gelu",
+                Matrix.of({f"{name}merger.mlp.2": self.text.hidden_size}, merged, bias=True),
+            ),
+        )
+
+    def layer(self, name: str, index: int) -> EncoderLayer:
+        return EncoderLayer(
+            attention_norm=self.norm(f"{name}.norm1"),
+            qkv=Matrix.of({f"{name}.attn.qkv": 3 * self.width()}, self.width(), bias=True),
+            heads=self.vision_config.size("num_heads"),
+            output=Matrix.of({f"{name}.attn.proj": self.width()}, self.width(), bias=True),
+            mlp_norm=self.norm(f"{name}.norm2"),
+            mlp=self.mlp(f"{name}.mlp"),
+            windowed=self.is_windowed(index),
+        )
+
+    def width(self) -> int:
+        return self.vision_config.size("embed_dim")
+
+    def norm(self, name: str) -> Norm:
+        return Norm.layer(name, self.width(), _EPS)
+
+    def mlp(self, name: str) -> Mlp:
+        inner = int(self.width() * self.vision_config.number("mlp_ratio"))
+        return Mlp(
+            Matrix.of({f"{name}.fc1": inner}, self.width(), bias=True),
+            self.vision_config.activation("hidden_act"),
+            Matrix.of({f"{name}.fc2": self.width()}, inner, bias=True),
+        )
+
+    def is_windowed(self, index: int) -> bool:
+        return False
+
+    def processor_arguments(self, options: Mapping[str, Any], processor: Any) -> dict[str, Any]:
+        size = checks.mapping("size", options.get("size"))
+        least, most = (
+            checks.integer(
+                name, options.get(name, size.get(edge, min(processor.size[edge], _MOST_PIXELS))), 1, _MOST_PIXELS
+            )
+            for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
+        )
+        if least > most and ("min_pixels" in options or "shortest_edge" in size):
+            checks.refuse("min_pixels", f"at most max_pixels ({most:,})", least)
+        return {"size": {"shortest_edge": min(least, most), "longest_edge": most}}
+
+    def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> list[Pixels]:
+        patch, merge = map(self.vision_config.size, ("patch_size", "spatial_merge_size"))
+        result = process(patch_size=patch, merge_size=merge, temporal_patch_size=1)
+        rows, columns = (int(patches) // merge for patches in result["image_grid_thw"][0][1:])
+        values = np.asarray(result["pixel_values"]).reshape(rows, columns, merge, merge, 3, patch, patch)
+        return [Pixels(values, (rows, columns))]
+
+
+class Qwen25Vl(Qwen2Vl):
+    vision_defaults = Qwen2Vl.vision_defaults | {"hidden_act": "silu", "fullatt_block_indexes": [7, 15, 23, 31]}
+
+    def width(self) -> int:
+        return self.vision_config.size("hidden_size")
+
+    def norm(self, name: str) -> Norm:
+        return Norm.rms(name, self.width(), _EPS)
+
+    def mlp(self, name: str) -> Mlp:
+        inner = self.vision_config.size("intermediate_size")
+        return Mlp(
+            Matrix.of({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, self.width(), bias=True),
+            self.vision_config.activation("hidden_act"),
+            Matrix.of({f"{name}.down_proj": self.width()}, inner, bias=True),
+        )
+
+    def is_windowed(self, index: int) -> bool:
+        return index not in self.vision_config["fullatt_block_indexes"]

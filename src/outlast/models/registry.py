@@ -1,0 +1,64 @@
+"""Finds a model's family: the one that the user names, or an installed package's, or ours."""
+
+import functools
+import os
+import pkgutil
+import runpy
+from collections.abc import Mapping
+from typing import Any
+
+from outlast.common.errors import InvalidInputError
+from outlast.common.messages import ModelSource
+from outlast.models.decoder import Decoder
+from outlast.models.families import built_in_path
+from outlast.models.family import Family
+from outlast.models.vision import VisionFamily
+
+ENTRY_POINT_GROUP = "outlast.families"
+
+
+def family_path(config: Mapping[str, Any], given: object = None) -> str:
+    """An import path that means the same in the worker."""
+    if isinstance(given, type):
+        given = f"{given.__module__}:{given.__qualname__}"
+    model_type = str(config.get("model_type"))
+    if not given:
+        from importlib import metadata  # slow, and no worker needs it
+
+        installed = metadata.entry_points(group=ENTRY_POINT_GROUP, name=model_type)
+        given = next((entry.value for entry in installed), None) or built_in_path(model_type)
+    place, _, name = str(given).rpartition(":")
+    if place in ("", "__main__"):
+        raise InvalidInputError(
+            f"model_family is {given!r}, which the worker cannot import: give package.module:Name or file.py:Name, "
+            "apart from the main script.",
+            "model_family",
+        )
+    path = f"{os.path.abspath(place) if place.endswith('.py') else place}:{name}"
+    load_family(path)
+    return path
+
+
+@functools.cache
+def load_family(path: str) -> type[Family | VisionFamily]:
+    place, _, name = path.rpartition(":")
+    try:
+        family = runpy.run_path(place)[name] if place.endswith(".py") else pkgutil.resolve_name(path)
+    except Exception as error:  # it is the user's code
+        raise InvalidInputError(f"The model family {path} cannot be imported: {error!r}.", "model_family") from error
+    if not (isinstance(family, type) and issubclass(family, Family | VisionFamily)):
+        raise InvalidInputError(
+            f"The model family {path} must subclass Family or VisionFamily, from outlast.models.", "model_family"
+        )
+    return family
+
+
+def describe(source: ModelSource) -> tuple[Family | VisionFamily, Decoder]:
+    try:
+        family = load_family(source.family)(source)
+        return family, family.describe()
+    except InvalidInputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        name = source.family.rpartition(":")[2]
+        raise InvalidInputError(f"config.json does not describe a {name} model: {error!r}.", "model") from error

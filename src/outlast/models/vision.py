@@ -1,0 +1,59 @@
+"""A vision family: a text family, a tower that the worker runs, and how a picture is laid out in a prompt."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+from numpy.typing import NDArray
+
+from outlast.common import checks
+from outlast.common.messages import ModelSource
+from outlast.models.config import Config
+from outlast.models.decoder import Decoder, Tower
+from outlast.models.families import built_in_path
+from outlast.models.family import Family, prefix_before
+
+
+class Pixels(NamedTuple):
+    """One pass of the tower."""
+
+    values: NDArray[Any]  # from 0 to 255, as [..., channels, height, width]. The tower gets them normalized
+    grid: tuple[int, int]  # the rows and columns of the tokens that they become
+
+
+class VisionFamily(ABC):
+    text_family: ClassVar[type[Family] | None] = None
+    """By default the built-in one for the model_type of text_config."""
+    vision_defaults: ClassVar[dict[str, Any]] = {}
+    image_options: ClassVar[tuple[str, ...]] = ()
+    """What mm_processor_kwargs may set."""
+    placeholder_text: ClassVar[str] = "{}"
+    """What a chat template writes for a picture, around the placeholder token."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source, self.config = source, Config(source.config)
+        self.vision_config = Config(source.config.get("vision_config") or {}, self.vision_defaults)
+        text_type = (source.config.get("text_config") or {}).get("model_type", "llama")
+        self.text: Family = (self.text_family or pkgutil.resolve_name(built_in_path(text_type)))(source)
+        named = source.config.get("image_token_id", source.config.get("image_token_index"))
+        self.placeholder_id = checks.integer("image_token_id in config.json", named, 0)
+
+    def describe(self) -> Decoder:
+        return replace(self.text.describe(), tower=self.tower())
+
+    def prefix_before(self, part: str) -> str:
+        """What precedes `part` in the checkpoint's names."""
+        return prefix_before(self.source, part, "")
+
+    @abstractmethod
+    def tower(self) -> Tower: ...
+
+    def processor_arguments(self, options: Mapping[str, Any], processor: Any) -> dict[str, Any]:
+        """Checks mm_processor_kwargs, and turns them into arguments of transformers' image processor."""
+        return dict(options)
+
+    @abstractmethod
+    def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> Sequence[str | Pixels]:
+        """What takes the place of one placeholder. `process` runs the image processor on its picture."""

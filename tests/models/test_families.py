@@ -1,0 +1,127 @@
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from outlast import LLM
+from tests.support.checkpoints import edit_config, reference_model, save_model
+from tests.support.divergence import divergence
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LONGROPE = {"type": "longrope", "short_factor": [1.1] * 6, "long_factor": [1, 1.5, 2, 4, 9, 20.0]}
+GEMMA = {"sliding_window": 37, "query_pre_attn_scalar": 11}
+NO_HEAD_DIM = {"head_dim": ..., "hidden_size": 108}
+GPT2 = NO_HEAD_DIM | {"intermediate_size": ..., "num_key_value_heads": ..., "n_inner": 203}
+VARIANTS = {
+    "llama with biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
+    "llama tied, sharded": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
+    "llama 3.1": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "rope_theta": 5e5},
+    "llama linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "num_key_value_heads": 6},
+    "llama yarn": {"rope_scaling": YARN},
+    "llama with wide heads": {"head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "mistral": {"sliding_window": 45},
+    "mistral without a window": {"sliding_window": None},
+    "qwen2": NO_HEAD_DIM | {"sliding_window": 20, "rope_scaling": YARN | {"beta_fast": 16.0, "attention_factor": 1.3}},
+    "qwen2 sliding": NO_HEAD_DIM | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"tie_word_embeddings": True},
+    "gemma2": GEMMA | {"num_hidden_layers": 3, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": NO_HEAD_DIM | {"sliding_window": 70},
+    "phi3 long": {
+        "head_dim": ...,
+        "hidden_size": 96,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": LONGROPE,
+    },
+    "gpt2": GPT2,
+    "gpt2 scaled by layer": GPT2 | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"},
+}
+QUICK = ("llama with biases", "gemma2", "qwen3", "gpt2")
+
+
+def save(folder, variant):
+    return save_model(folder, variant.split()[0], **VARIANTS[variant])
+
+
+@pytest.mark.parametrize("variant", [pytest.param(v, marks=[] if v in QUICK else pytest.mark.slow) for v in VARIANTS])
+def test_each_family_matches_transformers(tmp_path, variant):
+    assert divergence(save(tmp_path, variant)) < 2e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3_text", "phi3 long", "gpt2"])
+def test_the_torch_backend_matches_transformers(tmp_path, variant):
+    assert divergence(save(tmp_path, variant), backend="torch") < 1e-9
+
+
+@pytest.mark.slow
+def test_int8_is_close(tiny):
+    assert 1e-5 < divergence(tiny, quantization="int8") < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "low", "high"), [(torch.float32, 0, 1e-10), ("bfloat16", 1e-6, 2e-3)])
+def test_the_torch_backend_keeps_to_its_dtype(tiny, dtype, low, high):
+    """A float16 cache alone would put float32 past 1e-8."""
+    assert low <= divergence(tiny, backend="torch", dtype=dtype) < high
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_gemma_past_the_range_of_float16(tmp_path, backend):
+    path = Path(save(tmp_path, "gemma2"), "model.safetensors")
+    tensors = safetensors.torch.load(path.read_bytes())
+    tensors["model.layers.0.post_feedforward_layernorm.weight"][5] = 3e5
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    assert divergence(tmp_path, dtype=torch.float16, backend=backend) < 2e-4
+
+
+@pytest.mark.slow
+def test_rope_can_be_overridden_in_the_older_spelling(tiny, tmp_path):
+    rope = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 500.0}
+    assert divergence(tiny, reference_model(save_model(tmp_path, **rope)), **rope) < 1e-5
+
+
+OLDER_CONFIGS = {
+    "llama linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "qwen2 sliding": {},
+    "gemma2": {"hidden_act": "gelu", "hidden_activation": ..., "tie_word_embeddings": ...},
+    "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 6},
+    "phi3 long": {"rope_scaling": LONGROPE | {"type": "su"}, "partial_rotary_factor": 0.75},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", OLDER_CONFIGS)
+def test_older_spellings_of_the_config(tmp_path, variant):
+    reference = reference_model(save(tmp_path, variant))
+    edit_config(tmp_path, rope_parameters=..., layer_types=..., **OLDER_CONFIGS[variant])
+    assert divergence(tmp_path, reference) < 2e-5
+
+
+def test_a_sparse_config_gets_the_defaults_of_transformers(tmp_path):
+    folder = Path(save_model(tmp_path, hidden_size=108, head_dim=18, num_key_value_heads=6))
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({name: config[name] for name in ("model_type", *sizes)}))
+    assert divergence(folder) < 1e-5
+
+
+@pytest.mark.slow
+def test_the_text_model_of_a_gemma_3_with_a_tower(tmp_path):
+    reference = reference_model(save(tmp_path, "gemma3_text"))
+    text, path = json.loads((tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    tensors = {f"language_model.{name}": value for name, value in safetensors.torch.load(path.read_bytes()).items()}
+    safetensors.torch.save_file(tensors | {"vision_tower.vision_model.post_layernorm.bias": torch.ones(3)}, path)
+    assert divergence(tmp_path, reference) < 2e-5
+
+
+def test_learned_positions_cannot_be_exceeded(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with pytest.raises(ValueError, match="2048 positions that the model has learned"):
+        LLM(save(tmp_path, "gpt2"), max_model_len=2049)

@@ -1,0 +1,148 @@
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.launch import free_port
+from outlast import LLM
+from outlast.common import machine
+from outlast.engine import runtime
+from tests.support.checkpoints import edit_config, edit_tensors, save_model
+from tests.support.divergence import divergence
+from tests.support.web import serving
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return Path(shutil.copytree(tiny, tmp_path / "model"))
+
+
+@pytest.mark.slow
+def test_a_real_head_is_used_although_the_config_says_tied(copy, reference):
+    edit_config(copy, tie_word_embeddings=True)
+    assert divergence(copy, reference) < 1e-5
+
+
+def quantized_as(**settings):
+    return lambda folder: edit_config(folder, quantization_config=settings)
+
+
+FP8 = {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}
+LFS = "version https://git-lfs.github.com/spec/v1\n"
+DAMAGE = {
+    "lacks tensors.*model.norm.weight": lambda folder: edit_tensors(folder, {"model.norm.weight": None}),
+    "lacks tensors.*lm_head": lambda folder: edit_tensors(folder, {"lm_head.weight": None}),
+    "unexpected tensors.*extra": lambda folder: edit_tensors(folder, {"extra": torch.ones(1)}),
+    r"shape \[102, 200\]": lambda folder: edit_config(folder, intermediate_size=200),
+    "vocab_size in config.json must be an integer": lambda folder: edit_config(folder, vocab_size=None),
+    "head_dim in config.json must be between 1 and 512": lambda folder: edit_config(folder, head_dim=514),
+    "does not describe a Llama": lambda folder: edit_config(folder, layer_types=["full_attention"]),
+    "'ntk' rotary scaling": lambda folder: edit_config(folder, rope_parameters={"rope_type": "ntk"}),
+    "weights are damaged": lambda folder: edit_tensors(folder, {"model.norm.weight": torch.full([102], torch.nan)}),
+    "'mamba', which Outlast does not support": lambda folder: edit_config(folder, model_type="mamba"),
+    "quantized with bitsandbytes": quantized_as(quant_method="bitsandbytes"),
+    "quantized with 3-bit GPTQ": quantized_as(quant_method="gptq", bits=3),
+    "GPTQ in the marlin format": quantized_as(quant_method="gptq", checkpoint_format="marlin"),
+    "AWQ in the gemv layout": quantized_as(quant_method="awq", version="GEMV"),
+    "8-bit float values": quantized_as(quant_method="compressed-tensors", config_groups=FP8),
+    "cut short.*download it again": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
+    "safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(LFS),
+    "tokenizer.json is a Git LFS pointer": lambda folder: (folder / "tokenizer.json").write_text(LFS),
+    "pickles.*save_pretrained": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+    "config.json cannot be read": lambda folder: (folder / "config.json").write_text("{"),
+    "it is a LoRA adapter": lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
+    "tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_model_is_refused_with_the_cause(copy, message):
+    DAMAGE[message](copy)
+    with pytest.raises(ValueError, match=message):
+        LLM(copy)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = max(Path(save_model(tmp_path, max_shard_size="100KB")).glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ValueError, match=f"lacks {shard.name}"):
+        LLM(tmp_path)
+
+
+def test_a_wrong_path_is_named():
+    with pytest.raises(ValueError, match="'/no/such/model' is not a folder"):
+        LLM("/no/such/model")
+
+
+def test_a_model_that_is_too_large(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 50 << 20)
+    with pytest.raises(ValueError, match=r"needs 0\.1\d GiB.*0\.0\d GiB is available.*4-bit checkpoint"):
+        LLM(tiny)
+
+
+def test_loading_shows_its_progress(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(runtime, "_LOADING_LOG_S", 0)
+    caplog.set_level("INFO", "outlast")
+    LLM(tiny).shutdown()
+    percents = [record.args[0] for record in caplog.records if record.msg.startswith("Loading the weights")]
+    assert len(percents) > 5
+    assert (percents, percents[-1]) == (sorted(percents), 100)
+
+
+def hub_with(files, fetched):
+    """Answers as the Hugging Face Hub does, for the models org/good and org/gated."""
+    commit = "c0ffee" * 6 + "abcd"
+
+    def answer(request):
+        path = request.path.partition("?")[0]
+        if "org/good" not in path and "org/gated" not in path:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            return 200, {}, json.dumps(listing).encode()
+        if path.startswith("/api/"):
+            listing = [{"rfilename": name} for name in files]
+            return 200, {}, json.dumps({"id": "org/good", "sha": commit, "siblings": listing}).encode()
+        if "org/gated" in path:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        fetched.add(name := path.partition(f"{commit}/")[2])
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name]
+
+    return serving(answer)
+
+
+SCRIPT = """
+import sys
+sys.modules["torch"] = None
+from outlast import LLM
+for name in sys.argv[1:]:
+    try:
+        print(len(LLM(name).generate("A")))
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_the_hub_gives_only_what_is_needed_and_its_refusals_are_explained(tiny, tmp_path):
+    def load(endpoint, *names):
+        env = {name: value for name, value in os.environ.items() if not name.upper().startswith(("HF_", "HTTP"))}
+        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        return subprocess.check_output([sys.executable, "-c", SCRIPT, *names], env=env, text=True).splitlines()
+
+    needed, fetched = {path.name: path.read_bytes() for path in Path(tiny).iterdir()}, set()
+    others = ("pytorch_model.bin", "consolidated.safetensors", "original/tokenizer.model", "trainer_state.json")
+    with hub_with(needed | dict.fromkeys(others, b"large"), fetched) as url:
+        good, gated, misspelt = load(url, "org/good", "org/gated", "org/god")
+    assert (good, fetched) == ("1", set(needed))
+    assert "is gated: accept its terms" in gated
+    assert "no such model: check the spelling" in misspelt
+    cached, unreachable = load(f"http://127.0.0.1:{free_port()}", "org/good", "org/other")
+    assert cached == "1"
+    assert "cannot be reached: check the network" in unreachable

@@ -1,0 +1,152 @@
+import os
+import shutil
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from benchmarks.launch import launch
+from outlast import LLM, LoRARequest, SamplingParams
+from tests.support import answer
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import reference_model, save_model
+from tests.support.divergence import CHUNKED, PROMPT, SCORED, divergence_of
+from tests.support.quantizers import SHAPE, as_gptq
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+
+KINDS = [
+    {},
+    {"r": 70, "use_rslora": True, "target_modules": ["v_proj", "up_proj", "lm_head"]},
+    {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"layers.1.mlp.down_proj": 9, "^model.layers.0.*o_proj": 7}},
+]
+GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=2)
+
+
+@pytest.fixture(scope="module")
+def adapters(reference, tmp_path_factory):
+    return [save_adapter(tmp_path_factory.mktemp("lora"), reference, seed, **kind) for seed, kind in enumerate(KINDS)]
+
+
+@pytest.fixture(scope="module")
+def requests(adapters):
+    return [request for request, _ in adapters]
+
+
+@pytest.fixture(scope="module")
+def adapting(tiny):
+    with LLM(tiny, enable_lora=True, max_lora_rank=70) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("native", 3e-5), ("torch", 1e-9)])
+def test_several_adapters_and_the_base_in_one_batch_match_peft(tiny, reference, adapters, backend, limit):
+    requests, models = zip(*adapters, (None, reference), strict=True)
+    with LLM(tiny, enable_lora=True, backend=backend, **CHUNKED) as llm:
+        results = llm.generate([PROMPT[:45]] * 4, SCORED, lora_request=requests, use_tqdm=False)
+    for result, request, model in zip(results, requests, models, strict=True):
+        assert result.lora_request == request
+        assert divergence_of(result, model) < limit
+    assert min(divergence_of(result, reference) for result in results[:3]) > 1e-2
+
+
+@pytest.mark.parametrize("base", ["gptq", "gpt2"])
+def test_other_bases(tmp_path, base):
+    if base == "gptq":
+        model = as_gptq(save_model(tmp_path, **SHAPE), desc_act=True)
+    else:
+        model = reference_model(save_model(tmp_path, "gpt2", head_dim=..., num_key_value_heads=...))
+    request, adapted = save_adapter(tmp_path / "lora", model)
+    with LLM(tmp_path, enable_lora=True, **CHUNKED) as llm:
+        assert divergence_of(llm.generate([PROMPT], SCORED, lora_request=request)[0], adapted) < 1e-3
+
+
+def test_the_same_bits_alone_with_one_slot_and_through_deaths(tiny, adapting, requests, faults):
+    mixed = [*requests, None] * 2
+    alone = [answer(adapting.generate([PROMPT[:70]], GREEDY, lora_request=each)[0]) for each in mixed]
+    assert list(map(answer, adapting.generate([PROMPT[:70]] * 8, GREEDY, lora_request=mixed))) == alone
+    faults.add("SIGKILL", position=85, times=3)
+    with LLM(tiny, enable_lora=True, max_loras=1) as llm:
+        assert list(map(answer, llm.generate([PROMPT[:70]] * 8, GREEDY, lora_request=mixed))) == alone
+        assert llm.stats().restarts["killed"] == 3
+
+
+def test_the_prefix_cache_goes_by_an_adapters_files(adapting, requests, tmp_path):
+    def run(request):
+        [result] = adapting.generate([PROMPT[100:150]], GREEDY, lora_request=request)
+        return result.num_cached_tokens, result.outputs[0].token_ids
+
+    mine = LoRARequest(requests[0].lora_name, 1, shutil.copytree(requests[0].lora_path, tmp_path / "mine"))
+    (_, plain), (first_hit, first), (second_hit, second) = run(None), run(mine), run(mine)
+    assert (first_hit, second_hit, first) == (0, 48, second)
+    shutil.copytree(requests[2].lora_path, mine.lora_path, dirs_exist_ok=True)  # trained further, under the same name
+    assert run(mine) == (0, run(requests[2])[1])
+    assert first != plain
+
+
+def test_an_adapter_that_is_gone_after_a_death_fails_its_request_alone(tiny, requests, faults, tmp_path):
+    mine = LoRARequest("mine", 1, shutil.copytree(requests[0].lora_path, tmp_path / "mine"))
+    faults.add("dawdle", times=10**6)
+    with LLM(tiny, enable_lora=True) as llm:
+        outputs = llm.stream(["A", "B"], SamplingParams(max_tokens=99, ignore_eos=True), lora_request=[mine, None])
+        next(output for output in outputs if output.lora_request)
+        shutil.rmtree(mine.lora_path)
+        os.kill(llm.stats().worker_pid, 9)
+        seen = []
+        with pytest.raises(ValueError, match=r"has no readable adapter_config\.json"):
+            seen.extend(outputs)
+    assert len(seen[-1].outputs[0].token_ids) == 99
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "uses use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "uses modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "uses init_lora_weights=pissa"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens.*only the language model's linear layers"),
+        ({"r": 71}, "has rank 71: raise max_lora_rank"),
+    ],
+)
+def test_what_is_more_than_a_low_rank_sum_is_refused(adapting, reference, tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        adapting.generate("A", lora_request=save_adapter(tmp_path, reference, **settings)[0])
+
+
+def test_other_refusals(adapting, llm, requests, tmp_path):
+    with pytest.raises(ValueError, match="enable_lora=True"):
+        llm.generate("A", lora_request=requests[0])
+    request, _ = save_adapter(tmp_path / "lora", reference_model(save_model(tmp_path, hidden_size=48)))
+    with pytest.raises(ValueError, match="was made for another model"):
+        adapting.generate("A", lora_request=request)
+    Path(request.lora_path, "adapter_model.safetensors").rename(tmp_path / "lora/adapter_model.bin")
+    with pytest.raises(ValueError, match="safe_serialization=True"):
+        adapting.generate("A", lora_request=request)
+
+
+def test_the_server_serves_adapters_as_models(tiny, adapting, requests):
+    modules = [f"one={requests[0].lora_path}", f'{{"name": "two", "path": "{requests[1].lora_path}"}}']
+    env = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
+    with (
+        launch(tiny, "--lora-modules", *modules, env=env) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as client,
+    ):
+        third = {"lora_name": "three", "lora_path": requests[2].lora_path}
+        assert [httpx.post(f"{server.url}/v1/load_lora_adapter", json=third).status_code for _ in "ab"] == [200, 400]
+        assert [(model.id, model.parent) for model in client.models.list()][:2] == [(tiny, None), ("one", tiny)]
+        messages = [{"role": "user", "content": "Hello"}]
+        for name, request in zip(["one", "two", "three", tiny], [*requests, None], strict=True):
+            reply = client.chat.completions.create(model=name, messages=messages, temperature=0, max_tokens=9)
+            [expected] = adapting.chat(messages, SamplingParams(temperature=0, max_tokens=9), lora_request=request)
+            assert (reply.model, reply.choices[0].message.content) == (name, expected.outputs[0].text)
+        assert [httpx.post(f"{server.url}/v1/unload_lora_adapter", json=third).status_code for _ in "ab"] == [200, 404]
+        with pytest.raises(openai.NotFoundError):
+            client.chat.completions.create(model="three", messages=messages)
+
+
+def test_clients_cannot_load_adapters_by_default(server, requests):
+    reply = httpx.post(
+        f"{server.url}/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": requests[0].lora_path}
+    )
+    assert (reply.status_code, "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in reply.text) == (400, True)

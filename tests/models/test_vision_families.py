@@ -1,0 +1,97 @@
+import inspect
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+from outlast import LLM, SamplingParams
+from tests.support.checkpoints import edit_config, reference_logprobs
+from tests.support.divergence import SCORED, divergence_of
+from tests.support.vision import (
+    FAMILIES,
+    IMAGE,
+    REAL_VISION_MODEL,
+    disc,
+    noise,
+    reference_inputs,
+    save_vision_model,
+    vision_reference,
+)
+
+pytestmark = pytest.mark.slow
+
+IMAGES = [noise(200, 120), noise(60, 290, 1), noise(40, 40, 2)]
+PARAMS = SCORED.clone()
+PARAMS.logit_bias = dict.fromkeys(range(4, 8), -100)  # transformers would look for another picture
+
+
+def divergence(folder, model_type, model=None, options=None, reference_options=None, **args):
+    """Chunks of 13 tokens end inside each picture."""
+    text = "Look: {0} and then {0}{0} at last.".format(FAMILIES[model_type][3])
+    with LLM(folder, max_logprobs=-1, max_num_batched_tokens=13, **args) as llm:
+        [result] = llm.generate(
+            {"prompt": text, "multi_modal_data": {"image": IMAGES}, "mm_processor_kwargs": options}, PARAMS
+        )
+    ids, inputs = reference_inputs(folder, text, IMAGES, **(reference_options or options or {}))
+    assert result.prompt_token_ids == ids
+    model = model or vision_reference(folder)
+    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+        inputs["mm_token_type_ids"] = (torch.tensor([ids + result.outputs[0].token_ids[:-1]]) == IMAGE).int()
+    return divergence_of(result, model, **inputs)
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("native", 2e-5), ("torch", 1e-9)])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_family_matches_transformers(tmp_path, model_type, backend, limit):
+    assert divergence(save_vision_model(tmp_path, model_type), model_type, backend=backend) < limit
+
+
+def test_a_requests_options_lie_over_the_engines(tiny_qwen_vl):
+    size = {"size": {"shortest_edge": 7000, "longest_edge": 12000}}
+    engine = {"min_pixels": 7000, "max_pixels": 99999}
+    assert divergence(tiny_qwen_vl, "qwen2_vl", None, {"max_pixels": 12000}, size, mm_processor_kwargs=engine) < 2e-5
+
+
+def test_idefics3_without_splitting(tmp_path):
+    assert divergence(save_vision_model(tmp_path, "idefics3"), "idefics3", None, {"do_image_splitting": False}) < 2e-5
+
+
+def test_qwen2_vl_with_a_flat_config_and_newer_tensor_names(tmp_path):
+    reference = vision_reference(save_vision_model(tmp_path, "qwen2_vl"))
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    older = {"rope_parameters": ..., "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 4]}, "rope_theta": 1e6}
+    edit_config(tmp_path, **text | older | {"model_type": "qwen2_vl", "text_config": ...})
+    safetensors.torch.save_file(reference.state_dict(), tmp_path / "model.safetensors")
+    assert divergence(tmp_path, "qwen2_vl", reference) < 2e-5
+
+
+OWN_FAMILY = """
+from outlast.models.families.llava import Llava
+
+class Mine(Llava):
+    def lay_out(self, process):
+        return ["(", *super().lay_out(process), ")"]
+"""
+
+
+def test_a_vision_family_of_ones_own(tmp_path):
+    edit_config(save_vision_model(tmp_path, "llava"), model_type="mine")
+    (tmp_path / "mine.py").write_text(OWN_FAMILY)
+    with LLM(tmp_path, model_family=f"{tmp_path}/mine.py:Mine") as llm:
+        [result] = llm.generate({"prompt": "<image>", "multi_modal_data": {"image": IMAGES[0]}})
+        assert llm.tokenizer.decode(result.prompt_token_ids) == f"<s>({'<image>' * 25})"
+
+
+def test_smolvlm_on_its_real_weights():
+    images, options = [disc("red", (700, 300)), disc("blue", (90, 200))], {"size": {"longest_edge": 600}}
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": "What do you see?"}]
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=-1, detokenize=False)
+    with LLM(REAL_VISION_MODEL, max_logprobs=-1, max_num_batched_tokens=100, mm_processor_kwargs=options) as llm:
+        [result] = llm.chat([{"role": "user", "content": parts}], params)
+    ids, inputs = reference_inputs(REAL_VISION_MODEL, result.prompt, images, **options)
+    assert result.prompt_token_ids == ids
+    output = result.outputs[0]
+    expected = reference_logprobs(vision_reference(REAL_VISION_MODEL), ids + output.token_ids[:-1], **inputs)[-24:]
+    got = torch.tensor([[position[token].logprob for token in range(len(position))] for position in output.logprobs])
+    assert (expected.exp() * (expected - got.double().log_softmax(-1))).sum(-1).mean() < 2e-4

@@ -1,0 +1,20 @@
+"""LoRA adapters written by PEFT."""
+
+import copy
+
+import peft
+import torch
+
+from outlast import LoRARequest
+
+
+def save_adapter(folder, base, seed=0, **settings):
+    """The request for it, and the adapted model."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 3, "target_modules": "all-linear"} | settings)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=0.3)
+    model.save_pretrained(folder)
+    return LoRARequest(f"adapter {seed}", seed + 1, str(folder)), model
