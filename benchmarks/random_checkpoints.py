@@ -1,0 +1,111 @@
+"""Writes random checkpoints with the true shapes of two large models. transformers supplies the tensors' names.
+
+python -m benchmarks.random_checkpoints {llama,gemma} FOLDER
+"""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PretrainedConfig, PreTrainedTokenizerFast
+
+GROUP = 128
+SHARD_BYTES = 2 << 30
+CONFIGS = {
+    "llama": lambda: LlamaConfig(
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        rope_theta=500000.0,
+        rope_scaling={
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        dtype="bfloat16",
+    ),
+    "gemma": lambda: Gemma2Config(
+        vocab_size=256000,
+        hidden_size=3584,
+        intermediate_size=14336,
+        num_hidden_layers=42,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=256,
+        max_position_embeddings=8192,
+        sliding_window=4096,
+        dtype="float16",
+        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": True},
+    ),
+}
+
+
+def _filled(pool: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Drawing billions of values would take minutes."""
+    size = math.prod(shape)
+    return pool.roll(int(torch.randint(len(pool), ()))).repeat(size // len(pool) + 1)[:size].view(shape)
+
+
+def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    floats = (0.02 * torch.randn(1_000_003)).to(config.dtype)
+    words = torch.randint(-(2**31), 2**31, [1_000_003], dtype=torch.int32)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            yield name, _filled(floats, *parameter.shape) + (config.model_type == "llama")
+        elif hasattr(config, "quantization_config") and "_proj" in name:
+            module, (outputs, inputs) = name.removesuffix(".weight"), parameter.shape
+            yield f"{module}.qweight", _filled(words, inputs // 8, outputs)
+            yield f"{module}.qzeros", torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32)
+            yield f"{module}.scales", _filled(floats, inputs // GROUP, outputs) / 4
+            # Modules that share an input share its order, as GPTQ's calibration makes them.
+            order = torch.randperm(inputs, generator=torch.Generator().manual_seed(int(name.split(".")[2])))
+            yield f"{module}.g_idx", (order // GROUP).int()
+        else:
+            yield name, _filled(floats, *parameter.shape)
+
+
+def _save_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Each of the words w1, w2, ... is one token, and any other word reads as "a"."""
+    vocabulary = {"▁a": 0} | {f"▁w{index}": index for index in range(1, vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="▁a"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    template = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}assistant"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
+
+
+def write(config: PretrainedConfig, folder: Path) -> None:
+    torch.manual_seed(0)
+    _save_tokenizer(folder, config.vocab_size)
+    files: dict[str, str] = {}
+    shard: dict[str, torch.Tensor] = {}
+
+    def flush() -> None:
+        name = f"model-{len(set(files.values())) + 1:05}.safetensors"
+        save_file(shard, folder / name)
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    for name, tensor in _tensors(config):
+        if sum(each.nbytes for each in shard.values()) > SHARD_BYTES:
+            flush()
+        shard[name] = tensor
+    flush()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config.save_pretrained(folder)  # last, so that a folder with a config is whole
+
+
+if __name__ == "__main__":
+    write(CONFIGS[sys.argv[1]](), Path(sys.argv[2]))
