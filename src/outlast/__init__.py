@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
+    from outlast.batch.job import run_batch
+    from outlast.batch.progress import BatchSummary
+    from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError, OutputError
     from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
     from outlast.engine.args import AsyncEngineArgs, EngineArgs
     from outlast.engine.async_engine import AsyncLLMEngine
@@ -21,6 +23,7 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "BatchSummary",
     "BeamSearchParams",
     "CompletionOutput",
     "EngineArgs",
@@ -31,12 +34,14 @@ __all__ = [
     "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "OutputError",
     "PromptType",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
     "TextPrompt",
     "TokensPrompt",
+    "run_batch",
 ]
 
 # Imported on first use, since every worker imports this package too and its start is a pause in each stream.
@@ -51,6 +56,7 @@ _MODULES = (
     "engine.async_engine",
     "engine.sync_engine",
     "engine.llm",
+    "batch.job",
 )
 
 

@@ -18,7 +18,7 @@ class Faults:
         self.folder = folder
 
     def add(self, action, *, at="step", position=None, token=None, times=1):
-        """`at` is "step", "tower", "load" or "start". A step must compute `position` of a sequence with `token`."""
+        """`at` is step, note, tower, load or start. A step must compute `position` of a sequence with `token`."""
         rule = {"action": action, "at": at, "position": position, "token": token, "times": times}
         draft = self.folder / "draft"
         draft.write_text(json.dumps(rule))
@@ -36,6 +36,7 @@ class Faults:
 def install():
     from outlast.backends.cpu.backend import CpuBackend
     from outlast.backends.cpu.ops import EagerOps
+    from outlast.common.progress import ProgressPage
     from outlast.models.checkpoint import Checkpoint
     from outlast.worker.runner import Runner
 
@@ -51,6 +52,7 @@ def install():
     before(CpuBackend, "__init__", "start")
     before(Checkpoint, "read", "load")
     before(EagerOps, "dense_attention", "tower")
+    before(ProgressPage, "note", "note")
     before(Runner, "forward", "step")
 
 
@@ -75,7 +77,7 @@ def _matches(rule, chunk):
     )
 
 
-def _act(action, runner, chunk):
+def _act(action, owner, chunk):
     match action:
         case "segfault":
             ctypes.string_at(0)
@@ -83,6 +85,10 @@ def _act(action, runner, chunk):
             time.sleep(3600)
         case "dawdle":
             time.sleep(0.02)
+        case "crawl":  # a step of three seconds, in which work goes on
+            for _ in range(30):
+                time.sleep(0.1)
+                owner.advance()
         case "count":
             pass
         case "raise":
@@ -90,6 +96,6 @@ def _act(action, runner, chunk):
         case "no memory":
             raise MemoryError("planted shortage")
         case "nan":
-            runner._backend._resident.caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
+            owner._backend._resident.caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
         case _:
             os.kill(os.getpid(), signal.Signals[action])

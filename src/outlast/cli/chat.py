@@ -20,7 +20,7 @@ from outlast.inputs.pictures import read_file
 from outlast.inputs.rules import Terms
 
 # A model's text must not drive the terminal.
-_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 # A terminal pastes a dragged file in quotes, or with a backslash before each space.
 _WORD = re.compile(r"""(?<!\S)(?:'(?:[^']|'\\'')+'|"[^"]+"|(?:\\.|\S)+?)(?=[,.:;?!]*(?:\s|$))""")
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
@@ -113,6 +113,6 @@ def _answer(engine: Engine, messages: list[dict[str, Any]], params: SamplingPara
         for _, output in group.drain():
             piece = output.outputs[0].text if output else ""
             text += piece
-            print(piece.translate(_CONTROLS), end="", flush=True)
+            print(piece.translate(CONTROLS), end="", flush=True)
     print(flush=True)
     return text

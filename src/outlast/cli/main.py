@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import outlast
+from outlast.batch.options import BatchOptions
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.common.errors import OutlastError
 from outlast.common.logs import configure_logging
@@ -17,6 +19,8 @@ from outlast.server.options import ServerOptions
 _COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible HTTP API.",
     "chat": "Chat with a model in the terminal.",
+    "batch": "Answer every row of a dataset. The same command again goes on where it stopped.",
+    "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
     "run": "Run a command in which the `vllm` package and executable are Outlast.",
 }
 
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
     parser = argparse.ArgumentParser(
         prog="outlast",
         usage="outlast COMMAND ...",
-        description="\n".join(f"{name:7}{meaning}" for name, meaning in _COMMANDS.items()),
+        description="\n".join(f"{name:11}{meaning}" for name, meaning in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"outlast {outlast.__version__}")
@@ -37,26 +41,33 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
             _run(words[1:])
         elif command == "serve":
             _serve(words[1:], default_host)
-        else:
+        elif command == "chat":
             _chat(words[1:])
+        else:
+            _batch(command, words[1:])
     except OutlastError as error:
         sys.exit(f"outlast {command}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _parse(command: str, words: list[str], options: Any, **defaults: Any) -> tuple[EngineArgs, Any]:
+def _parser(command: str, usage: str, options: Any, **defaults: Any) -> FlexibleArgumentParser:
     parser = FlexibleArgumentParser(
         prog=f"outlast {command}",
-        usage="%(prog)s [MODEL] [options]",
+        usage=f"%(prog)s {usage} [options]",
         description=_COMMANDS[command],
         allow_abbrev=False,
     )
-    parser.add_argument("name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {DEFAULT_MODEL}.")
     parser.add_argument("--config", help="A YAML file of these options. The command line overrides it.")
     add_flags(options, parser)
     EngineArgs.add_cli_args(parser)
-    parser.set_defaults(model=None, **defaults)
+    parser.set_defaults(**defaults)
+    return parser
+
+
+def _parse(command: str, words: list[str], options: Any, **defaults: Any) -> tuple[EngineArgs, Any]:
+    parser = _parser(command, "[MODEL]", options, model=None, **defaults)
+    parser.add_argument("name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {DEFAULT_MODEL}.")
     parsed = parser.parse_args(words)
     if parsed.name and parsed.name != parsed.model and any(word.partition("=")[0] == "--model" for word in words):
         parser.error(f"both {parsed.name!r} and --model {parsed.model!r} name the model.")
@@ -87,6 +98,25 @@ def _chat(words: list[str]) -> None:
     from outlast.cli.chat import ChatOptions, chat
 
     chat(*_parse("chat", words, ChatOptions, disable_log_stats=True, seed=None))
+
+
+def _batch(command: str, words: list[str]) -> None:
+    parser = _parser(command, "INPUT -o OUTPUT [--model MODEL]", BatchOptions, disable_log_stats=True)
+    files = parser.add_argument_group("files")
+    files.add_argument("input", nargs="?", metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV, Parquet or text.")
+    files.add_argument("-i", "--input-file", help="The same as INPUT.")
+    files.add_argument("-o", "--output-file", "--output", help="JSON Lines. OUTPUT.state is kept beside it.")
+    parsed = parser.parse_args(words)
+    if bool(parsed.input) == bool(parsed.input_file) or not parsed.output_file:
+        parser.error("name one input file, and the output with -o.")
+    if command == "run-batch":
+        parsed.input_format = parsed.input_format or "jsonl"
+        parsed.served_model_name = parsed.served_model_name or parsed.model
+    _keep_start_short()
+    from outlast.cli.batch import batch
+
+    options = BatchOptions(**values_of(BatchOptions, parsed))
+    batch(Path(parsed.input or parsed.input_file), Path(parsed.output_file), EngineArgs.from_cli_args(parsed), options)
 
 
 def _run(words: list[str]) -> None:

@@ -28,3 +28,7 @@ class EngineGenerateError(OutlastError, RuntimeError):
 
 class EngineDeadError(OutlastError, RuntimeError):
     """The engine is shut down, or no worker can start. In the second case it keeps trying."""
+
+
+class OutputError(OutlastError, OSError):
+    """A batch job could not write its output. It can be resumed."""

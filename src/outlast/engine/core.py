@@ -78,9 +78,9 @@ class _Preparer:
 class Engine:
     """Building one waits until the model has answered a probe. It shuts down when it is collected."""
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, resolved: settings.Settings | None = None) -> None:
         configure_logging()
-        self.settings = resolved = settings.resolve(args)
+        self.settings = resolved = resolved or settings.resolve(args)
         files, worker = resolved.files, resolved.worker
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, resolved.vocab_size)
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
@@ -164,16 +164,24 @@ class Engine:
         return checked, token_ids
 
     def submit(
-        self, prompt: Prompt, terms: Terms, request_id: str, *, priority: int = 0, arrival_time: float | None = None
+        self,
+        prompt: Prompt,
+        terms: Terms,
+        request_id: str,
+        *,
+        priority: int = 0,
+        arrival_time: float | None = None,
+        seed: int | None = None,
     ) -> Stream:
-        """Returns at once, whatever the size of the prompt or of the queue."""
+        """Returns at once, whatever the size of the prompt or of the queue. `seed` is for parameters that have none."""
         params = terms.params
+        seed = seed if params.seed is None else params.seed
         request = Request(
             str(request_id),
             prompt,
             terms,
             checks.integer("priority", priority, -(2**63), 2**63 - 1),
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
+            seed=self._seeds.getrandbits(64) if seed is None else seed % 2**64,
             metrics=RequestMetrics(checks.number("arrival_time", arrival_time or time.time(), 0)),
         )
         if self._logs_requests:

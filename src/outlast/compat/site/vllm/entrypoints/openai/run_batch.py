@@ -1,4 +1,6 @@
 import sys
 
+from outlast.cli.main import main
+
 if __name__ == "__main__":
-    sys.exit("run-batch is not supported: Outlast has no batch command.")
+    main(["run-batch", *sys.argv[1:]])

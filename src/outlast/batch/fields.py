@@ -1,0 +1,142 @@
+"""What a row's columns mean: its conversation, its pictures and its sampling."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from outlast.batch.row import Row, plain_name
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.inputs.chat import MAX_MESSAGES
+
+IMAGE_TAG = "<image>"
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "length_penalty",
+)
+_INTEGERS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "top_k",
+    "seed",
+    "n",
+    "best_of",
+    "truncate_prompt_tokens",
+)
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "use_beam_search")
+_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words", "logit_bias")
+_REQUESTS_ONLY = ("logprobs", "prompt_logprobs", "response_format", "structured_outputs")
+SAMPLING_COLUMNS = frozenset((*_NUMBERS, *_INTEGERS, *_SWITCHES, *_LISTS, *_REQUESTS_ONLY))
+_URL = re.compile(r"\s*(data:|(https?|file)://)", re.IGNORECASE)
+
+
+def nested(name: str, value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{name} is not valid JSON: {error}.", name) from None
+
+
+def sampling_of(row: Row) -> dict[str, Any]:
+    given = {name: row.get(name) for name in map(plain_name, row.columns) if name in SAMPLING_COLUMNS}
+    fields = {name: _typed(name, value) for name, value in given.items() if value is not None}
+    for name in _REQUESTS_ONLY:
+        if fields.pop(name, False) is not False:
+            raise InvalidInputError(f"{name} is not supported as a column: use OpenAI's batch format.", name)
+    if "max_completion_tokens" in fields:
+        fields["max_tokens"] = fields.pop("max_completion_tokens")
+    return fields
+
+
+def _typed(name: str, value: Any) -> Any:
+    """What cannot be converted is left for `SamplingParams` to refuse."""
+    if not isinstance(value, str):
+        return dict(value) if name == "logit_bias" and isinstance(value, list) else value  # Parquet's form of a map
+    text = value.strip()
+    with contextlib.suppress(ValueError):
+        if name in _NUMBERS:
+            return float(text.replace(",", "."))  # no such number has thousands
+        if name in _INTEGERS:
+            return int(text.removesuffix(".0"))  # 1.000 could be one or a thousand
+        if name in _LISTS:
+            return nested(name, value)
+    if name in _SWITCHES or name in _REQUESTS_ONLY:
+        return checks.one_of(name, text.lower(), ("true", "false", "1", "0")) in ("true", "1")
+    return value
+
+
+def pictures_of(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str) and not value.lower().endswith((".jpg", ".jpeg", ".png")):  # such as [1].png
+        value = nested(name, value)
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def locate(picture: Any, folder: Path) -> bytes | Path | str:
+    """A file's bytes, a path or a URL."""
+    if isinstance(picture, Mapping):  # as Hugging Face datasets store one
+        if isinstance(data := picture.get("bytes"), str):
+            return f"data:;base64,{data}"
+        picture = data or picture.get("path") or picture.get("url") or picture
+    if not (picture and isinstance(picture, str | bytes)):
+        checks.refuse("images", "paths, URLs or bytes", picture)
+    if isinstance(picture, bytes) or _URL.match(picture):
+        return picture
+    return folder / os.path.expanduser(picture.strip())
+
+
+def without_label(messages: Any) -> list[Any]:
+    listed = checks.listed("messages", messages, MAX_MESSAGES)
+    for message in listed:
+        if not isinstance(message, Mapping):
+            checks.refuse("messages", "a list of objects that each have a role", message)
+    if listed and listed[-1].get("role") == "assistant":
+        listed.pop()
+    if not listed:
+        raise InvalidInputError("messages holds nothing to answer. A last assistant message is the label.", "messages")
+    # Parquet gives every message the keys of all, and templates ask whether a key is there.
+    return [{key: value for key, value in message.items() if value is not None} for message in listed]
+
+
+def bind_pictures(messages: list[Any], pictures: list[Any]) -> list[Any]:
+    """Tags and empty image parts take the last pictures, in order. Any others open the first user's message."""
+    contents = [_split_at_tags(message.get("content")) for message in messages]
+    places = [part for parts in contents for part in parts if part == {"type": "image"}]
+    spare = count_spare(len(pictures), len(places))
+    for place, picture in zip(places, pictures[spare:], strict=True):
+        place["image"] = picture
+    first = next((at for at, message in enumerate(messages) if message.get("role") == "user"), 0)
+    contents[first][:0] = [{"type": "image", "image": picture} for picture in pictures[:spare]]
+    return [message | {"content": parts} for message, parts in zip(messages, contents, strict=True)]
+
+
+def count_spare(pictures: int, tags: int) -> int:
+    if tags > pictures:
+        raise InvalidInputError(f"The row has {tags} {IMAGE_TAG} tags and {pictures} images.", "images")
+    return pictures - tags
+
+
+def _split_at_tags(content: Any) -> list[Any]:
+    parts: list[Any] = []
+    for part in content if isinstance(content, list) else [content or ""]:
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if isinstance(part, Mapping) and part.get("type") == "image" and not (part.get("image") or part.get("url")):
+            parts.append({"type": "image"})
+        elif isinstance(text, str):
+            pieces = filter(None, re.split(f"({IMAGE_TAG})", text))
+            parts += [{"type": "image"} if piece == IMAGE_TAG else piece for piece in pieces]
+        else:
+            parts.append(part)
+    return parts

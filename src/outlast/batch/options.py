@@ -1,0 +1,47 @@
+"""A job's own options, beside the engine's. Each field is also a flag."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from outlast.engine.options import count, ignored, option, refused
+
+
+@dataclass
+class SamplingOptions:
+    """For rows that do not set their own."""
+
+    max_tokens: int | None = option(None, count, "The longest answer. Default: to the end of the context.")
+    min_tokens: int | None = option(None, count, "The shortest answer.")
+    temperature: float | None = option(None, float, "0 is greedy. Default, here and below: the model's.")
+    top_p: float | None = option(None, float, "Draw from the likeliest tokens that have this probability together.")
+    top_k: int | None = option(None, int, "Draw from this many of the likeliest tokens.")
+    min_p: float | None = option(None, float, "Draw from tokens with this share of the likeliest one's probability.")
+    repetition_penalty: float | None = option(None, float, "Above 1, discourages the tokens seen so far.")
+    presence_penalty: float | None = option(None, float, "From -2 to 2.")
+    frequency_penalty: float | None = option(None, float, "From -2 to 2.")
+    n: int | None = option(None, int, "Answers for each row.")
+    stop: list[str] | None = option(None, str, "Ends an answer. May be given several times.", action="append")
+    ignore_eos: bool | None = option(None, bool, "Go on past the model's end token.")
+
+    def sampling(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingOptions)}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass
+class BatchOptions(SamplingOptions):
+    input_format: str | None = option(None, str, "json, jsonl, csv, tsv, parquet or txt. Default: the file's suffix.")
+    encoding: str = option("utf-8", str, "The input's encoding, such as cp1252 or utf-16. Default: utf-8.")
+    prompt_column: str | None = option(None, str, "Holds the prompt or the messages. Default: messages, or prompt.")
+    raw_prompts: bool = option(False, bool, "Give prompts to the model as they are, and not as a user's message.")
+    system_prompt: str | None = option(None, str, "Opens each conversation that has no system message.")
+    chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
+    row_sampling: bool = option(True, bool, "Let columns such as temperature and seed set their row's sampling.")
+    retry_errors: bool = option(False, bool, "Run the rows that failed again.")
+    overwrite: bool = option(False, bool, "Discard the output, and start from the first row.")
+    progress: bool = option(True, bool, "Show a bar on a terminal, or else log a line every 10 s.")
+
+    response_role: str = refused("role for a batch's replies but assistant", "assistant")
+    enable_metrics: bool = refused("metrics server for a batch", False, bool)
+    output_tmp_dir: str | None = ignored()

@@ -1,0 +1,57 @@
+"""Reads a text file a bounded piece at a time."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from outlast.batch.row import MAX_ROW_CHARACTERS
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+
+_PIECE_CHARACTERS = 1 << 20
+
+
+class TextFile:
+    def __init__(self, path: Path, encoding: str) -> None:
+        self.path, self._encoding = path, encoding
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding)
+        except (LookupError, TypeError, ValueError):
+            checks.refuse("encoding", "the name of a text encoding, such as cp1252 or utf-16", encoding)
+
+    def refuse(self, why: str) -> NoReturn:
+        raise InvalidInputError(f"{self.path} {why}.", "input")
+
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number and its ending; a long one comes in several pieces. U+2028 ends no line."""
+        number, begins = 1, True
+        with self.path.open(encoding=self._encoding, newline="") as file:
+            try:
+                while piece := file.readline(_PIECE_CHARACTERS):
+                    if number == 1 and "\0" in piece:
+                        self.refuse(f"has NUL characters as {self._encoding} text: name its encoding with --encoding")
+                    # Files that were joined have a byte order mark at each seam.
+                    yield number, piece.removeprefix("\ufeff") if begins else piece
+                    begins = piece.endswith(("\n", "\r"))
+                    number += begins
+            except UnicodeError as error:
+                number += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+                self.refuse(
+                    f"is not {self._encoding} text at line {number} ({getattr(error, 'reason', error)}): name its "
+                    "encoding with --encoding, such as cp1252 or utf-16"
+                )
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Of a line past the limit, only enough is kept to show that."""
+        parts: list[str] = []
+        size = number = 0
+        for number, piece in self.pieces():
+            if size <= MAX_ROW_CHARACTERS:
+                parts.append(piece)
+                size += len(piece)
+            if piece.endswith(("\n", "\r")):
+                yield number, "".join(parts)
+                parts, size = [], 0
+        if size:
+            yield number, "".join(parts)

@@ -1,0 +1,32 @@
+"""`outlast batch`: runs a job, and says how it ended."""
+
+import signal
+import sys
+from pathlib import Path
+
+from outlast.batch.job import run_job
+from outlast.batch.options import BatchOptions
+from outlast.cli.chat import CONTROLS
+from outlast.engine.args import EngineArgs
+
+SOME_ROWS_FAILED = 3  # 1 is a job that was refused or could not go on, and 2 is a wrong command
+
+
+def batch(input_path: Path, output_path: Path, engine_args: EngineArgs, options: BatchOptions) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        summary = run_job(input_path, output_path, engine_args, options)
+    except KeyboardInterrupt:
+        again = "The same command without --overwrite" if options.overwrite else "The same command"
+        print(f"Stopped. {again} goes on from here.", file=sys.stderr)
+        raise
+    answered = summary.rows - summary.failed_rows
+    print(f"{output_path}: {summary.rows:,} rows, {answered:,} answered, {summary.failed_rows:,} failed.")
+    if summary.computed_rows:
+        print(
+            f"This run: {summary.computed_rows:,} rows in {summary.seconds:,.1f} s, with {summary.prompt_tokens:,} "
+            f"prompt tokens ({summary.cached_tokens:,} from the cache) and {summary.completion_tokens:,} generated."
+        )
+    if summary.first_error:
+        print(f"The first error: {summary.first_error.translate(CONTROLS)}\n--retry-errors runs the failed rows again.")
+        sys.exit(SOME_ROWS_FAILED)
