@@ -5,7 +5,7 @@ ARGS ?=
 DEV := .venv-dev/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: serve chat test test-quick test-all lint format simulate bench chaos clean
+.PHONY: serve chat test test-quick test-all lint format simulate bench chaos gpu clean
 
 serve: .venv/.installed
 	.venv/bin/outlast serve $(MODEL) $(ARGS)
@@ -43,6 +43,13 @@ bench: .venv-dev/.installed
 
 chaos: .venv-dev/.installed
 	$(DEV)/python -m benchmarks.chaos $(ARGS)
+
+# Every check and benchmark that needs a card. It uses PYTHON's own PyTorch, since that must match the driver.
+gpu:
+	$(PYTHON) -m venv --system-site-packages build/gpu
+	build/gpu/bin/pip install '.[cuda]' compressed-tensors hypothesis peft pytest pytest-timeout
+	build/gpu/bin/pytest --card tests/cuda --ignore tests/cuda/test_compiling.py
+	build/gpu/bin/python -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-dev build

@@ -13,12 +13,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast import EngineArgs, _native
+from outlast.backends.protocol import Traits
 from outlast.common.messages import Add, Rules
 from outlast.common.progress import ProgressPage
 from outlast.engine import settings
 from outlast.engine.args import DEFAULT_MODEL
 from outlast.worker import startup
-from outlast.worker.runner import MAX_LOGIT_ROWS
 
 
 def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
@@ -36,7 +36,7 @@ def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
 
 def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     """From a worker's parts in this process: whole rows of logprobs would be gigabytes of Python objects."""
-    args.max_num_batched_tokens = MAX_LOGIT_ROWS
+    args.backend, args.max_num_batched_tokens = "native", Traits().logit_rows
     weights_fd, cache_fd = (os.memfd_create(name, os.MFD_ALLOW_SEALING) for name in ("weights", "cache"))
     progress = ProgressPage(mmap.mmap(-1, 64))
     scheduler, runner, _ = startup.build(

@@ -77,7 +77,7 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, _filled(floats, *parameter.shape)
 
 
-def _save_tokenizer(folder: Path, vocab_size: int) -> None:
+def save_tokenizer(folder: Path, vocab_size: int) -> None:
     """Each of the words w1, w2, ... is one token, and any other word reads as "a"."""
     vocabulary = {"▁a": 0} | {f"▁w{index}": index for index in range(1, vocab_size)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="▁a"))
@@ -88,7 +88,7 @@ def _save_tokenizer(folder: Path, vocab_size: int) -> None:
 
 def write(config: PretrainedConfig, folder: Path) -> None:
     torch.manual_seed(0)
-    _save_tokenizer(folder, config.vocab_size)
+    save_tokenizer(folder, config.vocab_size)
     files: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
 

@@ -1,17 +1,20 @@
 """A model whose next token depends on every cache slot that it reads, and a worker around it."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 
 from outlast.backends.protocol import RECORD_BYTES, DrawFailure, LastingMemory
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.messages import BLOCK_TOKENS, Score
+from outlast.common.progress import Span
 from outlast.worker import draws
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
 from outlast.worker.scheduler import ChunkResult, Scheduler
+from outlast.worker.sequence import UNKNOWN_TOKEN
+from outlast.worker.stepper import Stepper
 
 VOCAB_SIZE = 26
 EOS, CRASHES, HANGS, GIVES_NAN = 0, 100, 101, 102  # the last three appear in prompts only
@@ -59,54 +62,90 @@ class SlowSupplies:
         return not self.is_busy
 
 
+class Fault(Exception):
+    pass
+
+
 class FakeWorker:
-    def __init__(self, config, windows, memory):
+    """One that overlaps its steps is like a GPU's: it inherits no blocks, and learns of a fault only when it waits."""
+
+    def __init__(self, config, windows, memory, *, overlaps, strike):
         self.slots, self.windows = memory.blocks.view(np.int64), windows
-        self.pool, self.supplies = BlockPool(len(memory.blocks), MemoryLedger(memory)), SlowSupplies()
-        self.geometry = CacheGeometry(windows, config.max_step_tokens)
+        self.pool = BlockPool(len(memory.blocks), None if overlaps else MemoryLedger(memory))
+        self.geometry, self.supplies = CacheGeometry(windows, config.max_step_tokens), SlowSupplies()
         self.scheduler = Scheduler(
             KvCache(self.pool, self.geometry),
             self.supplies,
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
         )
-        self.config = config
+        self.config, self.strike = config, strike
         self.inbox, self.outbox = deque(), deque()
-        self.counter = 0
-        self.frozen_by = None
+        self.stepper = Stepper(self.scheduler, self, overlaps=overlaps, note=self.note, send=self.outbox.append)
+        self.counter, self.frozen_by, self.in_hand = 0, None, []
+        self.computed, self.sampled, self.drawn = [], [], {}
+        self.forward_fault = self.sampled_fault = None
+        self.marks = Counter()
 
-    def plan(self):
+    def note(self, spans):
+        self.in_hand = [Span(*span) for span in spans]
+
+    def step(self):
+        """Says whether anything was computed."""
         while self.inbox:
             self.scheduler.obey(self.inbox.popleft())
-        oldest = self.scheduler.running[:1]
-        chunks = self.scheduler.plan()
-        assert chunks or self.scheduler.is_idle or self.supplies.is_busy, "work is waiting and nothing runs"
-        assert self.scheduler.running[: len(oldest)] == oldest, "the oldest sequence was preempted"
+        before, was_landing = self.computed, self.stepper._flight
+        self.oldest = self.scheduler.running[:1]
+        self.stepper.step()
+        worked = self.computed is not before
+        assert worked or was_landing or self.scheduler.is_idle or self.supplies.is_busy, "work waits and nothing runs"
+        self.check()
+        return worked
+
+    def forward(self, chunks):
+        running = self.scheduler.running
+        assert all(running[0] is each or not self.scheduler._holds(each) for each in self.oldest), "oldest preempted"
         assert all(end > start for _, start, end in chunks), "a chunk is empty"
         assert sum(end - start for _, start, end in chunks) <= self.config.max_step_tokens
-        assert len(self.scheduler.running) <= self.config.max_sequences
-        return chunks
+        assert len(running) <= self.config.max_sequences
+        self.marks["overlap"] += any(UNKNOWN_TOKEN in sequence.token_ids for sequence, _, _ in chunks)
+        self.marks["window freed"] += any(-1 in table for chunk in chunks for table in chunk.sequence.block_tables)
+        self.forward_fault, reached = (None, 0) if self.sampled_fault else self.strike(chunks)
+        self.computed = [(chunk, self.compute(chunk)) for chunk in chunks[:reached]]
 
     def compute(self, chunk):
         sequence, start, end = chunk
-        truth, groups = entries(sequence.token_ids[:start]), []
+        token_ids = [self.drawn[sequence.id] if token == UNKNOWN_TOKEN else token for token in sequence.token_ids]
+        truth, groups = entries(token_ids[:start]), []
         for group, (window, table) in enumerate(zip(self.windows, sequence.block_tables, strict=True)):
             unseen = max(start + 1 - window, 0) if window else 0
             assert min(table[unseen // BLOCK_TOKENS :]) >= 0, "a block was freed while it was in sight"
             values = truth[:unseen] + (self.slots[table].ravel()[unseen:start] ^ group).tolist()
             for position in range(start, end):
-                values.append(entry(values[-1] if values else 0, sequence.token_ids[position]))
+                values.append(entry(values[-1] if values else 0, token_ids[position]))
                 self.slots[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = values[-1] ^ group
             groups.append(values)
-        values = groups[hash((sequence.id, end)) % len(groups)]
-        result = ChunkResult(
-            prompt_scores=[Score(float(values[at] % 997), 1, [], []) for at in chunk.positions_to_score]
-        )
-        if chunk.draws:
-            result.token_ids = [predict(values, draws.next_token(sequence).uniform)]
-            if GIVES_NAN in sequence.token_ids:
-                result.failure = DrawFailure.NON_FINITE_LOGITS
-        return result
+        return groups[hash((sequence.id, end)) % len(groups)]
+
+    def sample(self):
+        self.sampled, self.drawn, self.sampled_fault = [], defaultdict(int), self.forward_fault
+        for chunk, values in self.computed:
+            sequence, scores = (
+                chunk.sequence,
+                [Score(float(values[at] % 997), 1, [], []) for at in chunk.positions_to_score],
+            )
+            assert UNKNOWN_TOKEN not in sequence.token_ids, "a draw would not see all of its history"
+            self.sampled.append(result := ChunkResult(prompt_scores=scores))
+            if chunk.draws:
+                self.drawn[sequence.id] = predict(values, draws.next_token(sequence).uniform)
+                result.token_ids = [self.drawn[sequence.id]]
+                if GIVES_NAN in sequence.token_ids:
+                    result.failure = DrawFailure.NON_FINITE_LOGITS
+
+    def collect(self):
+        if fault := self.sampled_fault or self.forward_fault:
+            raise Fault(fault)
+        return self.sampled
 
     def check(self):
         self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)

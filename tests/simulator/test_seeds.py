@@ -21,6 +21,7 @@ def test_every_request_ends_once_with_the_right_tokens():
         "isolated",
         "outage",
         "window freed",
+        "overlap",
         *(cause.value for cause in Cause),
     ]
     assert [name for name in rare if not marks[name]] == []

@@ -5,11 +5,10 @@ import random
 from collections import Counter
 
 from outlast.common.messages import ModelSource, Ready, WorkerConfig
-from outlast.common.progress import Span
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from tests.simulator.clients import Client
-from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, new_memory
+from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
 STORM_TICKS, MOST_TICKS = 40, 5000
 
@@ -37,6 +36,7 @@ class World:
         self.stems = [rng.choices(range(1, VOCAB_SIZE), k=90 if any(self.windows) else 50) for _ in range(2)]
         self.stems[1][16:] = self.stems[0][16:]  # the same blocks behind another beginning
         self.fault_rate = rng.choice([0, 0.05, 0.2])
+        self.overlaps = seed % 3 == 0
         self.clients, self.preparing = {}, []
         self.worker = self.memory = None
         self.now, self.failing_starts = 0.0, 0
@@ -57,8 +57,9 @@ class World:
             self.marks["isolated"] += "isolated" in str(client.error)
         assert self.journal.unfinished == 0, "the journal kept an ended request"
         if self.worker and not self.worker.frozen_by and self.supervisor.ready_at is not None:
+            self.worker.forward_fault = self.worker.sampled_fault = None
             self.worker.inbox.append(self.journal.take_commands())
-            assert not self.worker.plan(), "the worker kept an ended request"
+            assert not self.worker.step(), "the worker kept an ended request"
             assert self.worker.pool.free == self.worker.pool.size, "blocks leaked"
         return self.marks
 
@@ -119,25 +120,30 @@ class World:
             return
         blocks = self.supervisor.config.cache_blocks
         self.memory = self.memory or new_memory(blocks)
-        self.worker = FakeWorker(self.supervisor.config, self.windows, self.memory)
+        self.worker = FakeWorker(
+            self.supervisor.config, self.windows, self.memory, overlaps=self.overlaps, strike=self.strike
+        )
+        self.worker.marks = self.marks
         self.smallest_pool = min(self.smallest_pool, self.worker.scheduler.cache.capacity_tokens)
         self.worker.outbox.append(Ready(blocks, "", self.windows))
 
     def worker_acts(self, worker):
-        chunks = worker.plan()
-        in_hand = [Span(sequence.id, start, end) for sequence, start, end in chunks]
+        try:
+            cause = None if worker.step() else self.random_fault([])
+        except Fault as fault:
+            [cause] = fault.args
+        if cause in (Cause.STALLED, Cause.STOPPED):
+            worker.frozen_by = Death(cause, "", worker.in_hand)
+        elif cause:
+            self.bury(Death(cause, "", worker.in_hand))
+        else:
+            worker.counter += 1
+
+    def strike(self, chunks):
+        """What goes wrong in this step, and how many of its chunks are computed before that."""
         tokens = {token for sequence, start, end in chunks for token in sequence.token_ids[start:end]}
         cause = Cause.CRASHED if CRASHES in tokens else Cause.STALLED if HANGS in tokens else self.random_fault(chunks)
-        results = [worker.compute(chunk) for chunk in chunks[: self.rng.randint(0, len(chunks)) if cause else None]]
-        if cause in (Cause.STALLED, Cause.STOPPED):
-            worker.frozen_by = Death(cause, "", in_hand)
-        elif cause:
-            self.bury(Death(cause, "", in_hand))
-        elif chunks or self.rng.random() < 0.5:
-            worker.outbox.append(worker.scheduler.commit(chunks, results))
-            worker.counter += 1
-            worker.check()
-            self.marks["window freed"] += any(-1 in table for chunk in chunks for table in chunk.sequence.block_tables)
+        return cause, self.rng.randint(0, len(chunks)) if cause else len(chunks)
 
     def random_fault(self, chunks):
         if not self.storm or self.rng.random() >= self.fault_rate:

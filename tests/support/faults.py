@@ -95,7 +95,21 @@ def _act(action, owner, chunk):
             raise RuntimeError("planted failure")
         case "no memory":
             raise MemoryError("planted shortage")
+        case "device assert" | "spin" | "too large":
+            _harm_the_card(action)
         case "nan":
             owner._backend._resident.caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
         case _:
             os.kill(os.getpid(), signal.Signals[action])
+
+
+def _harm_the_card(how):
+    """Each ends with the process, and leaves the card as it was."""
+    import torch
+
+    if how == "device assert":
+        torch._assert_async(torch.zeros(1, device="cuda"))
+    elif how == "spin":
+        torch.cuda._sleep(30 * 10**9)  # cycles, so about 20 s
+    else:
+        torch.empty(1 << 42, dtype=torch.uint8, device="cuda")

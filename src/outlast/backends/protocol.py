@@ -1,6 +1,6 @@
 """What a backend provides. `Array` is its own kind of [rows, width] activations, opaque to everyone else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -113,8 +113,15 @@ class LastingMemory(NamedTuple):
 RECORD_BYTES = 64
 
 
+class Traits(NamedTuple):
+    logit_rows: int = 64  # logits are made in slices of this many, so that scoring a long prompt takes no more memory
+    overlaps: bool = False  # a step can begin before the tokens of the last one have been read
+    own_memory_bytes: int | None = None  # what a GPU has for the weights, the cache and a step
+
+
 class Backend(Protocol[Array]):
     description: str
+    traits: Traits
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int: ...
 
@@ -129,13 +136,20 @@ class Backend(Protocol[Array]):
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory | None: ...
 
-    def record(self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None) -> Recording[Array]:
-        """With `adapter_slots`, each product also applies the adapter in its row's slot."""
+    def record(
+        self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None, step: Batch | None = None
+    ) -> Recording[Array]:
+        """With `adapter_slots`, each product also applies the adapter in its row's slot.
+
+        `step` is for the pass over the layers, which uses the cache.
+        """
 
     def tower_ops(self) -> TowerOps[Array]: ...
 
-    def sample(self, logits: Array, draws: list[Draw]) -> list[Drawn]:
+    def sample(self, logits: Array, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
         """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.
 
-        Scores describe the logits as they came, unless the settings say otherwise.
+        Scores describe the logits as they came, unless the settings say otherwise. Reading the result may wait
+        for the device. `first` counts the step's earlier draws: a backend that overlaps takes the token id ~n, in
+        the next step, for the token of draw n.
         """

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +121,9 @@ class WeightReader(Protocol):
         """Reads no file."""
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]: ...
+
+    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Like `read`, in larger slices and in the checkpoint's own type. bfloat16 comes as its bits."""
 
     def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]: ...
 

@@ -50,7 +50,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
         "rope_theta": args.rope_theta,
         "mm_processor_kwargs": args.mm_processor_kwargs,
         "backend": worker.backend,
-        "dtype": worker.dtype if worker.backend == "torch" else None,
+        "dtype": None if worker.backend == "native" else worker.dtype,
         "quantization": worker.quantization,
         "max_model_len": worker.max_model_len,
         **settings.sampling_defaults,

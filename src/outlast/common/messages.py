@@ -22,13 +22,14 @@ class ModelSource(Struct, frozen=True):
     tensors: dict[str, StoredTensor]
     family: str = ""  # an import path
     max_model_len: int | None = None  # once it is settled; some models scale their positions by it
+    is_dummy: bool = False  # its weights are random, and it has no tensors
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
     """The first message to a worker."""
 
     model: ModelSource
-    backend: Literal["native", "torch"]
+    backend: Literal["native", "torch", "cuda"]
     dtype: str
     quantization: str | None
     instruction_set: str | None
@@ -38,7 +39,9 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     max_sequences: int
     max_step_tokens: int
     max_adapters: int = 0  # in one step
-    memory_bytes: int  # all that the worker may take
+    memory_bytes: int  # all of the host's that the worker may take
+    gpu_share: float = 1.0  # of the card's memory
+    uses_graphs: bool = True
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # settled by the first worker, and then kept
 

@@ -24,7 +24,7 @@ class EngineArgs:
     tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
-    load_format: str = option("auto", str, "auto or safetensors.")
+    load_format: str = option("auto", str, "auto or safetensors. dummy makes up random weights, for benchmarks.")
     trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
     model_family: str | type | None = option(None, str, "Your own architecture: package.module:Name or file.py:Name.")
     hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")
@@ -35,19 +35,22 @@ class EngineArgs:
     )
     override_generation_config: dict[str, Any] | None = option(None, json.loads, "JSON with sampling defaults.")
 
-    backend: str = option("native", str, "native: the C++ kernels. torch: plain PyTorch.")
-    dtype: Any = option("auto", str, "The torch backend's type: float32 (auto), bfloat16 or float16.")
+    device: Any = option("auto", str, "cuda or cpu. Default: a GPU if one can be used.")
+    backend: str = option("auto", str, "native: the C++ kernels, and the default on a CPU. torch: PyTorch.")
+    dtype: Any = option("auto", str, "The torch backend's: bfloat16, float16 or float32, which is a CPU's default.")
     quantization: str | None = option(
         None, str, "int8 quantizes floats at load. A quantized checkpoint's own format is found from its config."
     )
     instruction_set: str | None = option(None, str, "avx512vnni, avx512, avx2 or portable. Default: the best here.")
     num_threads: int | None = option(None, int, "Default: the cores that this process may use.")
+    gpu_memory_utilization: float = option(0.92, float, "The share of a GPU's memory to take, if that much is free.")
+    enforce_eager: bool | None = option(False, bool, "Use no CUDA graphs.")
 
     max_model_len: int | None = option(None, length, "Tokens of prompt and answer. Default: the model's limit.")
-    max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 64 a core, 128 to 256.")
-    max_num_batched_tokens: int | None = option(None, count, "Tokens in a step. Default: 128 a core, 256 to 2048.")
+    max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 128 to 256.")
+    max_num_batched_tokens: int | None = option(None, count, "Tokens in a step. Default: 256 to 2048.")
     kv_cache_memory_bytes: int | None = option(
-        None, count, "Default: 4G or one whole context if that is more, within half of the free memory."
+        None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
     )
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
@@ -88,7 +91,6 @@ class EngineArgs:
     config_format: str = ignored("auto")
     cpu_offload_gb: float = ignored(0, float)
     data_parallel_size: int = ignored(1, int)
-    device: Any = ignored("auto")
     disable_async_output_proc: bool = ignored(False, bool)
     disable_cascade_attn: bool = ignored(False, bool)
     disable_custom_all_reduce: bool = ignored(False, bool)
@@ -97,9 +99,7 @@ class EngineArgs:
     enable_chunked_prefill: bool | None = ignored(True, bool)
     enable_expert_parallel: bool = ignored(False, bool)
     enable_sleep_mode: bool = ignored(False, bool)
-    enforce_eager: bool | None = ignored(False, bool)
     engine_use_ray: bool = ignored(False, bool)
-    gpu_memory_utilization: float = ignored(0.92, float)
     guided_decoding_backend: str | None = ignored()
     image_feature_size: int | None = ignored(None, int)
     image_input_shape: str | None = ignored()

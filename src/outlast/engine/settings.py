@@ -9,23 +9,23 @@ from msgspec.structs import replace
 
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
-from outlast.common.logs import warn_once
 from outlast.common.messages import WorkerConfig
 from outlast.common.sampling_params import SamplingParams
+from outlast.engine import placement
 from outlast.engine.args import EngineArgs
 from outlast.engine.options import account_for_unused
 from outlast.inputs.adapters import Adapters
 from outlast.inputs.media import Media
 from outlast.inputs.model_files import ModelFiles, resolve_model
 from outlast.inputs.repository import Repository
-from outlast.models.checkpoint import Checkpoint
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
+from outlast.models.dummy import reader_of
 from outlast.models.quantized import FORMATS, format_name
 from outlast.models.registry import describe
 from outlast.models.vision import VisionFamily
 
-_DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
+_GPU_AS_THREADS = 16  # for the default sizes of a step
 # vLLM also names the kernels that it would run a format on.
 _QUANTIZATIONS = {name: name for name in ("int8", *FORMATS)} | {
     "gptq_marlin": "gptq",
@@ -65,22 +65,19 @@ def resolve(args: EngineArgs) -> Settings:
     for name in ("task", "runner", "convert"):
         if getattr(args, name) not in (None, "auto", "generate", "none"):
             checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
-    checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors"))
-    backend = checks.one_of("backend", args.backend or "native", ("native", "torch"))
+    load_format = checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors", "dummy"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
-    dtype = _DTYPES[checks.one_of("dtype", str(args.dtype or "auto").removeprefix("torch."), tuple(_DTYPES))]
-    if backend == "torch":
-        for name, is_set in (("quantization", quantization == "int8"), ("instruction_set", args.instruction_set)):
-            if is_set:
-                raise InvalidInputError(f"{name} works on the native backend only.", name)
-    elif dtype != "auto":
-        warn_once(f"dtype={dtype} is ignored: the native kernels have one 16-bit format. backend='torch' honours it.")
+    dtype, backend = placement.asked_dtype(args), placement.choose_backend(args)
+    gpu_share = (
+        EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
+    )
+    gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
     cpus = environment.cpu_list("VLLM_CPU_OMP_THREADS_BIND")
     threads = _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
     step_tokens = _positive("max_num_batched_tokens", args.max_num_batched_tokens, 1 << 20)
     sequences = _positive("max_num_seqs", args.max_num_seqs, 1 << 16)
     cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
-    if not cache_bytes and (cache_gib := environment.positive_number("VLLM_CPU_KVCACHE_SPACE")):
+    if not cache_bytes and backend != "cuda" and (cache_gib := environment.positive_number("VLLM_CPU_KVCACHE_SPACE")):
         cache_bytes = min(int(cache_gib * 2**30), 1 << 60)
     max_logprobs = checks.integer("max_logprobs", 20 if args.max_logprobs is None else args.max_logprobs, -1)
     stall_timeout_s = _stall_timeout_s(args)
@@ -92,34 +89,37 @@ def resolve(args: EngineArgs) -> Settings:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
     repository = _repository(args, args.model, args.revision)
-    files = resolve_model(repository, _config_overrides(args), args.model_family)
+    files = resolve_model(repository, _config_overrides(args), args.model_family, dummy=load_format == "dummy")
     if quantization not in (None, "int8", found := format_name(files.source.config)):
         raise InvalidInputError(
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
         )
     family, model = describe(files.source)
-    Checkpoint(files.source, model, lambda share: None)  # refuses one that does not match, before any worker starts
+    reader_of(
+        files.source, model, lambda share: None
+    )  # refuses a checkpoint that does not match, before any worker starts
     max_model_len = _max_model_len(args, model)
-    if backend == "torch" and dtype == "float16" and model.overflows_float16:
-        warn_once("This model's activations overflow float16, so it runs in float32.")
-        dtype = "float32"
+    stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
+    width = _GPU_AS_THREADS if backend == "cuda" else threads
     memory_bytes = machine.available_memory_bytes()
     journal_bytes = min(memory_bytes // 16, 256 << 20)
     tokenizer_bytes = 2048 * model.vocab_size  # still to be loaded, in this process
     worker = WorkerConfig(
         model=replace(files.source, max_model_len=max_model_len),
         backend=backend,
-        dtype=dtype,
+        dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
         quantization=quantization if quantization == "int8" else None,
         instruction_set=args.instruction_set,
         threads=threads,
         cpus=cpus,
         max_model_len=max_model_len,
-        max_sequences=sequences or min(max(64 * threads, 128), 256),
-        max_step_tokens=step_tokens or min(max(128 * threads, 256), 2048),
+        max_sequences=sequences or min(max(64 * width, 128), 256),
+        max_step_tokens=step_tokens or min(max(128 * width, 256), 2048),
         max_adapters=max_adapters if args.enable_lora else 0,
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
+        gpu_share=gpu_share,
+        uses_graphs=not args.enforce_eager,
         cache_bytes=cache_bytes,
     )
     return Settings(

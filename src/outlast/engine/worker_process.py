@@ -62,7 +62,7 @@ class Estate:
 
     def __init__(self, max_sequences: int) -> None:
         self._files = {name: _memory_file(name) for name in ("progress", "weights", "cache")}
-        self.progress = ProgressPage.create(self._files["progress"].fileno(), max_sequences)
+        self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -25,13 +25,16 @@ class ModelFiles:
     generation_config: dict[str, Any]
 
 
-def resolve_model(repository: Repository, overrides: Mapping[str, Any], given_family: object = None) -> ModelFiles:
+def resolve_model(
+    repository: Repository, overrides: Mapping[str, Any], given_family: object = None, *, dummy: bool = False
+) -> ModelFiles:
     """Without transformers, so that a worker can be loading during the seconds that its import takes."""
     folder = repository.folder()
     config = _read_config(repository, folder, overrides)
     family = family_path(config, given_family)
     format_name(config)  # these two refuse a model before its gigabytes are downloaded
-    source = ModelSource(config, index_tensors(map(os.fspath, _weight_files(repository, folder, config))), family)
+    tensors = {} if dummy else index_tensors(map(os.fspath, _weight_files(repository, folder, config)))
+    source = ModelSource(config, tensors, family, is_dummy=dummy)
     generation = folder / "generation_config.json"
     return ModelFiles(folder, source, read_json(generation) if generation.exists() else {})
 

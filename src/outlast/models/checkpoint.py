@@ -3,8 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outlast.backends.batch import Floats, Indices
 from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
@@ -13,9 +15,9 @@ from outlast.common.messages import ModelSource
 from outlast.common.sizes import ceil_div, round_up
 from outlast.models.decoder import Decoder
 from outlast.models.quantized import FORMATS, QuantizedModule, format_name
-from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats
+from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored
 
-_SLICE_ELEMENTS = 1 << 19
+_SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
 # Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
 _NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
 
@@ -63,6 +65,18 @@ class Checkpoint:
         for name, rows in weight.parts:
             for start, values in self._slices(weight, name, rows):
                 yield first_row + start, values
+                self._count(values.size)
+            first_row += rows
+
+    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
+        if matrix.transposed:
+            yield from self.read(matrix)
+            return
+        first_row, step = 0, ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
+        for name, rows in matrix.parts:
+            for start in range(0, rows, step):
+                values = read_stored(self._tensors[name], start, min(step, rows - start))
+                yield first_row + start, values.reshape(-1, matrix.inputs)
                 self._count(values.size)
             first_row += rows
 

@@ -6,7 +6,6 @@ import mmap
 import select
 import signal
 import socket
-import time
 import traceback
 from typing import Any
 
@@ -18,6 +17,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.messages import Commands, Failed, Loading, Report, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, ProgressPage
 from outlast.worker import startup
+from outlast.worker.stepper import Stepper
 
 _CONFIG = msgspec.msgpack.Decoder(WorkerConfig)
 _COMMANDS = msgspec.msgpack.Decoder(Commands)
@@ -78,26 +78,22 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
         link.send(Failed(str(error), "input"))
     except Exception as error:
         traceback.print_exc()
-        no_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-        link.send(Failed(f"{type(error).__name__}: {error}", "memory" if no_memory else "other"))
+        link.send(Failed(f"{type(error).__name__}: {error}", "memory" if _is_out_of_memory(error) else "other"))
 
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
     scheduler, runner, _ = parts
+    stepper = Stepper(scheduler, runner, overlaps=runner.overlaps, note=progress.note, send=link.send)
     while True:
-        commands = link.receive(_COMMANDS, wait=scheduler.is_idle)
+        commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:
             scheduler.obey(commands)
             progress.advance()
             commands = link.receive(_COMMANDS, wait=False)
-        started = time.monotonic()
-        chunks, results = scheduler.plan(), []
-        if chunks:
-            progress.note([(sequence.id, start, end) for sequence, start, end in chunks])
-            runner.forward(chunks)
-            runner.sample()
-            results = runner.collect()
-        step = scheduler.commit(chunks, results)
-        step.duration_s = time.monotonic() - started
-        progress.note([])
-        link.send(step)
+        stepper.step()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """PyTorch, the CUDA runtime and cuBLAS each have their own way to say it."""
+    said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

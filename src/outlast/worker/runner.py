@@ -1,5 +1,7 @@
 """Carries out a plan: `forward`, then `sample`, then `collect`."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Generic
 
 import numpy as np
@@ -11,28 +13,28 @@ from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker import draws
 from outlast.worker.scheduler import Chunk, ChunkResult
-
-MAX_LOGIT_ROWS = 64
-"""Logits are made and consumed in slices of this many rows, so scoring a long prompt takes no more memory."""
+from outlast.worker.sequence import UNKNOWN_TOKEN
 
 
 class Runner(Generic[Array]):
     def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig) -> None:
-        self._backend = backend
+        self._backend, self.overlaps = backend, backend.traits.overlaps
         self._batch = batch = Batch(
             max_rows=config.max_step_tokens,
             max_sequences=config.max_sequences,
             max_blocks=blocks_for(config.max_model_len),
-            max_logit_rows=MAX_LOGIT_ROWS,
+            max_logit_rows=backend.traits.logit_rows,
             groups=len(model.cache_groups()),
             image_width=model.embedding.inputs if model.tower else 0,
         )
         self._has_grid_positions = model.has_grid_positions
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
-        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots)
+        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
         self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
         self._chunks: list[Chunk] = []
-        self._drawn: list[Drawn] = []
+        self._wanted: list[tuple[int, bool]] = []  # of each sampled chunk: the positions scored, and whether it draws
+        self._drawn: list[Iterable[Drawn]] = []
+        self._draw_numbers: dict[int, int] = {}  # by sequence, among the draws of the last sample
 
     @property
     def logits(self) -> Array:
@@ -46,6 +48,8 @@ class Runner(Generic[Array]):
         owners: list[int] = []
         for index, (sequence, start, end) in enumerate(chunks):
             token_ids += sequence.token_ids[start:end]
+            if token_ids[-1] == UNKNOWN_TOKEN:
+                token_ids[-1] = ~self._draw_numbers[sequence.id]
             positions += range(start, end)
             owners += [index] * (end - start)
             batch.row_starts[index + 1], batch.context_lengths[index] = len(token_ids), end
@@ -84,30 +88,33 @@ class Runner(Generic[Array]):
     def sample(self) -> None:
         rows: list[int] = []
         wanted: list[Draw] = []
-        end_row = 0
+        end_row, self._wanted, self._drawn, self._draw_numbers = 0, [], [], {}
         for chunk in self._chunks:
             end_row += chunk.end - chunk.start
-            for position in chunk.positions_to_score:
+            scored = chunk.positions_to_score
+            self._wanted.append((len(scored), chunk.draws))
+            for position in scored:
                 rows.append(end_row - chunk.end + position)
                 wanted.append(draws.prompt_token(chunk.sequence, position))
             if chunk.draws:
+                self._draw_numbers[chunk.sequence.id] = len(rows)
                 rows.append(end_row - 1)
                 wanted.append(draws.next_token(chunk.sequence))
-        self._drawn = []
-        for start in range(0, len(rows), MAX_LOGIT_ROWS):
-            part = slice(start, start + MAX_LOGIT_ROWS)
+        most = len(self._batch.logit_rows)
+        for start in range(0, len(rows), most):
+            part = slice(start, start + most)
             count = len(rows[part])
             self._batch.logit_rows[:count] = rows[part]
             self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
             self._head.run(count)
-            self._drawn += self._backend.sample(self.logits, wanted[part])
+            self._drawn.append(self._backend.sample(self.logits, wanted[part], start))
 
     def collect(self) -> list[ChunkResult]:
-        remaining = iter(self._drawn)
+        remaining = itertools.chain.from_iterable(self._drawn)
         results = []
-        for chunk in self._chunks:
-            result, scored = ChunkResult(), len(chunk.positions_to_score)
-            for index in range(scored + chunk.draws):
+        for scored, draws_token in self._wanted:
+            result = ChunkResult()
+            for index in range(scored + draws_token):
                 drawn = next(remaining)
                 if isinstance(drawn, DrawFailure):
                     result.failure = result.failure or drawn

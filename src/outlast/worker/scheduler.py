@@ -12,7 +12,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.fair_queue import FairQueue
 from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
 from outlast.worker.kv_cache import KvCache
-from outlast.worker.sequence import Sequence
+from outlast.worker.sequence import UNKNOWN_TOKEN, Sequence
 
 
 class Chunk(NamedTuple):
@@ -65,6 +65,10 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._sequences
 
+    @property
+    def has_suspects(self) -> bool:
+        return any(sequence.is_suspect for sequence in (*self.running[-1:], *self._interrupted))
+
     def obey(self, commands: Commands) -> None:
         replayed = []
         for command in commands:
@@ -94,26 +98,42 @@ class Scheduler:
             return [self._chunk(suspect, self._max_step_tokens)]
         chunks: list[Chunk] = []
         budget = self._max_step_tokens
-        for at, sequence in enumerate(self.running, 1):
+        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
+        for at, sequence in enumerate(unfinished, 1):
             # A prompt leaves one token of the budget for each sequence behind it.
-            chunks.append(self._chunk(sequence, budget - (len(self.running) - at)))
+            chunks.append(self._chunk(sequence, budget - (len(unfinished) - at)))
             budget -= chunks[-1].end - chunks[-1].start
         while budget and self._preemptions == preemptions and (admitted := self._admit(suspects=False)):
             chunks.append(self._chunk(admitted, budget))
             budget -= chunks[-1].end - chunks[-1].start
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
 
+    def look_past(self, chunks: list[Chunk]) -> None:
+        """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if chunk.draws and self._holds(sequence) and not self._is_full(sequence, len(sequence.token_ids) + 1):
+                sequence.token_ids.append(UNKNOWN_TOKEN)
+
     def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
         """Takes a step's results. The report also covers all that has happened since the last one."""
         for chunk, result in zip(chunks, results, strict=True):
-            self._take(chunk, result)
+            if self._holds(chunk.sequence):
+                self._take(chunk, result)
         prompt_tokens = sum(max(min(end, sequence.rules.prompt_length) - start, 0) for sequence, start, end in chunks)
         step = Step(self._updates, Load(len(self.running), self.cache.usage, self._preemptions, prompt_tokens))
         self._updates, self._preemptions = [], 0
         return step
 
+    def _holds(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.id) is sequence
+
+    def _is_full(self, sequence: Sequence, length: int) -> bool:
+        return length >= sequence.rules.max_length or length > self.cache.capacity_tokens
+
     def _take(self, chunk: Chunk, result: ChunkResult) -> None:
         sequence = chunk.sequence
+        del sequence.token_ids[sequence.known_tokens :]
         if failure := result.failure:
             tainted = failure is DrawFailure.NON_FINITE_LOGITS
             self._remove(sequence, tainted=tainted)
@@ -123,12 +143,12 @@ class Scheduler:
         sequence.scored += len(result.prompt_scores)
         sequence.token_ids.extend(result.token_ids)
         finished = bool(result.token_ids) and (
-            result.token_ids[-1] in sequence.rules.stop_token_ids
-            or len(sequence.token_ids) >= sequence.rules.max_length
-            or len(sequence.token_ids) > self.cache.capacity_tokens
+            result.token_ids[-1] in sequence.rules.stop_token_ids or self._is_full(sequence, len(sequence.token_ids))
         )
         if finished:
             self._remove(sequence)
+        elif result.token_ids and sequence.computed > chunk.end:  # the next step is computing it already
+            self.cache.publish(sequence, chunk.end, sequence.computed)
         cached = sequence.cached_tokens or 0
         self._updates.append(
             Update(sequence.id, result.token_ids, result.scores, result.prompt_scores, cached, finished)
@@ -139,7 +159,7 @@ class Scheduler:
         sequence.computed = chunk.end
         if chunk.end >= sequence.alone_until:
             sequence.alone_until = 0
-        self.cache.publish(*chunk)
+        self.cache.publish(sequence, chunk.start, min(chunk.end, sequence.known_tokens))
         return chunk
 
     def _suspect(self) -> Sequence | None:

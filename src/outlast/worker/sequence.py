@@ -8,6 +8,7 @@ from outlast.backends.batch import Floats
 from outlast.common.messages import BLOCK_TOKENS, Add, Tile
 
 NO_BLOCK = -1  # in a block table, behind a window
+UNKNOWN_TOKEN = -1  # the last of a sequence, while the step that draws it is still running
 
 
 class Sequence:
@@ -28,6 +29,10 @@ class Sequence:
     @property
     def is_suspect(self) -> bool:
         return self.computed < self.alone_until
+
+    @property
+    def known_tokens(self) -> int:
+        return len(self.token_ids) - (self.token_ids[-1] == UNKNOWN_TOKEN)
 
     @property
     def unscored(self) -> range:

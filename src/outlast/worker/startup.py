@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from outlast.backends.cpu.backend import CpuBackend
 from outlast.backends.protocol import Backend, LastingMemory
+from outlast.common import environment
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
 from outlast.common.messages import BLOCK_TOKENS, Add, Ready, Rules, Sampling, WorkerConfig
 from outlast.common.progress import ProgressPage
-from outlast.models.checkpoint import Checkpoint
+from outlast.models.dummy import reader_of
 from outlast.models.registry import describe
 from outlast.worker import sizing
 from outlast.worker.block_pool import BlockPool
@@ -39,13 +40,13 @@ def build(
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
-    checkpoint = Checkpoint(config.model, model, on_loaded)
+    checkpoint = reader_of(config.model, model, on_loaded)
     backend = _create_backend(config, progress, weights_fd, cache_fd)
     weights, groups = model.weights(), model.cache_groups()
     geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
     weight_bytes, block_bytes = backend.weight_bytes(weights, checkpoint), backend.cache_block_bytes(groups)
-    blocks = config.cache_blocks or sizing.cache_blocks(
-        config, geometry, fixed_bytes=weight_bytes + sizing.working_bytes(model, config), block_bytes=block_bytes
+    blocks = sizing.cache_blocks(
+        model, config, geometry, backend.traits, weight_bytes=weight_bytes, block_bytes=block_bytes
     )
     backend.load_weights(weights, checkpoint)
     memory = backend.allocate_cache(groups, blocks + len(groups))
@@ -77,6 +78,19 @@ def _create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: in
         )
     if importlib.util.find_spec("torch") is None:
         raise InvalidInputError("The torch backend needs PyTorch. Install Outlast's `torch` extra.", "backend")
+    if config.backend == "cuda":
+        from outlast.backends.cuda.backend import CudaBackend
+        from outlast.backends.cuda.card import Card
+
+        return CudaBackend(
+            Card("cpu" if environment.flag("TRITON_INTERPRET") else "cuda"),
+            dtype=config.dtype,
+            threads=config.threads,
+            progress=progress,
+            quantization=config.quantization,
+            memory_share=config.gpu_share,
+            graphs=config.uses_graphs,
+        )
     from outlast.backends.torch.backend import TorchBackend
 
     return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast import _native
-from outlast.backends.batch import MAX_HEAD_DIM, CacheGroup, Floats, Indices
+from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Floats, Indices
 from outlast.backends.cpu.ops import EagerOps, GroupCache, Recorder, Resident, Rows, aligned_bytes, head_halves
 from outlast.backends.cpu.weight_file import WeightLayout
-from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops
+from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import BLOCK_TOKENS, Score
@@ -31,6 +31,7 @@ def _block_halves(group: CacheGroup) -> int:
 
 
 class CpuBackend:
+    traits = Traits()
     _resident: Resident
 
     def __init__(
@@ -93,13 +94,15 @@ class CpuBackend:
             self._resident.caches.append(GroupCache(group.spec, halves))
         return memory
 
-    def record(self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None) -> Recorder:
+    def record(
+        self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None, step: Batch | None = None
+    ) -> Recorder:
         return Recorder(self._resident, function, adapter_slots)
 
     def tower_ops(self) -> EagerOps:
         return EagerOps(self._resident)
 
-    def sample(self, logits: Rows, draws: list[Draw]) -> list[Drawn]:
+    def sample(self, logits: Rows, draws: list[Draw], first: int = 0) -> list[Drawn]:
         return [
             _FAILURES.get(token_id) or (token_id, Score(*score) if score else None)
             for token_id, score in self._device.sample(logits.buffer, draws)

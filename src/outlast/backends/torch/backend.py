@@ -1,15 +1,18 @@
 """The PyTorch `Backend`. Its weights and cache end with the worker."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from outlast.backends.batch import CacheGroup, Floats, Indices
-from outlast.backends.protocol import Draw, Drawn, Ops
-from outlast.backends.torch.ops import Resident, TorchOps
+from outlast.backends.batch import Batch, CacheGroup, Indices
+from outlast.backends.protocol import Draw, DrawFailure, Drawn, Ops, Recording, Traits
+from outlast.backends.torch.device import Device, as_tensor
+from outlast.backends.torch.ops import MAX_DRAWS, Resident, TorchOps
 from outlast.backends.torch.sampling import sample_row
 from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
 from outlast.common.messages import BLOCK_TOKENS
@@ -20,10 +23,10 @@ def _block_shape(group: CacheGroup) -> tuple[int, ...]:
     return group.layers, 2, BLOCK_TOKENS, group.spec.kv_heads, group.spec.head_dim
 
 
-def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, Floats]]:
+def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, NDArray[Any]]]:
     matrix, _, quantized = segment
     if not quantized:
-        yield from reader.read(matrix)
+        yield from reader.read_stored(matrix)
         return
     places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
     groups = places // quantized.group
@@ -44,47 +47,69 @@ class EagerRecording:
 
 
 class TorchBackend:
-    def __init__(self, *, dtype: str, threads: int, progress: ProgressPage) -> None:
+    """On a CPU, overlapping gains nothing. It is done there too, so that the logic runs wherever the tests do."""
+
+    traits = Traits(overlaps=True)
+
+    def __init__(self, *, dtype: str, threads: int, progress: ProgressPage, device: Device | None = None) -> None:
         torch.set_num_threads(threads)
-        # Most processors compute float32 faster than either 16-bit type.
-        self._resident = Resident(getattr(torch, "float32" if dtype == "auto" else dtype), progress)
-        self._dtype = self._resident.dtype
-        self.description = f"PyTorch in {self._dtype}, threads: {threads}"
+        self._device = device or Device("cpu")
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        drawn = torch.zeros(MAX_DRAWS, dtype=torch.int32, device=self._device.place)
+        self._resident = Resident(self._device, self._dtype, progress, drawn)
+        self.description = f"PyTorch in {dtype}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         return sum(weight.size * (self._dtype.itemsize if isinstance(weight, Matrix) else 4) for weight in weights)
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        """A quantized checkpoint is expanded. Vectors stay float32: 16 bits would round a norm's 1 + weight away."""
+        """A norm's vectors stay float32: 16 bits would round its 1 + weight away."""
+        biases = {weight.bias for weight in weights if isinstance(weight, Matrix)}
         for weight in weights:
-            if not isinstance(weight, Matrix):
-                self._resident.weights[weight] = torch.cat([torch.tensor(part) for _, part in reader.read(weight)])
-                continue
-            tensor = self._resident.weights[weight] = torch.empty(weight.outputs, weight.inputs, dtype=self._dtype)
-            for segment in reader.segments(weight):
-                for first_row, rows in _float_rows(reader, segment):
-                    tensor.narrow(0, segment.first_output + first_row, len(rows)).copy_(torch.from_numpy(rows))
+            if isinstance(weight, Matrix):
+                self._load_matrix(weight, reader)
+            else:
+                values = as_tensor(np.concatenate([part for _, part in reader.read(weight)]))
+                dtype = self._dtype if weight in biases else torch.float32
+                self._resident.weights[weight] = values.to(self._device.place, dtype)
+
+    def _load_matrix(self, matrix: Matrix, reader: WeightReader) -> None:
+        self._resident.weights[matrix] = self._dense(matrix, reader)
+
+    def _dense(self, matrix: Matrix, reader: WeightReader) -> Tensor:
+        """What is quantized is expanded."""
+        tensor = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device=self._device.place)
+        for segment in reader.segments(matrix):
+            for first_row, rows in _float_rows(reader, segment):
+                tensor.narrow(0, segment.first_output + first_row, len(rows)).copy_(as_tensor(rows).to(tensor.device))
+        return tensor
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
         adapter = self._resident.adapters[slot] = {}
         for matrix, first_output, *factors in terms:
-            down, up = (torch.tensor(factor, dtype=self._dtype) for factor in factors)
+            down, up = (as_tensor(factor).to(self._device.place, self._dtype) for factor in factors)
             adapter.setdefault(matrix, []).append((first_output, down, up))
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         return max(math.prod(_block_shape(group)) for group in groups) * self._dtype.itemsize
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> None:
-        pool = torch.empty(blocks, self.cache_block_bytes(groups) // self._dtype.itemsize, dtype=self._dtype)
+        width = self.cache_block_bytes(groups) // self._dtype.itemsize
+        pool = torch.empty(blocks, width, dtype=self._dtype, device=self._device.place)
         for group in groups:
             shape = _block_shape(group)
             self._resident.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
 
-    def record(self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None) -> EagerRecording:
+    def record(
+        self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
+    ) -> Recording[Tensor]:
         return EagerRecording(lambda rows: function(TorchOps(self._resident, rows, adapter_slots)))
 
     def tower_ops(self) -> TorchOps:
         return TorchOps(self._resident)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Drawn]:
-        return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
+        drawn = [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
+        token_ids = [0 if isinstance(each, DrawFailure) else each[0] for each in drawn]
+        self._device.upload(np.array(token_ids, np.int32), self._resident.drawn[first : first + len(draws)])
+        return drawn

@@ -1,0 +1,96 @@
+"""The CUDA `Backend`. Under TRITON_INTERPRET it runs on the CPU."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from outlast.backends.batch import Batch, Indices
+from outlast.backends.cuda import matrices
+from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.graphs import GraphedRecording
+from outlast.backends.cuda.kernels.quantized import MOST_ROWS, ROW_TILES
+from outlast.backends.cuda.ops import PackedOps, TritonOps
+from outlast.backends.cuda.sampling import sample
+from outlast.backends.cuda.step import StepBuffers
+from outlast.backends.protocol import Draw, Drawn, Ops, Recording, Traits
+from outlast.backends.torch.backend import EagerRecording, TorchBackend
+from outlast.backends.weights import Matrix, Segment, Weight, WeightReader
+from outlast.common.progress import ProgressPage
+
+_LOGIT_ROWS = 256  # so that a whole decode reads the head once
+
+
+class CudaBackend(TorchBackend):
+    def __init__(
+        self,
+        card: Card,
+        *,
+        dtype: str,
+        threads: int,
+        progress: ProgressPage,
+        quantization: str | None = None,
+        memory_share: float = 1.0,
+        graphs: bool = True,
+    ) -> None:
+        super().__init__(dtype=dtype, threads=threads, progress=progress, device=card)
+        self._card, self._packs_floats, self._graphs = card, quantization == "int8", graphs
+        self._packed: dict[Matrix, list[matrices.Part]] = {}
+        self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=card.memory_bytes(memory_share))
+        self.description = f"{card.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and card.is_gpu)}"
+
+    def _packs(self, segment: Segment) -> bool:
+        return bool(segment.quantized or self._packs_floats)
+
+    def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
+        segments = [each for weight in weights if isinstance(weight, Matrix) for each in reader.segments(weight)]
+        saved = sum(
+            each.matrix.size * self._dtype.itemsize - matrices.empty_packed(each, torch.device("meta")).nbytes
+            for each in filter(self._packs, segments)
+        )
+        return super().weight_bytes(weights, reader) - saved
+
+    def _load_matrix(self, matrix: Matrix, reader: WeightReader) -> None:
+        if not any(map(self._packs, segments := reader.segments(matrix))):
+            super()._load_matrix(matrix, reader)
+            return
+        parts = []
+        for segment in segments:
+            outputs = slice(segment.first_output, segment.first_output + segment.matrix.outputs)
+            if self._packs(segment):
+                parts.append(matrices.Part(outputs, *matrices.load_packed(segment, reader, self._card)))
+            else:
+                parts.append(matrices.Part(outputs, self._dense(segment.matrix, reader)))
+        self._packed[matrix] = parts
+
+    def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
+        """Also runs each form of packed product on each class of rows, which compiles it."""
+        super().load_weights(weights, reader)
+        forms = {
+            (matrix.inputs, *((each.matrix.outputs, each.quantized) for each in reader.segments(matrix))): matrix
+            for matrix in self._packed
+        }
+        for matrix in forms.values():
+            for rows in (*ROW_TILES, MOST_ROWS + 1):
+                self._resident.progress.advance()
+                x = torch.zeros(rows, matrix.inputs, dtype=self._dtype, device=self._card.place)
+                matrices.product(x, self._packed[matrix], self._card)
+        torch.cuda.empty_cache()  # before the KV cache takes the rest
+
+    def record(
+        self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
+    ) -> Recording[Tensor]:
+        def compute(buffers: StepBuffers | None, rows: int) -> Tensor:
+            ops = TritonOps(self._resident, self._card, self._packed, rows, adapter_slots)
+            ops.step = buffers
+            return function(ops)
+
+        if step is None:
+            return EagerRecording(lambda rows: compute(None, rows))
+        return GraphedRecording(compute, step, self._card, graphs=self._graphs)
+
+    def tower_ops(self) -> PackedOps:
+        return PackedOps(self._resident, self._card, self._packed)
+
+    def sample(self, logits: Tensor, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
+        return sample(self._card, logits, draws, self._resident.drawn[first : first + len(draws)])

@@ -1,0 +1,193 @@
+"""Paged attention, with an online softmax.
+
+A program takes one KV head, and a tile of the queries that share it: their heads side by side, for one token in
+decode and for many in prefill. When few sequences decode, each one's keys are split among programs too, and a
+second kernel merges the parts.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outlast.backends.cuda.kernels.rowwise import tanh
+from outlast.common.messages import BLOCK_TOKENS
+
+_MOST_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 2  # below this, a decode splits its keys
+
+
+class Sequences(NamedTuple):
+    """The sequences of a step, on the device."""
+
+    row_starts: Tensor
+    context_lengths: Tensor
+    order: Tensor  # their indexes: first those with one row
+    singles: int
+    prompts: int  # the others
+    longest_chunk: int
+
+
+@triton.jit(do_not_specialize=["first_in_order", "splits"])
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    row_starts: tl.tensor,
+    context_lengths: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    first_in_order: tl.tensor,
+    splits: tl.tensor,
+    scale: tl.tensor,
+    SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    """With `log_sums`, `out` is float32 and takes this split's part."""
+    kv_head, split, tile = tl.program_id(0), tl.program_id(1) % splits, tl.program_id(1) // splits
+    sequence = tl.load(order + first_in_order + tl.program_id(2))
+    first_row = tl.load(row_starts + sequence)
+    rows, length = tl.load(row_starts + sequence + 1) - first_row, tl.load(context_lengths + sequence)
+    if tile * TILE_QUERIES >= rows * GROUP:
+        return
+    members = tile * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
+    tokens, dims = members // GROUP, tl.arange(0, PADDED_DIM)
+    positions = length - rows + tokens
+    heads = ((first_row + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + members % GROUP
+    inside = (tokens < rows)[:, None] & (dims < DIM)[None, :]
+    query = tl.load(queries + heads[:, None] * DIM + dims[None, :], inside, 0.0)
+
+    # Nothing outside [begin, end) is read: blocks behind a window are gone, and unused slots may hold NaN.
+    begin, end = 0, tl.minimum(length - rows + ((tile + 1) * TILE_QUERIES - 1) // GROUP + 1, length)
+    if WINDOW:
+        begin = tl.maximum(length - rows + tile * TILE_QUERIES // GROUP + 1 - WINDOW, 0)
+    if log_sums is not None:
+        share = tl.cdiv(end - begin, splits * TILE_KEYS) * TILE_KEYS
+        begin += split * share
+        end = tl.minimum(begin + share, end)
+
+    best = tl.full([TILE_QUERIES], -1e30, tl.float32)
+    total = tl.zeros([TILE_QUERIES], tl.float32)
+    mixed = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
+    for start in range(begin, end, TILE_KEYS):
+        places = start + tl.arange(0, TILE_KEYS)
+        blocks = tl.load(tables + sequence.to(tl.int64) * TABLE_STRIDE + places // BLOCK_TOKENS, places < end, 0)
+        token_at = blocks.to(tl.int64) * BLOCK_STRIDE + (places % BLOCK_TOKENS * KV_HEADS + kv_head) * DIM
+        key_at, held = cache + token_at[:, None] + dims[None, :], (places < end)[:, None] & (dims < DIM)[None, :]
+        scores = tl.dot(query, tl.trans(tl.load(key_at, held, 0.0)), input_precision="ieee") * scale
+        if SOFT_CAP > 0:
+            scores = SOFT_CAP * tanh(scores * (1 / SOFT_CAP))
+        behind = positions[:, None] - places[None, :]
+        visible = (behind >= 0) & (places < end)[None, :]
+        if WINDOW:
+            visible &= behind < WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        values = tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0.0)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+        best, total = new_best, total * fade + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1.0, total)  # padding, or a split with no keys
+    if log_sums is not None:
+        heads = ((tl.program_id(2) * KV_HEADS + kv_head) * GROUP + members).to(tl.int64) * splits + split
+        tl.store(log_sums + heads, best + tl.log(total), tokens < rows)
+    tl.store(out + heads[:, None] * DIM + dims[None, :], mixed / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    row_starts: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    single, head = tl.program_id(0), tl.program_id(1)
+    split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
+    at = (single * HEADS + head).to(tl.int64) * splits + split
+    log_sum = tl.load(log_sums + at, split < splits, -float("inf"))
+    weights = tl.exp(log_sum - tl.max(log_sum))
+    part = tl.load(parts + at[:, None] * DIM + dims[None, :], (split < splits)[:, None] & (dims < DIM)[None, :], 0.0)
+    row = tl.load(row_starts + tl.load(order + single)).to(tl.int64)
+    tl.store(out + (row * HEADS + head) * DIM + dims, tl.sum(part * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+
+
+def _tiling(head_bytes: int, group: int, *, decode: bool) -> dict[str, int]:
+    """Each fits the 99 KiB of shared memory that sm_86 and sm_89 have."""
+    keys = min(max(16384 // head_bytes, 16), 64)
+    queries = min(max(32768 // head_bytes, 16), 128)
+    if decode:
+        queries = min(max(triton.next_power_of_2(group), 16), queries)
+    warps = 8 if queries * head_bytes >= 32768 else 4
+    return {
+        "TILE_QUERIES": queries,
+        "TILE_KEYS": keys,
+        "num_warps": warps,
+        "num_stages": 3 if head_bytes <= 1024 else 1,
+    }
+
+
+def attention(
+    queries: Tensor,
+    cache: Tensor,
+    tables: Tensor,
+    sequences: Sequences,
+    *,
+    scale: float,
+    soft_cap: float,
+    window: int,
+    processors: int,
+) -> Tensor:
+    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
+    kv_heads, dim = cache.shape[-2:]
+    heads, padded = queries.shape[1] // dim, max(triton.next_power_of_2(dim), 16)
+    row_starts, lengths, order, singles, prompts, longest_chunk = sequences
+    out, group = torch.empty_like(queries), heads // kv_heads
+
+    def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
+        tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
+        _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]) * splits, count](
+            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, first, splits, float(scale)),
+            SOFT_CAP=float(soft_cap),
+            WINDOW=window,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            DIM=dim,
+            PADDED_DIM=padded,
+            BLOCK_STRIDE=cache.stride(1),
+            TABLE_STRIDE=tables.stride(0),
+            BLOCK_TOKENS=BLOCK_TOKENS,
+            **tiling,
+        )
+
+    if prompts:
+        launch(singles, prompts, longest_chunk, 1, out, None)
+    if not singles:
+        return out
+    splits = min(math.ceil(_PROGRAMS_PER_PROCESSOR * processors / (singles * kv_heads)), _MOST_SPLITS)
+    if splits == 1:
+        launch(0, singles, 1, 1, out, None)
+        return out
+    parts = queries.new_empty(singles, heads, splits, dim, dtype=torch.float32)
+    launch(0, singles, 1, splits, parts, log_sums := parts.new_empty(singles, heads, splits))
+    _merge[singles, heads](parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MOST_SPLITS)
+    return out

@@ -1,0 +1,78 @@
+"""A step's buffers on the device. A graph holds their addresses, so each step is copied to the same place."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outlast.backends.batch import Batch, Indices
+from outlast.backends.cuda.kernels.attention import Sequences
+from outlast.backends.torch.device import Device
+from outlast.common.cache_geometry import blocks_for
+from outlast.common.sizes import round_up
+
+_ALIGNMENT = 4  # integers, for the 16 bytes on which Triton specializes
+
+
+class StepBuffers:
+    """All but the block tables lie in one allocation, and go over in one copy."""
+
+    sequences: Sequences
+
+    def __init__(self, batch: Batch, device: Device) -> None:
+        self._batch, self._device = batch, device
+        self._order = np.zeros_like(batch.context_lengths)
+        self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, *batch.slots]
+        buffers = [*self._by_row, batch.row_starts, batch.context_lengths, self._order]
+        self._staged = np.zeros(sum(round_up(buffer.size, _ALIGNMENT) for buffer in buffers), np.int32)
+        self._whole = torch.zeros(len(self._staged), dtype=torch.int32, device=device.place)
+        self._copies: dict[int, tuple[Indices, Tensor]] = {}  # by the address of the batch's buffer
+        start = 0
+        for buffer in buffers:
+            part = slice(start, start + buffer.size)
+            self._copies[buffer.ctypes.data] = (
+                self._staged[part].reshape(buffer.shape),
+                self._whole[part].view(buffer.shape),
+            )
+            start += round_up(buffer.size, _ALIGNMENT)
+        groups, sequences, blocks = batch.block_tables.shape
+        self.tables = self._whole.new_zeros(groups, sequences, round_up(blocks, _ALIGNMENT))
+
+    def on_device(self, buffer: Indices) -> Tensor:
+        return self._copies[buffer.ctypes.data][1]
+
+    def count_sequences(self, rows: int) -> int:
+        return int((self._batch.row_starts == rows).argmax())
+
+    def upload(self, rows: int, padding: int = 0) -> None:
+        """A row of padding is a sequence with no context, and stores nothing."""
+        batch, count = self._batch, self.count_sequences(rows)
+        for buffer in self._by_row:
+            self._staged_for(buffer)[:rows] = buffer[:rows]
+            self._staged_for(buffer)[rows : rows + padding] = -1 if buffer.base is batch.slots else 0
+        starts = self._staged_for(batch.row_starts)[: count + padding + 1]
+        starts[:count], starts[count:] = batch.row_starts[:count], np.arange(rows, rows + padding + 1)
+        lengths = self._staged_for(batch.context_lengths)[: count + padding]
+        lengths[:count], lengths[count:] = batch.context_lengths[:count], 0
+        self._send(np.diff(starts))
+        if count:
+            used = np.s_[:, :count, : blocks_for(int(lengths.max()))]
+            self.tables[used] = self._device.upload(batch.block_tables[used])
+
+    def upload_blank_prompt(self) -> None:
+        """Two rows of one sequence, which read and store nothing."""
+        self._staged[:] = 0
+        for slots in self._batch.slots:
+            self._staged_for(slots)[:2] = -1
+        self._staged_for(self._batch.row_starts)[1] = 2
+        self._send(np.array([2]))
+
+    def _send(self, chunks: Indices) -> None:
+        """`chunks` has each sequence's number of rows."""
+        self._staged_for(self._order)[: len(chunks)] = np.argsort(chunks > 1, kind="stable")
+        self._device.upload(self._staged, self._whole)
+        starts, lengths, order = map(self.on_device, (self._batch.row_starts, self._batch.context_lengths, self._order))
+        singles = int((chunks == 1).sum())
+        self.sequences = Sequences(starts, lengths, order, singles, len(chunks) - singles, int(chunks.max()))
+
+    def _staged_for(self, buffer: Indices) -> Indices:
+        return self._copies[buffer.ctypes.data][0]

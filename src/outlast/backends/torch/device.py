@@ -1,0 +1,56 @@
+"""Moves arrays between NumPy and a PyTorch device, without making the host wait for the device's queue."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def as_tensor(values: NDArray[Any]) -> Tensor:
+    """Shares the memory where it can. uint16 holds the bits of bfloat16."""
+    values = np.require(values, requirements=["C", "W"])
+    if values.dtype == np.uint16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.place = torch.device(name)
+        self.is_gpu = self.place.type == "cuda"
+        self._pins = self.is_gpu and _can_pin()
+        self._reading = torch.cuda.Stream() if self.is_gpu else None  # so that no read waits behind the next step
+
+    def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """The caller may overwrite `values` at once. PyTorch keeps the pinned copy until the device has read it."""
+        host = as_tensor(values)
+        into = torch.empty_like(host, device=self.place) if into is None else into
+        return into.copy_(host.pin_memory() if self._pins else host, non_blocking=self._pins)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        """The result waits for the work that is queued now and for none that is queued later, and gives lists."""
+        if not self.is_gpu:
+            return lambda: [tensor.tolist() for tensor in tensors]
+        computed = torch.cuda.Event()
+        if self._pins:
+            copies = [torch.empty_like(each, device="cpu", pin_memory=True).copy_(each, True) for each in tensors]
+        computed.record()
+
+        def finish() -> list[Any]:
+            computed.synchronize()
+            with torch.cuda.stream(self._reading):
+                return [tensor.tolist() for tensor in (copies if self._pins else tensors)]
+
+        return finish
+
+
+def _can_pin() -> bool:
+    """WSL2 may refuse."""
+    try:
+        torch.empty(1 << 20, pin_memory=True)
+    except RuntimeError:
+        return False
+    return True

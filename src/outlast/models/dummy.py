@@ -1,0 +1,77 @@
+"""Random weights in a model's shapes, for `load_format="dummy"`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlast.backends.batch import Floats, Indices
+from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
+from outlast.common import checks
+from outlast.common.messages import ModelSource
+from outlast.common.sizes import ceil_div
+from outlast.models.checkpoint import Checkpoint
+from outlast.models.decoder import Decoder
+from outlast.models.quantized import format_name
+
+_SLICE_ELEMENTS = 1 << 21
+_DEVIATION = 0.02
+
+
+def _quantized(config: dict[str, Any]) -> Quantized | None:
+    if not checks.one_of("the format for load_format=dummy", format_name(config) or None, (None, "gptq", "awq")):
+        return None
+    settings = config["quantization_config"]
+    group = checks.one_of("group_size for load_format=dummy", settings.get("group_size", 128), (32, 64, 128))
+    return Quantized(settings.get("bits", 4), group, bool(settings.get("desc_act")))
+
+
+class DummyWeights:
+    """A `WeightReader` that gives every worker the same values. Drawing billions would take minutes, so they repeat."""
+
+    def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
+        self._quantized, self._in_layers = _quantized(source.config), set(model.layer_matrices())
+        self._size, self._size_read = sum(weight.size for weight in model.weights()), 0
+        self._on_progress, self._random = on_progress, np.random.default_rng(0)
+        self._floats = _DEVIATION * self._random.standard_normal(2 * _SLICE_ELEMENTS, np.float32)
+        self._bfloats = (self._floats.view(np.uint32) >> 16).astype(np.uint16)
+        top = 2 ** (self._quantized.bits if self._quantized else 8)
+        self._integers = self._random.integers(1, top, 2 * _SLICE_ELEMENTS, np.uint8)
+
+    def segments(self, matrix: Matrix) -> list[Segment]:
+        return [Segment(matrix, 0, self._quantized if matrix in self._in_layers else None)]
+
+    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
+        if isinstance(weight, Matrix):
+            return self._slices(weight, self._floats)
+        is_gain = weight.parts[0][0].endswith("weight")
+        return iter([(0, np.resize(self._floats, weight.size) + is_gain)])
+
+    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
+        return self._slices(matrix, self._bfloats)
+
+    def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
+        assert self._quantized
+        middle = 2 ** (self._quantized.bits - 1)
+        for start, values in self._slices(matrix, self._integers):
+            shape = len(values), ceil_div(matrix.inputs, self._quantized.group)
+            scales = np.full(shape, 2 * _DEVIATION / middle, np.float32)
+            yield start, IntegerRows(values, np.full(shape, middle, np.uint8), scales)
+
+    def input_order(self, matrix: Matrix) -> Indices:
+        return np.random.default_rng(0).permutation(matrix.inputs).astype(np.int32)
+
+    def _slices(self, matrix: Matrix, pool: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+        step = max(_SLICE_ELEMENTS // matrix.inputs, 1)
+        for start in range(0, matrix.outputs, step):
+            shape = min(step, matrix.outputs - start), matrix.inputs
+            values = pool[self._random.integers(_SLICE_ELEMENTS) :][: math.prod(shape)].reshape(shape)
+            yield start, values
+            self._size_read += values.size
+            self._on_progress(self._size_read / self._size)
+
+
+def reader_of(source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> WeightReader:
+    return (DummyWeights if source.is_dummy else Checkpoint)(source, model, on_progress)

@@ -1,0 +1,35 @@
+"""Published widths, with two layers, compiled for each generation of card."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.random_checkpoints import CONFIGS
+
+pytestmark = pytest.mark.slow
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+NARROW = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 50257}
+CASES = {
+    "llama": ("llama", {}, {}),
+    "gemma in 4 bits": ("gemma", {}, {}),
+    "heads of 512, int8": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float16", "quantization": "int8"}),
+    "heads of 64": ("llama", NARROW | {"head_dim": 64, "num_attention_heads": 56}, {}),
+    "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
+}
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("case", CASES)
+def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability):
+    name, shape, args = CASES[case]
+    config = CONFIGS[name]().to_dict() | shape | {"num_hidden_layers": 2, "layer_types": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
+    printed = subprocess.check_output(words, env=os.environ | {"TRITON_INTERPRET": "0"})
+    kernels = json.loads(printed)
+    assert {"_attend", "_merge", "_add_norm", "_choose"} <= {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["late"] or kernel["shared"] > SHARED_BYTES[capability]] == []

@@ -1,0 +1,30 @@
+from unittest import mock
+
+import pytest
+
+from outlast.common.messages import Add, Rules, Sampling
+from tests.cuda.worker import answer, build_worker
+from tests.support.checkpoints import save_model
+from tests.support.quantizers import SHAPE, as_gptq
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt2"])
+def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, tmp_path, model_type):
+    """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1."""
+    if model_type == "gemma2":
+        as_gptq(save_model(tmp_path, model_type, **SHAPE, sliding_window=20), desc_act=True)
+    else:
+        save_model(tmp_path, model_type, head_dim=..., hidden_size=108, intermediate_size=..., num_key_value_heads=...)
+    sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.2)
+    adds = [
+        Add(1 + n, [7 + n] * size, Rules(prompt_length=size, max_length=size + 2 + n, sampling=sampling, logprobs=3))
+        for n, size in enumerate([1, 3, 14, 2, 5, 29])
+    ]
+    args = {"max_num_seqs": 6, "max_model_len": 64, "dtype": "bfloat16" if on_card else "float32"}
+    eager = answer(build_worker(card, tmp_path, enforce_eager=True, **args), adds)
+    graphed = build_worker(card, tmp_path, **args)
+    with mock.patch.object(graphed.runner._body, "_compute", wraps=graphed.runner._body._compute) as in_python:
+        assert answer(graphed, adds) == eager
+    assert in_python.call_count == 1, "only the prompts' step is launched from Python"

@@ -1,0 +1,74 @@
+"""Whole engines on the GPU's path, against transformers."""
+
+import pytest
+import torch
+
+from benchmarks.accuracy import mean_kl
+from outlast import LLM, SamplingParams
+from tests.models import test_families as families
+from tests.models import test_vision_families as vision
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import reference_logprobs, reference_model, save_model
+from tests.support.divergence import PROMPT, SCORED, divergence_of
+from tests.support.quantizers import SHAPE, as_awq, as_gptq
+from tests.support.vision import FAMILIES, save_vision_model
+
+pytestmark = pytest.mark.slow
+
+ARGS = {"device": "cuda", "max_num_seqs": 4}
+INTERPRETED = ("qwen3", "gemma2", "phi3 long", "gpt2", "qwen2_vl")  # the interpreter takes too long for all
+BRIEF = SamplingParams(**{name: getattr(SCORED, name) for name in ("logprobs", "prompt_logprobs")}, max_tokens=6)
+
+
+def scored(folder, prompts=1, dtype="float32", lora_request=None, **args):
+    """The prompt passes Gemma's window, in two chunks."""
+    with LLM(folder, dtype=dtype, max_logprobs=-1, max_num_batched_tokens=32, **ARGS, **args) as llm:
+        return llm.generate([PROMPT[:45]] * prompts, BRIEF, lora_request=lora_request, use_tqdm=False)
+
+
+def needs_time(name, on_card):
+    if name not in INTERPRETED and not on_card:
+        pytest.skip("only on a card")
+
+
+@pytest.mark.parametrize("variant", families.VARIANTS)
+def test_each_family_in_float32(tmp_path, variant, on_card):
+    needs_time(variant, on_card)
+    [result] = scored(families.save(tmp_path, variant))
+    assert divergence_of(result, reference_model(tmp_path)) < 1e-8
+
+
+@pytest.mark.parametrize("variant", families.VARIANTS)
+def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_card):
+    """The measure is transformers in that type. The interpreter has only float16."""
+    needs_time(variant if variant == "qwen3" else None, on_card)
+    dtype = "bfloat16" if on_card else "float16"
+    [result], model = scored(families.save(tmp_path, variant), dtype=dtype), reference_model(tmp_path)
+    error, ids = divergence_of(result, model), result.prompt_token_ids + result.outputs[0].token_ids[:-1]
+    exact = reference_logprobs(model, ids).numpy()
+    assert error < 2 * mean_kl(exact, reference_logprobs(model.to(getattr(torch, dtype)), ids).numpy())
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_vision_family(tmp_path, model_type, on_card):
+    needs_time(model_type, on_card)
+    folder = save_vision_model(tmp_path, model_type)
+    for dtype, limit in [("float32", 1e-8), ("bfloat16", 3e-3)][: 1 + on_card]:
+        assert vision.divergence(folder, model_type, dtype=dtype, **ARGS) < limit
+
+
+def test_awq(tmp_path):
+    reference = as_awq(save_model(tmp_path, **SHAPE))
+    assert divergence_of(*scored(tmp_path), reference) < 1e-8
+
+
+def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
+    mixed = {"+:.*k_proj": {"bits": 8, "group_size": 32}, "-:.*up_proj": {}, "+:.*o_proj": {"desc_act": True}}
+    base = as_gptq(save_model(tmp_path, **SHAPE), dynamic=mixed)
+    request, adapted = save_adapter(tmp_path / "lora", base)
+    results = scored(tmp_path, 2, lora_request=[request, None], enable_lora=True)
+    assert max(map(divergence_of, results, (adapted, base))) < 1e-8
+
+
+def test_int8(tiny, reference):
+    assert 1e-6 < divergence_of(*scored(tiny, quantization="int8"), reference) < 7e-3

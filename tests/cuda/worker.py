@@ -1,0 +1,27 @@
+"""A worker's parts in this process, on a card of the test's choice."""
+
+import mmap
+from unittest import mock
+
+from outlast import EngineArgs
+from outlast.common.progress import ProgressPage
+from outlast.engine import settings
+from outlast.worker import startup
+from outlast.worker.stepper import Stepper
+
+
+def build_worker(card, model, **args):
+    with mock.patch("outlast.engine.placement.choose_backend", return_value="cuda"):
+        config = settings.resolve(EngineArgs(model, **args)).worker
+    with mock.patch("outlast.backends.cuda.card.Card", return_value=card):
+        return startup.build(config, ProgressPage(mmap.mmap(-1, 64)), -1, -1, lambda share: None)
+
+
+def answer(parts, adds):
+    """Every update, in order."""
+    steps = []
+    stepper = Stepper(parts.scheduler, parts.runner, overlaps=True, note=lambda spans: None, send=steps.append)
+    parts.scheduler.obey(adds)
+    while not stepper.is_idle:
+        stepper.step()
+    return [update for step in steps for update in step.updates]
