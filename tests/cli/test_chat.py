@@ -5,6 +5,7 @@ import pytest
 
 from outlast.cli.chat import with_pictures
 from tests.support import SMALL_REAL_MODEL
+from tests.support.vision import noise, saved
 
 
 @pytest.mark.slow
@@ -22,7 +23,11 @@ def test_paths_as_they_are_typed_and_dragged(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("cat.png", "my cat.JPG", "Ada's cat.png", "notes"):
         (tmp_path / name).write_text(name)
+    (tmp_path / "scan").write_bytes(scan := saved(noise(2, 2)))
     lines = {
+        "This (cat.png) and `my cat.JPG`": (["cat.png", "my cat.JPG"], "This () and"),
+        f"file://{tmp_path}/my%20cat.JPG": (["my cat.JPG"], "Describe this picture."),
+        "What is ./notes for?": ([], "What is ./notes for?"),
         "cat.png": (["cat.png"], "Describe this picture."),
         "my cat.JPG": (["my cat.JPG"], "Describe this picture."),
         "What's in cat.png?": (["cat.png"], "What's in ?"),
@@ -33,4 +38,5 @@ def test_paths_as_they_are_typed_and_dragged(tmp_path, monkeypatch, capsys):
     for line, expected in lines.items():
         *pictures, text = with_pictures(line)
         assert ([part["image"].decode() for part in pictures], text["text"]) == expected
+    assert with_pictures("Look at ./scan")[0]["image"] == scan
     assert "There is no file 'dog.png'" in capsys.readouterr().err

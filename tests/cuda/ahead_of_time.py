@@ -8,6 +8,7 @@ for the card to read a value fails here.
 
 import json
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -46,7 +47,11 @@ def traffic():
 
 
 def main(folder, capability, args):
-    driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", capability, 32)})
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
     triton.runtime.driver.set_active(driver)
     kernels, run = {}, JITFunction.run
 

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -68,6 +70,7 @@ def test_spare_placeholders_earn_one_warning(seeing, caplog):
         ({"prompt": "A", "multi_modal_data": {"video": np.zeros((2, 9, 9, 3))}}, "'video'.* not supported"),
         ({"prompt": "A", "multi_modal_data": {"audio": (np.zeros(9), 16000)}}, "'audio'.* not supported"),
         (about(PICTURE, mm_processor_kwargs={"num_crops": 4}), "min_pixels, max_pixels, size.*num_crops"),
+        (about(PICTURE, mm_processor_kwargs={"size": {"height": 9}}), "size must be .*longest_edge.*height"),
         (about(PICTURE, mm_processor_kwargs={"min_pixels": 10**10}), "min_pixels must be between"),
         (
             about(PICTURE, mm_processor_kwargs={"min_pixels": 2 * 10**6, "max_pixels": 3 * 10**6}),
@@ -89,6 +92,26 @@ def test_typed_placeholders_stay_text_and_bind_nothing(seeing):
     assert ids[ids.index(IMAGE) - 1 :][: 35 + 2] == [6, *[IMAGE] * 35, 7]
     assert ids.count(IMAGE) == 35
     assert "user\nIs <|image_pad|> a tag?<|vision_start|>" in seeing.tokenizer.decode(ids)
+
+
+def test_a_placeholder_typed_across_parts_stays_text(seeing):
+    [result] = seeing.chat([{"role": "user", "content": ["<", "|image", "_pad|> <|image_", "pad|>"]}], GREEDY)
+    assert IMAGE not in result.prompt_token_ids
+    assert "<|image_pad|> <|image_pad|>" in result.prompt
+
+
+def test_each_name_of_a_bound_on_pixels(seeing):
+    names = [{"max_pixels": 3136}, {"size": {"max_pixels": 3136}}, {"size": {"longest_edge": 3136}}]
+    prompts = [about(noise(200, 200), mm_processor_kwargs=each) for each in names]
+    assert [ask(seeing, prompt).prompt_token_ids.count(IMAGE) for prompt in prompts] == [4] * 3
+
+
+@pytest.mark.slow
+def test_a_processor_name_that_transformers_has_dropped(tiny_qwen_vl, seeing, tmp_path):
+    config = shutil.copytree(tiny_qwen_vl, tmp_path / "model") / "preprocessor_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"image_processor_type": "Qwen2_5_VLImageProcessor"}))
+    with LLM(config.parent) as llm:
+        assert answer(ask(llm, about(PICTURE))) == answer(ask(seeing, about(PICTURE)))
 
 
 def test_a_template_that_takes_strings_gets_placeholders(seeing):

@@ -1,3 +1,4 @@
+import gzip
 import io
 import struct
 import zlib
@@ -78,6 +79,12 @@ def test_arrays():
     assert (patches(values[:, :, 0]) == COLOURS[:, :, :1]).all()
 
 
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_that_overshoot_are_clipped(white):
+    values = np.array([[-0.02, 0.2, 1.03]]) * white
+    assert np.asarray(open_picture(values))[0, :, 0].tolist() == [0, 51, 255]
+
+
 def claiming(width, height):
     """A PNG of a hundred bytes."""
     data = saved(noise(1, 1))
@@ -98,6 +105,8 @@ def claiming(width, height):
         (np.zeros((0, 5, 3), np.uint8), "5 x 0 pixels"),
         (np.zeros((5, 5, 7)), "not of height, width and channels"),
         (np.full((5, 5), np.nan), "values from nan"),
+        (np.array([[-1.0, 1.0]]), "values from -1 to 1"),
+        (np.array([[0.0, 2.5]]), "values from 0 to 2.5"),
         ("cat.png", "must be a PIL image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -114,3 +123,9 @@ def test_a_callers_unread_image_stays_unread(tmp_path):
         assert image.tile
         image.thumbnail((9, 9))
         assert file_bytes(image) is None
+
+
+def test_an_image_opened_from_a_compressed_file(tmp_path):
+    (path := tmp_path / "picture.png.gz").write_bytes(gzip.compress(FILES["PNG"]))
+    with gzip.open(path) as file, Image.open(file) as image:
+        assert (patches(file_bytes(image) or image) == COLOURS).all()

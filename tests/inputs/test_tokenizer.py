@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import sentencepiece
 import tokenizers
@@ -47,6 +49,14 @@ def test_content_parts_read_as_their_text(byte_level):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     prompts = [Chat(messages=[{"role": "user", "content": c}]).render(byte_level) for c in (parts, "one\ntwo")]
     assert prompts[0] == prompts[1]
+
+
+def test_a_processors_template_wins_over_the_tokenizers(tiny, tmp_path):
+    shutil.copy(f"{tiny}/tokenizer.json", tmp_path)
+    config = '{"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "text alone"}'
+    (tmp_path / "tokenizer_config.json").write_text(config)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "with pictures"}')
+    assert Tokenizer(tmp_path).render_chat([{"role": "user", "content": ""}], None) == "with pictures"
 
 
 @pytest.mark.slow

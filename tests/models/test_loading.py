@@ -57,7 +57,7 @@ DAMAGE = {
     "pickles.*save_pretrained": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "config.json cannot be read": lambda folder: (folder / "config.json").write_text("{"),
     "it is a LoRA adapter": lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
-    "tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
+    "is tokenizer.json or tokenizer.model missing": lambda folder: (folder / "tokenizer.json").unlink(),
 }
 
 
@@ -73,6 +73,12 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises(ValueError, match=f"lacks {shard.name}"):
         LLM(tmp_path)
+
+
+def test_an_index_left_from_an_earlier_save_is_ignored(copy):
+    (copy / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    with LLM(copy) as llm:
+        assert llm.generate("A")[0].finished
 
 
 def test_a_wrong_path_is_named():

@@ -72,6 +72,13 @@ def test_the_same_bits_alone_with_one_slot_and_through_deaths(tiny, adapting, re
         assert llm.stats().restarts["killed"] == 3
 
 
+def test_the_base_model_passes_a_request_that_waits_for_a_slot(tiny, requests):
+    params = [SamplingParams(max_tokens=tokens, ignore_eos=True) for tokens in (300, 1, 1)]
+    with LLM(tiny, enable_lora=True, max_loras=1) as llm:
+        outputs = llm.stream(["A", "B", "C"], params, lora_request=[*requests[:2], None])
+        assert [output.prompt for output in outputs if output.finished] == ["C", "A", "B"]
+
+
 def test_the_prefix_cache_goes_by_an_adapters_files(adapting, requests, tmp_path):
     def run(request):
         [result] = adapting.generate([PROMPT[100:150]], GREEDY, lora_request=request)

@@ -56,9 +56,12 @@ class SlowSupplies:
     def begin_step(self):
         self.is_busy = False
 
+    def are_needed(self, sequence):
+        return sequence.id % 4 == 0
+
     def gather(self, sequence, start, running):
         self.turns[sequence.id] += 1
-        self.is_busy = sequence.id % 4 == 0 and self.turns[sequence.id] < 3
+        self.is_busy = self.are_needed(sequence) and self.turns[sequence.id] < 3
         return not self.is_busy
 
 

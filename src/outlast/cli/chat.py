@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
@@ -16,13 +17,13 @@ from outlast.engine.core import Engine
 from outlast.engine.options import count, option
 from outlast.engine.stream import StreamGroup
 from outlast.inputs.chat import Chat
-from outlast.inputs.pictures import read_file
+from outlast.inputs.pictures import is_picture, read_file
 from outlast.inputs.rules import Terms
 
 # A model's text must not drive the terminal.
 CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 # A terminal pastes a dragged file in quotes, or with a backslash before each space.
-_WORD = re.compile(r"""(?<!\S)(?:'(?:[^']|'\\'')+'|"[^"]+"|(?:\\.|\S)+?)(?=[,.:;?!]*(?:\s|$))""")
+_WORD = re.compile(r"""(?<![^\s(])(?:'(?:[^']|'\\'')+'|"[^"]+"|`[^`]+`|(?!\()(?:\\.|\S)+?)(?=[),.:;?!]*(?:\s|$))""")
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
@@ -88,11 +89,11 @@ def with_pictures(line: str) -> list[dict[str, Any]]:
     pictures: list[bytes] = []
 
     def attach(text: str) -> str:
-        quoted = len(text) > 2 and text[0] == text[-1] in "'\""
+        quoted = len(text) > 2 and text[0] == text[-1] in "'\"`"
         name = text[1:-1].replace("'\\''", "'") if quoted else re.sub(r"\\(.)", r"\1", text)
-        path = Path(os.path.expanduser(name))
+        path = Path(unquote(name.removeprefix("file://")) if name.startswith("file://") else os.path.expanduser(name))
         looks_like_one = path.suffix.lower() in _PICTURE_SUFFIXES
-        if not (os.path.isfile(path) and (looks_like_one or quoted or "/" in name)):
+        if not (os.path.isfile(path) and (looks_like_one or is_picture(path))):
             if looks_like_one:
                 print(f"There is no file {name!r}, so it is sent as text.", file=sys.stderr)
             return text

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -67,11 +68,13 @@ class Chat:
         self, messages: list[dict[str, Any]], options: dict[str, Any], tokenizer: Tokenizer, vision: Vision
     ) -> tuple[str, list[int]]:
         """A placeholder that somebody typed is cut in two, so that it stays text and binds no picture."""
-        seam, placeholder = secrets.token_hex(16), vision.placeholder
+        seam, first, rest = secrets.token_hex(16), vision.placeholder[0], vision.placeholder[1:]
+        unfinished = "|".join(re.escape(rest[:end]) for end in range(len(rest)))  # the next part may finish it
+        typed = re.compile(rf"{re.escape(first)}(?={re.escape(rest)}|(?:{unfinished})\s*\Z)")
 
         def marked(value: Any) -> Any:
             if isinstance(value, str):
-                return value.replace(placeholder, placeholder[0] + seam + placeholder[1:])
+                return typed.sub(lambda _: first + seam, value)
             if isinstance(value, Mapping):
                 return {marked(key): marked(item) for key, item in value.items()}
             return list(map(marked, value)) if isinstance(value, list | tuple) else value

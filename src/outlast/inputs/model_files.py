@@ -57,20 +57,20 @@ def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, A
 
 
 def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any]) -> list[Path]:
-    if (folder / _INDEX).exists():
-        choices = [sorted(set(map(str, dict(read_json(folder / _INDEX).get("weight_map") or {}).values())))]
-    else:
-        choices = [[_SINGLE_FILE]]
-        if settings := config["quantization_config"]:  # AutoGPTQ's names
-            default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
-            choices.append([f"{settings.get('model_file_base_name') or default}.safetensors"])
+    choices, shards = [[_SINGLE_FILE]], []
+    if (folder / _INDEX).exists() and not (folder / _SINGLE_FILE).exists():  # saving again leaves an old index behind
+        shards = sorted(set(map(str, dict(read_json(folder / _INDEX).get("weight_map") or {}).values())))
+        choices.insert(0, shards)
+    if settings := config["quantization_config"]:  # AutoGPTQ's names
+        default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        choices.append([f"{settings.get('model_file_base_name') or default}.safetensors"])
     for names in choices:
         if not all((folder / name).exists() for name in names):
             folder = repository.folder(names)
         if all((folder / name).exists() for name in names):
             return [folder / name for name in names]
-    if (folder / _INDEX).exists():
-        missing = next(name for name in choices[0] if not (folder / name).exists())
+    if shards:
+        missing = next(name for name in shards if not (folder / name).exists())
         raise InvalidInputError(
             f"{repository.name} lacks {missing}, which its index lists: download it again.", "model"
         )

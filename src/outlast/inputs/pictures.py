@@ -14,6 +14,7 @@ from outlast.common.errors import InvalidInputError
 MAX_PIXELS = 1 << 26
 MAX_FILE_BYTES = 256 << 20
 _MAX_ASPECT = 200  # Qwen's processor refuses more, and CLIP's would enlarge such a picture to gigabytes
+_OVERSHOOT = 1.25  # resampling leaves values a little past black and white
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow knows more, some of which start other programs
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -42,8 +43,15 @@ def file_bytes(source: object) -> bytes | None:
             if source.tell() == 0 and not lazy.decoderconfig:
                 if isinstance(lazy.fp, io.BytesIO):
                     return lazy.fp.getvalue()
-                return os.pread(lazy.fp.fileno(), min(os.fstat(lazy.fp.fileno()).st_size, MAX_FILE_BYTES), 0)
+                if isinstance(lazy.fp.raw, io.FileIO):  # a decompressing file has a descriptor too
+                    return os.pread(lazy.fp.fileno(), min(os.fstat(lazy.fp.fileno()).st_size, MAX_FILE_BYTES), 0)
     return None
+
+
+def is_picture(path: os.PathLike[str]) -> bool:
+    with contextlib.suppress(Exception), Image.open(os.fspath(path), formats=_FORMATS):
+        return True
+    return False
 
 
 def read_file(path: os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> bytes:
@@ -105,11 +113,12 @@ def _from_values(values: Any) -> Image.Image:
     """White is 255 in bytes, and 65535 in 16 bits. Wider types do not say, so their largest value tells."""
     if values.dtype != np.uint8:
         least, most = float(values.min()), float(values.max())
-        if not 0 <= least <= most <= 65535:
+        is_16_bit = most > 255 * _OVERSHOOT or (values.dtype.kind, values.dtype.itemsize) == ("u", 2)
+        white = 65535 if is_16_bit else 1 if most <= _OVERSHOOT and values.dtype.kind in "bf" else 255
+        is_unclear = values.dtype.kind == "f" and _OVERSHOOT < most < 8  # as likely too bright as nearly black
+        if is_unclear or not white * (1 - _OVERSHOOT) <= least <= most <= white * _OVERSHOOT:
             _refuse(f"has values from {least:g} to {most:g}, where black is 0 and white is 1, 255 or 65535")
-        is_16_bit = most > 255 or (values.dtype.kind, values.dtype.itemsize) == ("u", 2)
-        white = 65535 if is_16_bit else 1 if most <= 1 and values.dtype.kind in "bf" else 255
-        values = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+        values = np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
     return Image.fromarray(values)
 
 

@@ -15,6 +15,8 @@ from outlast.models.config import read_json
 from outlast.models.tensor_files import refuse_lfs_pointer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MISSING = "is tokenizer.json or tokenizer.model missing?"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -51,8 +53,10 @@ class Tokenizer:
         except Exception as error:  # transformers, tokenizers and json each have their own
             for path in folder.glob("tokenizer.*"):
                 refuse_lfs_pointer(path, path.read_bytes()[:100])
-            raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {error}", "tokenizer") from error
-        if not self.public.chat_template and (folder / "chat_template.json").exists():  # a vision model's processor's
+            why = error if any((folder / name).exists() for name in _VOCABULARIES) else _MISSING
+            raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {why}", "tokenizer") from error
+        # This is a vision model's processor's. The tokenizer's own may know nothing of pictures.
+        if (folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
             self.public.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -61,9 +65,7 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
-            raise InvalidInputError(
-                f"{folder} has no usable tokenizer: is tokenizer.json or tokenizer.model missing?", "tokenizer"
-            )
+            raise InvalidInputError(f"{folder} has no usable tokenizer: {_MISSING}", "tokenizer")
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

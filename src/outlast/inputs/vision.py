@@ -38,7 +38,7 @@ class Vision:
         self, family: VisionFamily, folder: Path, tokenizer: Tokenizer, options: Mapping[str, Any], max_images: int
     ) -> None:
         self._family, self._tokenizer, self._options, self._max_images = family, tokenizer, options, max_images
-        self._processor = processor = _load_processor(folder)
+        self._processor = processor = _load_processor(folder, family.image_processor)
         self._layouts: Lru[Layout] = Lru(_CACHE_BYTES)
         self.placeholder = tokenizer.piece(family.placeholder_id)
         self.placeholder_text = family.placeholder_text.format(self.placeholder)
@@ -164,12 +164,14 @@ def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Til
     return tuple(tiles) if used == len(places) else ()
 
 
-def _load_processor(folder: Path) -> Any:
+def _load_processor(folder: Path, name: str | None) -> Any:
     """The one on PIL, which needs no PyTorch and gives the same pixels wherever it runs."""
     import transformers
 
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
     try:
+        if name:
+            return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)).from_pretrained(folder)
         auto: Any = transformers.AutoImageProcessor
         return auto.from_pretrained(str(folder), trust_remote_code=False, **on_pil)
     except Exception as error:  # transformers and json each have their own

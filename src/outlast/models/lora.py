@@ -33,6 +33,7 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
 )
+_MERGE = "merge it into the model with PEFT"
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -68,6 +69,8 @@ class AdapterFiles:
         self._check_kind(config)
         factors: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in index_tensors([str(folder / WEIGHTS_FILE)]).items():
+            if any(re.search(pattern, name) for pattern in model.unused_tensors):
+                continue  # such as the tower of a model that runs on text alone
             if match := _FACTOR.fullmatch(name):
                 factors.setdefault(match[1].removeprefix("base_model.model."), {})[match[2]] = tensor
             elif not name.endswith("lm_head.base_layer.weight"):  # PEFT saves the frozen head beside its adapter
@@ -100,7 +103,7 @@ class AdapterFiles:
         if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
             used.append(f"init_lora_weights={config['init_lora_weights']}")
         if used:
-            _refuse(folder, f"uses {used[0]}, which Outlast does not support: merge it into the model with PEFT")
+            _refuse(folder, f"uses {used[0]}, which Outlast does not support: {_MERGE}")
 
     def _match(
         self,
@@ -111,7 +114,7 @@ class AdapterFiles:
     ) -> _Term:
         folder = self._adapter.folder
         if (target := targets.get(_unwrapped(module))) is None:
-            _refuse(folder, f"adapts {module}, which is no linear layer of this language model")
+            _refuse(folder, f"adapts {module}, which is no linear layer of this language model: {_MERGE}")
         if len(pair) < 2:
             _refuse(folder, f"has only one of the two factors for {module}")
         (matrix, first_output, outputs), down, up = target, pair["A"], pair["B"]

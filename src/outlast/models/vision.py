@@ -29,6 +29,8 @@ class VisionFamily(ABC):
     vision_defaults: ClassVar[dict[str, Any]] = {}
     image_options: ClassVar[tuple[str, ...]] = ()
     """What mm_processor_kwargs may set."""
+    image_processor: ClassVar[str | None] = None
+    """A class of transformers. By default the one that the checkpoint names."""
     placeholder_text: ClassVar[str] = "{}"
     """What a chat template writes for a picture, around the placeholder token."""
 

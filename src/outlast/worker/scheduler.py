@@ -3,16 +3,15 @@
 There is no prefill phase and no decode phase. A step spends a budget of tokens on whatever is not yet computed.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from outlast.backends.protocol import DrawFailure
 from outlast.common.errors import InvalidInputError
-from outlast.common.fair_queue import FairQueue
 from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.sequence import UNKNOWN_TOKEN, Sequence
+from outlast.worker.waiting_line import WaitingLine
 
 
 class Chunk(NamedTuple):
@@ -45,6 +44,8 @@ class Supplies(Protocol):
 
     def begin_step(self) -> None: ...
 
+    def are_needed(self, sequence: Sequence) -> bool: ...
+
     def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
         """For its tokens from `start` on. False asks for a later turn, and an InvalidInputError fails it."""
 
@@ -56,8 +57,7 @@ class Scheduler:
         self._max_running = min(max_sequences, max_step_tokens)
         self._max_step_tokens = max_step_tokens
         self._sequences: dict[int, Sequence] = {}
-        self._interrupted: deque[Sequence] = deque()  # preempted or replayed; these go first
-        self._fresh: FairQueue[Sequence] = FairQueue()
+        self._waiting = WaitingLine(supplies.are_needed)
         self._updates: list[Update] = []
         self._preemptions = 0
 
@@ -67,7 +67,7 @@ class Scheduler:
 
     @property
     def has_suspects(self) -> bool:
-        return any(sequence.is_suspect for sequence in (*self.running[-1:], *self._interrupted))
+        return any(sequence.is_suspect for sequence in self.running[-1:]) or self._waiting.has_suspects
 
     def obey(self, commands: Commands) -> None:
         replayed = []
@@ -85,9 +85,9 @@ class Scheduler:
             if length > command.rules.prompt_length or sequence.is_suspect:
                 replayed.append(sequence)
             else:
-                self._fresh.push(sequence, sequence.rules.priority)
+                self._waiting.add_fresh(sequence)
         # Least work first: those whose blocks survived claim them before anybody can evict them.
-        self._interrupted.extend(sorted(replayed, key=self.cache.tokens_to_compute))
+        self._waiting.add_replayed(sorted(replayed, key=self.cache.tokens_to_compute))
 
     def plan(self) -> list[Chunk]:
         """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
@@ -169,22 +169,26 @@ class Scheduler:
         return self._admit(suspects=True)
 
     def _admit(self, *, suspects: bool) -> Sequence | None:
-        if len(self.running) >= self._max_running or not (self._interrupted or self._fresh):
+        if len(self.running) >= self._max_running or not self._waiting:
             return None
-        sequence = self._interrupted[0] if self._interrupted else self._fresh.peek()
+        sequence = self._waiting.first()
         if sequence.is_suspect != suspects:
             return None
         prefix = self.cache.find_prefix(sequence)
         try:
-            if not (
-                self._supplies.gather(sequence, prefix.tokens, self.running) and self.cache.admit(sequence, prefix)
-            ):
-                return None
+            is_supplied = self._supplies.gather(sequence, prefix.tokens, self.running)
         except InvalidInputError as error:
             self._remove(sequence)
             self._updates.append(Update(sequence.id, error=str(error), input_at_fault=True))
             return None
-        self.running.append(self._interrupted.popleft() if self._interrupted else self._fresh.pop())
+        if not is_supplied:
+            if suspects or not (ready := self._waiting.first_ready()):
+                return None
+            sequence, prefix = ready, self.cache.find_prefix(ready)
+        if not self.cache.admit(sequence, prefix):
+            return None
+        self._waiting.remove(sequence)
+        self.running.append(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         return sequence
@@ -196,7 +200,7 @@ class Scheduler:
                 victim = max(reversed(self.running[1:]), key=lambda candidate: candidate.rules.priority)
                 self.running.remove(victim)
                 self.cache.release(victim)
-                self._interrupted.appendleft(victim)
+                self._waiting.add_preempted(victim)
                 self._preemptions += 1
 
     def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
@@ -204,7 +208,5 @@ class Scheduler:
         if sequence.block_tables:
             self.running.remove(sequence)
             self.cache.release(sequence, tainted=tainted)
-        elif sequence in self._interrupted:
-            self._interrupted.remove(sequence)
         else:
-            self._fresh.discard(sequence)
+            self._waiting.remove(sequence)

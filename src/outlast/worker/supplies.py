@@ -33,6 +33,9 @@ class BackendSupplies:
     def begin_step(self) -> None:
         self._tower_spent = 0
 
+    def are_needed(self, sequence: Sequence) -> bool:
+        return bool(sequence.rules.tiles or sequence.rules.adapter)
+
     def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
         tiles = sequence.tiles_within(start, len(sequence.token_ids))
         if not all(tile.start in sequence.features or self._make_features(sequence, tile) for tile in tiles):

@@ -80,8 +80,10 @@ class Idefics3(VisionFamily):
             splits = checks.one_of("do_image_splitting", options["do_image_splitting"], (True, False))
             arguments["do_image_splitting"] = bool(splits)
         if "size" in options:
-            edge = checks.mapping("size", options["size"]).get("longest_edge")
-            arguments["size"] = {"longest_edge": checks.integer("size.longest_edge", edge, 1, 4096)}
+            size = checks.mapping("size", options["size"])
+            if list(size) != ["longest_edge"]:
+                checks.refuse("size", "an object with longest_edge alone", size)
+            arguments["size"] = {"longest_edge": checks.integer("size.longest_edge", size["longest_edge"], 1, 4096)}
         return arguments
 
     def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> list[str | Pixels]:

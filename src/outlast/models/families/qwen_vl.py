@@ -17,6 +17,7 @@ from outlast.models.vision import Pixels, VisionFamily
 
 _EPS = 1e-6
 _MOST_PIXELS = 1 << 24
+_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # two names for each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class Qwen2Vl(VisionFamily):
         "window_size": 112,
     }
     image_options = ("min_pixels", "max_pixels", "size")
+    image_processor = "Qwen2VLImageProcessor"  # early Qwen2.5-VL checkpoints name one that no longer exists
     placeholder_text = "<|vision_start|>{}<|vision_end|>"
 
     def tower(self) -> _Tower:
@@ -115,13 +117,13 @@ class Qwen2Vl(VisionFamily):
 
     def processor_arguments(self, options: Mapping[str, Any], processor: Any) -> dict[str, Any]:
         size = checks.mapping("size", options.get("size"))
+        given = {_BOUNDS.get(checks.one_of("size", key, (*_BOUNDS, *_BOUNDS.values())), key): size[key] for key in size}
+        given |= options
         least, most = (
-            checks.integer(
-                name, options.get(name, size.get(edge, min(processor.size[edge], _MOST_PIXELS))), 1, _MOST_PIXELS
-            )
-            for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
+            checks.integer(name, given.get(name, min(processor.size[edge], _MOST_PIXELS)), 1, _MOST_PIXELS)
+            for edge, name in _BOUNDS.items()
         )
-        if least > most and ("min_pixels" in options or "shortest_edge" in size):
+        if least > most and "min_pixels" in given:
             checks.refuse("min_pixels", f"at most max_pixels ({most:,})", least)
         return {"size": {"shortest_edge": min(least, most), "longest_edge": most}}
 
