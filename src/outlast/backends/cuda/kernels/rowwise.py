@@ -136,7 +136,7 @@ def _rotate_and_store(
     slot = tl.load(slots + row)  # negative in a row of padding
     token_at = cache + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_TOKENS * (KV_HEADS * DIM)
     kv_heads = tl.where(is_value, heads - (HEADS + KV_HEADS) + BLOCK_TOKENS * KV_HEADS, heads - HEADS)
-    tl.store(token_at + kv_heads * DIM + dims, x, inside & ~is_query & (slot >= 0))
+    tl.store(token_at + kv_heads * DIM + dims, x, inside & (tl.where(is_query, -1, slot) >= 0))
 
 
 def rotate_and_store(
