@@ -63,7 +63,7 @@ def main() -> None:
     token_ids, expected = reference_logits(options.model, options.text_file.read_text())
     print(f"{len(token_ids)} tokens")
     for name in (name for name, runs in _native.instruction_sets().items() if runs):
-        for quantization in (None, "int8"):
+        for quantization in (None, "int8", "int4"):
             got = native_logits(token_ids, EngineArgs(options.model, quantization=quantization, instruction_set=name))
             same = (got.argmax(1) == expected.argmax(1)).mean()
             print(f"{name:12}{quantization or '16-bit':8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")

@@ -11,31 +11,18 @@ import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
 
+from benchmarks import ceilings
 from benchmarks.launch import launch
 from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from outlast.common.machine import usable_cores
 
 LLAMA_EMBEDDING_SHARE = 128256 * 4096 / 8_030_261_248  # of its weights; a step reads one row of it
 KILL_AFTER_TOKENS = 40
-
-
-def read_rate() -> float:
-    """Bytes a second from memory, on every core: the best of several passes over far more than any cache holds."""
-    threads, passes = usable_cores(), []
-    parts = np.ones((threads, 8, (1 << 30) // threads // 64), np.uint64)
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(20):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            passes.append(time.perf_counter() - start)
-    return parts.nbytes / min(passes)
 
 
 def cold_read_s(folder: Path) -> float:
@@ -64,7 +51,7 @@ def peak_bytes(*processes: psutil.Process) -> int:
 
 def report_decode(arrivals: list[float], step_bytes: float, rate_before: float) -> None:
     tokens_per_s = 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(arrivals))
-    ceiling = max(rate_before, read_rate())
+    ceiling = max(rate_before, ceilings.measure().read)
     print(
         f"  decode: {tokens_per_s:.2f} tokens/s, reading {step_bytes / 1e9:.2f} GB each: "
         f"{tokens_per_s * step_bytes / ceiling:.0%} of the read rate of {ceiling / 1e9:.1f} GB/s"
@@ -84,7 +71,7 @@ def words(count: int, first: int = 1000) -> str:
 
 def serve_llama(folder: Path, instruction_set: str | None) -> None:
     """vLLM's own server command, and one chat of 31 tokens with no max_tokens."""
-    disk_s, rate = cold_read_s(folder), read_rate()
+    disk_s, rate = cold_read_s(folder), ceilings.measure().read
     flags = ["--served-model-name", "Meta-Llama-3.1-8B-Instruct", "--model", folder, "--max-model-len", 32768]
     flags += ["--instruction-set", instruction_set] if instruction_set else []
     command = ("run", "python3", "-m", "vllm.entrypoints.openai.api_server")
@@ -121,7 +108,7 @@ async def ask_gemma(folder: Path, instruction_set: str | None) -> None:
                 psutil.Process(engine.stats().worker_pid).kill()
         return arrivals[:max_tokens]
 
-    disk_s, rate = cold_read_s(folder), read_rate()
+    disk_s, rate = cold_read_s(folder), ceilings.measure().read
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of that measurement
     args = AsyncEngineArgs(
         model=str(folder),

@@ -1,102 +1,117 @@
-"""Four workloads over HTTP, against Outlast and against any OpenAI-compatible peers that are already running.
+"""Workloads over HTTP: Outlast against its peers and against the machine's limits, with where its time goes.
 
-    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 -- --quantization int8"
+    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 -- --quantization int8 --no-speculation"
 
-Arguments after `--` go to `outlast serve`. The servers take turns within each round, so that a noisy
-minute falls on all of them, and each figure is the median of the rounds.
+Arguments after `--` go to `outlast serve`. A peer is the URL of a running OpenAI-compatible server, or a command that
+takes a workload's name and prints {"tokens_per_s": N}. All take turns within each round, so that a noisy minute falls
+on all of them, and each figure is the median of the rounds.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import shlex
 import statistics
+import subprocess
 import time
-from dataclasses import dataclass
+from collections import Counter
+from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.launch import launch
+from benchmarks import accuracy, ceilings
+from benchmarks.full_size import mapped_bytes
+from benchmarks.launch import Server, launch
+from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, tokens_per_second
+from outlast import EngineArgs
+from outlast.engine import settings
+from outlast.models.decoder import Decoder
+from outlast.models.registry import describe
 
-
-@dataclass(frozen=True)
-class Workload:
-    streams: int
-    requests: int
-    prompt_tokens: tuple[int, int]
-    output_tokens: tuple[int, int]
-    shared_tokens: int = 0
-    counts_prompt: bool = False
-
-    def jobs(self, fresh: random.Random) -> list[tuple[list[int], int]]:
-        """Lengths are the same in every run. Tokens never are, so that only the shared part can hit a cache."""
-        fixed = random.Random(0)
-        shared = fresh.choices(range(300, 30000), k=self.shared_tokens)
-        return [
-            (
-                shared + fresh.choices(range(300, 30000), k=fixed.randint(*self.prompt_tokens)),
-                fixed.randint(*self.output_tokens),
-            )
-            for _ in range(self.requests)
-        ]
+PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
 
 
-WORKLOADS = {
-    "single": Workload(1, 4, (32, 32), (128, 128)),
-    "prefill": Workload(1, 3, (2000, 2000), (1, 1), counts_prompt=True),
-    "chat": Workload(16, 32, (64, 192), (64, 192)),
-    "prefix": Workload(16, 32, (16, 48), (32, 64), shared_tokens=1024),
-}
-WARM_UP = Workload(4, 4, (16, 48), (8, 8))
+def operations(model: Decoder, workload: Workload) -> tuple[int, int]:
+    """The least that the products and attention must do. Shared tokens are computed once."""
+    jobs, shared = workload.jobs(random.Random()), workload.shared_tokens
+    spans = [range(shared), *(range(shared, len(prompt) + output - 1) for prompt, output in jobs)]
+    products = sum(map(len, spans)) * sum(matrix.size for matrix in model.layer_matrices())
+    products += sum(output for _, output in jobs) * model.head.size
+    keys_seen = sum(position + 1 for span in spans for position in span)
+    return 2 * products, 4 * keys_seen * sum(layer.attention.output.inputs for layer in model.layers)
 
 
-async def complete(client: httpx.AsyncClient, model: str, prompt: list[int], max_tokens: int) -> None:
-    body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-    body |= {"temperature": 0.8, "top_p": 0.95, "stream": True, "stream_options": {"include_usage": True}}
-    async with client.stream("POST", "/v1/completions", json=body) as reply:
-        lines = [line async for line in reply.aiter_lines() if line.startswith("data: {")]
-    usage = json.loads(lines[-1].removeprefix("data: ")).get("usage") if lines else None
-    if not usage or usage["completion_tokens"] != max_tokens:
-        raise SystemExit(f"{client.base_url} gave status {reply.status_code} and {usage} for {max_tokens} tokens")
+def peer_rate(peer: str, name: str) -> float:
+    if peer.startswith("http"):
+        return asyncio.run(tokens_per_second(peer, WORKLOADS[name]))
+    return json.loads(subprocess.check_output([*shlex.split(peer), name]).splitlines()[-1])["tokens_per_s"]
 
 
-async def tokens_per_second(url: str, workload: Workload) -> float:
-    jobs = workload.jobs(random.Random())
-    limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
-    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
-        model = (await client.get("/v1/models")).json()["data"][0]["id"]
-        remaining = iter(jobs)
+def seconds_spent(server: Server) -> Counter[str]:
+    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+    samples = (sample for family in families if family.name == "outlast:step_seconds" for sample in family.samples)
+    spent = Counter({sample.labels["part"]: sample.value for sample in samples})
+    spent.update(wall=time.perf_counter(), http=sum(server.process.cpu_times()[:2]))
+    return spent
 
-        async def stream() -> None:
-            for job in remaining:
-                await complete(client, model, *job)
 
-        start = time.perf_counter()
-        await asyncio.gather(*(stream() for _ in range(workload.streams)))
-        seconds = time.perf_counter() - start
-    return sum(len(prompt) if workload.counts_prompt else output for prompt, output in jobs) / seconds
+def report(name: str, server: Server, model: Decoder, peers: dict[str, str], rounds: int, bits: int) -> None:
+    workload, before = WORKLOADS[name], ceilings.measure()
+    rates: dict[str, list[float]] = {each: [] for each in ("Outlast", *peers)}
+    spent: Counter[str] = Counter()
+    for _ in range(rounds):
+        spent.subtract(seconds_spent(server))
+        rates["Outlast"].append(peer_rate(server.url, name))
+        spent.update(seconds_spent(server))
+        for peer, how in peers.items():
+            rates[peer].append(peer_rate(how, name))
+    ceiling = ceilings.Ceilings(*map(max, before, ceilings.measure()))
+    ours, integer_rate = statistics.median(rates.pop("Outlast")), ceiling.int16 if bits == 16 else ceiling.int8
+    products, attention = operations(model, workload)
+    if name in ("single", "long"):
+        tables = (model.embedding is not model.head) * model.embedding.size / sum(w.size for w in model.weights())
+        step_bytes = mapped_bytes(server.worker(), "weights") * (1 - tables)
+        if name == "long":
+            widths = (layer.attention.cache.kv_heads * layer.attention.cache.head_dim for layer in model.layers)
+            step_bytes += 4 * sum(widths) * workload.prompt_tokens[0]
+        limit = ceiling.read / step_bytes
+    else:
+        jobs = workload.jobs(random.Random())
+        counted = sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs)
+        limit = integer_rate * counted / (products + attention)
+    print(f"{name}: {ours:.1f} tokens/s, {ours / limit:.0%} of the limit. The machine {ceiling}")
+    for peer, measured in rates.items():
+        print(f"  {ours / statistics.median(measured):.2f} times {peer}, at {statistics.median(measured):.1f}")
+    wall, http, spent["python"] = spent.pop("wall"), spent.pop("http"), spent.pop("rest")
+    spent["between steps"] = wall - spent.total()
+    print("  " + ", ".join(f"{part} {seconds / wall:.1%}" for part, seconds in spent.items()))
+    print(
+        f"  The products ran at {rounds * products / spent['products'] / integer_rate:.0%} of the integer rate. "
+        f"HTTP and the engine took {http / wall:.1%} of a core.",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all but long")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("serve", nargs="*", help="arguments of `outlast serve`")
+    parser.add_argument("--no-accuracy", action="store_true")
+    parser.add_argument("serve", nargs="*", help="flags of `outlast serve`")
     options = parser.parse_args()
+    args = EngineArgs.from_cli_args(EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(options.serve))
+    peers, (_, model) = dict(peer.split("=", 1) for peer in options.peer), describe(settings.resolve(args).files.source)
     with launch(*options.serve, "--disable-uvicorn-access-log", "--disable-log-stats", log=None) as server:
-        urls = {"Outlast": server.url} | dict(peer.split("=", 1) for peer in options.peer)
-        for url in urls.values():
+        for url in (server.url, *(peer for peer in peers.values() if peer.startswith("http"))):
             asyncio.run(tokens_per_second(url, WARM_UP))
-        print(f"{'workload':10}{'server':20}{'tokens/s':>10}{'Outlast / it':>14}")
-        for name in options.workload or WORKLOADS:
-            rounds = [
-                [asyncio.run(tokens_per_second(url, WORKLOADS[name])) for url in urls.values()]
-                for _ in range(options.rounds)
-            ]
-            rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
-            for server_name, rate in zip(urls, rates, strict=True):
-                print(f"{name:10}{server_name:20}{rate:10.1f}{rates[0] / rate:14.2f}", flush=True)
+        for name in options.workload or [name for name in WORKLOADS if name != "long"]:
+            report(name, server, model, peers, options.rounds, 8 if args.quantization else 16)
+    if not options.no_accuracy:
+        token_ids, expected = accuracy.reference_logits(args.model, PROSE.read_text())
+        print(f"Mean KL from float32: {accuracy.mean_kl(expected, accuracy.native_logits(token_ids, args)):.1e}")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,19 @@ void pack_integers(Device& device, const PackedMatrix& packed, int first_row,
   device.kernels.pack_integers(device.pool, packed.matrix, first_row, int(values.shape(0)), source);
 }
 
+void round_to_four_bits(Device& device, In source, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
+  nb::gil_scoped_release released;
+  device.kernels.round_to_four_bits(device.pool, int(source.shape(0)), width(source), source.data(), values.data(),
+                                    zeros.data(), scales.data());
+}
+
+nb::dict take_seconds(Device& device) {
+  nb::dict seconds;
+  for (size_t kind = 0; kind < std::size(kWorkNames); kind++) seconds[kWorkNames[kind]] = device.clock.seconds[kind];
+  device.clock = {};
+  return seconds;
+}
+
 }  // namespace
 }  // namespace outlast
 
@@ -44,6 +57,7 @@ NB_MODULE(_native, module) {
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   module.attr("CACHE_DIM_MULTIPLE") = kCacheDimMultiple;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("ROUNDED_GROUP") = kRoundedGroup;
   module.attr("NON_FINITE_LOGITS") = kNonFiniteLogits;
   module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
   module.def("instruction_sets", [] {
@@ -57,17 +71,20 @@ NB_MODULE(_native, module) {
   module.def("note_origin_of", [](int signal, Array<uint64_t> cell) { note_origin_of(signal, cell.data()); });
 
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg("group") = 0, nb::arg("order") = nb::none());
+      .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>, std::optional<In>>(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg("group") = 0, nb::arg("order") = nb::none(),
+           nb::arg("input_scales") = nb::none());
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, Array<uint64_t>>())
       .def("matrix_bytes",
            [](Device& device, int outputs, int inputs, int bits, int group) {
-             return device.kernels.matrix_bytes({nullptr, outputs, inputs, bits, group, nullptr});
+             return device.kernels.matrix_bytes({nullptr, outputs, inputs, bits, group, nullptr, nullptr});
            })
       .def("pack", pack)
       .def("pack_integers", pack_integers)
+      .def("round_to_four_bits", round_to_four_bits)
+      .def("take_seconds", take_seconds)
       .def("sample", sample);
 
   bind_program(module);

@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "instruction_sets.h"
 
 namespace nb = nanobind;
@@ -33,12 +35,30 @@ T* data_or_null(const std::optional<Array<T>>& array) {
 struct PackedMatrix {
   Array<const uint8_t> memory;
   std::optional<Indices> order;
+  std::optional<In> input_scales;
   Matrix matrix;
 
-  PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, int bits, int group, std::optional<Indices> order)
+  PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, int bits, int group, std::optional<Indices> order,
+               std::optional<In> input_scales)
       : memory(memory),
         order(order),
-        matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, bits, group, data_or_null(order)} {}
+        input_scales(input_scales),
+        matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, bits, group, data_or_null(order),
+               data_or_null(input_scales)} {}
+};
+
+enum class Work { kProducts, kAttention, kSampling, kOther };
+constexpr const char* kWorkNames[] = {"products", "attention", "sampling", "other_kernels"};
+
+struct KernelClock {
+  double seconds[std::size(kWorkNames)] = {};
+
+  template <class Body>
+  void time(Work kind, Body body) {
+    const auto start = std::chrono::steady_clock::now();
+    body();
+    seconds[int(kind)] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
 };
 
 // The threads and one instruction set's kernels.
@@ -46,6 +66,7 @@ struct Device {
   Array<uint64_t> progress;
   const Kernels& kernels;
   ThreadPool pool;
+  KernelClock clock;
 
   Device(const std::string& instruction_set, int threads, Array<uint64_t> progress)
       : progress(progress), kernels(kernels_for(instruction_set)), pool(threads, progress.data()) {}

@@ -81,7 +81,9 @@ nb::list sample(Device& device, In logits, nb::list draws) {
   for (size_t i = 0; i < buffers.size(); i++) rows.push_back(buffers[i].read(draws[i], width(logits)));
   {
     nb::gil_scoped_release released;
-    device.kernels.sample(device.pool, int(rows.size()), width(logits), logits.data(), rows.data());
+    device.clock.time(Work::kSampling, [&] {
+      device.kernels.sample(device.pool, int(rows.size()), width(logits), logits.data(), rows.data());
+    });
   }
   nb::list results;
   for (size_t i = 0; i < rows.size(); i++) results.append(buffers[i].result(rows[i]));

@@ -4,11 +4,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace outlast {
 
-extern const Kernels avx512vnni_kernels, avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512vnni_kernels, avx512_kernels, avxvnni_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
@@ -22,7 +24,13 @@ const std::vector<InstructionSet>& instruction_sets() {
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     sets.push_back({"avx512vnni", &avx512vnni_kernels, avx512 && __builtin_cpu_supports("avx512vnni")});
     sets.push_back({"avx512", &avx512_kernels, avx512});
+    const bool avxvnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+    sets.push_back({"avxvnni", &avxvnni_kernels, avxvnni});
     sets.push_back({"avx2", &avx2_kernels, avx2});
+#elif defined(__aarch64__) && defined(__linux__)
+    sets.push_back({"neon", &neon_kernels, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0});
+#elif defined(__aarch64__)
+    sets.push_back({"neon", &neon_kernels, true});  // every Arm Mac has dotprod
 #endif
     sets.push_back({"portable", &portable_kernels, true});
     return sets;

@@ -17,8 +17,11 @@ struct Matrix {
   int outputs, inputs;
   int bits;   // 12 or 8 for floats, which are quantized as they are packed; 8 or 4 for a checkpoint's integers
   int group;  // the inputs that share one of the checkpoint's scales, a multiple of 32. 0 for floats
-  const int32_t* order;  // the inputs in the order in which they are packed, or null
+  const int32_t* order;       // the inputs in the order in which they are packed, or null
+  const float* input_scales;  // multiply the inputs first, or null. Not with an order, nor in an embedding
 };
+
+constexpr int kRoundedGroup = 64;
 
 // Rows of a quantized checkpoint: weight = (value - zero) * scale, with a zero and a scale for each group.
 struct IntegerRows {
@@ -70,10 +73,9 @@ struct AttentionRule {
 constexpr int kCacheBlockTokens = 16;
 constexpr int kCacheDimMultiple = 32, kMaxHeadDim = 512;
 
-// One layer's float16 keys and values. For each KV head a block holds keys as [padded_dim][tokens],
-// then values as [tokens][padded_dim].
+// One layer's keys and values, as kernels/kv_cache.h lays them out.
 struct LayerCache {
-  uint16_t* data;
+  int32_t* data;
   size_t block_stride;  // in elements
   int kv_heads, head_dim, padded_dim;
 };
@@ -115,6 +117,9 @@ struct Kernels {
   // `source` holds `rows` of the matrix's rows, from `first_row` on. The matrix starts zeroed, but for its order.
   void (*pack)(ThreadPool&, const Matrix&, int first_row, int rows, const float* source);
   void (*pack_integers)(ThreadPool&, const Matrix&, int first_row, int rows, const IntegerRows& source);
+  // Writes dense IntegerRows, in groups of kRoundedGroup.
+  void (*round_to_four_bits)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
+                             float* scales);
   void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
   void (*linear)(ThreadPool&, int rows, const float* x, const Matrix&, const Columns& out);
   void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);

@@ -10,11 +10,12 @@
 namespace outlast {
 namespace {
 
-// One layer's view of the pool: [blocks, kv_heads, keys and values, padded_dim * tokens].
-using CacheView = nb::ndarray<uint16_t, nb::ndim<4>, nb::device::cpu>;
+// One layer's view of the pool: [blocks, kv_heads, keys and values, units].
+using CacheView = nb::ndarray<int32_t, nb::ndim<4>, nb::device::cpu>;
 
 LayerCache layer_cache(const CacheView& view, int head_dim) {
-  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, int(view.shape(3)) / kCacheBlockTokens};
+  const int padded_dim = 2 * (int(view.shape(3)) / kCacheBlockTokens - 1);
+  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, padded_dim};
 }
 
 struct LoadedNorm {
@@ -35,11 +36,12 @@ struct LowRanks {
 class Program {
  public:
   // An eager program keeps nothing: it runs each operation at once, on all the rows of its output.
-  Program(Device& device, bool eager) : kernels_(device.kernels), pool_(device.pool), eager_(eager) {}
+  Program(Device& device, bool eager)
+      : kernels_(device.kernels), pool_(device.pool), clock_(device.clock), eager_(eager) {}
 
   void run(int rows) {
     nb::gil_scoped_release released;
-    for (const auto& operation : operations_) operation(rows);
+    for (const auto& [kind, operation] : operations_) clock_.time(kind, [&] { operation(rows); });
   }
 
   void embed(PackedMatrix table, Indices token_ids, float scale, Out out) {
@@ -64,29 +66,35 @@ class Program {
   }
 
   void linear(In x, PackedMatrix weights, std::optional<In> bias, Out out, int column) {
-    record(out, [=, this](int rows) {
-      const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
-      kernels_.linear(pool_, rows, x.data(), weights.matrix, columns);
-    });
+    record(
+        out,
+        [=, this](int rows) {
+          const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
+          kernels_.linear(pool_, rows, x.data(), weights.matrix, columns);
+        },
+        Work::kProducts);
   }
 
   // Neighbouring rows with the same slot share their products.
   void adapt(In x, const LowRanks* low_ranks, Indices slots, Out out) {
-    record(out, [=, this](int rows) {
-      for (int first = 0, end = 0; first < rows; first = end) {
-        while (end < rows && slots.data()[end] == slots.data()[first]) end++;
-        const auto terms = low_ranks->by_slot.find(slots.data()[first]);
-        if (terms == low_ranks->by_slot.end()) continue;
-        for (const auto& [down, up, column] : terms->second) {
-          const size_t rank = down.matrix.outputs, stride = width(out);
-          narrow_.resize(std::max(narrow_.size(), (end - first) * rank));
-          kernels_.linear(pool_, end - first, x.data() + size_t(first) * width(x), down.matrix,
-                          {narrow_.data(), rank, nullptr, 0});
-          float* columns = out.data() + first * stride + column;
-          kernels_.linear(pool_, end - first, narrow_.data(), up.matrix, {columns, stride, columns, stride});
-        }
-      }
-    });
+    record(
+        out,
+        [=, this](int rows) {
+          for (int first = 0, end = 0; first < rows; first = end) {
+            while (end < rows && slots.data()[end] == slots.data()[first]) end++;
+            const auto terms = low_ranks->by_slot.find(slots.data()[first]);
+            if (terms == low_ranks->by_slot.end()) continue;
+            for (const auto& [down, up, column] : terms->second) {
+              const size_t rank = down.matrix.outputs, stride = width(out);
+              narrow_.resize(std::max(narrow_.size(), (end - first) * rank));
+              kernels_.linear(pool_, end - first, x.data() + size_t(first) * width(x), down.matrix,
+                              {narrow_.data(), rank, nullptr, 0});
+              float* columns = out.data() + first * stride + column;
+              kernels_.linear(pool_, end - first, narrow_.data(), up.matrix, {columns, stride, columns, stride});
+            }
+          }
+        },
+        Work::kProducts);
   }
 
   void add(Out residual, In update) {
@@ -129,25 +137,30 @@ class Program {
 
   void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
                  Indices block_tables, AttentionRule rule, Out out) {
-    record(out, [=, this](int rows) {
-      const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(), width(block_tables)};
-      kernels_.attention(pool_, rows, width(queries) / head_dim, queries.data(), layer_cache(cache, head_dim),
-                         sequences, rule, out.data());
-    });
+    record(
+        out,
+        [=, this](int rows) {
+          const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(),
+                                    width(block_tables)};
+          kernels_.attention(pool_, rows, width(queries) / head_dim, queries.data(), layer_cache(cache, head_dim),
+                             sequences, rule, out.data());
+        },
+        Work::kAttention);
   }
 
  private:
   // Each closure holds its arrays, and so keeps their memory alive.
-  void record(const Out& out, std::function<void(int)> operation) {
-    if (!eager_) return operations_.push_back(std::move(operation));
+  void record(const Out& out, std::function<void(int)> operation, Work kind = Work::kOther) {
+    if (!eager_) return operations_.push_back({kind, std::move(operation)});
     nb::gil_scoped_release released;
-    operation(int(out.shape(0)));
+    clock_.time(kind, [&] { operation(int(out.shape(0))); });
   }
 
   const Kernels& kernels_;
   ThreadPool& pool_;
+  KernelClock& clock_;
   const bool eager_;
-  std::vector<std::function<void(int)>> operations_;
+  std::vector<std::pair<Work, std::function<void(int)>>> operations_;
   std::vector<float> narrow_;  // between an adapter's two products
 };
 

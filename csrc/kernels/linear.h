@@ -24,25 +24,30 @@ struct ActivationBlock {
   float scale;
   int32_t correction;
   float negated_sum;  // of the values: what each unit of a zero point adds
+  float offset;       // cancels kRounder in a scaled sum
 
   OUTLAST_INLINE void quantize(const float* row, const Matrix& matrix, int block) {
     const int first = block * kInputs, count = min(matrix.inputs - first, kInputs);
     float ordered[kInputs];
     if (matrix.order)
       for (int i = 0; i < count; i++) ordered[i] = row[matrix.order[first + i]];
-    const BlockValues<kInputs> floats(matrix.order ? ordered : row + first, count);
+    BlockValues<kInputs> floats(matrix.order ? ordered : row + first, count);
+    if (matrix.input_scales) floats.multiply({matrix.input_scales + first, count});
+    if constexpr (Layout::kRotates) floats.rotate();
 
-    using Narrow = typename VectorOf<typename Dot::Activation, kLanes>::Type;
-    const float step = floats.largest / Dot::kLimit;
+    // Two bits short, so that its product with kRounder is exact.
+    const float step =
+        __builtin_bit_cast(float, __builtin_bit_cast(int32_t, floats.largest() * (1.f / Dot::kLimit)) & ~3);
+    const float inverse = inverse_of(step);
     Ints sums{};
     OUTLAST_UNROLL
     for (int i = 0; i < floats.kVectors; i++) {
-      const Ints integers = floats.quantize(i, step);
-      store(values + i * kLanes, __builtin_convertvector(integers, Narrow));
+      const Ints integers = inverse ? round_to_ints(floats.values[i] * inverse) : Ints{};
+      store(values + i * kLanes, narrowed<typename Dot::Activation>(integers));
       sums += integers;
     }
-    scale = step;
-    correction = Dot::correction(sums);
+    scale = step, offset = -kRounder * step;
+    correction = Dot::correction(sums) + (Dot::kSumsInFloatBits ? __builtin_bit_cast(int32_t, kRounder) : 0);
     if constexpr (Layout::Scales::kHasZeros) negated_sum = float(-sum_lanes(sums));
   }
 };
@@ -58,21 +63,20 @@ OUTLAST_INLINE void multiply_tile(const uint8_t* integers, const uint8_t* header
   Ints exact[Rows][2];
   OUTLAST_UNROLL
   for (int row = 0; row < Rows; row++)
-    exact[row][0] = exact[row][1] = splat(Dot::kWeightOffset ? x[row].correction : 0);
+    exact[row][0] = exact[row][1] = splat(Dot::kWeightOffset || Dot::kSumsInFloatBits ? x[row].correction : 0);
 
   _Pragma("GCC unroll 1") for (int octet = 0; octet < Layout::kBlockOctets; octet++) {
     OUTLAST_UNROLL
     for (int at = 0; at < kOctetAhead; at += kCacheLine) prefetch(ahead, ahead_offset + octet * kOctetAhead + at);
-    Format::read(integers + octet * kOctetBytes<Format>,
-                 [&](int operand, Ints low, Ints high) __attribute__((always_inline)) {
-                   const int input = octet * kOctet + operand * (kOctet / Dot::kOctetOperands);
-                   OUTLAST_UNROLL
-                   for (int row = 0; row < Rows; row++) {
-                     const Ints inputs = splat(load<int32_t>(x[row].values + input));
-                     Dot::add(exact[row][0], low, inputs);
-                     Dot::add(exact[row][1], high, inputs);
-                   }
-                 });
+    Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+      const int input = octet * kOctet + operand * (kOctet / Dot::kOctetOperands);
+      OUTLAST_UNROLL
+      for (int row = 0; row < Rows; row++) {
+        const Ints inputs = splat(load<int32_t>(x[row].values + input));
+        Dot::add(exact[row][0], low, inputs);
+        Dot::add(exact[row][1], high, inputs);
+      }
+    });
   }
 
   const Floats scales[2] = {Scales::scales(header, 0), Scales::scales(header, 1)};
@@ -81,9 +85,11 @@ OUTLAST_INLINE void multiply_tile(const uint8_t* integers, const uint8_t* header
   for (int row = 0; row < Rows; row++) {
     OUTLAST_UNROLL
     for (int half = 0; half < 2; half++) {
-      Floats product = to_floats(Dot::finish(exact[row][half]));
+      Floats product = Dot::kSumsInFloatBits ? Floats(exact[row][half]) : to_floats(Dot::finish(exact[row][half]));
       if constexpr (Scales::kHasZeros) product = fma(zeros[half], splat(x[row].negated_sum), product);
-      sums[2 * row + half] = fma(product, scales[half] * x[row].scale, sums[2 * row + half]);
+      product =
+          Dot::kSumsInFloatBits ? fma(product, splat(x[row].scale), splat(x[row].offset)) : product * x[row].scale;
+      sums[2 * row + half] = fma(product, scales[half], sums[2 * row + half]);
     }
   }
 }
@@ -91,11 +97,10 @@ OUTLAST_INLINE void multiply_tile(const uint8_t* integers, const uint8_t* header
 // One tile of rows: weights are unpacked in registers, and memory is the limit.
 template <int Rows, class Layout>
 void multiply_few(const Layout& layout, int panel, const ActivationBlock<Layout>* x, Floats* sums) {
-  layout.walk(panel,
-              [&](int block, int, const uint8_t* header, const uint8_t* integers) __attribute__((always_inline)) {
-                multiply_tile<typename Layout::Format, Rows, Layout::kBlockBytes + Layout::Scales::kHeaderBytes>(
-                    integers, header, x + block * Rows, sums, integers, kPrefetchBytes);
-              });
+  layout.walk(panel, [&](int block, int, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
+    multiply_tile<typename Layout::Format, Rows, Layout::kBlockBytes + Layout::Scales::kHeaderBytes>(
+        integers, header, x + block * Rows, sums, integers, kPrefetchBytes);
+  });
 }
 
 // Several tiles: each block is unpacked once, and the first two tiles fetch a later one between them.
@@ -105,22 +110,21 @@ void multiply_many(const Layout& layout, int panel, int rows, const ActivationBl
   using Unpacked = Plain<typename Format::Dot>;
   constexpr size_t kHalfBlock = (Layout::kBlockBytes + Layout::Scales::kHeaderBytes) / 2;
   alignas(kCacheLine) uint8_t unpacked[Layout::kBlockOctets * kOctetBytes<Unpacked>];
-  layout.walk(panel,
-              [&](int block, int, const uint8_t* header, const uint8_t* integers) __attribute__((always_inline)) {
-                if constexpr (!Format::kPlain)
-                  for (int octet = 0; octet < Layout::kBlockOctets; octet++)
-                    Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) {
-                      uint8_t* to = unpacked + octet * kOctetBytes<Unpacked> + operand * 2 * kVectorBytes;
-                      store(to, low);
-                      store(to + kVectorBytes, high);
-                    });
-                for (int row = 0; row < rows; row += kTileRows)
-                  with_constant<kTileRows>(rows - row, [&](auto tile) __attribute__((always_inline)) {
-                    multiply_tile<Unpacked, tile.value, kHalfBlock>(Format::kPlain ? integers : unpacked, header,
-                                                                    x + block * rows + row, sums + 2 * row, integers,
-                                                                    kPrefetchBytes + (row ? kHalfBlock : 0));
-                  });
-              });
+  layout.walk(panel, [&](int block, int, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
+    if constexpr (!Format::kPlain)
+      for (int octet = 0; octet < Layout::kBlockOctets; octet++)
+        Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) {
+          uint8_t* to = unpacked + octet * kOctetBytes<Unpacked> + operand * 2 * kVectorBytes;
+          store(to, low);
+          store(to + kVectorBytes, high);
+        });
+    for (int row = 0; row < rows; row += kTileRows)
+      with_constant<kTileRows>(rows - row, [&](auto tile) OUTLAST_INLINED {
+        multiply_tile<Unpacked, tile.value, kHalfBlock>(Format::kPlain ? integers : unpacked, header,
+                                                        x + block * rows + row, sums + 2 * row, integers,
+                                                        kPrefetchBytes + (row ? kHalfBlock : 0));
+      });
+  });
 }
 
 template <class Layout>

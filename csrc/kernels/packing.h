@@ -36,12 +36,15 @@ void pack(ThreadPool& pool, const Matrix& matrix, int first_row, int rows, const
   with_float_layout(matrix, [&]<class Layout>(const Layout& layout) {
     pack_rows(pool, layout, first_row, rows, [&](size_t row, int block, int, int32_t* values) {
       const int first = block * Layout::kBlockInputs;
-      const BlockValues<Layout::kBlockInputs> floats(source + row * matrix.inputs + first, matrix.inputs - first);
+      BlockValues<Layout::kBlockInputs> floats(source + row * matrix.inputs + first, matrix.inputs - first);
+      if constexpr (Layout::kRotates) floats.rotate();
       // Rounded up to bfloat16, so that no integer passes the limit.
-      const float exact = floats.largest / Layout::Format::kLimit;
-      const uint32_t bits = min(load<uint32_t>(&exact) + 0xFFFF, 0x7FC00000u) & 0xFFFF0000;
-      for (int i = 0; i < floats.kVectors; i++) store(values + i * kLanes, floats.quantize(i, load<float>(&bits)));
-      return Scaling{load<float>(&bits), 0};
+      const float exact = floats.largest() / Layout::Format::kLimit;
+      const float step = __builtin_bit_cast(float, min(load<uint32_t>(&exact) + 0xFFFF, 0x7FC00000u) & 0xFFFF0000);
+      const float inverse = inverse_of(step);
+      for (int i = 0; i < floats.kVectors; i++)
+        store(values + i * kLanes, inverse ? round_to_ints(floats.values[i] * inverse) : Ints{});
+      return Scaling{Layout::kRotates ? step / Layout::kBlockInputs : step, 0};
     });
   });
 }
@@ -68,8 +71,15 @@ void embed(ThreadPool& pool, int rows, const Matrix& matrix, const int32_t* toke
         int32_t values[Layout::kBlockInputs];
         Layout::decode(integers, output, values);
         const float step = Layout::Scales::scales(header, half)[lane], zero = Layout::Scales::zeros(header, half)[lane];
+        float weights[Layout::kBlockInputs];
+        for (int i = 0; i < Layout::kBlockInputs; i++) weights[i] = (float(values[i]) - zero) * step * scale;
+        if constexpr (Layout::kRotates) {
+          BlockValues<Layout::kBlockInputs> floats(weights, Layout::kBlockInputs);
+          floats.rotate();
+          std::memcpy(weights, floats.values, sizeof weights);
+        }
         for (int i = 0, at = block * Layout::kBlockInputs; i < Layout::kBlockInputs && at < matrix.inputs; i++, at++)
-          out[row * matrix.inputs + (matrix.order ? matrix.order[at] : at)] = (float(values[i]) - zero) * step * scale;
+          out[row * matrix.inputs + (matrix.order ? matrix.order[at] : at)] = weights[i];
       });
     });
   });

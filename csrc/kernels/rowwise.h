@@ -1,4 +1,4 @@
-// Operations that treat each row by itself: norms, activations, rotary embedding and the cache write.
+// Operations that treat each row by itself: norms, activations and rotary angles.
 #pragma once
 
 #include "../kernels.h"
@@ -90,55 +90,6 @@ void rotary_angles(ThreadPool& pool, int rows, const int32_t* positions, const R
       const float angle = float(positions[row * kAxes + rotary.axes[pair]]) * rotary.frequencies[pair];
       out[2 * row * pairs + pair] = __builtin_cosf(angle) * rotary.amplitude;
       out[(2 * row + 1) * pairs + pair] = __builtin_sinf(angle) * rotary.amplitude;
-    }
-  });
-}
-
-// Element i turns with element i + pairs, and those past the last pair stay as they are.
-OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm, const float* angles, int pairs,
-                                   float* out) {
-  if (norm) normalize(head, dim, *norm, out);
-  const float* source = norm ? out : head;
-  for (int at = 0; at < pairs; at += kLanes) {
-    const int count = pairs - at;
-    const Floats cosine = load_first(angles + at, count), sine = load_first(angles + pairs + at, count);
-    const Floats first = load_first(source + at, count), second = load_first(source + pairs + at, count);
-    store_first(out + at, first * cosine - second * sine, count);
-    store_first(out + pairs + at, second * cosine + first * sine, count);
-  }
-  for (int at = 2 * pairs; at < dim; at += kLanes) store_first(out + at, load_first(source + at, dim - at), dim - at);
-}
-
-OUTLAST_INLINE uint16_t* cached_keys(const LayerCache& cache, int block, int kv_head) {
-  return cache.data + block * cache.block_stride + size_t(kv_head) * 2 * kCacheBlockTokens * cache.padded_dim;
-}
-
-OUTLAST_INLINE uint16_t* cached_values(const LayerCache& cache, int block, int kv_head) {
-  return cached_keys(cache, block, kv_head) + kCacheBlockTokens * cache.padded_dim;
-}
-
-void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, const HeadTransform& transform,
-                      const LayerCache& cache, const int32_t* slots, float* queries) {
-  const int dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim, pairs = transform.pairs;
-  parallel_rows(pool, rows, width, [&](size_t row) {
-    const float *source = qkv + row * width, *angles = transform.angles + 2 * row * pairs;
-    for (int head = 0; head < heads; head++)
-      transform_head(source + head * dim, dim, transform.query_norm, angles, pairs,
-                     queries + (row * heads + head) * dim);
-
-    const int block = slots[row] / kCacheBlockTokens, token = slots[row] % kCacheBlockTokens;
-    for (int head = 0; head < cache.kv_heads; head++) {
-      float key[kMaxHeadDim];
-      transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, key);
-      uint16_t* keys = cached_keys(cache, block, head) + token;
-      for (int at = 0; at < dim; at += kLanes) {
-        const Halves halves = to_halves(load_first(key + at, dim - at));
-        for (int lane = 0; lane < min(dim - at, kLanes); lane++) keys[(at + lane) * kCacheBlockTokens] = halves[lane];
-      }
-      const float* value = source + (heads + cache.kv_heads + head) * dim;
-      uint16_t* values = cached_values(cache, block, head) + token * cache.padded_dim;
-      for (int at = 0; at < cache.padded_dim; at += kLanes)
-        store(values + at, to_halves(load_first(value + min(at, dim), dim - at)));
     }
   });
 }

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "packing.h"
+#include "rounding.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -11,6 +12,7 @@ extern const Kernels OUTLAST_TABLE{
     .matrix_bytes = matrix_bytes,
     .pack = pack,
     .pack_integers = pack_integers,
+    .round_to_four_bits = round_to_four_bits,
     .embed = embed,
     .linear = linear,
     .add = add,

@@ -10,11 +10,14 @@
 
 #if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
 #include <immintrin.h>
+#elif defined(OUTLAST_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "../thread_pool.h"
 
-#define OUTLAST_INLINE inline __attribute__((always_inline))
+#define OUTLAST_INLINED __attribute__((always_inline))
+#define OUTLAST_INLINE inline OUTLAST_INLINED
 #define OUTLAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace outlast {
@@ -24,6 +27,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(OUTLAST_VECTOR_256)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(OUTLAST_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -39,7 +44,6 @@ using Ints = VectorOf<int32_t, kLanes>::Type;
 using Unsigneds = VectorOf<uint32_t, kLanes>::Type;
 using Words = VectorOf<int16_t, 2 * kLanes>::Type;
 using UnsignedWords = VectorOf<uint16_t, 2 * kLanes>::Type;
-using Halves = VectorOf<uint16_t, kLanes>::Type;
 
 template <class T>
 OUTLAST_INLINE T min(T a, T b) {
@@ -94,18 +98,27 @@ OUTLAST_INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 3);
 }
 
-// dot_words and dot_bytes add to each 32-bit lane the products of its two int16, or of its four
-// unsigned by signed bytes. They are assembly because GCC otherwise reorders the sums and spills them.
+// dot_words and dot_bytes add to each 32-bit lane the products of its two int16, or of its four bytes, of which
+// those of `a` are offset by kByteOffset. All lanes of `b` are equal.
 #if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
+// These are assembly because GCC otherwise reorders the sums and spills them.
+constexpr int kByteOffset = 128;
 
 #if defined(OUTLAST_VNNI)
 constexpr bool kHasByteDot = true;
 
+// AVX-VNNI has the same instructions under another encoding.
+#if defined(OUTLAST_VECTOR_256)
+#define OUTLAST_ENCODING "%{vex%} "
+#else
+#define OUTLAST_ENCODING ""
+#endif
+
 OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  __asm__(OUTLAST_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  __asm__(OUTLAST_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 #else
 // vpmaddubsw saturates. Its exact form takes as many instructions as int16 does, which is more precise.
@@ -124,8 +137,21 @@ OUTLAST_INLINE void dot_nibbles(Ints& sums, Ints a, Ints b) {
 }
 #endif
 
+#elif defined(OUTLAST_NEON)
+constexpr bool kHasByteDot = true;
+constexpr int kByteOffset = 0;
+
+// NEON has no product of pairs. The rows of a tile share the two instructions that take `a` apart.
+OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
+  const int16x4_t pair = vget_low_s16(int16x8_t(b));
+  sum = vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);
+}
+
+OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) { sum = vdotq_s32(sum, int8x16_t(a), int8x16_t(b)); }
+
 #else
 constexpr bool kHasByteDot = true;
+constexpr int kByteOffset = 128;
 
 template <int Bits>
 OUTLAST_INLINE Ints signed_field(Ints lanes, int index) {
@@ -141,34 +167,26 @@ OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
 }
 #endif
 
-#if defined(OUTLAST_VECTOR_512)
-OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-OUTLAST_INLINE Floats from_halves(Halves value) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(value)); }
-OUTLAST_INLINE Halves round_to_halves(Floats value) { return Halves(_mm512_maskz_cvtps_ph(0xFFFF, value, 0)); }
-#elif defined(OUTLAST_VECTOR_256)
-OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-OUTLAST_INLINE Floats from_halves(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
-OUTLAST_INLINE Halves round_to_halves(Floats value) { return Halves(_mm256_cvtps_ph(value, 0)); }
+#if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256) || defined(OUTLAST_NEON)
+constexpr bool kHasFma = true;
 #else
-OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-
-// Scaling by 2^112 moves between the two exponent biases, subnormals included.
-OUTLAST_INLINE Floats from_halves(Halves value) {
-  const Unsigneds bits = __builtin_convertvector(value, Unsigneds), magnitude = (bits & 0x7FFF) << 13;
-  const Unsigneds finite = Unsigneds(Floats(magnitude) * 0x1p112f);
-  return Floats((magnitude >= 0x7C00 << 13 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000) << 16);
-}
-
-OUTLAST_INLINE Halves round_to_halves(Floats value) {
-  const Unsigneds bits = Unsigneds(value), scaled = Unsigneds(Floats(bits & 0x7FFFFFFF) * 0x1p-112f);
-  const Unsigneds rounded = (scaled + 0xFFF + (scaled >> 13 & 1)) >> 13;
-  return __builtin_convertvector((value == value ? rounded : 0x7E00 - Unsigneds{}) | (bits >> 16 & 0x8000), Halves);
-}
+constexpr bool kHasFma = false;
 #endif
 
-// Saturates where float16 would overflow. NaN stays NaN.
-OUTLAST_INLINE Halves to_halves(Floats value) {
-  return round_to_halves(max(min(value, splat(65504.f)), splat(-65504.f)));
+#if defined(OUTLAST_VECTOR_512)
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#elif defined(OUTLAST_VECTOR_256)
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#elif defined(OUTLAST_NEON)
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+// Keeps each lane's low bits.
+template <class T>
+OUTLAST_INLINE auto narrowed(Ints value) {
+  return __builtin_convertvector(value, typename VectorOf<T, kLanes>::Type);
 }
 
 OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
@@ -199,6 +217,20 @@ OUTLAST_INLINE auto sum_lanes(V value) {
 template <class V>
 OUTLAST_INLINE auto max_lanes(V value) {
   return fold<decltype(+value[0])>(value, [](auto a, auto b) { return max(a, b); });
+}
+
+// The largest magnitude is found among the bit patterns, so that NaN wins.
+OUTLAST_INLINE Ints magnitude_bits(Floats values) { return Ints(values) & 0x7FFFFFFF; }
+OUTLAST_INLINE float largest_magnitude(Ints bits) { return __builtin_bit_cast(float, max_lanes(bits)); }
+
+// 2^x for x up to 0, within 4e-6. Exactly 1 at 0, and exactly 0 below kLeastExponent.
+constexpr float kLeastExponent = -40;
+OUTLAST_INLINE Floats exp2(Floats x) {
+  const Floats shifted = x + (kRounder + 127), r = x - (shifted - (kRounder + 127));
+  Floats series = splat(0.00958287326f);
+  constexpr float terms[] = {0.0559064813f, 0.240240986f, 0.693124187f, 1.f};
+  for (float term : terms) series = fma(series, r, splat(term));
+  return x < kLeastExponent ? Floats{} : series * Floats(Unsigneds(shifted) << 23);
 }
 
 // Relative error under 3e-7. Exactly 0 below -60, which keeps slow subnormals out of later products.

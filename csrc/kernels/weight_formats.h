@@ -20,6 +20,7 @@ struct WordDot {
   using Activation = int16_t;
   static constexpr int kLimit = 16383;  // 2047 * 16383 * 64 < 2^31
   static constexpr int kWeightOffset = 0, kOctetOperands = 4;
+  static constexpr bool kSumsInFloatBits = false;
   static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_words(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return sum; }
@@ -30,6 +31,8 @@ struct ByteDot {
   using Activation = int8_t;
   static constexpr int kLimit = 127;
   static constexpr int kWeightOffset = Offset, kOctetOperands = 2;
+  // A sum stays under 2^22. Begun from the bits of kRounder, it is that float plus the sum, with no conversion.
+  static constexpr bool kSumsInFloatBits = kHasFma;
   static OUTLAST_INLINE int32_t correction(Ints input_sums) { return -Offset * sum_lanes(input_sums); }
   template <class V>
   static OUTLAST_INLINE void add(V& sum, V weights, V x) {
@@ -41,6 +44,7 @@ struct ByteDot {
 #if defined(OUTLAST_NIBBLE_DOT)
 // Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32.
 struct NibbleDot : ByteDot<8> {
+  static constexpr bool kSumsInFloatBits = false;
   static OUTLAST_INLINE int32_t correction(Ints input_sums) {
     const Ints is_high = (lane_numbers() & 2) != 0;
     const uint32_t low = ByteDot::correction(input_sums & ~is_high), high = ByteDot::correction(input_sums & is_high);
@@ -76,16 +80,16 @@ struct Plain {
   }
 };
 
-struct EightBitBytes : Plain<ByteDot<128>> {
+struct EightBitBytes : Plain<ByteDot<kByteOffset>> {
   static constexpr int kLimit = 127;
   static constexpr bool kPlain = true;
 
   static void encode(const int32_t* values, uint32_t* units) {
-    for (int i = 0; i < kOctet; i++) units[i / 4] |= uint32_t(values[i] + Dot::kWeightOffset) << 8 * (i % 4);
+    for (int i = 0; i < kOctet; i++) units[i / 4] |= uint32_t(uint8_t(values[i] + Dot::kWeightOffset)) << 8 * (i % 4);
   }
 
   static void decode(const uint32_t* units, int32_t* values) {
-    for (int i = 0; i < kOctet; i++) values[i] = int(units[i / 4] >> 8 * (i % 4) & 0xFF) - Dot::kWeightOffset;
+    for (int i = 0; i < kOctet; i++) values[i] = int8_t((units[i / 4] >> 8 * (i % 4)) - Dot::kWeightOffset);
   }
 };
 

@@ -4,6 +4,7 @@
 // comes before the blocks that it covers.
 #pragma once
 
+#include "block_values.h"
 #include "weight_formats.h"
 
 namespace outlast {
@@ -52,6 +53,8 @@ struct Layout {
   using Scales = ScaleFormat;
   static constexpr int kBlockInputs = Scales::kBlockInputs, kBlockOctets = kBlockInputs / kOctet;
   static constexpr size_t kBlockBytes = kBlockOctets * kOctetBytes<Format>;
+  // Outliers cost 8-bit activations most of their precision. Where the weights are ours to choose, both are rotated.
+  static constexpr bool kRotates = !Scales::kHasZeros && sizeof(typename Format::Dot::Activation) == 1;
 
   const Matrix& matrix;
   const int blocks = ceil_div(matrix.inputs, kBlockInputs), header_blocks = Scales::blocks_per_header(matrix);
@@ -117,31 +120,6 @@ template <class Body>
 auto with_layout(const Matrix& matrix, Body body) {
   return matrix.group ? with_integer_layout(matrix, body) : with_float_layout(matrix, body);
 }
-
-// One block of a row of floats. The largest magnitude is found among the bit patterns, so that NaN wins.
-template <int Inputs>
-struct BlockValues {
-  static constexpr int kVectors = Inputs / kLanes;
-  Floats values[kVectors];
-  float largest;
-
-  OUTLAST_INLINE BlockValues(const float* first, int count) {
-    Ints magnitudes{};
-    OUTLAST_UNROLL
-    for (int i = 0; i < kVectors; i++) {
-      const int at = min(i * kLanes, count);
-      values[i] = load_first(first + at, count - at);
-      magnitudes = max(magnitudes, Ints(values[i]) & 0x7FFFFFFF);
-    }
-    const int32_t bits = max_lanes(magnitudes);
-    largest = load<float>(&bits);
-  }
-
-  // All zeros where the scale has no inverse. The scale itself still carries a NaN on.
-  OUTLAST_INLINE Ints quantize(int i, float scale) const {
-    return scale > 1e-37f && scale < kInfinity ? round_to_ints(values[i] * (1 / scale)) : Ints{};
-  }
-};
 
 }  // namespace
 }  // namespace outlast

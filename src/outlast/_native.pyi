@@ -12,6 +12,7 @@ HUGE_PAGE_BYTES: int
 MAX_HEAD_DIM: int
 NON_FINITE_LOGITS: int
 NO_TOKEN_ALLOWED: int
+ROUNDED_GROUP: int
 
 def instruction_sets() -> dict[str, bool]: ...
 def map_file(fd: int, size: int, /, writable: bool) -> _Array: ...
@@ -20,7 +21,15 @@ def note_origin_of(signal: int, cell: memoryview, /) -> None: ...
 
 class PackedMatrix:
     def __init__(
-        self, memory: _Array, outputs: int, inputs: int, bits: int, /, group: int = 0, order: _Array | None = None
+        self,
+        memory: _Array,
+        outputs: int,
+        inputs: int,
+        bits: int,
+        /,
+        group: int = 0,
+        order: _Array | None = None,
+        input_scales: _Array | None = None,
     ) -> None: ...
 
 class Device:
@@ -30,6 +39,8 @@ class Device:
     def pack_integers(
         self, matrix: PackedMatrix, first_row: int, values: _Array, zeros: _Array, scales: _Array, /
     ) -> None: ...
+    def round_to_four_bits(self, source: _Array, values: _Array, zeros: _Array, scales: _Array, /) -> None: ...
+    def take_seconds(self) -> dict[str, float]: ...
     def sample(
         self, logits: _Array, draws: Sequence[object], /
     ) -> list[tuple[int, tuple[float, int, list[int], list[float]] | None]]: ...

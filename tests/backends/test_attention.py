@@ -63,7 +63,7 @@ def test_attention_matches_pytorch(native, plain, shape, rule):
     lengths = [1, 17, 300, 530]
     chunks = [(sequence, 0, length) for sequence, length in enumerate(lengths)]
     got, expected = (Scene(rig, *shape, lengths, **rule).step(chunks) for rig in (native(), plain))
-    np.testing.assert_allclose(got, expected, atol=4e-3)  # float16 keeps 11 bits of values up to 4
+    np.testing.assert_allclose(got, expected, atol=4e-3)
     assert abs(got - expected).mean() < 2e-4
 
 
@@ -77,8 +77,24 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, win
         assert (scene.step([(0, start, end), *neighbour])[: end - start] == whole[start:end]).all()
 
 
-def test_values_past_float16_saturate(native):
+def test_values_past_the_range_of_float16(native):
     assert np.isfinite(Scene(native(), 2, 1, 32, [40], magnitude=1e6).step([(0, 0, 40)])).all()
+
+
+def test_sums_do_not_overflow_where_every_number_is_the_largest(native):
+    scene = Scene(native(), 2, 1, 512, [300])
+    scene.qkv[0][:] = -7
+    np.testing.assert_allclose(scene.step([(0, 0, 300)]), -7, rtol=5e-3)
+
+
+def test_a_nan_reaches_no_earlier_token(native):
+    """Or a wrong guess could spoil the tokens before it."""
+    scene = Scene(native(), 6, 2, 24, [40])
+    clean = scene.step([(0, 0, 40)]).copy()
+    scene.qkv[0][37] = np.nan
+    spoiled = scene.step([(0, 0, 40)])
+    assert (spoiled[:37] == clean[:37]).all()
+    assert np.isnan(spoiled[37:]).all()
 
 
 def test_dense_attention_keeps_to_its_spans(native, plain):

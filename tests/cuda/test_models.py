@@ -22,7 +22,7 @@ BRIEF = SamplingParams(**{name: getattr(SCORED, name) for name in ("logprobs", "
 
 def scored(folder, prompts=1, dtype="float32", lora_request=None, **args):
     """The prompt passes Gemma's window, in two chunks."""
-    with LLM(folder, dtype=dtype, max_logprobs=-1, max_num_batched_tokens=32, **ARGS, **args) as llm:
+    with LLM(folder, dtype=dtype, max_logprobs=-1, max_num_batched_tokens=32, max_model_len=64, **ARGS, **args) as llm:
         return llm.generate([PROMPT[:45]] * prompts, BRIEF, lora_request=lora_request, use_tqdm=False)
 
 
@@ -70,5 +70,6 @@ def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
     assert max(map(divergence_of, results, (adapted, base))) < 1e-8
 
 
-def test_int8(tiny, reference):
-    assert 1e-6 < divergence_of(*scored(tiny, quantization="int8"), reference) < 7e-3
+@pytest.mark.parametrize(("quantization", "low", "high"), [("int8", 1e-6, 7e-3), ("int4", 1e-3, 0.1)])
+def test_floats_rounded_as_they_load(tiny, reference, quantization, low, high):
+    assert low < divergence_of(*scored(tiny, quantization=quantization), reference) < high

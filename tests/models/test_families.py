@@ -59,8 +59,9 @@ def test_the_torch_backend_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-def test_int8_is_close(tiny):
-    assert 1e-5 < divergence(tiny, quantization="int8") < 2e-3
+@pytest.mark.parametrize(("quantization", "low", "high"), [("int8", 1e-5, 2e-3), ("int4", 1e-3, 0.1)])
+def test_floats_rounded_as_they_load_stay_close(tiny, quantization, low, high):
+    assert low < divergence(tiny, quantization=quantization) < high
 
 
 @pytest.mark.slow

@@ -81,6 +81,8 @@ class FakeWorker:
             self.supplies,
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
+            speculative_rows=8 if config.speculates and not overlaps else 0,
+            drafter=self.guess,
         )
         self.config, self.strike = config, strike
         self.inbox, self.outbox = deque(), deque()
@@ -89,6 +91,16 @@ class FakeWorker:
         self.computed, self.sampled, self.drawn = [], [], {}
         self.forward_fault = self.sampled_fault = None
         self.marks = Counter()
+
+    def guess(self, token_ids, most):
+        """Mostly right."""
+        [sequence] = (each for each in self.scheduler.running if each.token_ids is token_ids)
+        values, guesses = entries(token_ids), []
+        for _ in range(values[-1] % (most + 1)):
+            token_id = predict(values, draws.uniform(sequence.rules.seed, len(values)))
+            guesses.append(token_id if values[-1] % 5 else 1)
+            values.append(entry(values[-1], guesses[-1]))
+        return guesses
 
     def note(self, spans):
         self.in_hand = [Span(*span) for span in spans]
@@ -139,11 +151,12 @@ class FakeWorker:
             )
             assert UNKNOWN_TOKEN not in sequence.token_ids, "a draw would not see all of its history"
             self.sampled.append(result := ChunkResult(prompt_scores=scores))
-            if chunk.draws:
-                self.drawn[sequence.id] = predict(values, draws.next_token(sequence).uniform)
-                result.token_ids = [self.drawn[sequence.id]]
+            for at in chunk.positions_to_draw:
                 if GIVES_NAN in sequence.token_ids:
                     result.failure = DrawFailure.NON_FINITE_LOGITS
+                    break
+                self.drawn[sequence.id] = predict(values[: at + 1], draws.next_token(sequence, at).uniform)
+                result.token_ids.append(self.drawn[sequence.id])
 
     def collect(self):
         if fault := self.sampled_fault or self.forward_fault:
@@ -154,4 +167,5 @@ class FakeWorker:
         self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)
         for sequence in self.scheduler.running:
             held = sum(block >= 0 for table in sequence.block_tables for block in table)
-            assert held <= self.geometry.blocks_needed(len(sequence.token_ids)), "blocks behind a window were kept"
+            with_guesses = len(sequence.token_ids) + 7 * self.config.speculates
+            assert held <= self.geometry.blocks_needed(with_guesses), "blocks behind a window were kept"

@@ -22,6 +22,8 @@ def test_every_request_ends_once_with_the_right_tokens():
         "outage",
         "window freed",
         "overlap",
+        "right guess",
+        "wrong guess",
         *(cause.value for cause in Cause),
     ]
     assert [name for name in rare if not marks[name]] == []

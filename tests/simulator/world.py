@@ -28,6 +28,7 @@ class World:
             max_sequences=rng.choice([1, 3, 8]),
             max_step_tokens=rng.choice([8, 21, 64]),
             memory_bytes=0,
+            speculates=seed % 2 == 0,
             cache_bytes=None,
             cache_blocks=rng.choice([2, 4, 5, 7, 12]) * len(self.windows),
         )
@@ -106,6 +107,8 @@ class World:
                 continue
             self.supervisor.on_step(report)
             self.marks["preemption"] += report.load.preemptions
+            self.marks["right guess"] += report.load.accepted_tokens
+            self.marks["wrong guess"] += report.load.drafted_tokens - report.load.accepted_tokens
             for update in report.updates:
                 self.marks["cache hit"] += update.cached_tokens > 0
                 self.journal.apply(update)

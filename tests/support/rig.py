@@ -17,8 +17,11 @@ class Rig:
     def __init__(self, backend):
         self.backend = backend
 
-    def load(self, values, quantized=None, order=None):
+    def hold(self, values, quantized=None, order=None):
         self._values, self._quantized, self._order = values, quantized, order
+
+    def load(self, values, quantized=None, order=None):
+        self.hold(values, quantized, order)
         self.backend.load_weights(list(values), self)
 
     def segments(self, matrix):

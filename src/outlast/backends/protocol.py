@@ -116,6 +116,7 @@ RECORD_BYTES = 64
 class Traits(NamedTuple):
     logit_rows: int = 64  # logits are made in slices of this many, so that scoring a long prompt takes no more memory
     overlaps: bool = False  # a step can begin before the tokens of the last one have been read
+    free_rows: int = 0  # a step with this many takes about as long as with one, and gives each the same bits
     own_memory_bytes: int | None = None  # what a GPU has for the weights, the cache and a step
 
 
@@ -145,6 +146,9 @@ class Backend(Protocol[Array]):
         """
 
     def tower_ops(self) -> TowerOps[Array]: ...
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call. Empty if they are not timed."""
 
     def sample(self, logits: Array, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
         """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.

@@ -104,6 +104,7 @@ class Segment(NamedTuple):
     matrix: Matrix
     first_output: int
     quantized: Quantized | None
+    balanced: bool = False  # each input has a scale too
 
 
 class IntegerRows(NamedTuple):
@@ -129,6 +130,9 @@ class WeightReader(Protocol):
 
     def input_order(self, matrix: Matrix) -> Indices:
         """Of a permuted segment: its inputs, group by group."""
+
+    def input_scales(self, matrix: Matrix) -> Floats:
+        """weight = (value - zero) * scale * its input's scale. All are 1 unless the segment is balanced."""
 
 
 class LowRank(NamedTuple):

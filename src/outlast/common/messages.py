@@ -42,6 +42,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     memory_bytes: int  # all of the host's that the worker may take
     gpu_share: float = 1.0  # of the card's memory
     uses_graphs: bool = True
+    speculates: bool = True
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # settled by the first worker, and then kept
 
@@ -149,6 +150,9 @@ class Load(Struct, array_like=True):
     cache_usage: float = 0.0
     preemptions: int = 0
     prompt_tokens: int = 0  # computed, so without cache hits
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
+    kernel_seconds: dict[str, float] = {}  # by kind, where the backend times them
 
 
 class Step(Struct, tag=True, array_like=True):

@@ -39,9 +39,11 @@ class EngineArgs:
     backend: str = option("auto", str, "native: the C++ kernels, and the default on a CPU. torch: PyTorch.")
     dtype: Any = option("auto", str, "The torch backend's: bfloat16, float16 or float32, which is a CPU's default.")
     quantization: str | None = option(
-        None, str, "int8 quantizes floats at load. A quantized checkpoint's own format is found from its config."
+        None, str, "int8 or int4 quantizes floats at load. A quantized checkpoint's format is found from its config."
     )
-    instruction_set: str | None = option(None, str, "avx512vnni, avx512, avx2 or portable. Default: the best here.")
+    instruction_set: str | None = option(
+        None, str, "avx512vnni, avx512, avxvnni, avx2, neon or portable. Default: the best here."
+    )
     num_threads: int | None = option(None, int, "Default: the cores that this process may use.")
     gpu_memory_utilization: float = option(0.92, float, "The share of a GPU's memory to take, if that much is free.")
     enforce_eager: bool | None = option(False, bool, "Use no CUDA graphs.")
@@ -53,6 +55,7 @@ class EngineArgs:
         None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
     )
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
+    speculation: bool = option(True, bool, "On a CPU, guess tokens from the text so far. Answers stay the same.")
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
     seed: int | None = option(0, int, "Seeds the seeds of requests that bring none.")
     stall_timeout: float | None = option(

@@ -16,6 +16,8 @@ from outlast.engine.args import EngineArgs
 
 BackendName: TypeAlias = Literal["native", "torch", "cuda"]  # the last is the torch backend with its Triton kernels
 
+ROUNDINGS = ("int8", "int4")  # of floats, as they load
+
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
 _OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
 _PROBE_TIMEOUT_S = 60
@@ -41,8 +43,9 @@ def choose_backend(args: EngineArgs) -> BackendName:
     for name in ("gpu_memory_utilization", "enforce_eager"):
         if getattr(args, name) not in (None, getattr(EngineArgs, name)):
             warn_once(f"{name} is ignored: it has no meaning on a CPU.")
-    if backend == "torch" and args.quantization == "int8":
-        raise InvalidInputError("On a CPU, quantization=int8 works on the native backend only.", "quantization")
+    if backend == "torch" and args.quantization in ROUNDINGS:
+        message = f"On a CPU, quantization={args.quantization} works on the native backend only."
+        raise InvalidInputError(message, "quantization")
     return "torch" if backend == "torch" else "native"
 
 

@@ -133,7 +133,7 @@ class Runtime:
         while self._inbox:
             self._inbox.popleft()()
         self.journal.fail_all(self.closed)
-        self.tally.on_load(Load())
+        self.tally.on_load(Load(), 0)
         self.tally.stats.worker_pid = None
         self._report()
         self._close_descriptors()
@@ -215,7 +215,7 @@ class Runtime:
 
     def _on_step(self, step: Step) -> None:
         self.supervisor.on_step(step)
-        self.tally.on_load(step.load)
+        self.tally.on_load(step.load, step.duration_s)
         now = time.time()
         for update in step.updates:
             if request := self.journal.apply(update):
@@ -224,7 +224,7 @@ class Runtime:
     def _bury(self, death: Death) -> None:
         stats, now = self.tally.stats, time.monotonic()
         pid, stats.worker_pid, self._worker = stats.worker_pid, None, None
-        self.tally.on_load(Load())
+        self.tally.on_load(Load(), 0)
         self.supervisor.on_death(death, now)
         if death.cause is Cause.OUT_OF_MEMORY:
             self._estate.drop_cache()

@@ -27,7 +27,7 @@ from outlast.models.vision import VisionFamily
 
 _GPU_AS_THREADS = 16  # for the default sizes of a step
 # vLLM also names the kernels that it would run a format on.
-_QUANTIZATIONS = {name: name for name in ("int8", *FORMATS)} | {
+_QUANTIZATIONS = {name: name for name in (*placement.ROUNDINGS, *FORMATS)} | {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
@@ -90,7 +90,7 @@ def resolve(args: EngineArgs) -> Settings:
 
     repository = _repository(args, args.model, args.revision)
     files = resolve_model(repository, _config_overrides(args), args.model_family, dummy=load_format == "dummy")
-    if quantization not in (None, "int8", found := format_name(files.source.config)):
+    if quantization not in (None, *placement.ROUNDINGS, found := format_name(files.source.config)):
         raise InvalidInputError(
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
@@ -109,7 +109,7 @@ def resolve(args: EngineArgs) -> Settings:
         model=replace(files.source, max_model_len=max_model_len),
         backend=backend,
         dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
-        quantization=quantization if quantization == "int8" else None,
+        quantization=quantization if quantization in placement.ROUNDINGS else None,
         instruction_set=args.instruction_set,
         threads=threads,
         cpus=cpus,
@@ -120,6 +120,7 @@ def resolve(args: EngineArgs) -> Settings:
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,
         uses_graphs=not args.enforce_eager,
+        speculates=args.speculation is not False,
         cache_bytes=cache_bytes,
     )
     return Settings(

@@ -27,6 +27,12 @@ class EngineStats:
     computed_prompt_tokens: int = 0
     """Counted as each step ends, and again if a preemption or a restart repeats them."""
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    """Guessed by speculation."""
+    accepted_tokens: int = 0
+    """The guesses that were right."""
+    step_seconds: dict[str, float] = field(default_factory=dict)
+    """The time of all steps: in the native `products`, `attention`, `sampling` and `other_kernels`, and the `rest`."""
     preemptions: int = 0
     restarts: dict[str, int] = field(default_factory=lambda: {cause.value: 0 for cause in Cause})
 
@@ -51,7 +57,12 @@ class Tally:
         self._logs = logs
         self._logged = EngineStats()
 
-    def on_load(self, load: Load) -> None:
+    def on_load(self, load: Load, duration_s: float) -> None:
+        before, parts = self.stats.step_seconds, load.kernel_seconds
+        parts["rest"] = max(duration_s - sum(parts.values()), 0)
+        self.stats.step_seconds = before | {part: before.get(part, 0) + seconds for part, seconds in parts.items()}
+        self.stats.drafted_tokens += load.drafted_tokens
+        self.stats.accepted_tokens += load.accepted_tokens
         self.stats.running, self.stats.kv_cache_usage = load.running, load.cache_usage
         self.stats.preemptions += load.preemptions
         self.stats.computed_prompt_tokens += load.prompt_tokens

@@ -53,7 +53,7 @@ class Checkpoint:
             quantized = self._modules[name].quantized if name in self._modules else None
             parts, start = ((name, outputs),), first_output
             if segments and segments[-1].quantized == quantized and not (quantized and quantized.permuted):
-                before, start, _ = segments.pop()
+                before, start, *_ = segments.pop()
                 segments.append(Segment(dataclasses.replace(before, parts=before.parts + parts), start, quantized))
             else:
                 segments.append(Segment(dataclasses.replace(matrix, parts=parts), start, quantized))
@@ -92,6 +92,9 @@ class Checkpoint:
 
     def input_order(self, matrix: Matrix) -> Indices:
         return self._modules[matrix.parts[0][0]].input_order()
+
+    def input_scales(self, matrix: Matrix) -> Floats:
+        return np.ones(matrix.inputs, np.float32)
 
     def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
         tensor = self._tensors[name]

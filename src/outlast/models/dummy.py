@@ -63,6 +63,9 @@ class DummyWeights:
     def input_order(self, matrix: Matrix) -> Indices:
         return np.random.default_rng(0).permutation(matrix.inputs).astype(np.int32)
 
+    def input_scales(self, matrix: Matrix) -> Floats:
+        return np.ones(matrix.inputs, np.float32)
+
     def _slices(self, matrix: Matrix, pool: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
         step = max(_SLICE_ELEMENTS // matrix.inputs, 1)
         for start in range(0, matrix.outputs, step):

@@ -100,6 +100,8 @@ class Metrics(Collector):
             "vllm:num_preemptions": stats.preemptions,
             "vllm:prefix_cache_queries": stats.prompt_tokens,
             "vllm:prefix_cache_hits": stats.cached_prompt_tokens,
+            "vllm:spec_decode_num_draft_tokens": stats.drafted_tokens,
+            "vllm:spec_decode_num_accepted_tokens": stats.accepted_tokens,
             "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
         }
         names, labels = list(self._labels), list(self._labels.values())
@@ -108,10 +110,14 @@ class Metrics(Collector):
                 family = kind(name, name.partition(":")[2].replace("_", " "), labels=names)
                 family.add_metric(labels, value)
                 yield family
-        restarts = CounterMetricFamily("outlast:worker_restarts", "Workers replaced.", labels=[*names, "cause"])
-        for cause, count in stats.restarts.items():
-            restarts.add_metric([*labels, cause], count)
-        yield restarts
+        for name, meaning, label, totals in (
+            ("outlast:worker_restarts", "Workers replaced.", "cause", stats.restarts),
+            ("outlast:step_seconds", "The time of all steps.", "part", stats.step_seconds),
+        ):
+            family = CounterMetricFamily(name, meaning, labels=[*names, label])
+            for key, total in totals.items():
+                family.add_metric([*labels, key], total)
+            yield family
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():

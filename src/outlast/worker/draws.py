@@ -20,8 +20,11 @@ def uniform(seed: int, position: int) -> float:
     return (_mix(_mix(seed) ^ position) >> 11) / 2**53
 
 
-def next_token(sequence: Sequence) -> Draw:
+def next_token(sequence: Sequence, position: int) -> Draw:
+    """Draws the token that follows `position`."""
     rules, tokens = sequence.rules, sequence.token_ids
+    if position + 1 < len(tokens):
+        tokens = tokens[: position + 1]
     banned = list(rules.early_banned_ids) if len(tokens) < rules.min_length else []
     for word in rules.bad_words:
         start = len(tokens) - len(word) + 1

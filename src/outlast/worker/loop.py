@@ -14,7 +14,7 @@ import msgspec
 from outlast import _native
 from outlast.common.channel import Channel
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Commands, Failed, Loading, Report, WorkerConfig
+from outlast.common.messages import Commands, Failed, Loading, Report, Step, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, ProgressPage
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
@@ -83,7 +83,13 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
     scheduler, runner, _ = parts
-    stepper = Stepper(scheduler, runner, overlaps=runner.overlaps, note=progress.note, send=link.send)
+
+    def send(step: Step) -> None:
+        step.load.kernel_seconds = runner.take_seconds()
+        link.send(step)
+
+    stepper = Stepper(scheduler, runner, overlaps=runner.overlaps, note=progress.note, send=send)
+    runner.take_seconds()  # the probe's
     while True:
         commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:

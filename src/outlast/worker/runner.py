@@ -32,7 +32,7 @@ class Runner(Generic[Array]):
         self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
         self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
         self._chunks: list[Chunk] = []
-        self._wanted: list[tuple[int, bool]] = []  # of each sampled chunk: the positions scored, and whether it draws
+        self._wanted: list[tuple[int, int]] = []  # of each sampled chunk: how many positions it scores, and draws
         self._drawn: list[Iterable[Drawn]] = []
         self._draw_numbers: dict[int, int] = {}  # by sequence, among the draws of the last sample
 
@@ -40,6 +40,9 @@ class Runner(Generic[Array]):
     def logits(self) -> Array:
         """Of the last slice that was sampled."""
         return self._head.output
+
+    def take_seconds(self) -> dict[str, float]:
+        return self._backend.take_seconds()
 
     def forward(self, chunks: list[Chunk]) -> None:
         batch = self._batch
@@ -91,15 +94,13 @@ class Runner(Generic[Array]):
         end_row, self._wanted, self._drawn, self._draw_numbers = 0, [], [], {}
         for chunk in self._chunks:
             end_row += chunk.end - chunk.start
-            scored = chunk.positions_to_score
-            self._wanted.append((len(scored), chunk.draws))
-            for position in scored:
-                rows.append(end_row - chunk.end + position)
-                wanted.append(draws.prompt_token(chunk.sequence, position))
-            if chunk.draws:
-                self._draw_numbers[chunk.sequence.id] = len(rows)
-                rows.append(end_row - 1)
-                wanted.append(draws.next_token(chunk.sequence))
+            scored, drawing = chunk.positions_to_score, chunk.positions_to_draw
+            self._wanted.append((len(scored), len(drawing)))
+            self._draw_numbers[chunk.sequence.id] = len(rows) + len(scored)
+            for positions, draw in ((scored, draws.prompt_token), (drawing, draws.next_token)):
+                for position in positions:
+                    rows.append(end_row - chunk.end + position)
+                    wanted.append(draw(chunk.sequence, position))
         most = len(self._batch.logit_rows)
         for start in range(0, len(rows), most):
             part = slice(start, start + most)
@@ -112,17 +113,16 @@ class Runner(Generic[Array]):
     def collect(self) -> list[ChunkResult]:
         remaining = itertools.chain.from_iterable(self._drawn)
         results = []
-        for scored, draws_token in self._wanted:
+        for scored, drawing in self._wanted:
             result = ChunkResult()
-            for index in range(scored + draws_token):
-                drawn = next(remaining)
+            for index, drawn in enumerate(itertools.islice(remaining, scored + drawing)):
                 if isinstance(drawn, DrawFailure):
                     result.failure = result.failure or drawn
-                    continue
-                token_id, score = drawn
-                if index == scored:
-                    result.token_ids.append(token_id)
-                if score:
-                    (result.scores if index == scored else result.prompt_scores).append(score)
+                elif not result.failure:
+                    token_id, score = drawn
+                    if index >= scored:
+                        result.token_ids.append(token_id)
+                    if score:
+                        (result.scores if index >= scored else result.prompt_scores).append(score)
             results.append(result)
         return results

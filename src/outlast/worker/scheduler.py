@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 from outlast.backends.protocol import DrawFailure
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
+from outlast.common.sizes import ceil_div
+from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.sequence import UNKNOWN_TOKEN, Sequence
 from outlast.worker.waiting_line import WaitingLine
@@ -22,8 +24,10 @@ class Chunk(NamedTuple):
     end: int
 
     @property
-    def draws(self) -> bool:
-        return self.end == len(self.sequence.token_ids)
+    def positions_to_draw(self) -> range:
+        """The last known token and each guess are followed by a draw."""
+        draws = 1 + self.sequence.drafted if self.end == len(self.sequence.token_ids) else 0
+        return range(self.end - draws, self.end)
 
     @property
     def positions_to_score(self) -> range:
@@ -36,7 +40,7 @@ class ChunkResult:
     token_ids: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
-    failure: DrawFailure | None = None
+    failure: DrawFailure | None = None  # of the draw that would have followed these tokens
 
 
 class Supplies(Protocol):
@@ -51,7 +55,18 @@ class Supplies(Protocol):
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, supplies: Supplies, *, max_sequences: int, max_step_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: KvCache,
+        supplies: Supplies,
+        *,
+        max_sequences: int,
+        max_step_tokens: int,
+        speculative_rows: int = 0,
+        drafter: Drafter = look_up,
+    ) -> None:
+        """A step in which all sequences decode is filled up to `speculative_rows` with guesses."""
+        self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
         self.cache, self._supplies = cache, supplies
         self.running: list[Sequence] = []  # oldest first
         self._max_running = min(max_sequences, max_step_tokens)
@@ -59,7 +74,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._waiting = WaitingLine(supplies.are_needed)
         self._updates: list[Update] = []
-        self._preemptions = 0
+        self._load = Load()
 
     @property
     def is_idle(self) -> bool:
@@ -92,10 +107,11 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
         self._supplies.begin_step()
-        preemptions = self._preemptions
+        preemptions = self._load.preemptions
         self._make_room()
         if suspect := self._suspect():
             return [self._chunk(suspect, self._max_step_tokens)]
+        self._draft()
         chunks: list[Chunk] = []
         budget = self._max_step_tokens
         unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
@@ -103,7 +119,7 @@ class Scheduler:
             # A prompt leaves one token of the budget for each sequence behind it.
             chunks.append(self._chunk(sequence, budget - (len(unfinished) - at)))
             budget -= chunks[-1].end - chunks[-1].start
-        while budget and self._preemptions == preemptions and (admitted := self._admit(suspects=False)):
+        while budget and self._load.preemptions == preemptions and (admitted := self._admit(suspects=False)):
             chunks.append(self._chunk(admitted, budget))
             budget -= chunks[-1].end - chunks[-1].start
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
@@ -112,7 +128,7 @@ class Scheduler:
         """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
         for chunk in chunks:
             sequence = chunk.sequence
-            if chunk.draws and self._holds(sequence) and not self._is_full(sequence, len(sequence.token_ids) + 1):
+            if chunk.positions_to_draw and self._holds(sequence) and self._room(sequence) > 1:
                 sequence.token_ids.append(UNKNOWN_TOKEN)
 
     def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
@@ -120,39 +136,63 @@ class Scheduler:
         for chunk, result in zip(chunks, results, strict=True):
             if self._holds(chunk.sequence):
                 self._take(chunk, result)
-        prompt_tokens = sum(max(min(end, sequence.rules.prompt_length) - start, 0) for sequence, start, end in chunks)
-        step = Step(self._updates, Load(len(self.running), self.cache.usage, self._preemptions, prompt_tokens))
-        self._updates, self._preemptions = [], 0
+        step = Step(self._updates, load := self._load)
+        load.running, load.cache_usage = len(self.running), self.cache.usage
+        load.prompt_tokens = sum(max(min(end, each.rules.prompt_length) - start, 0) for each, start, end in chunks)
+        self._updates, self._load = [], Load()
         return step
 
     def _holds(self, sequence: Sequence) -> bool:
         return self._sequences.get(sequence.id) is sequence
 
-    def _is_full(self, sequence: Sequence, length: int) -> bool:
-        return length >= sequence.rules.max_length or length > self.cache.capacity_tokens
+    def _room(self, sequence: Sequence) -> int:
+        """The tokens that it may still get. The last one takes no place in the cache."""
+        return min(sequence.rules.max_length, self.cache.capacity_tokens + 1) - len(sequence.token_ids)
+
+    def _draft(self) -> None:
+        spare = self._speculative_rows - len(self.running)
+        if spare <= 0 or any(each.computed != len(each.token_ids) - 1 for each in self.running):
+            return
+        for at, sequence in enumerate(self.running):
+            share = min(ceil_div(spare, len(self.running) - at), self._room(sequence) - 1)
+            if share > 0 and (guesses := self._drafter(sequence.token_ids, share)):
+                sequence.token_ids.extend(guesses)
+                if self.cache.grow(sequence):
+                    sequence.drafted, spare = len(guesses), spare - len(guesses)
+                else:
+                    del sequence.token_ids[-len(guesses) :]
 
     def _take(self, chunk: Chunk, result: ChunkResult) -> None:
-        sequence = chunk.sequence
-        del sequence.token_ids[sequence.known_tokens :]
-        if failure := result.failure:
+        sequence, start, end = chunk
+        known, stop_ids = sequence.known_tokens, sequence.rules.stop_token_ids
+        guesses, right = sequence.token_ids[known : known + sequence.drafted], 0
+        for guess, drawn in zip(guesses, result.token_ids, strict=False):
+            if guess != drawn or drawn in stop_ids:
+                break
+            right += 1
+        token_ids, scores = result.token_ids[: right + 1], result.scores[: right + 1]
+        del sequence.token_ids[known:]
+        sequence.token_ids.extend(token_ids)
+        self._load.drafted_tokens += len(guesses)
+        self._load.accepted_tokens += right
+        update = Update(sequence.id, token_ids, scores, result.prompt_scores, sequence.cached_tokens or 0)
+        if (failure := result.failure) and len(token_ids) == right:
             tainted = failure is DrawFailure.NON_FINITE_LOGITS
             self._remove(sequence, tainted=tainted)
+            self._updates += [update] * bool(right)
             self._updates.append(Update(sequence.id, error=failure.value, input_at_fault=not tainted))
             return
-        self.cache.record(*chunk)
+        if guesses:
+            sequence.drafted, sequence.computed = 0, (end := known + right)
+            self.cache.publish(sequence, known, end)
+        self.cache.record(sequence, start, end)
         sequence.scored += len(result.prompt_scores)
-        sequence.token_ids.extend(result.token_ids)
-        finished = bool(result.token_ids) and (
-            result.token_ids[-1] in sequence.rules.stop_token_ids or self._is_full(sequence, len(sequence.token_ids))
-        )
-        if finished:
+        update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._room(sequence) <= 0)
+        if update.finished:
             self._remove(sequence)
-        elif result.token_ids and sequence.computed > chunk.end:  # the next step is computing it already
-            self.cache.publish(sequence, chunk.end, sequence.computed)
-        cached = sequence.cached_tokens or 0
-        self._updates.append(
-            Update(sequence.id, result.token_ids, result.scores, result.prompt_scores, cached, finished)
-        )
+        elif token_ids and sequence.computed > end:  # the next step is computing it already
+            self.cache.publish(sequence, end, sequence.computed)
+        self._updates.append(update)
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
         chunk = Chunk(sequence, sequence.computed, min(len(sequence.token_ids), sequence.computed + budget))
@@ -201,7 +241,7 @@ class Scheduler:
                 self.running.remove(victim)
                 self.cache.release(victim)
                 self._waiting.add_preempted(victim)
-                self._preemptions += 1
+                self._load.preemptions += 1
 
     def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
         del self._sequences[sequence.id]

@@ -19,6 +19,7 @@ class Sequence:
         self.scored = add.scored
         self.alone_until = min(add.alone_until, len(add.token_ids))
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
+        self.drafted = 0  # the last of its tokens that are guesses, while a step checks them
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
         self.adapter_slot = 0
@@ -32,7 +33,7 @@ class Sequence:
 
     @property
     def known_tokens(self) -> int:
-        return len(self.token_ids) - (self.token_ids[-1] == UNKNOWN_TOKEN)
+        return len(self.token_ids) - self.drafted - (self.token_ids[-1] == UNKNOWN_TOKEN)
 
     @property
     def unscored(self) -> range:

@@ -49,7 +49,7 @@ def cache_blocks(
     if spare < 2 * least:
         raise InvalidInputError(
             f"The model needs {gib(fixed_bytes)} of {'GPU ' * on_gpu}memory before any KV cache, and {gib(available)} "
-            f"is available: free some memory, {'raise gpu_memory_utilization, ' * on_gpu}or use quantization='int8', "
+            f"is available: free some memory, {'raise gpu_memory_utilization, ' * on_gpu}or use quantization='int8' or 'int4', "
             "a 4-bit checkpoint or a smaller model.",
             "model",
         )

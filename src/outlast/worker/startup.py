@@ -7,14 +7,18 @@ from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from outlast.backends.cpu.backend import CpuBackend
+from outlast import _native
+from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
 from outlast.backends.protocol import Backend, LastingMemory
+from outlast.backends.rounding import RoundingReader
+from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
 from outlast.common.messages import BLOCK_TOKENS, Add, Ready, Rules, Sampling, WorkerConfig
 from outlast.common.progress import ProgressPage
+from outlast.models.decoder import Decoder
 from outlast.models.dummy import reader_of
 from outlast.models.registry import describe
 from outlast.worker import sizing
@@ -40,8 +44,8 @@ def build(
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
-    checkpoint = reader_of(config.model, model, on_loaded)
     backend = _create_backend(config, progress, weights_fd, cache_fd)
+    checkpoint = _create_reader(config, model, progress, on_loaded)
     weights, groups = model.weights(), model.cache_groups()
     geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
     weight_bytes, block_bytes = backend.weight_bytes(weights, checkpoint), backend.cache_block_bytes(groups)
@@ -58,12 +62,24 @@ def build(
         BackendSupplies(backend, model, config, progress),
         max_sequences=config.max_sequences,
         max_step_tokens=config.max_step_tokens,
+        speculative_rows=backend.traits.free_rows if config.speculates else 0,
     )
     description = (
         f"{backend.description}; weights: {gib(weight_bytes)}; "
         f"KV cache: {blocks // len(groups) * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
     )
     return Parts(scheduler, runner, Ready(blocks, description, geometry.windows))
+
+
+def _create_reader(
+    config: WorkerConfig, model: Decoder, progress: ProgressPage, on_loaded: Callable[[float], None]
+) -> WeightReader:
+    reader = reader_of(config.model, model, on_loaded)
+    if config.quantization != "int4":
+        return reader
+    device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
+    sampler = reader_of(config.model, model, lambda share: progress.advance())
+    return RoundingReader(reader, sampler, model.layer_matrices(), device)
 
 
 def _create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from outlast import _native
 from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Floats, Indices
-from outlast.backends.cpu.ops import EagerOps, GroupCache, Recorder, Resident, Rows, aligned_bytes, head_halves
+from outlast.backends.cpu.ops import EagerOps, GroupCache, Recorder, Resident, Rows, aligned_bytes, head_units
 from outlast.backends.cpu.weight_file import WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
@@ -19,19 +19,23 @@ from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
-_WEIGHT_BITS = {None: 12, "int8": 8}
+_WEIGHT_BITS = {None: 12, "int8": 8, "int4": 8}  # of floats. At int4 the layers come as integers
+_FREE_ROWS = 8  # up to here, reading the weights takes longer than multiplying them
 _FAILURES = {
     _native.NON_FINITE_LOGITS: DrawFailure.NON_FINITE_LOGITS,
     _native.NO_TOKEN_ALLOWED: DrawFailure.NO_TOKEN_ALLOWED,
 }
 
 
-def _block_halves(group: CacheGroup) -> int:
-    return group.layers * group.spec.kv_heads * 2 * head_halves(group.spec.head_dim)
+def _block_units(group: CacheGroup) -> int:
+    return group.layers * group.spec.kv_heads * 2 * head_units(group.spec.head_dim)
+
+
+def best_instruction_set() -> str:
+    return next(name for name, runs in _native.instruction_sets().items() if runs)
 
 
 class CpuBackend:
-    traits = Traits()
     _resident: Resident
 
     def __init__(
@@ -44,11 +48,12 @@ class CpuBackend:
         weights_fd: int,
         cache_fd: int,
     ) -> None:
-        name = instruction_set or next(name for name, runs in _native.instruction_sets().items() if runs)
+        name = instruction_set or best_instruction_set()
         try:
             self._device = _native.Device(name, threads, progress.counter)
         except ValueError as error:
             raise InvalidInputError(str(error), "instruction_set") from None
+        self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS)
         self._bits = _WEIGHT_BITS[quantization]
         self._weights_fd, self._cache_fd = weights_fd, cache_fd
         self.description = f"{name} kernels at {quantization or '16-bit'} precision, threads: {threads}"
@@ -75,7 +80,7 @@ class CpuBackend:
         return packed
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        return 2 * max(map(_block_halves, groups))
+        return 4 * max(map(_block_units, groups))
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory:
         """A block is contiguous, and takes memory only once it is written."""
@@ -89,15 +94,18 @@ class CpuBackend:
             mapped[records_at : records_at + blocks * RECORD_BYTES].reshape(blocks, -1),
         )
         for group in groups:
-            used = memory.blocks.view(np.uint16)[:, : _block_halves(group)]
-            halves = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
-            self._resident.caches.append(GroupCache(group.spec, halves))
+            used = memory.blocks.view(np.int32)[:, : _block_units(group)]
+            units = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
+            self._resident.caches.append(GroupCache(group.spec, units))
         return memory
 
     def record(
         self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recorder:
         return Recorder(self._resident, function, adapter_slots)
+
+    def take_seconds(self) -> dict[str, float]:
+        return self._device.take_seconds()
 
     def tower_ops(self) -> EagerOps:
         return EagerOps(self._resident)

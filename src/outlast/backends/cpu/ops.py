@@ -25,9 +25,9 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     return memory[skip : skip + size]
 
 
-def head_halves(head_dim: int) -> int:
-    """The elements of one head's keys, or of its values, in a block."""
-    return BLOCK_TOKENS * round_up(head_dim, _native.CACHE_DIM_MULTIPLE)
+def head_units(head_dim: int) -> int:
+    """The size of one head's keys, or of its values, in a block. A unit holds two numbers, or a token's scale."""
+    return BLOCK_TOKENS * (round_up(head_dim, _native.CACHE_DIM_MULTIPLE) // 2 + 1)
 
 
 class Rows:
@@ -41,7 +41,7 @@ class Rows:
 
 class GroupCache(NamedTuple):
     spec: CacheSpec
-    halves: NDArray[np.uint16]  # [blocks, layers, kv_heads, keys and values, elements]
+    units: Indices  # [blocks, layers, kv_heads, keys and values, units]
 
 
 @dataclass
@@ -118,19 +118,19 @@ class _NativeOps:
     def rotate_and_store(
         self, qkv: Rows, angles: Rows | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Rows:
-        spec, halves = self._resident.caches[layer.group]
+        spec, units = self._resident.caches[layer.group]
         out = self._new(qkv.count, qkv.width - 2 * spec.kv_heads * spec.head_dim)
         query_norm, key_norm = map(self._norm, norms) if norms else (None, None)
-        turns, cache, slots = angles.buffer if angles else None, halves[:, layer.index], batch.slots[layer.group]
+        turns, cache, slots = angles.buffer if angles else None, units[:, layer.index], batch.slots[layer.group]
         self._program.rotate_and_store(qkv.buffer, query_norm, key_norm, turns, cache, spec.head_dim, slots, out.buffer)
         return out
 
     def attention(self, queries: Rows, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0.0) -> Rows:
-        spec, halves = self._resident.caches[layer.group]
+        spec, units = self._resident.caches[layer.group]
         out = self._new(queries.count, queries.width)
         self._program.attention(
             queries.buffer,
-            halves[:, layer.index],
+            units[:, layer.index],
             spec.head_dim,
             batch.row_starts,
             batch.context_lengths,
@@ -172,8 +172,8 @@ class EagerOps(_NativeOps):
         lengths, starts = np.array(spans, np.int32), np.cumsum([0, *spans], dtype=np.int32)
         tables = np.arange(len(spans) * span_blocks, dtype=np.int32).reshape(len(spans), span_blocks)
         slots = np.arange(qkv.count, dtype=np.int32) + np.repeat(tables[:, 0] * BLOCK_TOKENS - starts[:-1], lengths)
-        scratch = self._new(tables.size, heads * head_halves(head_dim))
-        cache = scratch.buffer.view(np.uint16).reshape(tables.size, heads, 2, -1)
+        scratch = self._new(tables.size, heads * 2 * head_units(head_dim))
+        cache = scratch.buffer.view(np.int32).reshape(tables.size, heads, 2, -1)
         queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
         turns, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0, False)
         self._program.rotate_and_store(qkv.buffer, None, None, turns, cache, head_dim, slots, queries.buffer)

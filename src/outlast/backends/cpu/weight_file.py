@@ -28,10 +28,14 @@ class _Place(NamedTuple):
     group: int  # 0 for floats
     data: slice
     order: slice | None
+    input_scales: slice | None
 
     def within(self, memory: NDArray[np.uint8]) -> _native.PackedMatrix:
         matrix, order = self.segment.matrix, memory[self.order].view(np.int32) if self.order else None
-        return _native.PackedMatrix(memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order)
+        scales = memory[self.input_scales].view(np.float32) if self.input_scales else None
+        return _native.PackedMatrix(
+            memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order, scales
+        )
 
 
 class WeightLayout:
@@ -64,8 +68,9 @@ class WeightLayout:
         if group >= matrix.inputs:
             group = round_up(matrix.inputs, 64)
         order = self._reserve(4 * matrix.inputs) if permuted else None
+        input_scales = self._reserve(4 * matrix.inputs) if segment.balanced else None
         data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, bits, group))
-        return _Place(segment, bits, group, data, order)
+        return _Place(segment, bits, group, data, order, input_scales)
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)
@@ -84,6 +89,8 @@ class WeightLayout:
         matrix, packed = place.segment.matrix, place.within(memory)
         if place.order:
             memory[place.order].view(np.int32)[:] = self._reader.input_order(matrix)
+        if place.input_scales:
+            memory[place.input_scales].view(np.float32)[:] = self._reader.input_scales(matrix)
         if place.segment.quantized:
             for first_row, integers in self._reader.read_integers(matrix):
                 self._device.pack_integers(packed, first_row, *integers)

@@ -34,7 +34,7 @@ class CudaBackend(TorchBackend):
         graphs: bool = True,
     ) -> None:
         super().__init__(dtype=dtype, threads=threads, progress=progress, device=card)
-        self._card, self._packs_floats, self._graphs = card, quantization == "int8", graphs
+        self._card, self._packs_floats, self._graphs = card, bool(quantization), graphs
         self._packed: dict[Matrix, list[matrices.Part]] = {}
         self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=card.memory_bytes(memory_share))
         self.description = f"{card.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and card.is_gpu)}"

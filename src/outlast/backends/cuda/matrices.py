@@ -20,6 +20,7 @@ class Part(NamedTuple):
     outputs: slice
     weights: Packed | Tensor
     order: Tensor | None = None  # of the inputs, where groups are scattered
+    input_scales: Tensor | None = None
 
 
 def empty_packed(segment: Segment, device: torch.device) -> Packed:
@@ -27,13 +28,13 @@ def empty_packed(segment: Segment, device: torch.device) -> Packed:
     return Packed.empty(matrix.outputs, matrix.inputs, bits, group, device)
 
 
-def load_packed(segment: Segment, reader: WeightReader, card: Card) -> tuple[Packed, Tensor | None]:
+def load_packed(segment: Segment, reader: WeightReader, card: Card) -> tuple[Packed, Tensor | None, Tensor | None]:
     packed, order = empty_packed(segment, card.place), None
     if segment.quantized and segment.quantized.permuted:
         order = card.upload(reader.input_order(segment.matrix))
     for first_row, (values, zeros, scales) in _integers(segment, reader, card):
         packed.write(first_row, values if order is None else values.index_select(1, order), zeros, scales)
-    return packed, order
+    return packed, order, card.upload(reader.input_scales(segment.matrix)) if segment.balanced else None
 
 
 def _integers(segment: Segment, reader: WeightReader, card: Card) -> Iterator[tuple[int, list[Tensor]]]:
@@ -56,11 +57,12 @@ def _integers(segment: Segment, reader: WeightReader, card: Card) -> Iterator[tu
 
 def product(x: Tensor, parts: list[Part], card: Card) -> Tensor:
     out = x.new_empty(len(x), parts[-1].outputs.stop)
-    for outputs, weights, order in parts:
+    for outputs, weights, order, input_scales in parts:
         if isinstance(weights, Packed):
-            quantized.product(
-                x if order is None else x.index_select(1, order), weights, out[:, outputs], card.processors
-            )
+            inputs = x if order is None else x.index_select(1, order)
+            if input_scales is not None:
+                inputs = torch.mul(inputs, input_scales, out=torch.empty_like(inputs))
+            quantized.product(inputs, weights, out[:, outputs], card.processors)
         else:
             torch.mm(x, weights.T, out=out[:, outputs])
     return out
@@ -68,7 +70,7 @@ def product(x: Tensor, parts: list[Part], card: Card) -> Tensor:
 
 def rows_of(parts: list[Part], ids: Tensor, dtype: torch.dtype) -> Tensor:
     """For an embedding, which is one tensor."""
-    [(_, weights, order)] = parts
+    [(_, weights, order, _)] = parts
     assert isinstance(weights, Packed)
     rows = quantized.expand(weights, dtype, ids)
     return rows if order is None else torch.empty_like(rows).index_copy_(1, order.long(), rows)

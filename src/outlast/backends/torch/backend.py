@@ -24,14 +24,14 @@ def _block_shape(group: CacheGroup) -> tuple[int, ...]:
 
 
 def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, NDArray[Any]]]:
-    matrix, _, quantized = segment
+    matrix, _, quantized, balanced = segment
     if not quantized:
         yield from reader.read_stored(matrix)
         return
     places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
-    groups = places // quantized.group
+    groups, input_scales = places // quantized.group, reader.input_scales(matrix) if balanced else np.float32(1)
     for first_row, (values, zeros, scales) in reader.read_integers(matrix):
-        yield first_row, (values.astype(np.float32) - zeros[:, groups]) * scales[:, groups]
+        yield first_row, (values.astype(np.float32) - zeros[:, groups]) * scales[:, groups] * input_scales
 
 
 class EagerRecording:
@@ -104,6 +104,9 @@ class TorchBackend:
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
         return EagerRecording(lambda rows: function(TorchOps(self._resident, rows, adapter_slots)))
+
+    def take_seconds(self) -> dict[str, float]:
+        return {}
 
     def tower_ops(self) -> TorchOps:
         return TorchOps(self._resident)

@@ -1,0 +1,32 @@
+"""What this machine can do at most, on all of its cores."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from outlast.common.machine import usable_cores
+
+
+class Ceilings(NamedTuple):
+    """In bytes and in operations a second."""
+
+    read: float
+    int16: float
+    int8: float
+
+    def __str__(self) -> str:
+        return f"reads {self.read / 1e9:.1f} GB/s, int16 {self.int16 / 1e9:.0f} GOP/s, int8 {self.int8 / 1e9:.0f} GOP/s"
+
+
+def measure() -> Ceilings:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "ceilings"), Path(__file__).with_suffix(".cpp")
+        flags = ["-std=c++20", "-O2", "-march=native", "-pthread"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+        return Ceilings(*map(float, subprocess.check_output([program, str(usable_cores())]).split()))
+
+
+if __name__ == "__main__":
+    print(measure())

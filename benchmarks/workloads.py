@@ -1,0 +1,75 @@
+"""The workloads, and a client that sends them to any OpenAI-compatible server."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import httpx
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: int
+    requests: int
+    prompt_tokens: tuple[int, int]
+    output_tokens: tuple[int, int]
+    shared_tokens: int = 0
+    counts: Literal["output", "prompt", "decode"] = "output"  # the last leaves out the time to the first token
+
+    def jobs(self, fresh: random.Random) -> list[tuple[list[int], int]]:
+        """Lengths are the same in every run. Tokens never are, so that only the shared part can hit a cache."""
+        fixed = random.Random(0)
+        shared = fresh.choices(range(300, 30000), k=self.shared_tokens)
+        return [
+            (
+                shared + fresh.choices(range(300, 30000), k=fixed.randint(*self.prompt_tokens)),
+                fixed.randint(*self.output_tokens),
+            )
+            for _ in range(self.requests)
+        ]
+
+
+WORKLOADS = {
+    "single": Workload(1, 4, (32, 32), (128, 128)),
+    "prefill": Workload(1, 3, (2000, 2000), (1, 1), counts="prompt"),
+    "chat": Workload(16, 32, (64, 192), (64, 192)),
+    "prefix": Workload(16, 32, (16, 48), (32, 64), shared_tokens=1024),
+    "long": Workload(1, 1, (8000, 8000), (128, 128), counts="decode"),
+}
+WARM_UP = Workload(4, 4, (16, 48), (8, 8))
+
+
+async def complete(client: httpx.AsyncClient, model: str, prompt: list[int], max_tokens: int) -> list[float]:
+    """When each piece came."""
+    body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+    body |= {"temperature": 0.8, "top_p": 0.95, "stream": True, "stream_options": {"include_usage": True}}
+    async with client.stream("POST", "/v1/completions", json=body) as reply:
+        lines = [(line, time.perf_counter()) async for line in reply.aiter_lines() if line.startswith("data: {")]
+    usage = json.loads(lines[-1][0].removeprefix("data: ")).get("usage") if lines else None
+    if not usage or usage["completion_tokens"] != max_tokens:
+        raise SystemExit(f"{client.base_url} gave status {reply.status_code} and {usage} for {max_tokens} tokens")
+    return [arrival for _, arrival in lines]
+
+
+async def tokens_per_second(url: str, workload: Workload) -> float:
+    jobs = workload.jobs(random.Random())
+    limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
+    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
+        model = (await client.get("/v1/models")).json()["data"][0]["id"]
+        remaining = iter(jobs)
+
+        if workload.counts == "decode":
+            first, *_, last = await complete(client, model, *jobs[0])
+            return (jobs[0][1] - 1) / (last - first)
+
+        async def stream() -> None:
+            for job in remaining:
+                await complete(client, model, *job)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(stream() for _ in range(workload.streams)))
+        seconds = time.perf_counter() - start
+    return sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs) / seconds

@@ -1,0 +1,62 @@
+// One block of a row of floats, on its way to integers.
+#pragma once
+
+#include <utility>
+
+#include "vector.h"
+
+namespace outlast {
+namespace {
+
+// Lane i becomes x[i] + x[i + Distance], and lane i + Distance their difference.
+template <int Distance, int... Lane>
+OUTLAST_INLINE Floats butterfly(Floats x, std::integer_sequence<int, Lane...>) {
+  return fma(x, Floats{(Lane & Distance ? -1.f : 1.f)...}, Floats{x[Lane ^ Distance]...});
+}
+
+template <int Inputs>
+struct BlockValues {
+  static constexpr int kVectors = Inputs / kLanes;
+  Floats values[kVectors];
+
+  OUTLAST_INLINE BlockValues(const float* first, int count) {
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      const int at = min(i * kLanes, count);
+      values[i] = load_first(first + at, count - at);
+    }
+  }
+
+  OUTLAST_INLINE void multiply(const BlockValues& factors) {
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) values[i] *= factors.values[i];
+  }
+
+  // The Hadamard transform, which spreads an outlier over the block. Done twice, it multiplies by Inputs.
+  template <int Distance = 1>
+  OUTLAST_INLINE void rotate() {
+    constexpr int kApart = Distance / kLanes;
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++)
+      if constexpr (kApart == 0) {
+        values[i] = butterfly<Distance>(values[i], std::make_integer_sequence<int, kLanes>{});
+      } else if (!(i & kApart)) {
+        const Floats low = values[i], high = values[i + kApart];
+        values[i] = low + high, values[i + kApart] = low - high;
+      }
+    if constexpr (2 * Distance < Inputs) rotate<2 * Distance>();
+  }
+
+  OUTLAST_INLINE float largest() const {
+    Ints magnitudes{};
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) magnitudes = max(magnitudes, magnitude_bits(values[i]));
+    return largest_magnitude(magnitudes);
+  }
+};
+
+// Zero where the scale has no inverse. The scale itself still carries a NaN on.
+OUTLAST_INLINE float inverse_of(float scale) { return scale > 1e-37f && scale < kInfinity ? 1 / scale : 0; }
+
+}  // namespace
+}  // namespace outlast
