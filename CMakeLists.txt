@@ -25,7 +25,7 @@ endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -DOUTLAST_VECTOR_512)
   add_kernels(avx2 ${avx2} -DOUTLAST_VECTOR_256)
   add_kernels(avxvnni ${avx2} -DOUTLAST_VECTOR_256 -DOUTLAST_VNNI)

@@ -4,6 +4,7 @@ MODEL ?=
 ARGS ?=
 DEV := .venv-dev/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+CPP := $(wildcard csrc/*.* csrc/*/*.* benchmarks/*.cpp tests/*/*.cpp)
 
 .PHONY: serve chat test test-quick test-all lint format simulate bench chaos gpu clean
 
@@ -19,7 +20,8 @@ test: .venv-dev/.installed
 test-quick: .venv-dev/.installed
 	$(DEV)/pytest -m "not slow and not outside_tools" $(ARGS)
 
-# Adds the checks that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
+# Adds the checks that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ. The Arm kernels
+# also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
 test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
 	$(DEV)/pytest $(ARGS)
@@ -27,13 +29,13 @@ test-all: .venv-dev/.installed build/quantizers/.ready
 lint: .venv-dev/.installed
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
-	$(DEV)/clang-format --dry-run --Werror $(filter csrc/%,$(BUILD_INPUTS))
+	$(DEV)/clang-format --dry-run --Werror $(CPP)
 	$(DEV)/mypy
 	$(DEV)/lint-imports --no-cache
 
 format: .venv-dev/.installed
 	$(DEV)/ruff format
-	$(DEV)/clang-format -i $(filter csrc/%,$(BUILD_INPUTS))
+	$(DEV)/clang-format -i $(CPP)
 
 simulate: .venv-dev/.installed
 	$(DEV)/python -m tests.simulator $(or $(ARGS),100000)

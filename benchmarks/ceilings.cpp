@@ -61,12 +61,14 @@ template <class Dot>
 double operation_rate(int products_per_lane, Dot dot) {
   return 2.0 * products_per_lane * kLanes * kChains * kRounds * threads / best_seconds([=](int thread) {
            Ints sums[kChains], input = lane_numbers() + thread;
+           OUTLAST_UNROLL
            for (int chain = 0; chain < kChains; chain++) sums[chain] = splat(chain);
            for (int round = 0; round < kRounds; round++) {
              OUTLAST_UNROLL
-             for (Ints& sum : sums) dot(sum, input);
+             for (int chain = 0; chain < kChains; chain++) dot(sums[chain], input);
            }
-           for (Ints sum : sums) sink = sum_lanes(sum);
+           OUTLAST_UNROLL
+           for (int chain = 0; chain < kChains; chain++) sink = sum_lanes(sums[chain]);
          });
 }
 

@@ -23,7 +23,7 @@ class Ceilings(NamedTuple):
 def measure() -> Ceilings:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "ceilings"), Path(__file__).with_suffix(".cpp")
-        flags = ["-std=c++20", "-O2", "-march=native", "-pthread"]
+        flags = ["-std=c++20", "-O3", "-march=native", "-pthread"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
         return Ceilings(*map(float, subprocess.check_output([program, str(usable_cores())]).split()))
 

@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -99,12 +100,15 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all but long")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--requests", type=int, help="fewer than a workload has, for large models")
     parser.add_argument("--no-accuracy", action="store_true")
     parser.add_argument("serve", nargs="*", help="flags of `outlast serve`")
     options = parser.parse_args()
+    if options.requests:
+        WORKLOADS.update({name: replace(each, requests=options.requests) for name, each in WORKLOADS.items()})
     args = EngineArgs.from_cli_args(EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(options.serve))
     peers, (_, model) = dict(peer.split("=", 1) for peer in options.peer), describe(settings.resolve(args).files.source)
-    with launch(*options.serve, "--disable-uvicorn-access-log", "--disable-log-stats", log=None) as server:
+    with launch(*options.serve, "--disable-uvicorn-access-log", "--disable-log-stats") as server:
         for url in (server.url, *(peer for peer in peers.values() if peer.startswith("http"))):
             asyncio.run(tokens_per_second(url, WARM_UP))
         for name in options.workload or [name for name in WORKLOADS if name != "long"]:

@@ -17,9 +17,8 @@ const std::vector<InstructionSet>& instruction_sets() {
     std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx;
-    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
     // These builtins also check that the operating system saves the wide registers.
-    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     sets.push_back({"avx512vnni", &avx512vnni_kernels, avx512 && __builtin_cpu_supports("avx512vnni")});

@@ -102,6 +102,8 @@ class Attention {
     const Partials fresh{static_cast<Partial*>(scratch), dim};
     int32_t* tiles = reinterpret_cast<int32_t*>(&fresh[kQueryTile]);
     float* scales = reinterpret_cast<float*>(tiles + round_up(count, kQueryTile) * dim / 2);
+    for (int query = 0; query < count; query++)  // rows lie far apart
+      for (int at = 0; at < 4 * dim; at += kCacheLine) prefetch(queries_ + offset(span, kv_head, query), at);
     for (int query = 0; query < count; query++) {
       merged[query].reset(dim);
       const QuantizedHead head(queries_ + offset(span, kv_head, query), cache_.head_dim, kLongestKey);

@@ -10,8 +10,8 @@ namespace outlast {
 namespace {
 
 constexpr int kSegmentTokens = 256;
-constexpr int kQueryTile = kRegisters * 3 / 8;  // two sums a query
-// Few queries take four sums each, which hides the products' latency.
+constexpr int kQueryTile = 6;
+// Four sums a query where they fit the registers: fewer loads for each product, and less waiting for one.
 template <int Queries>
 constexpr int kTileVectors = 4 * Queries + 6 <= kRegisters ? 4 : 2;
 
@@ -60,8 +60,10 @@ struct Segment {
   const int32_t* blocks;
   int kv_head, tokens_ahead;
 
-  CachedHalf keys(unsigned token) const { return cached_half(cache, blocks[token / kCacheBlockTokens], 2 * kv_head); }
-  CachedHalf values(unsigned token) const {
+  OUTLAST_INLINE CachedHalf keys(unsigned token) const {
+    return cached_half(cache, blocks[token / kCacheBlockTokens], 2 * kv_head);
+  }
+  OUTLAST_INLINE CachedHalf values(unsigned token) const {
     return cached_half(cache, blocks[token / kCacheBlockTokens], 2 * kv_head + 1);
   }
 };
@@ -89,7 +91,7 @@ class AttentionTile {
  public:
   // `queries` lie as [pair of dimensions][query]. If `Cold`, the keys and values come from memory.
   template <int Queries, bool Cold>
-  void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
+  OUTLAST_APART void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
     constexpr int kVectors = kTileVectors<Queries>, kStripe = kVectors * kLanes;
     const int first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
     const int pairs = ceil_div(segment.cache.head_dim, 2),
@@ -128,7 +130,7 @@ class AttentionTile {
   }
 
   // Turns a query's scores into integer weights, which carry the values' scales. Those outside `visible` are zero.
-  OUTLAST_INLINE void soften(int query, Range visible, Range seen, float soft_cap, Partial& out) {
+  OUTLAST_INLINE void soften(int query, const Range visible, const Range seen, float soft_cap, Partial& out) {
     float* scores = scores_[query];
     const int first = seen.begin / kLanes * kLanes;
     if (soft_cap)
@@ -138,9 +140,11 @@ class AttentionTile {
     for (int at = max(visible.end / kLanes * kLanes, first); at < seen.end; at += kLanes)
       store(scores + at, lane_numbers() + at < visible.end ? load(scores + at) : splat(-kInfinity));
     Floats largest = splat(-kInfinity), total{}, scaled_total{};
-    for (int at = first; at < seen.end; at += kLanes) largest = max(largest, load(scores + at));
-    const float top = max_lanes(largest);
-    for (int at = first; at < seen.end; at += kLanes) {
+    Floats other = largest;  // two chains, since each comparison waits for the last
+    for (int at = first, last = (seen.end - 1) / kLanes * kLanes; at <= last; at += kLanes, last -= kLanes)
+      largest = max(largest, load(scores + at)), other = max(other, load(scores + last));
+    const float top = max_lanes(max(largest, other));
+    _Pragma("GCC unroll 2") for (int at = first; at < seen.end; at += kLanes) {
       const Floats below = load(scores + at) - top, weights = exp2(below);
       const Floats scaled = below < kLeastExponent ? Floats{} : weights * load(value_scales_ + at);  // a stale NaN
       store(scores + at, scaled);
@@ -150,12 +154,13 @@ class AttentionTile {
     // Weights that add up to one int16 keep the sums of their products within an int32.
     const float step = steps_[query] = sum_lanes(scaled_total) / (kLargestWord - 1);
     const Floats inverse = splat(step > 1e-37f ? 1 / step : 0);
-    for (int at = first; at < seen.end; at += kLanes)
-      store(&weights_[query][at / 2], narrowed<int16_t>(Ints(fma(load(scores + at), inverse, splat(kRounder)))));
+    char* words = reinterpret_cast<char*>(weights_[query]);
+    _Pragma("GCC unroll 4") for (size_t at = first, end = seen.end; at < end; at += kLanes)
+        store(words + 2 * at, narrowed<int16_t>(round_to_ints(load(scores + at) * inverse)));
   }
 
   template <int Queries>
-  void weigh_values(const Segment& segment, Range seen, Partials out) const {
+  OUTLAST_APART void weigh_values(const Segment& segment, Range seen, Partials out) const {
     constexpr int kVectors = kTileVectors<Queries>;
     int at = 0;
     for (; at + kVectors * kLanes <= out.dim; at += kVectors * kLanes) weigh<Queries, kVectors>(segment, seen, at, out);
@@ -165,15 +170,17 @@ class AttentionTile {
  private:
   template <int Queries, int Vectors>
   OUTLAST_INLINE void weigh(const Segment& segment, Range seen, int first_dim, Partials out) const {
-    constexpr int kBlockPairs = kCacheBlockTokens / 2;
+    constexpr unsigned kBlockPairs = kCacheBlockTokens / 2;
+    const int32_t* const first = cached_half(segment.cache, 0, 2 * segment.kv_head + 1).units + first_dim;
+    const size_t block_stride = segment.cache.block_stride, dim = out.dim;
     Ints sums[Queries][Vectors] = {};
-    for (int pair = seen.begin / 2, end = ceil_div(seen.end, 2), count; pair < end; pair += count) {
+    for (unsigned pair = seen.begin / 2, end = ceil_div(seen.end, 2), count; pair < end; pair += count) {
       count = min(end - pair, kBlockPairs - pair % kBlockPairs);
-      const int32_t* units[Vectors];
+      const int32_t* units[Vectors] = {first + segment.blocks[pair / kBlockPairs] * block_stride +
+                                       pair % kBlockPairs * dim};
       OUTLAST_UNROLL
-      for (int v = 0; v < Vectors; v++)
-        units[v] = segment.values(2 * pair).units + pair % kBlockPairs * out.dim + first_dim + v * kLanes;
-      accumulate<kSegmentTokens / 2, 1>(sums, weights_[0] + pair, units, out.dim, count, [](size_t) {});
+      for (int v = 1; v < Vectors; v++) units[v] = units[0] + v * kLanes;
+      accumulate<kSegmentTokens / 2, 1>(sums, weights_[0] + pair, units, dim, count, [](size_t) {});
     }
     OUTLAST_UNROLL
     for (int query = 0; query < Queries; query++) {

@@ -20,11 +20,13 @@ struct BlockValues {
   Floats values[kVectors];
 
   OUTLAST_INLINE BlockValues(const float* first, int count) {
-    OUTLAST_UNROLL
-    for (int i = 0; i < kVectors; i++) {
-      const int at = min(i * kLanes, count);
-      values[i] = load_first(first + at, count - at);
+    float padded[Inputs];
+    if (__builtin_expect(count < Inputs, 0)) {
+      for (int i = 0; i < Inputs; i++) padded[i] = i < count ? first[i] : 0;
+      first = padded;
     }
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) values[i] = load_streamed(first + i * kLanes, kLanes);
   }
 
   OUTLAST_INLINE void multiply(const BlockValues& factors) {

@@ -9,7 +9,7 @@ namespace {
 
 OUTLAST_INLINE void add_row(float* x, const float* update, int width) {
   for (int at = 0; at < width; at += kLanes)
-    store_first(x + at, load_first(x + at, width - at) + load_first(update + at, width - at), width - at);
+    store_first(x + at, load_streamed(x + at, width - at) + load_streamed(update + at, width - at), width - at);
 }
 
 OUTLAST_INLINE void normalize(const float* x, int width, const Norm& norm, float* out) {
@@ -55,8 +55,8 @@ void activate(ThreadPool& pool, int rows, int width, const float* x, Activation 
     parallel_rows(pool, rows, width, [&](size_t row) {
       const float* inputs = x + (1 + gated) * row * width;
       for (int at = 0; at < width; at += kLanes) {
-        const Floats value = function(load_first(inputs + at, width - at));
-        store_first(out + row * width + at, gated ? value * load_first(inputs + width + at, width - at) : value,
+        const Floats value = function(load_streamed(inputs + at, width - at));
+        store_first(out + row * width + at, gated ? value * load_streamed(inputs + width + at, width - at) : value,
                     width - at);
       }
     });

@@ -18,6 +18,7 @@
 
 #define OUTLAST_INLINED __attribute__((always_inline))
 #define OUTLAST_INLINE inline OUTLAST_INLINED
+#define OUTLAST_APART __attribute__((noinline))  // a loop that needs every register
 #define OUTLAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace outlast {
@@ -98,6 +99,18 @@ OUTLAST_INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 3);
 }
 
+// For floats that are read in order and were written by another core. The processor's own prefetcher stops at each
+// page.
+OUTLAST_INLINE Floats load_streamed(const float* from, int count) {
+  prefetch(from, 2048);
+  return load_first(from, count);
+}
+
+// Into the second-level cache.
+OUTLAST_INLINE void prefetch_later(const void* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
+}
+
 // dot_words and dot_bytes add to each 32-bit lane the products of its two int16, or of its four bytes, of which
 // those of `a` are offset by kByteOffset. All lanes of `b` are equal.
 #if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
@@ -108,7 +121,7 @@ constexpr int kByteOffset = 128;
 constexpr bool kHasByteDot = true;
 
 // AVX-VNNI has the same instructions under another encoding.
-#if defined(OUTLAST_VECTOR_256)
+#if !defined(__AVX512VNNI__)
 #define OUTLAST_ENCODING "%{vex%} "
 #else
 #define OUTLAST_ENCODING ""
@@ -183,10 +196,25 @@ OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a,
 OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
-// Keeps each lane's low bits.
+// For lanes that fit a signed T. GCC would narrow to bytes one lane at a time.
 template <class T>
 OUTLAST_INLINE auto narrowed(Ints value) {
-  return __builtin_convertvector(value, typename VectorOf<T, kLanes>::Type);
+  using Narrow = typename VectorOf<T, kLanes>::Type;
+#if defined(OUTLAST_VECTOR_512)
+  if constexpr (sizeof(T) == 1)
+    return Narrow(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(value)));
+  else
+    return Narrow(_mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(value)));
+#elif defined(OUTLAST_VECTOR_256)
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
+  if constexpr (sizeof(T) == 1)
+    return Narrow(_mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
+  else
+    return Narrow(words);
+#else
+  return __builtin_convertvector(__builtin_convertvector(value, VectorOf<int16_t, kLanes>::Type), Narrow);
+#endif
 }
 
 OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
@@ -194,7 +222,13 @@ OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(val
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, for magnitudes under 2^22.
 constexpr float kRounder = 0x1.8p23f;
 OUTLAST_INLINE Ints round_to_ints(Floats value) {
+#if defined(OUTLAST_VECTOR_512)
+  return Ints(_mm512_maskz_cvtps_epi32(0xFFFF, value));
+#elif defined(OUTLAST_VECTOR_256)
+  return Ints(_mm256_cvtps_epi32(value));
+#else
   return Ints(Unsigneds(value + kRounder) - Unsigneds(splat(kRounder)));
+#endif
 }
 
 // Combines the lanes pairwise, in a fixed order.

@@ -98,7 +98,7 @@ def _act(action, owner, chunk):
         case "device assert" | "spin" | "too large":
             _harm_the_card(action)
         case "nan":
-            owner._backend._resident.caches[0].halves[chunk.sequence.block_tables[0][0]] = 0x7E00
+            owner._backend._resident.caches[0].units[chunk.sequence.block_tables[0][0]] = 0x7FC00000
         case _:
             os.kill(os.getpid(), signal.Signals[action])
 

@@ -49,8 +49,8 @@ def cache_blocks(
     if spare < 2 * least:
         raise InvalidInputError(
             f"The model needs {gib(fixed_bytes)} of {'GPU ' * on_gpu}memory before any KV cache, and {gib(available)} "
-            f"is available: free some memory, {'raise gpu_memory_utilization, ' * on_gpu}or use quantization='int8' or 'int4', "
-            "a 4-bit checkpoint or a smaller model.",
+            f"is available: free some memory, {'raise gpu_memory_utilization, ' * on_gpu}or use quantization='int8' "
+            "or 'int4', a 4-bit checkpoint or a smaller model.",
             "model",
         )
     if config.cache_blocks:  # another program may have taken a part of the card since the first worker

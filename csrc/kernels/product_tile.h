@@ -1,0 +1,123 @@
+// One block of inputs times a few panels of weights, for a few rows, in registers.
+#pragma once
+
+#include "weight_layout.h"
+
+namespace outlast {
+namespace {
+
+template <class Layout>
+struct ActivationBlock {
+  using Dot = typename Layout::Format::Dot;
+  static constexpr int kInputs = Layout::kBlockInputs;
+
+  typename Dot::Activation values[kInputs];
+  float scale;
+  int32_t correction;
+  float negated_sum;  // of the values: what each unit of a zero point adds
+  float offset;       // cancels kRounder in a scaled sum
+
+  OUTLAST_INLINE void quantize(const float* row, const Matrix& matrix, int block) {
+    const int first = block * kInputs, count = min(matrix.inputs - first, kInputs);
+    float ordered[kInputs];
+    if (matrix.order)
+      for (int i = 0; i < count; i++) ordered[i] = row[matrix.order[first + i]];
+    BlockValues<kInputs> floats(matrix.order ? ordered : row + first, count);
+    if (matrix.input_scales) floats.multiply({matrix.input_scales + first, count});
+    if constexpr (Layout::kRotates) floats.rotate();
+
+    // Two bits short, so that its product with kRounder is exact.
+    const float step =
+        __builtin_bit_cast(float, __builtin_bit_cast(int32_t, floats.largest() * (1.f / Dot::kLimit)) & ~3);
+    const float inverse = inverse_of(step);
+    Ints sums{};
+    OUTLAST_UNROLL
+    for (int i = 0; i < floats.kVectors; i++) {
+      const Ints integers = inverse ? round_to_ints(floats.values[i] * inverse) : Ints{};
+      store(values + i * kLanes, narrowed<typename Dot::Activation>(integers));
+      sums += integers;
+    }
+    scale = step, offset = -kRounder * step;
+    correction = Dot::correction(sums) + (Dot::kSumsInFloatBits ? __builtin_bit_cast(int32_t, kRounder) : 0);
+    if constexpr (Layout::Scales::kHasZeros) negated_sum = float(-sum_lanes(sums));
+  }
+};
+
+// Each `multiply` calls `meanwhile` often, for prefetching a few lines at a time: a burst would stall the arithmetic.
+template <class Layout, int Panels, int Rows>
+class ProductTile {
+  using Format = typename Layout::Format;
+  using Dot = typename Format::Dot;
+  using Scales = typename Layout::Scales;
+  static constexpr int kVectors = 2 * Panels, kOperandInputs = kOctet / Dot::kOctetOperands;
+
+ public:
+  static constexpr int kOperands = Layout::kBlockInputs / kOperandInputs;
+
+  OUTLAST_INLINE explicit ProductTile(const ActivationBlock<Layout>* x) : x_(x) {
+    OUTLAST_UNROLL
+    for (int row = 0; row < Rows; row++) {
+      OUTLAST_UNROLL
+      for (Ints& sum : exact_[row]) sum = splat(Dot::kWeightOffset || Dot::kSumsInFloatBits ? x[row].correction : 0);
+    }
+  }
+
+  // Unpacks one panel as it goes.
+  template <class Meanwhile>
+  OUTLAST_INLINE void multiply_packed(const uint8_t* integers, Meanwhile meanwhile) {
+    _Pragma("GCC unroll 1") for (int octet = 0; octet < Layout::kBlockOctets; octet++) {
+      meanwhile(octet);
+      Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+        add({low, high}, octet * kOctet + operand * kOperandInputs);
+      });
+    }
+  }
+
+  // Unrolled, GCC would copy the sums from register to register.
+  template <class Meanwhile>
+  OUTLAST_INLINE void multiply_plain(const uint8_t* const (&panels)[Panels], Meanwhile meanwhile) {
+    _Pragma("GCC unroll 1") for (int operand = 0; operand < kOperands; operand++) {
+      meanwhile();
+      Ints weights[kVectors];
+      OUTLAST_UNROLL
+      for (int v = 0; v < kVectors; v++) weights[v] = Ints(load_unit(panels[v / 2], operand, v % 2));
+      add(weights, operand * kOperandInputs);
+    }
+  }
+
+  // `sums` lie as [row][vector].
+  OUTLAST_INLINE void add_to(Floats* sums, const uint8_t* const (&headers)[Panels]) const {
+    Floats scales[kVectors], zeros[kVectors];
+    OUTLAST_UNROLL
+    for (int v = 0; v < kVectors; v++)
+      scales[v] = Scales::scales(headers[v / 2], v % 2), zeros[v] = Scales::zeros(headers[v / 2], v % 2);
+    OUTLAST_UNROLL
+    for (int row = 0; row < Rows; row++) {
+      const Floats scale = splat(x_[row].scale), offset = splat(x_[row].offset),
+                   negated_sum = splat(x_[row].negated_sum);
+      OUTLAST_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        Floats product = Dot::kSumsInFloatBits ? Floats(exact_[row][v]) : to_floats(Dot::finish(exact_[row][v]));
+        if constexpr (Scales::kHasZeros) product = fma(zeros[v], negated_sum, product);
+        product = Dot::kSumsInFloatBits ? fma(product, scale, offset) : product * scale;
+        sums[row * kVectors + v] = fma(product, scales[v], sums[row * kVectors + v]);
+      }
+    }
+  }
+
+ private:
+  OUTLAST_INLINE void add(const Ints (&weights)[kVectors], int first_input) {
+    OUTLAST_UNROLL
+    for (int row = 0; row < Rows; row++) {
+      const Ints inputs = splat(load<int32_t>(x_[row].values + first_input));
+      OUTLAST_UNROLL
+      for (int v = 0; v < kVectors; v++) Dot::add(exact_[row][v], weights[v], inputs);
+    }
+  }
+
+  const ActivationBlock<Layout>* x_;
+  Ints exact_[Rows][kVectors];
+};
+
+}  // namespace
+}  // namespace outlast

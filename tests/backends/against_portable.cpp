@@ -1,0 +1,131 @@
+// Checks the kernels that this processor cannot run from Python against the portable ones, which Python does check.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "../../csrc/kernels.h"
+
+namespace outlast {
+extern const Kernels tested_kernels, portable_kernels;
+}
+using namespace outlast;
+using Floats = std::vector<float>;
+
+namespace {
+
+uint64_t progress;
+ThreadPool pool(2, &progress);
+int failures;
+
+Floats normal(size_t count, unsigned seed) {
+  std::mt19937 random(seed);
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(random);
+  return values;
+}
+
+// `tolerance` is a share of the largest expected value.
+void expect(const char* what, const Floats& got, const Floats& expected, float tolerance) {
+  float largest = 0;
+  for (float value : expected) largest = std::max(largest, std::abs(value));
+  const bool agrees = largest > 0 && std::equal(got.begin(), got.end(), expected.begin(), [&](float a, float b) {
+                        return std::abs(a - b) <= tolerance * largest;
+                      });
+  std::printf("%s: %s\n", agrees ? "ok" : "FAILED", what);
+  failures += !agrees;
+}
+
+template <class Compute>
+void compare(const char* what, float tolerance, Compute compute) {
+  expect(what, compute(tested_kernels), compute(portable_kernels), tolerance);
+}
+
+// With `rows` of 0, the embedding of one token.
+Floats product(const Kernels& kernels, int bits, int group, int rows) {
+  constexpr int kOutputs = 77, kInputs = 200, kGroups = 4;
+  Matrix matrix{nullptr, kOutputs, kInputs, bits, group, nullptr, nullptr};
+  std::vector<uint8_t> memory(kernels.matrix_bytes(matrix)), values(kOutputs * kInputs), zeros(kOutputs * kGroups);
+  matrix.data = memory.data();
+  const Floats weights = normal(values.size(), 1), x = normal(rows * kInputs, 2);
+  Floats scales(zeros.size()), out(rows ? rows * kOutputs : kInputs);
+  if (group) {
+    kernels.round_to_four_bits(pool, kOutputs, kInputs, weights.data(), values.data(), zeros.data(), scales.data());
+    kernels.pack_integers(pool, matrix, 0, kOutputs, {values.data(), kInputs, 1, zeros.data(), scales.data()});
+  } else {
+    kernels.pack(pool, matrix, 0, kOutputs, weights.data());
+  }
+  const int32_t token = 41;
+  if (rows)
+    kernels.linear(pool, rows, x.data(), matrix, {out.data(), kOutputs, nullptr, 0});
+  else
+    kernels.embed(pool, 1, matrix, &token, 1, out.data());
+  return out;
+}
+
+Floats attention(const Kernels& kernels, int chunk, int window) {
+  constexpr int kTokens = 300, kHeads = 6, kKvHeads = 2, kDim = 80, kPadded = 96,
+                kWidth = (kHeads + 2 * kKvHeads) * kDim;
+  constexpr size_t kBlockUnits = kKvHeads * 2 * kCacheBlockTokens * (kPadded / 2 + 1);
+  std::vector<int32_t> units(kBlockUnits * kTokens / 10, -1), numbers(kTokens);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const LayerCache cache{units.data(), kBlockUnits, kKvHeads, kDim, kPadded};
+  const Floats qkv = normal(kTokens * kWidth, 3), angles = normal(kTokens * kDim, 4);
+  Floats queries(chunk * kHeads * kDim), out(kTokens * kHeads * kDim);
+  for (int start = 0; start < kTokens; start += chunk) {
+    const int32_t row_starts[] = {0, chunk}, length = start + chunk;
+    kernels.rotate_and_store(pool, chunk, kHeads, &qkv[start * kWidth],
+                             {nullptr, nullptr, &angles[start * kDim], kDim / 2}, cache, &numbers[start],
+                             queries.data());
+    kernels.attention(pool, chunk, kHeads, queries.data(), cache, {row_starts, &length, numbers.data(), 0},
+                      {0.1f, window ? 3.f : 0, window, true}, &out[start * kHeads * kDim]);
+  }
+  return out;
+}
+
+Floats norm_and_activations(const Kernels& kernels) {
+  constexpr int kWidth = 102;
+  Floats residual = normal(2 * kWidth, 5), normed(2 * kWidth), out(4 * kWidth);
+  const Floats gains = normal(2 * kWidth, 6);
+  kernels.add_norm(pool, 2, kWidth, residual.data(), gains.data(), {gains.data(), &gains[kWidth], 1e-5f, true},
+                   normed.data());
+  for (int kind = 0; kind < 4; kind++)
+    kernels.activate(pool, 1, kWidth, normed.data(), Activation(kind), true, &out[kind * kWidth]);
+  return out;
+}
+
+Floats draws(const Kernels& kernels) {
+  const Floats logits = normal(517, 7);
+  Floats out;
+  for (double uniform = 0.01; uniform < 1; uniform += 0.07) {
+    SampleRow row{};
+    row.temperature = 0.8, row.top_p = 0.9, row.top_k = 100, row.uniform = uniform, row.token = -1;
+    kernels.sample(pool, 1, int(logits.size()), logits.data(), &row);
+    out.insert(out.end(), {float(row.token), row.logprob});
+  }
+  return out;
+}
+
+}  // namespace
+
+int main() {
+  for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}}) {
+    compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return product(kernels, bits, group, 0); });
+    compare("a product", 1e-3f, [=](const Kernels& kernels) { return product(kernels, bits, group, 140); });
+    for (int rows : {1, 3, 8, 9, 23})
+      expect("a row in any batch", product(tested_kernels, bits, group, rows),
+             product(tested_kernels, bits, group, 140), 0);
+  }
+  for (int window : {0, 37}) {
+    compare("attention", 3e-4f, [=](const Kernels& kernels) { return attention(kernels, 300, window); });
+    for (int chunk : {1, 25})
+      expect("attention in any chunks", attention(tested_kernels, chunk, window),
+             attention(tested_kernels, 300, window), 0);
+  }
+  compare("a norm and the activations", 1e-5f, norm_and_activations);
+  compare("draws", 1e-6f, draws);
+  return failures;
+}
