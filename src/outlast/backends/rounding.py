@@ -18,7 +18,7 @@ from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, We
 from outlast.common.sizes import ceil_div
 
 _FOUR_BITS = Quantized(bits=4, group=_native.ROUNDED_GROUP, permuted=False)
-_SAMPLED_SLICES = 8  # of each part of a matrix, for the sizes of its columns
+_SAMPLED_SLICES = 8  # of a matrix, for the sizes of its columns
 
 
 class RoundingReader:
@@ -59,8 +59,8 @@ class RoundingReader:
 
     def input_scales(self, matrix: Matrix) -> Floats:
         if matrix not in self._input_scales:
-            squares = sum(self._column_squares(dataclasses.replace(matrix, parts=(part,))) for part in matrix.parts)
-            sizes = np.sqrt(np.asarray(squares) / len(matrix.parts))
+            # Where parts share their inputs, the last is the values or the ungated half, whose errors cost the most.
+            sizes = np.sqrt(self._column_squares(dataclasses.replace(matrix, parts=matrix.parts[-1:])))
             self._input_scales[matrix] = np.maximum(sizes, 1 / 16).astype(np.float32)  # a column may be all zeros
         return self._input_scales[matrix]
 
