@@ -20,10 +20,11 @@ CASES = {
     "heads of 64": ("llama", NARROW | {"head_dim": 64, "num_attention_heads": 56}, {}),
     "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
 }
+# Llama and Gemma between them use every kernel. The other shapes go on the card with the least shared memory.
+TARGETS = [(case, each) for case in CASES for each in (SHARED_BYTES if case in ("llama", "gemma in 4 bits") else [86])]
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "capability"), TARGETS)
 def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability):
     name, shape, args = CASES[case]
     config = CONFIGS[name]().to_dict() | shape | {"num_hidden_layers": 2, "layer_types": None}
