@@ -70,6 +70,12 @@ def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
     assert max(map(divergence_of, results, (adapted, base))) < 1e-8
 
 
-@pytest.mark.parametrize(("quantization", "low", "high"), [("int8", 1e-6, 7e-3), ("int4", 1e-3, 0.1)])
-def test_floats_rounded_as_they_load(tiny, reference, quantization, low, high):
-    assert low < divergence_of(*scored(tiny, quantization=quantization), reference) < high
+def test_floats_rounded_to_int8_as_they_load(tiny, reference):
+    assert 1e-6 < divergence_of(*scored(tiny, quantization="int8"), reference) < 7e-3
+
+
+def test_int4_costs_what_it_does_on_the_native_backend(tiny, reference):
+    """Both round to the same integers."""
+    with LLM(tiny, device="cpu", quantization="int4", max_logprobs=-1) as llm:
+        native = divergence_of(*llm.generate([PROMPT[:45]], BRIEF, use_tqdm=False), reference)
+    assert divergence_of(*scored(tiny, quantization="int4"), reference) == pytest.approx(native, rel=0.1)

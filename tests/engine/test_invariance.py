@@ -4,6 +4,7 @@ import pytest
 
 from outlast import SamplingParams
 from tests.support import PROSE, answer, run_all
+from tests.support.checkpoints import BLOCK_BYTES
 
 COMMON = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3}
 JOBS = [
@@ -41,7 +42,7 @@ def test_in_a_batch_with_other_chunks_and_threads_and_on_a_cache_hit(new_engine,
 
 
 def test_after_preemption(new_engine, quantization, alone):
-    engine = new_engine(quantization=quantization, kv_cache_memory_bytes=26 * 8192)
+    engine = new_engine(quantization=quantization, kv_cache_memory_bytes=26 * BLOCK_BYTES)
     assert answers(engine) == alone
     assert engine.stats().preemptions > 0
 

@@ -6,8 +6,7 @@ import pytest
 from outlast import LLM, SamplingParams
 from outlast.common import machine
 from tests.support import collect, run_all, wait_until
-
-BLOCK_BYTES = 8192
+from tests.support.checkpoints import BLOCK_BYTES
 
 
 @pytest.mark.slow

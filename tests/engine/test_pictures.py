@@ -8,6 +8,7 @@ import pytest
 from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine, EngineGenerateError, SamplingParams
 from outlast.common.logs import warn_once
 from tests.support import answer, collect, run_all
+from tests.support.checkpoints import BLOCK_BYTES
 from tests.support.vision import IMAGE, QWEN_PICTURE, about, noise, saved
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=2)
@@ -134,7 +135,7 @@ def test_the_same_bits_in_a_batch_after_preemption_and_through_deaths(tiny_qwen_
     params = SamplingParams(seed=1, n=2, max_tokens=40, ignore_eos=True, logprobs=2)
     jobs = [(prompt, params) for prompt in (about(PICTURE, OTHER), about(OTHER), about(noise(90, 300)), "Text")]
     expected = [answer(seeing.generate(*job)[0]) for job in jobs]
-    engine = new_engine(tiny_qwen_vl, max_num_batched_tokens=11, kv_cache_memory_bytes=12 * 8192)
+    engine = new_engine(tiny_qwen_vl, max_num_batched_tokens=11, kv_cache_memory_bytes=12 * BLOCK_BYTES)
     faults.add("SIGKILL", at="tower")
     for position in (20, 60, 100):
         faults.add("SIGKILL", position=position)

@@ -14,6 +14,7 @@ import pytest
 from outlast import LLM, EngineDeadError, EngineGenerateError, SamplingParams
 from outlast.engine import worker_process
 from tests.support import PROSE, answer, collect, run_all, wait_until
+from tests.support.checkpoints import BLOCK_BYTES
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +104,7 @@ def test_a_block_damaged_between_workers_is_recomputed(faults, new_engine):
     pid = engine.stats().worker_pid
     os.kill(pid, signal.SIGSTOP)
     with memory_file(pid, "cache").open("r+b") as file, mmap.mmap(file.fileno(), 0) as pool:
-        pool[5 * 8192 + 100] ^= 0x40
+        pool[5 * BLOCK_BYTES + 100] ^= 0x40
     with memory_file(pid, "weights").open("r+b", buffering=0) as file, pytest.raises(PermissionError):
         file.write(b"weights are sealed")
     os.kill(pid, signal.SIGKILL)
@@ -146,7 +147,7 @@ def test_a_fault_signal_from_outside_blames_nobody(faults, new_engine):
 
 
 def test_after_an_oom_kill_steps_and_pool_are_smaller(faults, new_engine, monkeypatch):
-    engine = new_engine(max_num_batched_tokens=128, kv_cache_memory_bytes=64 * 8192)
+    engine = new_engine(max_num_batched_tokens=128, kv_cache_memory_bytes=64 * BLOCK_BYTES)
     assert Path(f"/proc/{engine.stats().worker_pid}/oom_score_adj").read_text() == "1000\n"
     monkeypatch.setattr(worker_process, "oom_kill_count", itertools.count(10**9).__next__)
     faults.add("SIGKILL", position=310)

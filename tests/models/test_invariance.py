@@ -4,7 +4,7 @@ import pytest
 
 from outlast import SamplingParams
 from tests.support import PROSE, answer, run_all
-from tests.support.checkpoints import save_model
+from tests.support.checkpoints import BLOCK_BYTES, save_model
 from tests.support.quantizers import SHAPE, as_awq, as_gptq
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_in_a_batch_on_a_hit_and_through_deaths(tmp_path, faults, new_engine, na
 def test_a_window_lets_a_sequence_outgrow_the_cache_and_resume_without_a_new_prefill(tmp_path, faults, new_engine):
     folder, job = save_model(tmp_path / "model", "mistral", sliding_window=40), (list(range(4, 500)) * 2, JOBS[0][1])
     expected = answer(run_all(new_engine(folder), [job])[0])
-    small = new_engine(folder, kv_cache_memory_bytes=8 * 8192, max_num_batched_tokens=32)  # 128 tokens
+    small = new_engine(folder, kv_cache_memory_bytes=8 * BLOCK_BYTES, max_num_batched_tokens=32)  # 128 tokens
     faults.add("SIGKILL", position=1020)
     assert answer(run_all(small, [job])[0]) == expected
     assert (small.stats().restarts["killed"], small.stats().computed_prompt_tokens) == (1, 992)

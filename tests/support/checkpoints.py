@@ -49,6 +49,8 @@ SHAPE = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+# Of the native KV cache: 2 layers, 2 heads, keys and values, 16 tokens; a head is padded to 32 int16 and has a scale.
+BLOCK_BYTES = 2 * 2 * 2 * 16 * (32 * 2 + 4)
 
 
 def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
