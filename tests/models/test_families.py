@@ -5,9 +5,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from benchmarks.accuracy import mean_kl
 from outlast import LLM
-from tests.support.checkpoints import edit_config, reference_model, save_model
-from tests.support.divergence import divergence
+from tests.support.checkpoints import edit_config, reference_logprobs, reference_model, save_model
+from tests.support.divergence import PROMPT, divergence
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -59,9 +60,20 @@ def test_the_torch_backend_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantization", "low", "high"), [("int8", 1e-5, 2e-3), ("int4", 1e-3, 0.1)])
-def test_floats_rounded_as_they_load_stay_close(tiny, quantization, low, high):
-    assert low < divergence(tiny, quantization=quantization) < high
+def test_floats_rounded_to_int8_stay_close(tiny):
+    assert 1e-5 < divergence(tiny, quantization="int8") < 2e-3
+
+
+@pytest.mark.slow
+def test_int4_is_closer_than_transformers_with_each_group_rounded_to_its_range(tiny, reference):
+    rounded = reference_model(tiny)
+    for weight in (each for each in rounded.model.layers.parameters() if each.ndim == 2):
+        for group in weight.split(64, dim=1):
+            low, high = group.aminmax(dim=1, keepdim=True)
+            step = (high - low) / 15
+            group.copy_((group / step).round() * step)
+    plain = mean_kl(*(reference_logprobs(model, PROMPT).numpy() for model in (reference, rounded)))
+    assert plain / 2 < divergence(tiny, quantization="int4") < plain
 
 
 @pytest.mark.slow
