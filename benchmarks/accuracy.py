@@ -39,7 +39,7 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     args.backend, args.max_num_batched_tokens = "native", Traits().logit_rows
     weights_fd, cache_fd = (os.memfd_create(name, os.MFD_ALLOW_SEALING) for name in ("weights", "cache"))
     progress = ProgressPage(mmap.mmap(-1, 64))
-    scheduler, runner, _ = startup.build(
+    scheduler, runner, *_ = startup.build(
         settings.resolve(args).worker, progress, weights_fd, cache_fd, lambda share: None
     )
     os.close(weights_fd)

@@ -42,6 +42,8 @@ class DrawBuffers {
     row.banned = ids(banned_);
     row.biased = ids(biased_);
     row.biases = biases_.data();
+    if (const nb::object mask = draw.attr("mask"); !mask.is_none())  // the draw keeps it alive
+      row.mask = static_cast<const uint8_t*>(nb::cast<nb::bytes>(mask).data());
     row.token = nb::cast<std::optional<int32_t>>(draw.attr("given_token_id")).value_or(-1);
     row.scores_adjusted = nb::cast<bool>(settings.attr("scores_adjusted"));
     row.top_count = top_count;

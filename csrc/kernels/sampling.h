@@ -108,6 +108,11 @@ class RowSampler {
       for (int i = 0; i < row_.allowed.count; i++) work_[row_.allowed.ids[i]] = spare_[row_.allowed.ids[i]];
     }
     for (int i = 0; i < row_.banned.count; i++) work_[row_.banned.ids[i]] = -kInfinity;
+    for (int at = 0; row_.mask && at < vocab_; at += 8) {
+      const unsigned bits = row_.mask[at / 8];
+      if (bits == 0xFF) continue;
+      for (int bit = 0; bit < 8; bit++) work_[at + bit] = bits >> bit & 1 ? work_[at + bit] : -kInfinity;
+    }
   }
 
   void penalize() {

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from outlast.batch.progress import BatchSummary
     from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError, OutputError
     from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from outlast.common.structured import StructuredOutputsParams
     from outlast.engine.args import AsyncEngineArgs, EngineArgs
     from outlast.engine.async_engine import AsyncLLMEngine
     from outlast.engine.llm import LLM
@@ -39,6 +40,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "run_batch",
@@ -48,6 +50,7 @@ __all__ = [
 _MODULES = (
     "common.errors",
     "common.sampling_params",
+    "common.structured",
     "outputs.types",
     "inputs.prompts",
     "inputs.adapters",

@@ -56,7 +56,7 @@ def test_a_processors_template_wins_over_the_tokenizers(tiny, tmp_path):
     config = '{"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "text alone"}'
     (tmp_path / "tokenizer_config.json").write_text(config)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "with pictures"}')
-    assert Tokenizer(tmp_path).render_chat([{"role": "user", "content": ""}], None) == "with pictures"
+    assert Tokenizer(tmp_path).chat_template(None, with_tools=False) == "with pictures"
 
 
 @pytest.mark.slow

@@ -93,11 +93,12 @@ class Draw:
     banned_token_ids: Sequence[int] = ()
     logprobs: int | None = None  # how many of the best tokens to score beside the drawn one
     given_token_id: int | None = None  # scored in place of a draw
+    mask: bytes | None = None  # token i is allowed if bit i % 8 of byte i // 8 is set
 
 
 class DrawFailure(Enum):
     NON_FINITE_LOGITS = "The model produced logits that are not finite (NaN or infinity) for this request."
-    NO_TOKEN_ALLOWED = "No token is left to choose: allowed_token_ids, bad_words and min_tokens exclude them all."
+    NO_TOKEN_ALLOWED = "No token is left to choose: allowed_token_ids, bad_words, min_tokens or a grammar exclude all."
 
 
 Drawn: TypeAlias = tuple[int, Score | None] | DrawFailure

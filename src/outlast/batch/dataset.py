@@ -15,7 +15,7 @@ from outlast.common import checks
 
 _FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "table", "tsv": "table", "tab": "table"}
 _FORMATS |= {"parquet": "parquet", "pq": "parquet", "txt": "txt"}
-ADDED_COLUMNS = ("response", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+ADDED_COLUMNS = ("response", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 _MAX_COLUMNS_NOTED = 10_000
 
 

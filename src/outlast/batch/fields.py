@@ -11,6 +11,7 @@ from typing import Any
 from outlast.batch.row import Row, plain_name
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.common.structured import CONSTRAINT_FIELDS, constraint_in
 from outlast.inputs.chat import MAX_MESSAGES
 
 IMAGE_TAG = "<image>"
@@ -35,8 +36,9 @@ _INTEGERS = (
 )
 _SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "use_beam_search")
 _LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words", "logit_bias")
-_REQUESTS_ONLY = ("logprobs", "prompt_logprobs", "response_format", "structured_outputs")
-SAMPLING_COLUMNS = frozenset((*_NUMBERS, *_INTEGERS, *_SWITCHES, *_LISTS, *_REQUESTS_ONLY))
+_JSON_CONSTRAINTS = ("response_format", "structured_outputs", "guided_choice")
+_REQUESTS_ONLY = ("logprobs", "prompt_logprobs")
+SAMPLING_COLUMNS = frozenset((*_NUMBERS, *_INTEGERS, *_SWITCHES, *_LISTS, *_REQUESTS_ONLY, *CONSTRAINT_FIELDS))
 _URL = re.compile(r"\s*(data:|(https?|file)://)", re.IGNORECASE)
 
 
@@ -58,7 +60,9 @@ def sampling_of(row: Row) -> dict[str, Any]:
             raise InvalidInputError(f"{name} is not supported as a column: use OpenAI's batch format.", name)
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
-    return fields
+    constraint = constraint_in(fields)
+    fields = {name: value for name, value in fields.items() if name not in CONSTRAINT_FIELDS}
+    return fields | ({"structured_outputs": constraint[1]} if constraint else {})
 
 
 def _typed(name: str, value: Any) -> Any:
@@ -71,7 +75,7 @@ def _typed(name: str, value: Any) -> Any:
             return float(text.replace(",", "."))  # no such number has thousands
         if name in _INTEGERS:
             return int(text.removesuffix(".0"))  # 1.000 could be one or a thousand
-        if name in _LISTS:
+        if name in _LISTS or name in _JSON_CONSTRAINTS:
             return nested(name, value)
     if name in _SWITCHES or name in _REQUESTS_ONLY:
         return checks.one_of(name, text.lower(), ("true", "false", "1", "0")) in ("true", "1")

@@ -25,6 +25,7 @@ from outlast.engine.args import DEFAULT_MODEL, EngineArgs
 from outlast.engine.core import Engine
 from outlast.engine.options import account_for_unused
 from outlast.inputs.chat import read_chat_template
+from outlast.inputs.grammars import lark_of
 
 _SAVE_INTERVAL_S = 0.2  # what SIGKILL can cost, against the syncs that each save takes
 
@@ -73,6 +74,8 @@ def run_job(input_path: Path, output_path: Path, args: EngineArgs, options: Batc
 
 
 def _form(engine: Engine, dataset: Dataset, args: EngineArgs, options: BatchOptions) -> Form:
+    if constraint := SamplingParams(structured_outputs=options.structured_outputs).structured_outputs:
+        engine.rule_book.grammars.check(lark_of(constraint), "structured_outputs")  # or every row would fail
     if not dataset.holds_requests:
         return PromptForm(engine, dataset, options)
     from outlast.batch.request_form import RequestForm  # the server's imports take most of a second

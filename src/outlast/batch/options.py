@@ -1,9 +1,11 @@
 """A job's own options, beside the engine's. Each field is also a flag."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from typing import Any
 
+from outlast.common.structured import StructuredOutputsParams
 from outlast.engine.options import count, ignored, option, refused
 
 
@@ -23,9 +25,16 @@ class SamplingOptions:
     n: int | None = option(None, int, "Answers for each row.")
     stop: list[str] | None = option(None, str, "Ends an answer. May be given several times.", action="append")
     ignore_eos: bool | None = option(None, bool, "Go on past the model's end token.")
+    structured_outputs: Any = option(
+        None, json.loads, 'What each answer must be: {"json": SCHEMA}, {"choice": [...]}, ...'
+    )
 
     def sampling(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingOptions)}
+        if self.structured_outputs is not None:
+            given["structured_outputs"] = StructuredOutputsParams.of(
+                "structured_outputs", self.structured_outputs
+            ).fields_set()
         return {name: value for name, value in given.items() if value is not None}
 
 

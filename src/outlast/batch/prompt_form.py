@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from outlast.engine.core import Engine
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import Terms
+from outlast.inputs.thinking import Thinking
 from outlast.outputs.types import RequestOutput
+from outlast.replies.reply import Expectation, Reply
 
 _ROWS_WITH_URLS = 64  # at once: each holds what it fetched until it is answered
 
@@ -35,7 +38,7 @@ class PromptForm:
         self._shared_terms = self._terms({})
         self._fetching = asyncio.Semaphore(_ROWS_WITH_URLS)
         for name, free in self._names.items():
-            if free != name:
+            if free != name and name != "reasoning":
                 logger.info("The input has a column %r, so the job's own is %r.", name, free)
         if options.row_sampling and (own := sorted(self._columns & fields.SAMPLING_COLUMNS)):
             logger.info("Rows set their own %s. If these are data, use --no-row-sampling.", ", ".join(own))
@@ -43,6 +46,9 @@ class PromptForm:
     async def answer(self, row: Row, seed: int) -> Answer:
         own = fields.sampling_of(row) if self._options.row_sampling else {}
         prompt, terms = self._prompt(row), self._terms(own) if own else self._shared_terms
+        expected = Expectation(prompt.thinking or Thinking.OFF)
+        if marker_ids := expected.marker_ids(self._engine.tokenizer):
+            terms = dataclasses.replace(terms, shown_token_ids=marker_ids)
         prompt.images = list(map(self._locate, prompt.images))  # those that the messages hold themselves
         async with contextlib.AsyncExitStack() as stack:
             if any(isinstance(picture, str) for picture in prompt.images):
@@ -50,20 +56,20 @@ class PromptForm:
                 prompt.images = await self._engine.settings.media.read_all(prompt.images)
             stream = self._engine.submit(prompt, terms, row.place, seed=seed)
             stack.callback(stream.close)
-            return self._success(row, await stream.next())
+            return self._success(row, await stream.next(), expected)
 
     def failure(self, row: Row, seed: int, message: str) -> Answer:
         return Answer(row.line_with({self._names["error"]: message}), message)
 
-    def _success(self, row: Row, result: RequestOutput) -> Answer:
-        texts, reasons = [each.text for each in result.outputs], [each.finish_reason for each in result.outputs]
+    def _success(self, row: Row, result: RequestOutput, expected: Expectation) -> Answer:
+        replies = [Reply.whole(expected, each.text) for each in result.outputs]
         prompt_tokens, tokens = len(result.prompt_token_ids), sum(len(each.token_ids) for each in result.outputs)
-        added = {
-            "response": texts if len(texts) > 1 else texts[0],
-            "finish_reason": reasons if len(reasons) > 1 else reasons[0],
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": tokens,
-        }
+        of_each: dict[str, list[Any]] = {"response": [reply.joined("text") for reply in replies]}
+        if expected.thinking is not Thinking.OFF:
+            of_each["reasoning"] = [reply.joined("reasoning") for reply in replies]
+        of_each["finish_reason"] = [each.finish_reason for each in result.outputs]
+        added = {name: values if len(values) > 1 else values[0] for name, values in of_each.items()}
+        added |= {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
         line = row.line_with({self._names[name]: value for name, value in added.items()})
         return Answer(line, None, prompt_tokens, result.num_cached_tokens or 0, tokens)
 
@@ -95,7 +101,10 @@ class PromptForm:
         if self._options.system_prompt and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": self._options.system_prompt})
         tools = fields.nested("tools", self._optional(row, "tools")) or None
-        return self._engine.render(Chat(messages=messages, template=self._options.chat_template, tools=tools))
+        chat = Chat(messages=messages, template=self._options.chat_template, tools=tools)
+        prompt = self._engine.render(chat)
+        prompt.thinking = Expectation.of(chat, prompt, self._engine.rule_book).thinking
+        return prompt
 
     def _pictures(self, row: Row) -> list[Any] | None:
         """None if the row is not about pictures, so that a tag in it is text."""

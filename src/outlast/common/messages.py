@@ -94,6 +94,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     stop_token_ids: frozenset[int] = frozenset()
     early_banned_ids: tuple[int, ...] = ()  # until min_length
     bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None  # as llguidance reads it, and known to compile
     sampling: Sampling = Sampling()
     seed: int = 0
     logprobs: int | None = None
@@ -119,6 +120,14 @@ class Abort(Struct, tag=True):
 
 
 Commands: TypeAlias = list[Add | Abort]
+
+
+class Vocabulary(Struct):
+    """What grammars are matched against. A worker gets it before its first grammar."""
+
+    tokenizer_json: str
+    size: int  # the larger of the model's and the tokenizer's
+    eos_token_ids: list[int]
 
 
 class Score(Struct, array_like=True):

@@ -10,6 +10,7 @@ from typing import Any, Self
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_once
+from outlast.common.structured import StructuredOutputsParams
 
 MAX_CHOICES = 1024
 MAX_BEAM_WIDTH = 128
@@ -60,10 +61,10 @@ class SamplingParams:
     early_stopping: bool | str = False
     skip_clone: bool = False  # a hint that copying is not needed; the copy is cheap, and always made
     extra_args: dict[str, Any] | None = None
-    # Refused unless empty. They are fields so that a client which looks for them is told, and does not drop them.
+    # Refused unless empty. It is a field so that a client which looks for it is told, and does not drop it.
     logits_processors: list[Any] | None = None
-    structured_outputs: Any = None
-    guided_decoding: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # its older name
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -96,8 +97,10 @@ class SamplingParams:
         if self.logits_processors:
             checks.unsupported("logits_processors", "way to replay a caller's function in a new worker")
         for name in ("structured_outputs", "guided_decoding"):
-            if getattr(self, name) is not None:
-                checks.unsupported(name, "structured output")
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, StructuredOutputsParams.of(name, given))
+        if self.structured_outputs and self.guided_decoding:
+            raise InvalidInputError("Give structured_outputs or guided_decoding, not both.", "guided_decoding")
         if self.extra_args:
             warn_once("extra_args is ignored: it is for custom logits processors.")
 

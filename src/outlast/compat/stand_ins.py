@@ -6,19 +6,11 @@ from typing import Any
 from outlast.inputs.repository import Repository
 
 
-class _Refused:
+class PoolingParams:
     """Can be imported and built. A request that carries one is refused."""
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
-
-
-class PoolingParams(_Refused):
-    pass
-
-
-class StructuredOutputsParams(_Refused):
-    pass
 
 
 def random_uuid() -> str:

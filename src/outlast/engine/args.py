@@ -65,6 +65,9 @@ class EngineArgs:
     enable_log_requests: bool = option(False, bool, "Log each request, prompt included.")
     disable_log_requests: bool | None = option(None, bool, "The older opposite of --enable-log-requests.")
 
+    reasoning_parser: str | None = option(None, str, "qwen3 or deepseek_r1: expect <think>. Default: ask the template.")
+    enable_reasoning: bool = option(False, bool, argparse.SUPPRESS)
+
     enable_lora: bool = option(False, bool, "Let requests bring LoRA adapters.")
     max_loras: int | None = option(None, int, "Adapters that run in one batch, and stay in memory. Default: 8.")
     max_lora_rank: int | None = option(None, int, "Refuse adapters of a higher rank. Default: no limit.")
@@ -80,8 +83,6 @@ class EngineArgs:
     skip_tokenizer_init: bool = refused("mode without a tokenizer", False, bool)
     logits_processors: Any = refused("custom logits processors", nargs="+")
     logprobs_mode: str = refused("logprobs other than raw_logprobs", "raw_logprobs")
-    reasoning_parser: str | None = refused("reasoning parsers")
-    enable_reasoning: bool = refused("reasoning parsers", False, bool)
     disable_sliding_window: bool = refused("way to change a model's attention", False, bool)
     task: str = option("auto", str, argparse.SUPPRESS)
     convert: str = option("auto", str, argparse.SUPPRESS)

@@ -25,6 +25,7 @@ from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
 from outlast.engine.supervisor import Supervisor
 from outlast.inputs.chat import Chat
+from outlast.inputs.grammars import Grammars
 from outlast.inputs.model_files import ModelFiles
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import RuleBook, Terms
@@ -71,7 +72,9 @@ class _Preparer:
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
         salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt, tiles=tiles)
-        wording = Wording(params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()))
+        wording = Wording(
+            params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()), terms.shown_token_ids
+        )
         return Job(token_ids, wording, Beams(wording) if params.use_beam_search else Samples(wording))
 
 
@@ -96,17 +99,21 @@ class Engine:
         try:  # while the worker loads
             folder = resolved.tokenizer.folder() if resolved.tokenizer else files.folder
             self.tokenizer = Tokenizer(folder, trust_remote_code=args.trust_remote_code)
+            eos_token_ids = _eos_token_ids(files, self.tokenizer, resolved.vocab_size)
+            grammars = Grammars(self.tokenizer, resolved.vocab_size, eos_token_ids)
             self.rule_book = RuleBook(
                 tokenizer=self.tokenizer,
                 vocab_size=self.model_config.vocab_size,
                 max_model_len=worker.max_model_len,
                 max_logprobs=resolved.max_logprobs,
-                eos_token_ids=_eos_token_ids(files, self.tokenizer, resolved.vocab_size),
+                eos_token_ids=eos_token_ids,
                 adapters=resolved.adapters,
                 vision=self._vision(args),
+                grammars=grammars,
+                has_reasoning_parser=bool(args.reasoning_parser or args.enable_reasoning),
             )
             self._preparer = _Preparer(self.rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
-            runtime.begin(self._preparer)
+            runtime.begin(self._preparer, grammars)
         except BaseException:
             self.shutdown()
             raise

@@ -104,6 +104,7 @@ class Journal:
             request.job = job
             if request.prompt.images:
                 self._charge_pictures(request, job)
+            self._charge(request, len(job.wording.rules.grammar or ""))
             self._start_round(request, job)
 
     def abort(self, request: Request) -> None:
@@ -184,10 +185,13 @@ class Journal:
 
     def _charge_pictures(self, request: Request, job: Job) -> None:
         size = sum(len(tile.pixels) for tile in job.wording.rules.tiles) + len(job.prompt_token_ids) * _BYTES_PER_TOKEN
-        admission, correction = self._admitted[request], size - self._half_budget_bytes // _PICTURES_AHEAD
-        admission.branch_bytes += size
-        admission.cost_bytes += correction
-        self._admitted_bytes += correction
+        self._charge(request, size, advanced=self._half_budget_bytes // _PICTURES_AHEAD)
+
+    def _charge(self, request: Request, size_bytes: int, advanced: int = 0) -> None:
+        admission = self._admitted[request]
+        admission.branch_bytes += size_bytes
+        admission.cost_bytes += size_bytes - advanced
+        self._admitted_bytes += size_bytes - advanced
 
     def _add(self, sequence_id: int) -> Add:
         entry = self._entries[sequence_id]

@@ -16,13 +16,14 @@ from collections.abc import Callable
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
 from outlast.common.logs import logger
-from outlast.common.messages import Load, Loading, Ready, Step, WorkerConfig
+from outlast.common.messages import Add, Commands, Load, Loading, Ready, Step, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.request import Job, Request
 from outlast.engine.stats import Tally
 from outlast.engine.stream import wake_readers
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from outlast.engine.worker_process import Estate, WorkerProcess
+from outlast.inputs.grammars import Grammars
 
 _LOOKAHEAD = 64  # sequences that wait in the worker, beyond twice its batch
 _LOADING_LOG_S = 3.0
@@ -38,6 +39,7 @@ class Runtime:
         self._watch = StallWatch(stall_timeout_s)
         self._estate = Estate(config.max_sequences)
         self._worker: WorkerProcess | None = None
+        self._grammars: Grammars | None = None
         self._inbox: deque[Callable[[], None]] = deque()
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
@@ -50,8 +52,9 @@ class Runtime:
 
     # For any thread.
 
-    def begin(self, prepare: Callable[[Request], Job]) -> None:
+    def begin(self, prepare: Callable[[Request], Job], grammars: Grammars) -> None:
         """Waits for the first worker, and raises its error if it fails."""
+        self._grammars = grammars
         self._started.wait()
         if error := self.error:
             raise error
@@ -151,8 +154,15 @@ class Runtime:
         while request := self.journal.next_to_prepare():
             self._to_prepare.put(request)
         if self._worker and (commands := self.supervisor.take_commands()):
-            self._worker.channel.send(commands)
+            self._send(self._worker, commands)
         self._report()
+
+    def _send(self, worker: WorkerProcess, commands: Commands) -> None:
+        needs_vocabulary = any(isinstance(command, Add) and command.rules.grammar for command in commands)
+        if self._grammars and needs_vocabulary and not worker.has_vocabulary:
+            worker.channel.send(self._grammars.vocabulary)
+            worker.has_vocabulary = True
+        worker.channel.send(commands)
 
     def _sleep(self) -> None:
         """Until a note, a report or the next look. With nothing pending there is no next look."""

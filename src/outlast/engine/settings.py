@@ -65,6 +65,7 @@ def resolve(args: EngineArgs) -> Settings:
     for name in ("task", "runner", "convert"):
         if getattr(args, name) not in (None, "auto", "generate", "none"):
             checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
+    checks.one_of("reasoning_parser", args.reasoning_parser or None, (None, "qwen3", "deepseek_r1"))
     load_format = checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors", "dummy"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
     dtype, backend = placement.asked_dtype(args), placement.choose_backend(args)

@@ -109,6 +109,7 @@ class WorkerProcess:
     def __init__(self, estate: Estate, config: WorkerConfig) -> None:
         self._estate = estate
         self._last_words: Failed | None = None
+        self.has_vocabulary = False
         estate.progress.reset()
         with _spawning, _faults_blocked(), estate.using_spares(), contextlib.ExitStack() as on_failure:
             self._oom_kills = deque([oom_kill_count()], maxlen=2)  # recent samples

@@ -11,6 +11,7 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.inputs import history
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.inputs.vision import Vision
@@ -35,33 +36,37 @@ class Chat:
     documents: Sequence[Mapping[str, Any]] | None = None
     image_options: Mapping[str, Any] | None = None
 
+    def template_for(self, tokenizer: Tokenizer) -> str:
+        return tokenizer.chat_template(self.template, with_tools=bool(self.tools))
+
     def render(self, tokenizer: Tokenizer, vision: Vision | None = None) -> Prompt:
         """Among its images, a string is a URL that has yet to be read."""
         given = checks.listed("messages", self.messages, MAX_MESSAGES)
         if not given:
             raise InvalidInputError("messages is empty.", "messages")
-        contents = list(map(_parts_of, given))
-        images = [part["image"] for parts in contents for part in parts if part["type"] == "image"]
+        messages = [{**message, "content": parts} for message, parts in zip(given, map(_parts_of, given), strict=True)]
+        images = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
         if images and not vision:
             raise InvalidInputError("This model takes text only, and the messages have an image.", "messages")
         variables = checks.mapping("chat_template_kwargs", self.template_kwargs)
         if reserved := _RESERVED.intersection(variables):
             raise InvalidInputError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        options = {
+        options: dict[str, Any] = {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "tools": self.tools and checks.listed("tools", self.tools, MAX_MESSAGES),
             "documents": self.documents and checks.listed("documents", self.documents, MAX_MESSAGES),
         } | variables
+        template = self.template_for(tokenizer)
+        messages = history.for_template(messages, options["tools"], template)
         prompt = Prompt(add_special_tokens=False, images=images)  # the template writes its own special tokens
         prompt.image_options = checks.mapping("mm_processor_kwargs", self.image_options)
         if vision:
             vision.check_count(len(images))
-            messages = [{**message, "content": parts} for message, parts in zip(given, contents, strict=True)]
             prompt.text, prompt.cuts = self._render_for_vision(messages, options, tokenizer, vision)
         else:
-            messages = [{**message, "content": _joined(parts)} for message, parts in zip(given, contents, strict=True)]
-            prompt.text = tokenizer.render_chat(messages, self.template, **options)
+            messages = [message | {"content": _joined(message["content"])} for message in messages]
+            prompt.text = tokenizer.render_chat(messages, template, **options)
         return prompt
 
     def _render_for_vision(
@@ -82,9 +87,9 @@ class Chat:
         for message in messages:
             message["content"] = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
         messages = marked(messages)
-        if "image" not in str(self.template or tokenizer.public.chat_template):  # it takes only strings
+        if "image" not in (template := self.template_for(tokenizer)):  # it takes only strings
             messages = [each | {"content": _joined(each["content"], vision.placeholder_text)} for each in messages]
-        pieces = tokenizer.render_chat(messages, self.template, **marked(options)).split(seam)
+        pieces = tokenizer.render_chat(messages, template, **marked(options)).split(seam)
         return "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, NotRequired, TypeAlias, TypedDict
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.inputs.thinking import Thinking
 from outlast.inputs.tokenizer import Tokenizer
 
 _CUT_MARGIN = 64  # tokens that may differ where a text was cut
@@ -43,6 +44,7 @@ class Prompt:
     image_options: Mapping[str, Any] | None = None
     cuts: Sequence[int] = ()  # places in the text that no token may span
     lora_request: Any = None
+    thinking: Thinking | None = None  # set by a caller that separates the reasoning from the answer
 
     @classmethod
     def of(cls, given: "PromptType | Prompt", *, add_special_tokens: bool = True, lora_request: Any = None) -> "Prompt":

@@ -11,7 +11,9 @@ from outlast.common.logs import warn_ignored
 from outlast.common.messages import Rules, Sampling, Tile
 from outlast.common.sampling_params import SamplingParams
 from outlast.inputs.adapters import Adapters
+from outlast.inputs.grammars import Grammars, lark_of
 from outlast.inputs.prompts import Prompt, refuse_length, refuse_truncating_images, tokenize
+from outlast.inputs.thinking import Thinking
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.inputs.vision import SMALLER_IMAGES, Vision
 
@@ -24,6 +26,7 @@ class Terms:
 
     params: SamplingParams
     rules: Rules | None = None  # the part that no prompt changes, once it has been worked out
+    shown_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
 
     @classmethod
     def of(cls, params: object) -> "Terms":
@@ -49,6 +52,8 @@ class RuleBook:
     eos_token_ids: frozenset[int]
     adapters: Adapters
     vision: Vision | None
+    grammars: Grammars
+    has_reasoning_parser: bool
 
     def tokenize(self, prompt: Prompt, terms: Terms) -> list[int]:
         """With one placeholder for each picture, at which this takes no look."""
@@ -93,6 +98,7 @@ class RuleBook:
             min_length=length + min(params.min_tokens, room),
             cache_salt=hashlib.sha256(salt.encode()).digest() + (adapter.stamp if adapter else b""),
             adapter=adapter,
+            grammar=terms.rules.grammar and self.grammars.after_reasoning(terms.rules.grammar, self._thinking(prompt)),
         )
         self.check_logprob_entries(params, prompt_tokens=length, output_tokens=rules.max_length - length)
         return rules
@@ -108,14 +114,22 @@ class RuleBook:
                 "logprobs",
             )
 
+    def _thinking(self, prompt: Prompt) -> Thinking:
+        """Where the caller gets one text, all of it is constrained, unless the engine was told to expect reasoning."""
+        if prompt.thinking or not self.has_reasoning_parser:
+            return prompt.thinking or Thinking.OFF
+        return Thinking.after(prompt.text or self.tokenizer.decode((prompt.token_ids or ())[-16:]))
+
     def _for_any_prompt(self, params: SamplingParams) -> Rules:
+        constraint = params.structured_outputs or params.guided_decoding
         stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
         return Rules(
             prompt_length=0,
             max_length=0,
-            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self.eos_token_ids,
+            stop_token_ids=stop_ids if params.ignore_eos and not constraint else stop_ids | self.eos_token_ids,
             early_banned_ids=tuple(stop_ids | self.eos_token_ids) if params.min_tokens else (),
             bad_words=self._bad_words(params.bad_words or []),
+            grammar=self.grammars.check(lark_of(constraint), "structured_outputs") if constraint else None,
             sampling=self._sampling(params),
             logprobs=self._top_count("logprobs", params.logprobs),
             prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),

@@ -63,10 +63,27 @@ class Tokenizer:
         self.eos_token_id: int | None = self.public.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        # As llguidance sees it: these tokens are not text, and a grammar can only name them.
+        self._marker_ids = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: {_MISSING}", "tokenizer")
         self._bytes: dict[int, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def marker_id(self, text: str) -> int | None:
+        """For a tag such as <tool_call>, if it has a token of its own."""
+        return self._marker_ids.get(text)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
@@ -104,9 +121,16 @@ class Tokenizer:
                 return bytes(_ALPHABET[character] for character in piece)
         return text.encode()
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None, **options: Any) -> str:
-        if template is None and not self.public.chat_template:
+    def chat_template(self, given: str | None, *, with_tools: bool) -> str:
+        """Some models have a second one for tools."""
+        own = self.public.chat_template
+        if isinstance(own, dict):
+            own = (with_tools and own.get("tool_use")) or own.get("default")
+        if not (given or own):
             raise InvalidInputError("The model has no chat template. Give one with chat_template.", "messages")
+        return str(given or own)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], template: str, **options: Any) -> str:
         try:
             text: str = self.public.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template can raise anything

@@ -24,6 +24,7 @@ class Wording:
     rules: Rules
     vocabulary: Vocabulary
     stops: StopStrings
+    shown_token_ids: frozenset[int] = frozenset()
 
     def text_bytes(self, token_id: int) -> bytes:
         """What the token adds to the answer's text."""
@@ -31,7 +32,11 @@ class Wording:
         silent = (
             not params.detokenize
             or (token_id in self.rules.stop_token_ids and not params.include_stop_str_in_output)
-            or (params.skip_special_tokens and token_id in self.vocabulary.special_ids)
+            or (
+                params.skip_special_tokens
+                and token_id in self.vocabulary.special_ids
+                and token_id not in self.shown_token_ids
+            )
         )
         return b"" if silent else self.vocabulary.token_bytes(token_id)
 

@@ -9,14 +9,14 @@ from starlette.middleware.cors import CORSMiddleware
 
 import outlast
 from outlast.common.errors import OutlastError
-from outlast.server import adapters, chat, completions, info, metrics
+from outlast.server import adapters, chat, completions, info, messages, metrics, responses
 from outlast.server.errors import error_response
 from outlast.server.guards import Admission, RequireKey, RootPath
 from outlast.server.service import Service
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _on_error(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -27,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
     app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
-    for module in (info, metrics, chat, completions, adapters):
+    for module in (info, metrics, chat, completions, responses, messages, adapters):
         app.include_router(module.router)
     for kind in (OutlastError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)

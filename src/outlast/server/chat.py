@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-import asyncio
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,45 +9,53 @@ from fastapi import APIRouter, Request, Response
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.chat import role_and_text
-from outlast.inputs.prompts import Prompt
-from outlast.outputs.types import CompletionOutput, RequestOutput
-from outlast.server.generation import Generation
+from outlast.outputs.types import RequestOutput
+from outlast.replies.reply import Reply
+from outlast.replies.transcript import Block, Change, Event
+from outlast.server import conversation
+from outlast.server.choices import ChoicesWriter
+from outlast.server.conversation import Conversation
+from outlast.server.generation import Piece
 from outlast.server.guards import BoundedJsonRoute
-from outlast.server.logprobs import LogprobWriter
 from outlast.server.schemas import ChatBody
 from outlast.server.service import Service, ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
 
-class _ChatDialect:
-    id_prefix = "chatcmpl"
+class _ChatWriter(ChoicesWriter):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        self._body = body
-        self._writer = LogprobWriter(service.engine.tokenizer, service.tokens_as_ids(body))
-        self._begun: set[int] = set()
+    def __init__(self, service: Service, begun: Conversation, body: ChatBody) -> None:
+        super().__init__(service, begun.generation, body)
+        self._body, self._expected = body, begun.expected
+        self._replies: dict[int, Reply] = {}
+        self._calls_sent: Counter[int] = Counter()
         last_role, last_text = role_and_text(body.messages[-1])
         continues = body.continue_final_message or body.add_generation_prompt is False
         self._role = last_role if continues else service.options.response_role
         self._echo = last_text if body.echo and last_role == self._role else ""
 
-    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
-        return self._choice(index, output) | {"message": {"role": self._role, "content": self._echo + output.text}}
+    def choice(self, piece: Piece) -> dict[str, Any]:
+        reply = Reply.whole(self._expected, piece.output.text)
+        content = self._echo + reply.joined("text")
+        message = {"role": self._role, "content": content or (None if reply.blocks else "")}
+        message |= self._reasoning(reply.joined("reasoning"))
+        calls = {"tool_calls": [_call(block, block.text) for block in reply.calls]} if reply.calls else {}
+        return self._common(piece, reply) | {"message": message | calls}
 
-    def chunks(self, index: int, result: RequestOutput, output: CompletionOutput) -> Iterable[dict[str, Any]]:
-        text = output.text
-        if index not in self._begun:
-            self._begun.add(index)
-            text = self._echo + text
-            yield {
-                "index": index,
-                "delta": {"role": self._role, "content": ""},
-                "logprobs": None,
-                "finish_reason": None,
-            }
-        yield self._choice(index, output) | {"delta": {"content": text}}
+    def chunks(self, piece: Piece) -> Iterable[dict[str, Any]]:
+        echo = ""
+        if not (reply := self._replies.get(piece.index)):
+            reply = self._replies[piece.index] = Reply(self._expected)
+            echo, opening = self._echo, {"role": self._role, "content": ""}
+            yield {"index": piece.index, "delta": opening, "logprobs": None, "finish_reason": None}
+        events = reply.feed(piece.output.text, last=piece.output.finished())
+        content, reasoning = ("".join(e.text for e in events if e.block.kind == kind) for kind in ("text", "reasoning"))
+        delta = self._reasoning(reasoning) | self._call_deltas(piece.index, events)
+        if echo or content or not delta:
+            delta["content"] = echo + content
+        yield self._common(piece, reply) | {"delta": delta}
 
     def extras(self, result: RequestOutput) -> dict[str, Any]:
         extras: dict[str, Any] = {}
@@ -57,38 +65,50 @@ class _ChatDialect:
             extras["prompt_token_ids"] = result.prompt_token_ids
         return extras
 
-    def _choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
+    def _reasoning(self, text: str) -> dict[str, Any]:
+        is_shown = text and self._body.include_reasoning is not False
+        return {"reasoning": text, "reasoning_content": text} if is_shown else {}
+
+    def _call_deltas(self, choice: int, events: list[Event]) -> dict[str, Any]:
+        deltas: dict[Block, dict[str, Any]] = {}
+        for change, block, text in events:
+            if block.kind == "call" and change is Change.OPENED:
+                deltas[block] = {"index": self._calls_sent[choice]} | _call(block, "")
+                self._calls_sent[choice] += 1
+            elif block.kind == "call" and text:
+                more = {"index": self._calls_sent[choice] - 1, "function": {"arguments": ""}}
+                deltas.setdefault(block, more)["function"]["arguments"] += text
+        return {"tool_calls": list(deltas.values())} if deltas else {}
+
+    def _common(self, piece: Piece, reply: Reply) -> dict[str, Any]:
+        output, call_format = piece.output, self._expected.format
+        chose_calls = output.finish_reason == "stop" and call_format and not call_format.use.is_named and reply.calls
         choice: dict[str, Any] = {
-            "index": index,
+            "index": piece.index,
             "logprobs": None,
-            "finish_reason": output.finish_reason,
+            "finish_reason": "tool_calls" if chose_calls else output.finish_reason,
             "stop_reason": output.stop_reason,
         }
         if output.logprobs is not None:
-            choice["logprobs"] = self._writer.for_chat(output.token_ids, output.logprobs, self._body.top_logprobs or 0)
+            choice["logprobs"] = self.logprobs.for_chat(output.token_ids, output.logprobs, self._body.top_logprobs or 0)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
 
 
+def _call(block: Block, arguments: str) -> dict[str, Any]:
+    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
+
+
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, http: Request, service: ServiceOf) -> Response:
-    if body.tool_choice != "none" and (body.tools or body.tool_choice not in (None, "auto")):
-        checks.unsupported("tools" if body.tools else "tool_choice", "tool calling")
+    if body.functions:
+        checks.unsupported("functions", "older form of tools")
     if body.top_logprobs and not body.logprobs:
         raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if not body.messages:
-        raise InvalidInputError("messages is empty.", "messages")
     if body.max_completion_tokens is not None:
         body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
     most = service.engine.settings.max_logprobs
     top = checks.integer("top_logprobs", body.top_logprobs or 0, *([-1] if most == -1 else [0, most]))
-
-    def render() -> tuple[Generation, Prompt]:
-        terms = service.terms(body, default_max_tokens=None, logprobs=top if body.logprobs else None)
-        generation = Generation(service, http, body, terms, _ChatDialect(service, body))
-        return generation, service.render_chat(body.messages, body, body.add_special_tokens)
-
-    generation, prompt = await asyncio.to_thread(render)
-    await service.with_pictures(http, prompt, lambda ready: generation.check([ready]))
-    return await generation.respond()
+    begun = await conversation.begin(service, http, body, "chatcmpl-", top if body.logprobs else None)
+    return await begun.generation.respond(_ChatWriter(service, begun, body))

@@ -1,7 +1,6 @@
 """POST /v1/completions."""
 
 import asyncio
-from collections.abc import Iterable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -9,27 +8,28 @@ from fastapi import APIRouter, Request, Response
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.prompts import Prompt
-from outlast.outputs.types import CompletionOutput, PositionLogprobs, RequestOutput
-from outlast.server.generation import MAX_SEQUENCES, Generation
+from outlast.outputs.types import PositionLogprobs, RequestOutput
+from outlast.server.choices import ChoicesWriter
+from outlast.server.generation import MAX_SEQUENCES, Generation, Piece
 from outlast.server.guards import BoundedJsonRoute
-from outlast.server.logprobs import LogprobWriter, TextOffsets
+from outlast.server.logprobs import TextOffsets
 from outlast.server.schemas import CompletionBody
 from outlast.server.service import Service, ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
 
-class _CompletionDialect:
-    id_prefix = "cmpl"
+class _CompletionWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
+    def __init__(self, service: Service, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(service, generation, body)
         self._body, self._tokenizer = body, service.engine.tokenizer
-        self._writer = LogprobWriter(self._tokenizer, service.tokens_as_ids(body))
         self._offsets: dict[int, TextOffsets] = {}  # of the choices that have begun
         self._prompt_logprobs: dict[int, list[PositionLogprobs | None]] = {}  # a prompt's come once, for all choices
 
-    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
+    def choice(self, piece: Piece) -> dict[str, Any]:
+        index, result, output = piece.index, piece.result, piece.output
         body, begins = self._body, index not in self._offsets
         prompt_logprobs = self._prompt_logprobs.setdefault(index - output.index, result.prompt_logprobs or [])
         echoed_ids, echo = (result.prompt_token_ids, self._prompt_text(result)) if body.echo and begins else ([], "")
@@ -45,19 +45,13 @@ class _CompletionDialect:
         if body.logprobs is not None:
             offsets = self._offsets[index]
             positions = [*prompt_logprobs[: len(echoed_ids)], *(output.logprobs or ())]
-            choice["logprobs"] = self._writer.for_completion(echoed_ids + output.token_ids, positions)
+            choice["logprobs"] = self.logprobs.for_completion(echoed_ids + output.token_ids, positions)
             choice["logprobs"]["text_offset"] = offsets.of_echo(echoed_ids, echo) + offsets.of_output(output.token_ids)
         if begins and body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs
         if body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "prompt_token_ids": result.prompt_token_ids if begins else None}
         return choice
-
-    def chunks(self, index: int, result: RequestOutput, output: CompletionOutput) -> Iterable[dict[str, Any]]:
-        return [self.whole(index, result, output)]
-
-    def extras(self, result: RequestOutput) -> dict[str, Any]:
-        return {}
 
     def _prompt_text(self, result: RequestOutput) -> str:
         if result.prompt is None or self._body.truncate_prompt_tokens is not None:
@@ -81,7 +75,7 @@ async def create_completion(body: CompletionBody, http: Request, service: Servic
         checks.unsupported("suffix", "fill-in-the-middle")
     if body.max_tokens == 0 and not body.echo:
         raise InvalidInputError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
-    own = {"logprobs": body.logprobs}
+    own: dict[str, Any] = {"logprobs": body.logprobs, "structured_outputs": await service.constraint(body)}
     if body.max_tokens == 0:
         own["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
@@ -89,8 +83,9 @@ async def create_completion(body: CompletionBody, http: Request, service: Servic
 
     def prepare() -> Generation:
         terms = service.terms(body, default_max_tokens=16, **own)
-        generation = Generation(service, http, body, terms, _CompletionDialect(service, body))
+        generation = Generation(service, http, body, terms, "cmpl-")
         generation.check(_prompts(body))
         return generation
 
-    return await (await asyncio.to_thread(prepare)).respond()
+    generation = await asyncio.to_thread(prepare)
+    return await generation.respond(_CompletionWriter(service, generation, body))

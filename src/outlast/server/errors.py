@@ -1,4 +1,4 @@
-"""Turns every failure into an error body that both generations of clients read."""
+"""Turns every failure into an error body that the route's clients read."""
 
 import reprlib
 from http import HTTPStatus
@@ -6,9 +6,12 @@ from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.server.responses import Json
+from outlast.server.sending import Json
+
+_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
 
 
 class HttpError(HTTPException):
@@ -33,10 +36,19 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {"error": fields, "object": "error", **fields}
 
 
-def error_response(error: Exception) -> Json:
-    body = error_body(error)
-    headers = {"Retry-After": "1"} if body["code"] == 503 else getattr(error, "headers", None)
-    return Json(body, body["code"], headers)
+def anthropic_error_body(error: Exception) -> dict[str, Any]:
+    fields = error_body(error)["error"]
+    return {"type": "error", "error": fields | {"type": _ANTHROPIC_TYPES.get(fields["code"], "invalid_request_error")}}
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return "/v1/messages" in scope["path"]
+
+
+def error_response(error: Exception, scope: Scope) -> Json:
+    body = anthropic_error_body(error) if is_anthropic(scope) else error_body(error)
+    status = body["error"]["code"]
+    return Json(body, status, {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None))
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:

@@ -5,6 +5,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fastapi import Request, Response
@@ -15,45 +16,44 @@ from outlast.engine.stream import Stream, next_outputs
 from outlast.inputs.prompts import Prompt, refuse_length
 from outlast.inputs.rules import Terms
 from outlast.outputs.types import CompletionOutput, RequestOutput
-from outlast.server.errors import error_body
-from outlast.server.responses import DONE, KEEP_ALIVE, EventStream, Json, event
 from outlast.server.schemas import GenerationBody
+from outlast.server.sending import KEEP_ALIVE, EventStream, Json
 from outlast.server.service import Service
 
 MAX_SEQUENCES = 4096  # prompts times choices, in one request
 _KEEP_ALIVE_S = 1.0
 
 
-class Dialect(Protocol):
-    """How a route writes its choices. `index` counts across the prompts."""
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One choice, or in a stream the news of one. `index` counts across the prompts."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    index: int
+    result: RequestOutput
+    output: CompletionOutput
 
-    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]: ...
 
-    def extras(self, result: RequestOutput) -> dict[str, Any]:
-        """Further top-level fields, from the first output."""
+class Writer(Protocol):
+    """A protocol's way to send a reply."""
 
-    def chunks(self, index: int, result: RequestOutput, output: CompletionOutput) -> Iterable[dict[str, Any]]: ...
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]: ...
+
+    def events(self, piece: Piece) -> Iterable[bytes]: ...
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]: ...
 
 
 class Generation:
-    def __init__(self, service: Service, http: Request, body: GenerationBody, terms: Terms, dialect: Dialect) -> None:
-        self._service, self._body, self._terms, self._dialect = service, body, terms, dialect
+    def __init__(self, service: Service, http: Request, body: GenerationBody, terms: Terms, id_prefix: str) -> None:
+        self._service, self._body, self._terms = service, body, terms
         self._prompts: list[Prompt] = []
         self._priority = checks.integer("priority", body.priority or 0, -(2**63), 2**63 - 1)
         given_id = checks.text("request_id", http.headers.get("x-request-id") or body.request_id or "", 1024)
-        self._head = {
-            "id": f"{dialect.id_prefix}-{given_id or uuid.uuid4().hex}",
-            "object": dialect.chunk_object if body.stream else dialect.whole_object,
-            "created": int(time.time()),
-            "model": service.model_name(body.model),
-        }
+        self.id, self.created = f"{id_prefix}{given_id or uuid.uuid4().hex}", int(time.time())
+        self.model = service.model_name(body.model)
         self._adapter = service.adapters.get(body.model or "")
         self._counted: set[int] = set()
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
 
     def check(self, prompts: list[Prompt]) -> None:
         """Blocks, so it runs off the loop. With this done first, bad input gets its status before any event."""
@@ -74,79 +74,51 @@ class Generation:
         answers = sum(min(params.max_tokens or limit, limit - size) for size in sizes)
         engine.rule_book.check_logprob_entries(params, prompt_tokens=sum(sizes) * params.n, output_tokens=answers)
 
-    async def respond(self) -> Response:
+    async def respond(self, writer: Writer) -> Response:
         self._service.check_health()
         if self._body.stream:
-            return EventStream(self._events())
+            return EventStream(self._events(writer))
         with self._submitted() as streams:
             results = [await stream.next() for stream in streams]
-        return await asyncio.to_thread(self._whole, results)
+        pieces = [piece for number, result in enumerate(results) for piece in self._count(number, result)]
+        return await asyncio.to_thread(lambda: Json(writer.whole(pieces)))
 
     @contextlib.contextmanager
     def _submitted(self) -> Iterator[list[Stream]]:
-        engine, request_id = self._service.engine, str(self._head["id"])
+        engine = self._service.engine
         with contextlib.ExitStack() as stack:
             yield [
                 stack.enter_context(
-                    contextlib.closing(engine.submit(prompt, self._terms, request_id, priority=self._priority))
+                    contextlib.closing(engine.submit(prompt, self._terms, self.id, priority=self._priority))
                 )
                 for prompt in self._prompts
             ]
 
-    def _whole(self, results: list[RequestOutput]) -> Response:
-        choices = [
-            self._dialect.whole(index, result, output)
-            for number, result in enumerate(results)
-            for index, output in self._count(number, result)
-        ]
-        return Json(self._head | {"choices": choices, "usage": self._usage()} | self._dialect.extras(results[0]))
-
-    async def _events(self) -> AsyncGenerator[bytes, None]:
-        options = self._body.stream_options
+    async def _events(self, writer: Writer) -> AsyncGenerator[bytes, None]:
+        failure = None
         try:
             with self._submitted() as streams:
                 waiting = dict(enumerate(streams))
                 while waiting:
                     news = await _news(waiting)
-                    yield b"".join(part for item in news for part in self._chunk_events(*item)) or KEEP_ALIVE
-            if options and options.include_usage:
-                yield event(self._head | {"choices": [], "usage": self._usage()})
+                    pieces = (piece for item in news for piece in self._count(*item))
+                    yield b"".join(part for piece in pieces for part in writer.events(piece)) or KEEP_ALIVE
         except OutlastError as error:
-            yield event(error_body(error))
-        yield DONE
+            failure = error
+        yield b"".join(writer.last_events(failure))
 
-    def _chunk_events(self, number: int, result: RequestOutput) -> Iterator[bytes]:
-        options = self._body.stream_options
-        extras = {} if self._counted else self._dialect.extras(result)
-        for index, output in self._count(number, result):
-            for choice in self._dialect.chunks(index, result, output):
-                chunk = self._head | {"choices": [choice]} | extras
-                if options and options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield event(chunk)
-                extras = {}
-
-    def _count(self, number: int, result: RequestOutput) -> Iterator[tuple[int, CompletionOutput]]:
+    def _count(self, number: int, result: RequestOutput) -> Iterator[Piece]:
         """Adds a result to the usage, and numbers its outputs."""
         if number not in self._counted:
             self._counted.add(number)
-            self._prompt_tokens += len(result.prompt_token_ids)
-            self._cached_tokens += result.num_cached_tokens or 0
+            self.prompt_tokens += len(result.prompt_token_ids)
+            self.cached_tokens += result.num_cached_tokens or 0
         for output in result.outputs:
             if self._body.max_tokens == 0:  # the engine had to draw one token to get through the prompt
                 logprobs: list[Any] | None = None if output.logprobs is None else []
                 output = CompletionOutput(output.index, "", [], None, logprobs, "length")
-            self._completion_tokens += len(output.token_ids)
-            yield number * self._terms.params.n + output.index, output
-
-    def _usage(self) -> dict[str, Any]:
-        detailed = self._service.options.enable_prompt_tokens_details
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens} if detailed else None,
-        }
+            self.completion_tokens += len(output.token_ids)
+            yield Piece(number * self._terms.params.n + output.index, result, output)
 
 
 async def _news(streams: dict[int, Stream]) -> list[tuple[int, RequestOutput]]:

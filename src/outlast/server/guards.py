@@ -13,8 +13,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outlast.server.errors import HttpError, error_response
-from outlast.server.responses import Json
+from outlast.server.errors import HttpError, anthropic_error_body, error_response, is_anthropic
+from outlast.server.sending import Json
 
 OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
 HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has fetched as part of its request
@@ -48,13 +48,17 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["type"] == "lifespan" or scope.get("method") == "OPTIONS" or _route_path(scope) in OPEN_PATHS
-        refusal = Json({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-        await (self._app if is_open or self._has_key(scope) else refusal)(scope, receive, send)
+        if is_open or self._has_key(Headers(scope=scope)):
+            return await self._app(scope, receive, send)
+        body = (
+            anthropic_error_body(HttpError(401, "Unauthorized")) if is_anthropic(scope) else {"error": "Unauthorized"}
+        )
+        await Json(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return sum(secrets.compare_digest(each.encode("latin-1"), key) for each in given for key in self._keys) > 0
 
 
 class Admission:
@@ -85,7 +89,7 @@ class Admission:
             await self._read(scope, receive, body)
             await self._serve(scope, bytes(body), receive, send)
         except HttpError as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:

@@ -8,20 +8,15 @@ from fastapi import APIRouter, Request, Response
 import outlast
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs.prompts import Prompt, encode
+from outlast.inputs.prompts import Prompt
 from outlast.server.guards import BoundedJsonRoute
-from outlast.server.responses import Json
 from outlast.server.schemas import DetokenizeBody, TokenizeBody
+from outlast.server.sending import Json
 from outlast.server.service import Service, ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
-_MAX_TOKENIZE_BYTES = 2_000_000
-_MISSING = {
-    "embeddings or other pooling tasks": ["/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"],
-    "Responses API": ["/v1/responses"],
-    "Messages API": ["/v1/messages", "/v1/messages/count_tokens"],
-}
+_POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank")
 
 
 @router.get("/health")
@@ -72,40 +67,26 @@ async def retrieve_model(model: str, service: ServiceOf) -> Response:
     return Json(_model_entry(service, service.model_name(model)))
 
 
-def _refuse(path: str, missing: str) -> None:
-    async def refuse() -> Response:
-        checks.unsupported(path, missing)
-
-    router.add_api_route(path, refuse, methods=["POST"], include_in_schema=False)
+async def _refuse_pooling(http: Request) -> Response:
+    checks.unsupported(http.scope["route"].path, "embeddings or other pooling tasks")
 
 
-for _missing, _paths in _MISSING.items():
-    for _path in _paths:
-        _refuse(_path, _missing)
+for _path in _POOLING_PATHS:
+    router.add_api_route(_path, _refuse_pooling, methods=["POST"], include_in_schema=False)
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, http: Request, service: ServiceOf) -> Response:
     service.model_name(body.model)
-    tokenizer, book = service.engine.tokenizer, service.engine.rule_book
     if body.messages is not None:
-        given = await asyncio.to_thread(service.render_chat, body.messages, body, body.add_special_tokens)
+        _, given = await asyncio.to_thread(service.render_chat, body.messages, body, body.add_special_tokens)
     elif body.prompt is not None:
         given = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     else:
         raise InvalidInputError("Give either prompt or messages.", "prompt")
-
-    def work(prompt: Prompt) -> Response:
-        if (size := len(checks.text("prompt", prompt.text).encode())) > _MAX_TOKENIZE_BYTES:
-            checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
-        ids = encode(prompt, tokenizer)
-        if book.vision and prompt.images:
-            ids, _ = book.vision.expand(ids, book.vision.lay_out(prompt, book.max_model_len))
-        pieces = list(map(tokenizer.piece, ids)) if body.return_token_strs else None
-        limit = service.engine.model_config.max_model_len
-        return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
-
-    return await service.with_pictures(http, given, work)
+    ids, limit = await service.token_ids(http, given), service.engine.model_config.max_model_len
+    pieces = await asyncio.to_thread(list, map(service.engine.tokenizer.piece, ids)) if body.return_token_strs else None
+    return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
 
 
 @router.post("/detokenize")

@@ -26,6 +26,10 @@ class ServerOptions:
     lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
     chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
     trust_request_chat_template: bool = option(False, bool, "Let a request bring its own chat template.")
+    tool_call_parser: str | None = option(
+        None, str, "hermes, qwen3_xml, llama3_json or mistral. Default: the template's."
+    )
+    enable_auto_tool_choice: bool = option(True, bool, "Let the model choose whether to call a tool. Default: on.")
     response_role: str = option("assistant", str, "The role of a chat's reply.")
     enable_prompt_tokens_details: bool = option(False, bool, "Report cached tokens in usage.")
     return_tokens_as_token_ids: bool = option(False, bool, "In logprobs, write tokens as token_id:N by default.")
@@ -38,8 +42,7 @@ class ServerOptions:
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
 
     prompt_adapters: Any = refused("prompt adapters", nargs="+")
-    enable_auto_tool_choice: bool = refused("tool calling", False, bool)
-    tool_call_parser: str | None = refused("tool calling")
+    tool_parser_plugin: str | None = refused("plug-in tool parsers")
     middleware: Any = refused("plug-in middleware", action="append")
     disable_frontend_multiprocessing: bool = ignored(False, bool)
     chat_template_content_format: str = ignored("auto")

@@ -1,33 +1,159 @@
-"""JSON and server-sent events."""
+"""POST /v1/responses, without stored state."""
 
-import contextlib
-from collections.abc import AsyncGenerator
+import asyncio
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-from starlette.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi import APIRouter, Request, Response
 
-KEEP_ALIVE = b": keep-alive\n\n"
-DONE = b"data: [DONE]\n\n"
+from outlast.common import checks
+from outlast.common.errors import OutlastError
+from outlast.inputs import thinking
+from outlast.replies.reply import Reply
+from outlast.replies.transcript import Block, Change, Event
+from outlast.server import conversation
+from outlast.server.conversation import Conversation
+from outlast.server.errors import error_body
+from outlast.server.generation import Piece
+from outlast.server.guards import BoundedJsonRoute
+from outlast.server.responses_input import NO_STATE, ResponsesBody, as_chat
+from outlast.server.sending import named_event
+from outlast.server.service import Service, ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 
 
-class Json(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        return msgspec.json.encode(content)
+class _ResponsesWriter:
+    def __init__(self, service: Service, begun: Conversation, body: ResponsesBody) -> None:
+        self._tokenizer, self._generation, self._body = service.engine.tokenizer, begun.generation, body
+        self._reply = Reply(begun.expected)
+        self._token_ids: list[int] = []
+        self._status = "queued"
+        self._numbers = itertools.count()
+
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+        self._read(pieces[0])
+        return self._response()
+
+    def events(self, piece: Piece) -> Iterable[bytes]:
+        yield from self._opening()
+        for change in self._read(piece):
+            yield from self._events_of(change)
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+        yield from self._opening()
+        response = self._response()
+        if error:
+            fields = error_body(error)["error"]
+            code = "invalid_prompt" if fields["code"] == 400 else "server_error"
+            response |= {"status": "failed", "error": {"code": code, "message": fields["message"]}}
+        yield self._event(response["status"], response=response)
+
+    def _opening(self) -> Iterable[bytes]:
+        if self._status == "queued":
+            self._status = "in_progress"
+            for kind in ("created", "in_progress"):
+                yield self._event(kind, response=self._response() | {"usage": None})
+
+    def _read(self, piece: Piece) -> list[Event]:
+        output = piece.output
+        self._token_ids += output.token_ids
+        if output.finished():
+            self._status = "completed" if output.finish_reason == "stop" else "incomplete"
+        return self._reply.feed(output.text, last=output.finished())
+
+    def _events_of(self, event: Event) -> Iterable[bytes]:
+        change, block, text = event
+        kind, is_call = _TEXT_EVENTS[block.kind], block.kind == "call"
+        place: dict[str, Any] = {"item_id": self._item_id(block), "output_index": block.index}
+        place |= {} if is_call else {"content_index": 0}
+        scores: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        if change is Change.OPENED:
+            yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_new=True))
+            if not is_call:
+                yield self._event("content_part.added", **place, part=_part(block, ""))
+        elif change is Change.GREW:
+            yield self._event(f"{kind}.delta", **place, **scores, delta=text)
+        else:
+            if is_call:
+                yield self._event(f"{kind}.done", **place, name=block.name, arguments=block.text)
+            else:
+                yield self._event(f"{kind}.done", **place, **scores, text=block.text)
+                yield self._event("content_part.done", **place, part=_part(block, block.text))
+            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._generation.id.removeprefix('resp_')}_{block.index}"
+
+    def _item(self, block: Block, *, is_new: bool = False) -> dict[str, Any]:
+        is_cut = self._status != "completed" and block is self._reply.blocks[-1]
+        item = {
+            "id": self._item_id(block),
+            "status": "in_progress" if is_new else "incomplete" if is_cut else "completed",
+        }
+        if block.kind == "call":
+            arguments = "" if is_new else block.text
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": arguments,
+            }
+        own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
+        return {**item, **own, "content": [] if is_new else [_part(block, block.text)]}
+
+    def _response(self) -> dict[str, Any]:
+        body, counts = self._body, self._generation
+        return {name: getattr(body, name) for name in _ECHOED} | {
+            "id": counts.id,
+            "object": "response",
+            "created_at": counts.created,
+            "model": counts.model,
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": list(map(self._item, self._reply.blocks)),
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "store": False,
+            "usage": {
+                "input_tokens": counts.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": counts.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+                "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+            },
+        }
+
+    def _reasoning_tokens(self) -> int:
+        if not self._reply.joined("reasoning"):
+            return 0
+        tail, closer = b"", thinking.CLOSE.encode()
+        for count, token_id in enumerate(self._token_ids, 1):
+            if closer in (tail := tail[-len(closer) :] + self._tokenizer.token_bytes(token_id)):
+                return count
+        return len(self._token_ids)
 
 
-def event(payload: dict[str, Any]) -> bytes:
-    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+def _part(block: Block, text: str) -> dict[str, Any]:
+    return {"type": _TEXT_EVENTS[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-class EventStream(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._events = events
+@router.post("/v1/responses")
+async def create_response(body: ResponsesBody, http: Request, service: ServiceOf) -> Response:
+    begun = await conversation.begin(service, http, await asyncio.to_thread(as_chat, body), "resp_")
+    return await begun.generation.respond(_ResponsesWriter(service, begun, body))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """`Admission` cancels this when the client hangs up."""
-        async with contextlib.aclosing(self._events):
-            await self.stream_response(send)
+
+@router.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+async def refuse_stored_response() -> Response:
+    checks.unsupported("/v1/responses/{id}", NO_STATE)

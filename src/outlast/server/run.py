@@ -20,6 +20,7 @@ from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
 from outlast.engine.options import account_for_unused
 from outlast.inputs.chat import read_chat_template
+from outlast.replies import formats
 from outlast.server.adapters import parse_module
 from outlast.server.app import create_app
 from outlast.server.options import ServerOptions
@@ -34,6 +35,7 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
     checks.integer("port", options.port, 0, 65535)
     checks.integer("max_waiting_requests", options.max_waiting_requests, 0)
     checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
+    checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
         checks.listed(name, getattr(options, name) or [])  # a string would match any part of itself
     options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))

@@ -48,14 +48,13 @@ class SamplingFields(BaseModel):
 
 
 class ConstraintFields(BaseModel):
-    """Refused when set: ignoring one would pass unconstrained text off as constrained."""
-
     response_format: dict[str, Any] | None = None
     structured_outputs: Any = None
     guided_json: Any = None
     guided_regex: Any = None
     guided_choice: Any = None
     guided_grammar: Any = None
+    guided_whitespace_pattern: str | None = None
 
 
 class StreamOptions(BaseModel):
@@ -98,6 +97,22 @@ class ChatBody(GenerationBody, TemplateFields):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+    functions: Any = None
+
+
+class TranslatedBody(GenerationBody):
+    """Of a protocol that becomes a chat request. It takes the same extra fields."""
+
+    n: Literal[1] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def as_chat(self, **fields: Any) -> ChatBody:
+        shared = {name: getattr(self, name) for name in TranslatedBody.model_fields}
+        return ChatBody.model_construct(**shared | {name: value for name, value in fields.items() if value is not None})
 
 
 class TokenizeBody(TemplateFields, ModelBody):

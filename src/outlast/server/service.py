@@ -13,10 +13,12 @@ from fastapi import Depends, Request
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.sampling_params import RequestOutputKind
+from outlast.common.structured import CONSTRAINT_FIELDS, StructuredOutputsParams, constraint_in
 from outlast.engine.core import Engine
 from outlast.inputs.adapters import LoRARequest
 from outlast.inputs.chat import Chat
-from outlast.inputs.prompts import Prompt
+from outlast.inputs.grammars import lark_of
+from outlast.inputs.prompts import Prompt, encode
 from outlast.inputs.rules import Terms
 from outlast.server.errors import HttpError
 from outlast.server.guards import HOLD_BYTES
@@ -24,6 +26,7 @@ from outlast.server.options import ServerOptions
 from outlast.server.schemas import ConstraintFields, GenerationBody, SamplingFields, TemplateFields
 
 Result = TypeVar("Result")
+_MAX_TOKENIZE_BYTES = 2_000_000
 
 
 class Service:
@@ -34,6 +37,7 @@ class Service:
         self.adapters: dict[str, LoRARequest] = {}
         # Few, since a decoded picture can be large; and apart, so that text does not wait behind pictures.
         self._picture_threads = ThreadPoolExecutor(2, "outlast-pictures")
+        self._grammar_threads = ThreadPoolExecutor(2, "outlast-grammars")
 
     def add_adapter(self, name: str, path: str) -> None:
         adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))
@@ -48,6 +52,34 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(
             threads, work, dataclasses.replace(prompt, images=images)
         )
+
+    async def constraint(self, body: ConstraintFields) -> StructuredOutputsParams | None:
+        """The body's own, as a grammar that has been checked."""
+        if all(getattr(body, name) is None for name in CONSTRAINT_FIELDS):
+            return None
+        found = await asyncio.to_thread(constraint_in, vars(body))
+        return found and await self.checked(await asyncio.to_thread(lark_of, found[1]), found[0])
+
+    async def checked(self, grammar: str, parameter: str) -> StructuredOutputsParams:
+        """New grammars have threads of their own, so that a flood of bad ones delays nothing else."""
+        grammars = self.engine.rule_book.grammars
+        threads = None if grammars.is_known(grammar) else self._grammar_threads
+        lark = await asyncio.get_running_loop().run_in_executor(threads, grammars.check, grammar, parameter)
+        return StructuredOutputsParams(grammar=lark)
+
+    async def token_ids(self, http: Request, given: Prompt) -> list[int]:
+        """Of a prompt that may be longer than the context."""
+        book = self.engine.rule_book
+
+        def work(prompt: Prompt) -> list[int]:
+            if (size := len(checks.text("prompt", prompt.text).encode())) > _MAX_TOKENIZE_BYTES:
+                checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
+            ids = encode(prompt, book.tokenizer)
+            if book.vision and prompt.images:
+                ids, _ = book.vision.expand(ids, book.vision.lay_out(prompt, book.max_model_len))
+            return ids
+
+        return await self.with_pictures(http, given, work)
 
     def check_health(self) -> None:
         if error := self.engine.error:
@@ -66,10 +98,6 @@ class Service:
 
     def terms(self, body: GenerationBody, *, default_max_tokens: int | None, **own: Any) -> Terms:
         """`own` holds the fields that the route spells in its own way."""
-        for name in ConstraintFields.model_fields:
-            value = getattr(body, name)
-            if value is not None and not (name == "response_format" and value.get("type") == "text"):
-                checks.unsupported(name, "structured output")
         if body.prompt_embeds is not None:
             checks.unsupported("prompt_embeds", "prompt embeddings")
         if body.stream_options and not body.stream:
@@ -85,7 +113,9 @@ class Service:
             )
         return Terms(params)
 
-    def render_chat(self, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None) -> Prompt:
+    def render_chat(
+        self, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None
+    ) -> tuple[Chat, Prompt]:
         variables = dict(fields.chat_template_kwargs or {})
         template = variables.pop("chat_template", fields.chat_template)
         if template is not None and not self.options.trust_request_chat_template:
@@ -106,7 +136,7 @@ class Service:
         )
         prompt = self.engine.render(chat)
         prompt.add_special_tokens = bool(add_special)
-        return prompt
+        return chat, prompt
 
 
 async def _service(request: Request) -> Service:

@@ -25,12 +25,15 @@ def next_token(sequence: Sequence, position: int) -> Draw:
     rules, tokens = sequence.rules, sequence.token_ids
     if position + 1 < len(tokens):
         tokens = tokens[: position + 1]
-    banned = list(rules.early_banned_ids) if len(tokens) < rules.min_length else []
+    mask = matcher.mask_after(tokens) if (matcher := sequence.matcher) else None
+    is_early = len(tokens) < rules.min_length and not (matcher and matcher.is_complete)
+    banned = list(rules.early_banned_ids) if is_early else []
     for word in rules.bad_words:
         start = len(tokens) - len(word) + 1
         if start >= rules.prompt_length and tuple(tokens[start:]) == word[:-1]:
             banned.append(word[-1])
-    return Draw(rules.sampling, uniform(rules.seed, len(tokens)), tokens, rules.prompt_length, banned, rules.logprobs)
+    place = uniform(rules.seed, len(tokens))
+    return Draw(rules.sampling, place, tokens, rules.prompt_length, banned, rules.logprobs, mask=mask)
 
 
 def prompt_token(sequence: Sequence, position: int) -> Draw:

@@ -14,13 +14,13 @@ import msgspec
 from outlast import _native
 from outlast.common.channel import Channel
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Commands, Failed, Loading, Report, Step, WorkerConfig
+from outlast.common.messages import Commands, Failed, Loading, Report, Step, Vocabulary, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, ProgressPage
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 
 _CONFIG = msgspec.msgpack.Decoder(WorkerConfig)
-_COMMANDS = msgspec.msgpack.Decoder(Commands)
+_COMMANDS = msgspec.msgpack.Decoder(Commands | Vocabulary)
 
 
 class _Link:
@@ -82,7 +82,7 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
 
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
-    scheduler, runner, _ = parts
+    scheduler, runner, compiler, _ = parts
 
     def send(step: Step) -> None:
         step.load.kernel_seconds = runner.take_seconds()
@@ -93,7 +93,10 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
     while True:
         commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:
-            scheduler.obey(commands)
+            if isinstance(commands, Vocabulary):
+                compiler.learn(commands)
+            else:
+                scheduler.obey(commands)
             progress.advance()
             commands = link.receive(_COMMANDS, wait=False)
         stepper.step()

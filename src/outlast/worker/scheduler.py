@@ -44,7 +44,7 @@ class ChunkResult:
 
 
 class Supplies(Protocol):
-    """What a sequence needs before it can run, beside its blocks: its adapter, and its pictures' features."""
+    """What a sequence needs before it can run, beside its blocks: its adapter, grammar and pictures' features."""
 
     def begin_step(self) -> None: ...
 
@@ -155,7 +155,7 @@ class Scheduler:
             return
         for at, sequence in enumerate(self.running):
             share = min(ceil_div(spare, len(self.running) - at), self._room(sequence) - 1)
-            if share > 0 and (guesses := self._drafter(sequence.token_ids, share)):
+            if share > 0 and not sequence.matcher and (guesses := self._drafter(sequence.token_ids, share)):
                 sequence.token_ids.extend(guesses)
                 if self.cache.grow(sequence):
                     sequence.drafted, spare = len(guesses), spare - len(guesses)
@@ -180,7 +180,8 @@ class Scheduler:
             tainted = failure is DrawFailure.NON_FINITE_LOGITS
             self._remove(sequence, tainted=tainted)
             self._updates += [update] * bool(right)
-            self._updates.append(Update(sequence.id, error=failure.value, input_at_fault=not tainted))
+            error = (sequence.matcher and sequence.matcher.error) or failure.value
+            self._updates.append(Update(sequence.id, error=error, input_at_fault=not tainted))
             return
         if guesses:
             sequence.drafted, sequence.computed = 0, (end := known + right)

@@ -6,6 +6,7 @@ from collections.abc import Generator
 
 from outlast.backends.batch import Floats
 from outlast.common.messages import BLOCK_TOKENS, Add, Tile
+from outlast.worker.grammars import Matcher
 
 NO_BLOCK = -1  # in a block table, behind a window
 UNKNOWN_TOKEN = -1  # the last of a sequence, while the step that draws it is still running
@@ -23,6 +24,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
         self.adapter_slot = 0
+        self.matcher: Matcher | None = None
         self.features: dict[int, Floats] = {}  # by the start of each tile that has yet to be computed
         self.tower_runs: dict[int, Generator[float, None, Floats]] = {}  # likewise, while they are being made
         self._hashes = [hashlib.sha256(self.rules.cache_salt).digest()]

@@ -23,6 +23,7 @@ from outlast.models.dummy import reader_of
 from outlast.models.registry import describe
 from outlast.worker import sizing
 from outlast.worker.block_pool import BlockPool
+from outlast.worker.grammars import Compiler
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
 from outlast.worker.runner import Runner
@@ -34,6 +35,7 @@ from outlast.worker.supplies import BackendSupplies
 class Parts(NamedTuple):
     scheduler: Scheduler
     runner: Runner[Any]
+    compiler: Compiler
     ready: Ready
 
 
@@ -57,9 +59,10 @@ def build(
     runner = Runner(backend, model, config)
     _probe(runner, range(blocks, blocks + len(groups)))
 
+    compiler = Compiler()
     scheduler = Scheduler(
         KvCache(_pool(blocks, memory), geometry),
-        BackendSupplies(backend, model, config, progress),
+        BackendSupplies(backend, model, config, progress, compiler),
         max_sequences=config.max_sequences,
         max_step_tokens=config.max_step_tokens,
         speculative_rows=backend.traits.free_rows if config.speculates else 0,
@@ -68,7 +71,7 @@ def build(
         f"{backend.description}; weights: {gib(weight_bytes)}; "
         f"KV cache: {blocks // len(groups) * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
     )
-    return Parts(scheduler, runner, Ready(blocks, description, geometry.windows))
+    return Parts(scheduler, runner, compiler, Ready(blocks, description, geometry.windows))
 
 
 def _create_reader(

@@ -1,4 +1,4 @@
-"""Loads adapters and runs the vision tower, for the sequence that is next to be admitted."""
+"""Loads adapters, compiles grammars and runs the vision tower, for the sequence that is next to be admitted."""
 
 from collections import OrderedDict
 from collections.abc import Generator
@@ -14,14 +14,17 @@ from outlast.common.messages import Adapter, Tile, WorkerConfig
 from outlast.common.progress import ProgressPage
 from outlast.models.decoder import Decoder
 from outlast.models.lora import AdapterFiles
+from outlast.worker.grammars import Compiler
 from outlast.worker.sequence import Sequence
 
 FEATURE_CACHE_BYTES = 64 << 20
 
 
 class BackendSupplies:
-    def __init__(self, backend: Backend[Any], model: Decoder, config: WorkerConfig, progress: ProgressPage) -> None:
-        self._backend, self._model, self._progress = backend, model, progress
+    def __init__(
+        self, backend: Backend[Any], model: Decoder, config: WorkerConfig, progress: ProgressPage, compiler: Compiler
+    ) -> None:
+        self._backend, self._model, self._progress, self._compiler = backend, model, progress, compiler
         self._max_adapters = config.max_adapters
         self._slots: OrderedDict[Adapter, int] = OrderedDict()  # the least recently admitted first
         # A cached prefix ends with a whole block, so a later turn may still need a picture's last features.
@@ -34,9 +37,13 @@ class BackendSupplies:
         self._tower_spent = 0
 
     def are_needed(self, sequence: Sequence) -> bool:
-        return bool(sequence.rules.tiles or sequence.rules.adapter)
+        return bool(sequence.rules.tiles or sequence.rules.adapter or sequence.rules.grammar)
 
     def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
+        if sequence.rules.grammar and not sequence.matcher:
+            sequence.matcher = self._compiler.matcher(sequence.rules.grammar, sequence.rules.prompt_length)
+            if not sequence.matcher:
+                return False
         tiles = sequence.tiles_within(start, len(sequence.token_ids))
         if not all(tile.start in sequence.features or self._make_features(sequence, tile) for tile in tiles):
             return False

@@ -59,7 +59,8 @@ def _has_penalties(settings: Sampling) -> bool:
 
 def _changes_logits(draw: Draw) -> bool:
     settings = draw.settings
-    return bool(settings.logit_bias or settings.allowed_token_ids or draw.banned_token_ids or _has_penalties(settings))
+    is_limited = settings.allowed_token_ids or draw.banned_token_ids or draw.mask
+    return bool(settings.logit_bias or is_limited or _has_penalties(settings))
 
 
 def _choice(draw: Draw, adjusted_row: int) -> Choice:
@@ -112,6 +113,10 @@ def _adjusted(device: Device, logits: Tensor, rows: list[int], all_draws: list[D
         flat.scatter_(0, at, kept)
     if (at := places([draw.banned_token_ids for draw in draws])) is not None:
         flat.scatter_(0, at, -math.inf)
+    if size := max(len(draw.mask or b"") for draw in draws):
+        masks = np.frombuffer(bytearray().join(draw.mask or b"\xff" * size for draw in draws), np.uint8)
+        bits = device.upload(masks).view(len(draws), size, 1) & device.upload(1 << np.arange(8, dtype=np.uint8))
+        out.masked_fill_(bits.flatten(1)[:, : out.shape[1]] == 0, -math.inf)
     return out
 
 

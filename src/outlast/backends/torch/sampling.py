@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,8 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
     allowed = torch.full_like(logits, not settings.allowed_token_ids, dtype=torch.bool)
     allowed[list(settings.allowed_token_ids)] = True
     allowed[list(draw.banned_token_ids)] = False
+    if draw.mask:
+        allowed &= torch.from_numpy(np.unpackbits(np.frombuffer(draw.mask, np.uint8), None, len(logits), "little")) > 0
     return logits.masked_fill(~allowed, -math.inf)
 
 

@@ -1,0 +1,112 @@
+"""Turns a constraint into a grammar that is known to compile."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from outlast.common import checks
+from outlast.common.errors import EngineGenerateError, InvalidInputError
+from outlast.common.lru import Lru
+from outlast.common.messages import Vocabulary
+from outlast.common.structured import MAX_GRAMMAR_LENGTH, StructuredOutputsParams
+from outlast.inputs import grammar_check, lark, thinking
+from outlast.inputs.thinking import Thinking
+from outlast.inputs.tokenizer import Tokenizer
+
+_VERDICT_BYTES = 16 << 20
+_PATIENCE_S = 60
+_TOO_COMPLEX = f"it is too complex to compile in {grammar_check.CPU_SECONDS} s and 1 GiB"
+
+
+def lark_of(constraint: StructuredOutputsParams) -> str:
+    """A constraint that is a grammar is passed on as it is."""
+    from llguidance import regex_to_lark
+
+    if constraint.grammar is not None:
+        return constraint.grammar
+    if constraint.regex is not None:
+        return f"start: /{regex_to_lark(constraint.regex)}/"
+    if constraint.choice is not None:
+        return f"start: CHOICE\nCHOICE: {lark.one_of(map(lark.literal, constraint.choice))}"
+    schema = {"type": "object"} if constraint.json is None else constraint.json
+    layout: dict[str, Any] = lark.NO_WHITESPACE if constraint.disable_any_whitespace else lark.SOME_WHITESPACE
+    if constraint.whitespace_pattern and not constraint.disable_any_whitespace:
+        layout = {"whitespace_pattern": constraint.whitespace_pattern}
+    return f"start: {lark.json_value(_closed(schema) if constraint.disable_additional_properties else schema, layout)}"
+
+
+def _closed(schema: Any) -> Any:
+    """Objects that list their properties get no others."""
+    if not isinstance(schema, dict):
+        return list(map(_closed, schema)) if isinstance(schema, list) else schema
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    named = {
+        key: {name: _closed(each) for name, each in schema[key].items()}
+        for key in ("properties", "$defs", "definitions")
+        if isinstance(schema.get(key), dict)
+    }
+    nested = {key: _closed(schema[key]) for key in ("items", "prefixItems", "anyOf", "oneOf") if key in schema}
+    return closed | schema | named | nested
+
+
+class Grammars:
+    """For any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, eos_token_ids
+        self._verdicts: Lru[dict[str, str]] = Lru(_VERDICT_BYTES)
+        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        size = max(self._vocab_size, self._tokenizer.size)
+        return Vocabulary(self._tokenizer.to_json(), size, sorted(self._eos_token_ids))
+
+    def is_known(self, source: str) -> bool:
+        """Then `check` does not block."""
+        return self._verdicts.get(source) is not None
+
+    def check(self, source: str, parameter: str) -> str:
+        """From Lark or GBNF to Lark."""
+        if not self._eos_token_ids:
+            raise InvalidInputError(f"{parameter} needs a model that has an end token.", parameter)
+        checks.text(parameter, source, MAX_GRAMMAR_LENGTH)
+        verdict = self._verdicts.get(source) or self._try(source)
+        self._verdicts.put(source, verdict, 2 * len(source) + 1000)
+        if error := verdict.get("error"):
+            raise InvalidInputError(f"{parameter} cannot be enforced: {error}.", parameter)
+        self._verdicts.put(verdict["lark"], verdict, 1000)  # GBNF comes back as Lark
+        self.vocabulary  # noqa: B018 - made here, so that the supervisor's thread need not
+        return verdict["lark"]
+
+    def after_reasoning(self, answer: str, state: Thinking) -> str:
+        if state is Thinking.OFF:
+            return json.dumps({"grammars": [{"lark_grammar": answer}]})
+        rules = lark.Rules(self._tokenizer)
+        thought = f'{rules.text_through(thinking.CLOSE)} "\\n\\n"'
+        opening = thought if state is Thinking.BEGUN else f"({rules.marker(thinking.OPEN)} {thought})?"
+        parts = [{"lark_grammar": rules.start_at(f"{opening} @answer")}, {"name": "answer", "lark_grammar": answer}]
+        return json.dumps({"grammars": parts})
+
+    def _try(self, source: str) -> dict[str, str]:
+        command = [sys.executable, "-P", grammar_check.__file__]
+        try:
+            written = subprocess.run(
+                command,
+                input=source.encode(),
+                capture_output=True,
+                env=self._environment,
+                process_group=0,
+                timeout=_PATIENCE_S,
+            ).stdout
+        except (OSError, subprocess.TimeoutExpired) as cause:
+            raise EngineGenerateError.caused_by(cause, "The grammar could not be checked") from cause
+        verdict: dict[str, str] = json.loads(written) if written.endswith(b"\n") else {"error": _TOO_COMPLEX}
+        if error := verdict.get("error"):
+            # The rest quotes the grammar, and a schema's place in it would tell its author nothing.
+            cause_only = error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+            return {"error": cause_only.partition(". Enable '")[0][:500]}
+        return verdict

@@ -1,0 +1,87 @@
+"""Puts an agent's conversation into the form that a chat template expects. Each content is a list of parts."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+
+Message: TypeAlias = dict[str, Any]
+
+_TOOLS_NOTE = """You can call these tools:
+<tools>
+{}
+</tools>
+To call one, write:
+<tool_call>
+{{"name": "its name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result comes back in <tool_response> tags.
+"""
+
+
+def knows_tools(template: str) -> bool:
+    return re.search(r"\btools\b", template) is not None
+
+
+def for_template(messages: list[Message], tools: Sequence[Any] | None, template: str) -> list[Message]:
+    messages = [_normal(message, template) for message in messages]
+    return messages if knows_tools(template) else _with_tools_as_text(messages, tools)
+
+
+def _normal(given: Message, template: str) -> Message:
+    message = {key: value for key, value in given.items() if key != "tool_calls"}  # templates ask whether it is there
+    if message["role"] == "developer" and "developer" not in template:
+        message["role"] = "system"
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls := given.get("tool_calls"):
+        message["tool_calls"] = list(map(_with_parsed_arguments, checks.listed("tool_calls", calls)))
+    return message
+
+
+def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+    """Arguments that a model got wrong stay text, so that the conversation can go on."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        checks.refuse("tool_calls", "a list of calls that each have a function with a name", call)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:
+    """In the Hermes format. The note joins the first message, since some templates refuse a system's."""
+    plain: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        parts = message["content"]
+        if calls := message.get("tool_calls"):
+            functions = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
+            parts = [part for part in parts if part.get("text") != ""]
+            parts += [_text(f"<tool_call>\n{_json(function)}\n</tool_call>") for function in functions]
+        if message["role"] != "tool":
+            plain.append(message | {"content": parts})
+            continue
+        if not before or before["role"] != "tool":
+            plain.append({"role": "user", "content": []})
+        plain[-1]["content"] += [_text("<tool_response>"), *parts, _text("</tool_response>")]
+    if tools:
+        note, parts = _text(_TOOLS_NOTE.format("\n".join(map(_json, tools)))), plain[0]["content"]
+        plain[0]["content"] = [*parts, note] if plain[0]["role"] == "system" else [note, *parts]
+    return plain
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _json(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"Tools and their calls must be JSON: {error}.", "tools") from None

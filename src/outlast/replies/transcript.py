@@ -1,0 +1,101 @@
+"""A reply as a row of blocks, and the events by which it grows. Every protocol is written from these."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+Kind: TypeAlias = Literal["reasoning", "text", "call"]
+_MERGED_CHARACTERS = 4096  # in one event, of what arrived together
+
+
+@dataclass(eq=False)
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # a call's, whose text is its arguments
+    call_id: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Change(enum.Enum):
+    OPENED = enum.auto()
+    GREW = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Event(NamedTuple):
+    change: Change
+    block: Block
+    text: str = ""
+
+
+class Transcript:
+    """The blank space around reasoning and calls is the template's, which puts it back in the next turn's prompt."""
+
+    def __init__(self, *, may_call: bool, is_parallel: bool = True) -> None:
+        self.blocks: list[Block] = []
+        self._may_call, self._is_parallel = may_call, is_parallel
+        self._events: list[Event] = []
+        self._open: Block | None = None
+        self._held: list[str] = []  # blank space that may turn out to be a separator
+        self._has_called = False
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def reasoning(self, text: str) -> None:
+        self._write_trimmed("reasoning", text if self._open else text.lstrip())
+
+    def text(self, text: str) -> None:
+        if not self._may_call:
+            self._write("text", text)
+        else:
+            follows_call = self._has_called and not (self._open and self._open.kind == "text")
+            self._write_trimmed("text", text.lstrip() if follows_call else text)
+
+    def call(self, name: str, call_id: str) -> None:
+        self.end_block()
+        if self._is_parallel or not self._has_called:
+            self._begin(Block("call", len(self.blocks), name, call_id))
+        self._has_called = True
+
+    def arguments(self, text: str) -> None:
+        if self._open:
+            self._write("call", text)
+
+    def end_block(self) -> None:
+        if self._open:
+            self._events.append(Event(Change.CLOSED, self._open))
+        self._open, self._held = None, []
+
+    def end(self) -> None:
+        self._write("text", "".join(self._held))
+        self.end_block()
+
+    def _write_trimmed(self, kind: Kind, text: str) -> None:
+        if kept := text.rstrip():
+            held, self._held = self._held, []
+            self._write(kind, "".join(held) + kept)
+        self._held.append(text[len(kept) :])
+
+    def _write(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        block = self._open if self._open and self._open.kind == kind else self._begin(Block(kind, len(self.blocks)))
+        block.pieces.append(text)
+        last = self._events[-1] if self._events else None
+        if last and last.change is Change.GREW and len(last.text) < _MERGED_CHARACTERS:
+            text = self._events.pop().text + text
+        self._events.append(Event(Change.GREW, block, text))
+
+    def _begin(self, block: Block) -> Block:
+        self.end_block()
+        self.blocks.append(block)
+        self._events.append(Event(Change.OPENED, block))
+        self._open = block
+        return block

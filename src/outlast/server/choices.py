@@ -1,0 +1,68 @@
+"""The reply of OpenAI's two older routes: a list of choices, with usage."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from outlast.common.errors import OutlastError
+from outlast.outputs.types import RequestOutput
+from outlast.server.errors import error_body
+from outlast.server.generation import Generation, Piece
+from outlast.server.logprobs import LogprobWriter
+from outlast.server.schemas import GenerationBody
+from outlast.server.sending import DONE, event
+from outlast.server.service import Service
+
+
+class ChoicesWriter(abc.ABC):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, generation: Generation, body: GenerationBody) -> None:
+        self.logprobs = LogprobWriter(service.engine.tokenizer, service.tokens_as_ids(body))
+        self._generation, self._options = generation, body.stream_options
+        self._reports_cache, self._has_begun = service.options.enable_prompt_tokens_details, False
+        self._head = {
+            "id": generation.id,
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": generation.created,
+            "model": generation.model,
+        }
+
+    @abc.abstractmethod
+    def choice(self, piece: Piece) -> dict[str, Any]: ...
+
+    def chunks(self, piece: Piece) -> Iterable[dict[str, Any]]:
+        return [self.choice(piece)]
+
+    def extras(self, result: RequestOutput) -> dict[str, Any]:
+        """Further top-level fields, from the first output."""
+        return {}
+
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+        choices = list(map(self.choice, pieces))
+        return self._head | {"choices": choices, "usage": self._usage()} | self.extras(pieces[0].result)
+
+    def events(self, piece: Piece) -> Iterable[bytes]:
+        for choice in self.chunks(piece):
+            chunk = self._head | {"choices": [choice]} | ({} if self._has_begun else self.extras(piece.result))
+            if self._options and self._options.include_usage:
+                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            self._has_begun = True
+            yield event(chunk)
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+        if error:
+            yield event(error_body(error))
+        elif self._options and self._options.include_usage:
+            yield event(self._head | {"choices": [], "usage": self._usage()})
+        yield DONE
+
+    def _usage(self) -> dict[str, Any]:
+        counts = self._generation
+        return {
+            "prompt_tokens": counts.prompt_tokens,
+            "completion_tokens": counts.completion_tokens,
+            "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens} if self._reports_cache else None,
+        }

@@ -1,0 +1,114 @@
+"""POST /v1/messages and /v1/messages/count_tokens, as Anthropic's clients speak them."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import pydantic_core
+from fastapi import APIRouter, Request, Response
+
+from outlast.common import checks
+from outlast.common.errors import OutlastError
+from outlast.outputs.types import CompletionOutput
+from outlast.replies.reply import Reply
+from outlast.replies.transcript import Block, Change
+from outlast.server import conversation
+from outlast.server.conversation import Conversation
+from outlast.server.errors import anthropic_error_body
+from outlast.server.generation import Piece
+from outlast.server.guards import BoundedJsonRoute
+from outlast.server.messages_input import MessagesBody, as_chat
+from outlast.server.sending import Json, event, named_event
+from outlast.server.service import ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class _MessagesWriter:
+    def __init__(self, begun: Conversation) -> None:
+        self._generation, self._reply = begun.generation, Reply(begun.expected)
+        self._has_begun = False
+
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+        self._reply.feed(pieces[0].output.text, last=True)
+        content = [_content(block, block.text) for block in self._reply.blocks]
+        return self._message() | {"content": content} | self._ending(pieces[0].output)
+
+    def events(self, piece: Piece) -> Iterable[bytes]:
+        if not self._has_begun:
+            self._has_begun = True
+            yield named_event("message_start", message=self._message())
+        for change, block, text in self._reply.feed(piece.output.text, last=piece.output.finished()):
+            if change is Change.OPENED:
+                yield named_event("content_block_start", index=block.index, content_block=_content(block, ""))
+            elif change is Change.GREW:
+                kind, field = _DELTAS[block.kind]
+                yield named_event("content_block_delta", index=block.index, delta={"type": kind, field: text})
+            else:
+                yield named_event("content_block_stop", index=block.index)
+        if piece.output.finished():
+            yield named_event("message_delta", delta=self._ending(piece.output), usage=self._message()["usage"])
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+        return [b"event: error\n" + event(anthropic_error_body(error)) if error else named_event("message_stop")]
+
+    def _message(self) -> dict[str, Any]:
+        counts = self._generation
+        return {
+            "id": counts.id,
+            "type": "message",
+            "role": "assistant",
+            "model": counts.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {
+                "input_tokens": counts.prompt_tokens - counts.cached_tokens,
+                "cache_read_input_tokens": counts.cached_tokens,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": counts.completion_tokens,
+            },
+        }
+
+    def _ending(self, output: CompletionOutput) -> dict[str, Any]:
+        if isinstance(output.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        reason = "max_tokens" if output.finish_reason != "stop" else "tool_use" if self._reply.calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _content(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
+
+
+def _input(arguments: str) -> dict[str, Any]:
+    """It must be an object, also where the model was cut short or wrote no JSON."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := pydantic_core.from_json(arguments or "{}", allow_partial=True), dict):
+            return value
+    return {"INVALID_JSON": arguments}
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessagesBody, http: Request, service: ServiceOf) -> Response:
+    checks.integer("max_tokens", body.max_tokens, 1)
+    begun = await conversation.begin(service, http, await asyncio.to_thread(as_chat, body), "msg_")
+    return await begun.generation.respond(_MessagesWriter(begun))
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: MessagesBody, http: Request, service: ServiceOf) -> Response:
+    service.model_name(body.model)
+    _, prompt = await asyncio.to_thread(lambda: conversation.render(service, as_chat(body)))
+    return Json({"input_tokens": len(await service.token_ids(http, prompt))})

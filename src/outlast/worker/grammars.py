@@ -1,0 +1,79 @@
+"""Says which tokens a grammar allows next. That follows from a sequence's tokens alone, so it replays."""
+
+import concurrent.futures
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from outlast.common.errors import InvalidInputError
+from outlast.common.lru import Lru
+from outlast.common.messages import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_Compiling: TypeAlias = "concurrent.futures.Future[LLMatcher]"
+_KEPT_BYTES = 32 << 20
+_BYTES_PER_GRAMMAR, _BYTES_PER_CHARACTER = 1 << 19, 100
+_WAIT_S = 0.003  # enough for most, and it keeps an idle worker from spinning
+
+
+class Matcher:
+    def __init__(self, matcher: "LLMatcher", prompt_length: int) -> None:
+        self._matcher, self._consumed = matcher, prompt_length
+        self.error: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def mask_after(self, token_ids: Sequence[int]) -> bytes:
+        """One bit for each token. None is set once the grammar has failed."""
+        self._matcher.consume_tokens(list(token_ids[self._consumed :]))
+        self._consumed = len(token_ids)
+        mask = self._matcher.compute_bitmask()
+        if not self._matcher.is_error():
+            return mask
+        self.error = _explain(self._matcher.get_error())
+        return bytes(len(mask))
+
+
+class Compiler:
+    """Works on a thread of its own, while steps go on."""
+
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "grammars")
+        self._compiled: Lru[_Compiling] = Lru(_KEPT_BYTES)
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = self._thread.submit(_read, vocabulary)
+
+    def matcher(self, grammar: str, prompt_length: int) -> Matcher | None:
+        """None until it is compiled."""
+        compiling = self._compiled.get(grammar) or self._thread.submit(self._compile, grammar)
+        self._compiled.put(grammar, compiling, _BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar))
+        try:
+            return Matcher(compiling.result(_WAIT_S).deep_copy(), prompt_length)
+        except TimeoutError:
+            return None
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise InvalidInputError(_explain(matcher.get_error()))
+        return matcher
+
+
+def _read(vocabulary: Vocabulary) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    try:
+        return LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids)
+    except ValueError as error:
+        raise InvalidInputError(f"Structured output cannot use this model's tokenizer: {error}") from None
+
+
+def _explain(error: str) -> str:
+    return f"The grammar cannot be enforced: {error.splitlines()[0][:500]}"
