@@ -50,6 +50,14 @@ def test_draws_follow_the_distribution_of_transformers(native, plain, settings):
         assert not counts[expected == 0].any()
 
 
+def test_a_mask_comes_before_top_k(native, plain):
+    allowed = [BEST[20], BEST[30], VOCAB - 1]
+    mask = np.packbits(np.isin(range(VOCAB), allowed), bitorder="little").tobytes()
+    draws = [Draw(Sampling(temperature=1e3, top_k=3), at / 9, mask=mask) for at in range(9)]
+    for rig in (native(), plain):
+        assert {token for token, _ in sample(rig, draws)} == set(allowed)
+
+
 def test_frequency_and_presence_count_the_output_only(native, plain):
     logits = np.array([3, 2.9, 2.8, 0], np.float32)
     history = array("i", [2, 2, 2, 0, 0, 1])  # a prompt of three, then the output

@@ -12,7 +12,7 @@ from outlast.common.messages import Sampling
 pytestmark = pytest.mark.slow
 
 
-def random_draw(rng, likely):
+def random_draw(rng, likely, vocab):
     def sometimes(*choices, otherwise):
         return rng.choice(choices) if rng.random() < 0.35 else otherwise
 
@@ -30,14 +30,15 @@ def random_draw(rng, likely):
     if rng.random() < 0.1:
         return Draw(Sampling(), logprobs=2, given_token_id=rng.choice(likely))
     history, banned = array("i", rng.choices(likely, k=12)), sometimes(rng.sample(likely, 2), otherwise=[])
-    return Draw(settings, rng.random(), history, 5, banned, sometimes(0, 5, otherwise=None))
+    mask = None if settings.allowed_token_ids else sometimes(rng.randbytes(vocab // 8 + 5), otherwise=None)
+    return Draw(settings, rng.random(), history, 5, banned, sometimes(0, 5, otherwise=None), mask=mask)
 
 
 @pytest.mark.parametrize("vocab", [1003, 20011])
 def test_the_same_uniforms_draw_the_same_tokens(triton_rig, plain, dtype, vocab):
     """The logits are sixteenths, which every type holds, and many of them tie."""
     rng, logits = random.Random(0), np.round(np.random.default_rng(0).normal(size=(120, vocab)) * 32) / 16
-    draws = [random_draw(rng, np.argsort(-row)[:10].tolist()) for row in logits]
+    draws = [random_draw(rng, np.argsort(-row)[:10].tolist(), vocab) for row in logits]
     for got, expected in zip(triton_rig(dtype).sample(logits, draws), plain.sample(logits, draws), strict=True):
         (token, score), (expected_token, expected_score) = got, expected
         assert (token, bool(score)) == (expected_token, bool(expected_score))

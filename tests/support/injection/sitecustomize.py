@@ -1,6 +1,9 @@
+import os
 import runpy
 import sys
 from pathlib import Path
 
 if "outlast.worker" in sys.orig_argv:
-    runpy.run_path(str(Path(__file__).parents[1] / "faults.py"))["install"]()
+    for name in ("faults", "puppet"):
+        if f"OUTLAST_TEST_{name.upper()}" in os.environ:
+            runpy.run_path(str(Path(__file__).parents[1] / f"{name}.py"))["install"]()

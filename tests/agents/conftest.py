@@ -1,0 +1,46 @@
+"""One server, whose model can be told what to say, and the official clients."""
+
+import os
+
+import anthropic
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from benchmarks.launch import launch
+from tests.support import faults, puppet
+from tests.support.agents import save_agent_model
+
+KEY = "secret"
+
+
+@pytest.fixture(scope="session")
+def stage(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("agent")
+    actor = puppet.Puppet(folder / "script", AutoTokenizer.from_pretrained(save_agent_model(folder)))
+    paths = [str(faults.INJECTION), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {puppet.VARIABLE: str(actor.script), "PYTHONPATH": os.pathsep.join(paths)}
+    flags = ["--served-model-name=m", f"--api-key={KEY}", "--trust-request-chat-template"]
+    with launch(folder, *flags, "--enable-prompt-tokens-details", env=env) as server:
+        yield server, actor
+
+
+@pytest.fixture
+def say(stage):
+    yield stage[1].say
+    stage[1].say()
+
+
+@pytest.fixture
+def client(stage):
+    """With strict validation, a reply must have every field that the client's types require."""
+    options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
+    with openai.OpenAI(base_url=f"{stage[0].url}/v1", **options) as connected:
+        yield connected
+
+
+@pytest.fixture
+def messages_client(stage):
+    options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
+    with anthropic.Anthropic(base_url=stage[0].url, **options) as connected:
+        yield connected

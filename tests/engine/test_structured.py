@@ -1,0 +1,110 @@
+"""A random model knows no format, so whatever is right in its answers is the grammar's doing."""
+
+import json
+import re
+
+import jsonschema
+import pydantic
+import pytest
+
+from outlast import LLM, InvalidInputError, SamplingParams, StructuredOutputsParams, run_batch
+from tests.support import answer, run_all
+from tests.support.agents import WEATHER
+from tests.support.checkpoints import BLOCK_BYTES, EOS, save_model
+from tests.support.jobs import read_rows, write_rows
+
+
+class Pet(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=5)
+    legs: list[bool] = pydantic.Field(min_length=1, max_length=3)
+
+
+def is_weather(text):
+    return jsonschema.Draft202012Validator(WEATHER).is_valid(json.loads(text))
+
+
+CHOICES = ["yes", "yes, but", 'a/"b"\n', "日本"]
+CONSTRAINTS = {
+    "schema": ({"json": WEATHER}, is_weather),
+    "schema as text": ({"json": json.dumps(WEATHER)}, is_weather),
+    "pydantic": ({"json": Pet, "disable_additional_properties": True}, Pet.model_validate_json),
+    "compact": ({"json": WEATHER, "disable_any_whitespace": True}, re.compile(r"\S+").fullmatch),
+    "regex": ({"regex": r"[0-9]{2}/[é-ë]{1,3}"}, re.compile(r"[0-9]{2}/[é-ë]{1,3}").fullmatch),
+    "choice": ({"choice": CHOICES}, CHOICES.__contains__),
+    "lark": ({"grammar": 'start: "(" start ")" | "x" | "y"'}, lambda text: text.count("(") == text.count(")")),
+    "gbnf": ({"grammar": 'root ::= digit "+" digit\ndigit ::= [0-9]'}, re.compile(r"\d\+\d").fullmatch),
+}
+
+
+def constrained(constraint, **more):
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), **{"max_tokens": 500} | more)
+
+
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_every_answer_is_valid_and_a_free_neighbour_is_untouched(llm, name):
+    (constraint, is_valid), free = CONSTRAINTS[name], SamplingParams(seed=1)
+    params = [constrained(constraint, temperature=heat, n=8, seed=1) for heat in (0.5, 2)]
+    *results, neighbour = llm.generate(["A"] * 3, [*params, free], use_tqdm=False)
+    outputs = [output for result in results for output in result.outputs]
+    assert [output.text for output in outputs if output.finish_reason != "stop" or not is_valid(output.text)] == []
+    assert neighbour.outputs == llm.generate("A", free, use_tqdm=False)[0].outputs
+
+
+def test_blank_space_is_bounded(llm):
+    blanks = {llm.get_tokenizer().encode(each, add_special_tokens=False)[0]: 100 for each in " \n"}
+    [result] = llm.generate("A", constrained({"json": WEATHER}, logit_bias=blanks, temperature=0), use_tqdm=False)
+    assert is_weather(result.outputs[0].text)
+
+
+def test_any_object(llm):
+    closers = {llm.get_tokenizer().encode(each, add_special_tokens=False)[0]: 4 for each in '"}]'}
+    [result] = llm.generate("A", constrained({"json_object": True}, logit_bias=closers, n=8, seed=0), use_tqdm=False)
+    assert {type(json.loads(output.text)) for output in result.outputs} == {dict}
+
+
+def test_a_complete_answer_ends_despite_min_tokens_and_ignore_eos(llm):
+    [result] = llm.generate("A", constrained({"choice": ["a"]}, min_tokens=9, ignore_eos=True), use_tqdm=False)
+    assert (result.outputs[0].text, result.outputs[0].token_ids[1:]) == ("a", [EOS])
+
+
+def test_beams_keep_to_the_grammar(llm):
+    params = constrained({"choice": CHOICES}, use_beam_search=True, n=3, temperature=0)
+    texts = [output.text for output in llm.generate("A", params, use_tqdm=False)[0].outputs]
+    assert len(texts) == 3
+    assert set(texts) <= set(CHOICES)
+
+
+def test_a_request_with_no_token_left_fails_alone(engine):
+    stuck, other = run_all(engine, [("A", constrained({"regex": "a"}, allowed_token_ids=[EOS])), ("A", SamplingParams())])
+    assert isinstance(stuck, InvalidInputError)
+    assert other.finished
+
+
+@pytest.mark.slow
+def test_the_same_answers_after_preemption_and_a_killed_worker(engine, new_engine, faults):
+    jobs = [([5 + at], constrained({"regex": r"([a-z] [0-9]{2};){12}"}, seed=at, n=2, logprobs=1)) for at in range(4)]
+    faults.add("SIGKILL", position=20)
+    cramped = new_engine(kv_cache_memory_bytes=8 * BLOCK_BYTES)
+    assert list(map(answer, run_all(cramped, jobs))) == list(map(answer, run_all(engine, jobs)))
+    assert cramped.stats().preemptions > 0
+    assert cramped.stats().restarts["killed"] == 1
+
+
+@pytest.mark.slow
+def test_a_model_with_more_rows_than_its_tokenizer(tmp_path):
+    with LLM(save_model(tmp_path, vocab_size=600)) as llm:
+        [result] = llm.generate("A", constrained({"regex": ".{20}"}, n=20, seed=0), use_tqdm=False)
+    assert {len(output.text) for output in result.outputs} == {20}
+
+
+@pytest.mark.slow
+def test_a_batch_job_and_its_rows(tiny, tmp_path):
+    rows = [{"prompt": "A"}, {"prompt": "B", "guided_choice": ["x"]}, {"prompt": "C", "guided_regex": "("}]
+    source, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    with pytest.raises(InvalidInputError, match="structured_outputs cannot be enforced"):
+        run_batch(source, out, model=tiny, structured_outputs={"regex": "("})
+    run_batch(source, out, model=tiny, max_tokens=500, structured_outputs={"json": WEATHER})
+    shared, own, bad = read_rows(out)
+    assert is_weather(shared["response"])
+    assert own["response"] == "x"
+    assert "cannot be enforced" in bad["error"]
