@@ -112,8 +112,12 @@ def test_a_grammar_starts_after_the_reasoning(client, say, variables, thought, r
 
 def test_parse_with_pydantic_models(client):
     request = ASK | {"extra_body": NO_THINKING, "seed": 0}
-    assert type(client.chat.completions.parse(**request, response_format=Forecast).choices[0].message.parsed) is Forecast
-    reply = client.chat.completions.parse(**request, tools=[openai.pydantic_function_tool(Forecast)], tool_choice="required")
+    assert (
+        type(client.chat.completions.parse(**request, response_format=Forecast).choices[0].message.parsed) is Forecast
+    )
+    reply = client.chat.completions.parse(
+        **request, tools=[openai.pydantic_function_tool(Forecast)], tool_choice="required"
+    )
     assert type(reply.choices[0].message.tool_calls[0].function.parsed_arguments) is Forecast
 
 
@@ -150,7 +154,7 @@ def test_bad_and_explosive_schemas_fail_alone(client):
             client.chat.completions.create(**ASK, extra_body=fields, stream=True)
         return caught.value.param
 
-    with client.completions.create(model="m", prompt="A", max_tokens=900, stream=True, extra_body={"ignore_eos": True}) as other:
-        with ThreadPoolExecutor() as pool:
-            assert list(pool.map(refused, *zip(*bad, strict=True))) == [next(iter(fields)) for fields, _ in bad]
-        assert list(other)[-1].choices[0].finish_reason == "length"
+    endless = client.chat.completions.create(**ASK, max_tokens=900, stream=True, extra_body={"ignore_eos": True})
+    with endless, ThreadPoolExecutor() as pool:
+        assert list(pool.map(refused, *zip(*bad, strict=True))) == [next(iter(fields)) for fields, _ in bad]
+        assert list(endless)[-1].choices[0].finish_reason == "length"

@@ -87,7 +87,9 @@ def test_one_conversation_with_a_tool_gets_one_answer(client, messages_client, s
     turns += [first, {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Dry."}]
     expected = chat.create(model="m", messages=turns, tools=tools("weather"), **GREEDY)
     result = {"type": "function_call_output", "call_id": items[-1].call_id, "output": "Dry."}
-    response = client.responses.create(**RESPONSES, instructions="Be brief.", input=[QUESTION, *items, result], **GREEDY)
+    response = client.responses.create(
+        **RESPONSES, instructions="Be brief.", input=[QUESTION, *items, result], **GREEDY
+    )
     result = {"type": "tool_result", "tool_use_id": blocks[-1].id, "content": "Dry."}
     turns = [QUESTION, {"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
     message = messages_client.messages.create(**MESSAGES, system="Be brief.", messages=turns, **GREEDY)
@@ -142,7 +144,9 @@ def test_an_agent_librarys_loop_finds_each_turn_in_the_prefix_cache(client, say,
         assert after.input_tokens_details.cached_tokens >= before.total_tokens - 17  # a block, and the end token
 
 
-@pytest.mark.parametrize("fields", [{"store": True}, {"previous_response_id": "resp_1"}, {"conversation": "c"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"store": True}, {"previous_response_id": "resp_1"}, {"conversation": "c"}], ids=str
+)
 def test_stored_state_is_refused_by_name(client, fields):
     with pytest.raises(openai.BadRequestError, match="stored responses") as caught:
         client.responses.create(model="m", input="A", **fields)
@@ -154,7 +158,12 @@ def test_errors_in_anthropics_form(messages_client):
         ("wrong", {}, anthropic.AuthenticationError, "authentication_error"),
         (None, {"model": "other"}, anthropic.NotFoundError, "not_found_error"),
         (None, {"max_tokens": 0}, anthropic.BadRequestError, "invalid_request_error"),
-        (None, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, anthropic.BadRequestError, "invalid_request_error"),
+        (
+            None,
+            {"tools": [{"type": "bash_20250124", "name": "bash"}]},
+            anthropic.BadRequestError,
+            "invalid_request_error",
+        ),
     ]:
         with pytest.raises(error) as caught:
             messages_client.with_options(api_key=key).messages.create(**MESSAGES | fields, messages=[QUESTION])

@@ -75,7 +75,9 @@ def test_beams_keep_to_the_grammar(llm):
 
 
 def test_a_request_with_no_token_left_fails_alone(engine):
-    stuck, other = run_all(engine, [("A", constrained({"regex": "a"}, allowed_token_ids=[EOS])), ("A", SamplingParams())])
+    stuck, other = run_all(
+        engine, [("A", constrained({"regex": "a"}, allowed_token_ids=[EOS])), ("A", SamplingParams())]
+    )
     assert isinstance(stuck, InvalidInputError)
     assert other.finished
 

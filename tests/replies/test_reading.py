@@ -23,7 +23,11 @@ CASES = [
     ("hermes", '<tool_call>{"name": "clock"}</tool_call>', [("clock", {})]),
     ("hermes", "<tool_call>no JSON</tool_call>", ["<tool_call>no JSON</tool_call>"]),
     ("hermes", " 1 < 2 and <tool_\n", [" 1 < 2 and <tool_\n"]),
-    ("qwen xml", f"So\n\n<tool_call>\n{XML_WEATHER}\n</tool_call>\n<tool_call>\n{XML_NOTE}\n</tool_call>", ["So", *BOTH]),
+    (
+        "qwen xml",
+        f"So\n\n<tool_call>\n{XML_WEATHER}\n</tool_call>\n<tool_call>\n{XML_NOTE}\n</tool_call>",
+        ["So", *BOTH],
+    ),
     ("qwen xml", "<tool_call><function=clock></function></tool_call>", [("clock", {})]),
     ("llama 3", f'{{"name": "weather", "parameters": {W}}}; {{"name": "note", "arguments": {N}}}', BOTH),
     ("llama 3", f'<|python_tag|>{{"type": "function", "name": "weather", "parameters": {W}}}', BOTH[:1]),

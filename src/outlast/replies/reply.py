@@ -34,7 +34,7 @@ class Expectation:
             state = Thinking.within(role_and_text(chat.messages[-1])[1])
         else:
             state = Thinking.after(prompt.text or "")
-        return cls(state, use and _format(use, template, parser))
+        return cls(state, _format(use, template, parser) if use else None)
 
     def marker_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         markers = [] if self.thinking is Thinking.OFF else [thinking.OPEN, thinking.CLOSE]

@@ -48,12 +48,14 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["type"] == "lifespan" or scope.get("method") == "OPTIONS" or _route_path(scope) in OPEN_PATHS
-        if is_open or self._has_key(Headers(scope=scope)):
-            return await self._app(scope, receive, send)
-        body = (
-            anthropic_error_body(HttpError(401, "Unauthorized")) if is_anthropic(scope) else {"error": "Unauthorized"}
-        )
-        await Json(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        app = self._app if is_open or self._has_key(Headers(scope=scope)) else self._refusal(scope)
+        await app(scope, receive, send)
+
+    @staticmethod
+    def _refusal(scope: Scope) -> Json:
+        cause = "Unauthorized"
+        body = anthropic_error_body(HttpError(401, cause)) if is_anthropic(scope) else {"error": cause}
+        return Json(body, 401, {"WWW-Authenticate": "Bearer"})
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
