@@ -3,6 +3,8 @@ PYTHON ?= python3
 MODEL ?=
 ARGS ?=
 DEV := .venv-dev/bin
+# Two processes: each test's engine has threads of its own, and a file's tests share their fixtures.
+PYTEST := $(DEV)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(wildcard csrc/*.* csrc/*/*.* benchmarks/*.cpp tests/*/*.cpp)
 
@@ -15,16 +17,16 @@ chat: .venv/.installed
 	.venv/bin/outlast chat $(MODEL) $(ARGS)
 
 test: .venv-dev/.installed
-	$(DEV)/pytest -m "not outside_tools" $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
 
 test-quick: .venv-dev/.installed
-	$(DEV)/pytest -m "not slow and not outside_tools" $(ARGS)
+	$(DEV)/pytest -m "not slow and not exhaustive" $(ARGS)
 
-# Adds the checks that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ. The Arm kernels
-# also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
+# Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
+# The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
 test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
-	$(DEV)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check

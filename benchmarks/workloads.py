@@ -42,9 +42,11 @@ WORKLOADS = {
 WARM_UP = Workload(4, 4, (16, 48), (8, 8))
 
 
-async def complete(client: httpx.AsyncClient, model: str, prompt: list[int], max_tokens: int) -> list[float]:
+async def complete(
+    client: httpx.AsyncClient, model: str, prompt: list[int], max_tokens: int, **fields: object
+) -> list[float]:
     """When each piece came."""
-    body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+    body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **fields}
     body |= {"temperature": 0.8, "top_p": 0.95, "stream": True, "stream_options": {"include_usage": True}}
     async with client.stream("POST", "/v1/completions", json=body) as reply:
         lines = [(line, time.perf_counter()) async for line in reply.aiter_lines() if line.startswith("data: {")]
@@ -54,7 +56,7 @@ async def complete(client: httpx.AsyncClient, model: str, prompt: list[int], max
     return [arrival for _, arrival in lines]
 
 
-async def tokens_per_second(url: str, workload: Workload) -> float:
+async def tokens_per_second(url: str, workload: Workload, **fields: object) -> float:
     jobs = workload.jobs(random.Random())
     limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
@@ -62,12 +64,12 @@ async def tokens_per_second(url: str, workload: Workload) -> float:
         remaining = iter(jobs)
 
         if workload.counts == "decode":
-            first, *_, last = await complete(client, model, *jobs[0])
+            first, *_, last = await complete(client, model, *jobs[0], **fields)
             return (jobs[0][1] - 1) / (last - first)
 
         async def stream() -> None:
             for job in remaining:
-                await complete(client, model, *job)
+                await complete(client, model, *job, **fields)
 
         start = time.perf_counter()
         await asyncio.gather(*(stream() for _ in range(workload.streams)))

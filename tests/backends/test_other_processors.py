@@ -7,7 +7,7 @@ import pytest
 
 from outlast import _native
 
-pytestmark = pytest.mark.outside_tools
+pytestmark = pytest.mark.exhaustive
 
 CSRC = Path(__file__).parents[2] / "csrc"
 FLAGS = ["-std=c++20", "-O2", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-fno-math-errno"]

@@ -10,7 +10,7 @@ import yaml
 from benchmarks.launch import launch
 from tests.support import PROSE, SMALL_REAL_MODEL
 
-pytestmark = [pytest.mark.outside_tools, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 TASKS = {
     "next_word": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0},

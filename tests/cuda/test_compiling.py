@@ -21,7 +21,11 @@ CASES = {
     "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
 }
 # Llama and Gemma between them use every kernel. The other shapes go on the card with the least shared memory.
-TARGETS = [(case, each) for case in CASES for each in (SHARED_BYTES if case in ("llama", "gemma in 4 bits") else [86])]
+TARGETS = [
+    pytest.param(case, each, marks=() if (case, each) == ("gemma in 4 bits", 86) else pytest.mark.exhaustive)
+    for case in CASES
+    for each in (SHARED_BYTES if case in ("llama", "gemma in 4 bits") else [86])
+]
 
 
 @pytest.mark.parametrize(("case", "capability"), TARGETS)

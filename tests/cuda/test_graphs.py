@@ -10,7 +10,7 @@ from tests.support.quantizers import SHAPE, as_gptq
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt2"])
+@pytest.mark.parametrize("model_type", [pytest.param("gemma2", marks=pytest.mark.exhaustive), "gpt2"])
 def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, tmp_path, model_type):
     """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1."""
     if model_type == "gemma2":

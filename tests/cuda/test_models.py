@@ -57,11 +57,13 @@ def test_each_vision_family(tmp_path, model_type, on_card):
         assert vision.divergence(folder, model_type, dtype=dtype, **ARGS) < limit
 
 
+@pytest.mark.exhaustive
 def test_awq(tmp_path):
     reference = as_awq(save_model(tmp_path, **SHAPE))
     assert divergence_of(*scored(tmp_path), reference) < 1e-8
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
     mixed = {"+:.*k_proj": {"bits": 8, "group_size": 32}, "-:.*up_proj": {}, "+:.*o_proj": {"desc_act": True}}
     base = as_gptq(save_model(tmp_path, **SHAPE), dynamic=mixed)
@@ -70,10 +72,12 @@ def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
     assert max(map(divergence_of, results, (adapted, base))) < 1e-8
 
 
+@pytest.mark.exhaustive
 def test_floats_rounded_to_int8_as_they_load(tiny, reference):
     assert 1e-6 < divergence_of(*scored(tiny, quantization="int8"), reference) < 7e-3
 
 
+@pytest.mark.exhaustive
 def test_int4_costs_what_it_does_on_the_native_backend(tiny, reference):
     """Both round to the same integers."""
     with LLM(tiny, device="cpu", quantization="int4", max_logprobs=-1) as llm:

@@ -41,6 +41,7 @@ def test_streams_continue(expected, start, faults, on_card, action, cause):
     assert {name: count for name, count in engine.stats().restarts.items() if count} == {cause: 1}
 
 
+@pytest.mark.exhaustive
 def test_a_request_that_always_faults_fails_alone(expected, start, faults, on_card):
     engine = start()
     faults.add("device assert" if on_card else "raise", token=450, position=5, times=100)

@@ -11,7 +11,7 @@ from tests.support.checkpoints import reference_model, save_model
 from tests.support.divergence import divergence
 from tests.support.quantizers import SHAPE
 
-pytestmark = pytest.mark.outside_tools
+pytestmark = pytest.mark.exhaustive
 
 ROOT = Path(__file__).parents[2]
 

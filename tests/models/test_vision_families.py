@@ -83,6 +83,7 @@ def test_a_vision_family_of_ones_own(tmp_path):
         assert llm.tokenizer.decode(result.prompt_token_ids) == f"<s>({'<image>' * 25})"
 
 
+@pytest.mark.exhaustive
 def test_smolvlm_on_its_real_weights():
     images, options = [disc("red", (700, 300)), disc("blue", (90, 200))], {"size": {"longest_edge": 600}}
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": "What do you see?"}]

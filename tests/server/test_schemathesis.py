@@ -9,7 +9,7 @@ import pytest
 from benchmarks.launch import launch
 from outlast.server.schemas import ConstraintFields
 
-pytestmark = [pytest.mark.outside_tools, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 REFUSED = {"model", "suffix", "tools", "tool_choice", "chat_template", "mm_processor_kwargs", "logits_processors"}
 REFUSED |= {"prompt_embeds", "logit_bias", "stream_options", "best_of", *ConstraintFields.model_fields}

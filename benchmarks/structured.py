@@ -1,0 +1,66 @@
+"""What a schema costs: the `chat` workload with one on every request, and bad ones beside a stream.
+
+python -m benchmarks.structured [FLAGS OF outlast serve]
+"""
+
+import asyncio
+import itertools
+import statistics
+import sys
+import time
+
+import httpx
+
+from benchmarks.launch import launch
+from benchmarks.workloads import WARM_UP, WORKLOADS, complete, tokens_per_second
+
+ROUNDS = 3
+PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["author", "editor", "reader"]},
+    "notes": {"type": "array", "items": {"type": "string"}},
+}
+# Too many for an answer to end early, so both sides make the same number of tokens.
+PEOPLE = {
+    "type": "array",
+    "minItems": 50,
+    "items": {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False},
+}
+BAD = {
+    "an unsupported keyword": {"json": {"type": "array", "uniqueItems": True}},
+    "2^40 alternatives": {"json": {"allOf": [{"anyOf": [{"required": [f"{x}{n}"]} for x in "ab"]} for n in range(40)]}},
+    "50,000 open brackets": {"grammar": "start: " + "(" * 50_000},
+}
+
+
+async def report_rate(url: str) -> None:
+    await tokens_per_second(url, WARM_UP, guided_json=PEOPLE)
+    shares = []
+    for _ in range(ROUNDS):
+        free = await tokens_per_second(url, WORKLOADS["chat"])
+        shares.append(await tokens_per_second(url, WORKLOADS["chat"], guided_json=PEOPLE) / free)
+    rounds = ", ".join(f"{share:.0%}" for share in shares)
+    print(f"chat with a schema: {statistics.median(shares):.0%} of its rate without ({rounds})")
+
+
+async def report_refusals(url: str) -> None:
+    async with httpx.AsyncClient(base_url=url, timeout=None) as client:
+        stream = asyncio.create_task(complete(client, "", [300] * 32, 200))
+        await asyncio.sleep(0.5)
+        for name, constraint in BAD.items():
+            start = time.perf_counter()
+            reply = await client.post("/v1/completions", json={"prompt": "A", "structured_outputs": constraint})
+            print(f"{name}: status {reply.status_code} after {time.perf_counter() - start:.2f} s")
+        gaps = [later - earlier for earlier, later in itertools.pairwise(await stream)]
+    print(f"the longest gap in a stream beside them: {max(gaps):.2f} s")
+
+
+def main() -> None:
+    with launch(*sys.argv[1:], "--no-speculation") as server:
+        asyncio.run(report_refusals(server.url))
+        asyncio.run(report_rate(server.url))
+
+
+if __name__ == "__main__":
+    main()
