@@ -93,6 +93,13 @@ def test_the_same_answers_after_preemption_and_a_killed_worker(engine, new_engin
 
 
 @pytest.mark.slow
+def test_steps_that_overlap_see_every_token(tiny):
+    with LLM(tiny, backend="torch") as llm:
+        [result] = llm.generate("A", constrained({"json": WEATHER}, n=4, seed=0), use_tqdm=False)
+    assert all(is_weather(output.text) for output in result.outputs)
+
+
+@pytest.mark.slow
 def test_a_model_with_more_rows_than_its_tokenizer(tmp_path):
     with LLM(save_model(tmp_path, vocab_size=600)) as llm:
         [result] = llm.generate("A", constrained({"regex": ".{20}"}, n=20, seed=0), use_tqdm=False)

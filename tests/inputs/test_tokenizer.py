@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
+from outlast import LLM, SamplingParams
 from outlast.inputs.chat import Chat
 from outlast.inputs.tokenizer import Tokenizer
 from tests.support import PROSE
@@ -61,7 +62,7 @@ def test_a_processors_template_wins_over_the_tokenizers(tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("leading_space", [True, False])
-def test_a_folder_with_only_tokenizer_model(tmp_path, leading_space):
+def test_a_folder_with_only_tokenizer_model(tiny, tmp_path, leading_space):
     """Llama 2's puts a space before a text, and Yi's does not."""
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(PROSE.splitlines()),
@@ -82,3 +83,7 @@ def test_a_folder_with_only_tokenizer_model(tmp_path, leading_space):
         assert ids == expected.encode(text)
         assert b"".join(map(tokenizer.token_bytes, ids)).decode() == " " * leading_space + text
     assert expected.piece_to_id("<|im_end|>") in tokenizer.encode("Hello<|im_end|>", add_special_tokens=False)
+    choices = ["The 河", " the end", "a\nb"]
+    params = SamplingParams(structured_outputs={"choice": choices}, n=30, temperature=9, seed=0, max_tokens=30)
+    with LLM(tiny, tokenizer=str(tmp_path)) as llm:
+        assert {output.text for output in llm.generate("A", params, use_tqdm=False)[0].outputs} == set(choices)

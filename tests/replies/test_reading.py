@@ -90,6 +90,11 @@ def test_arguments_come_as_they_are_written(template, text, so_far):
     assert "".join(event.text for event in Reply(expectation(template)).feed(text, last=False)) == so_far
 
 
+@pytest.mark.parametrize("example", ["<tool_call>f<key>k</key></tool_call>", "<call><function=f><parameter=p>"])
+def test_a_format_that_only_looks_like_ours_is_not_taken_for_it(example):
+    assert formats.of_template("{{ tools }}" + example) is None
+
+
 def test_one_call_only_if_parallel_calls_are_off():
     assert meaning(Reply.whole(expectation("hermes", parallel=False), CASES[0][1])) == CASES[0][2][:2]
 

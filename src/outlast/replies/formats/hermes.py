@@ -9,7 +9,7 @@ from outlast.replies.transcript import Transcript
 
 
 class Hermes(Format):
-    signs: ClassVar[tuple[str, ...]] = ("<tool_call>",)
+    signs: ClassVar[tuple[str, ...]] = ("<tool_call>", "</tool_call>", '"arguments')  # others put XML between the tags
     markers = ("<tool_call>", "</tool_call>")
 
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:

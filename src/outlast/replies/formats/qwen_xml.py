@@ -22,7 +22,7 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as its template 
 
 
 class QwenXml(Hermes):
-    signs = ("<function=", "<parameter=")
+    signs = ("<tool_call>", "<function=", "<parameter=")
 
     def read_call(self, cursor: Cursor, out: Transcript) -> Reading[bool]:
         if not (yield from cursor.expect("<function=")):
