@@ -29,6 +29,10 @@ def test_every_request_ends_once_with_the_right_tokens():
     assert [name for name in rare if not marks[name]] == []
 
 
+def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
+    assert 0 < simulate(44117)["preemption"] < 1000
+
+
 def trust_damaged_blocks(patch):
     patch.setattr(MemoryLedger, "is_intact", lambda self, block: True)
 

@@ -109,7 +109,8 @@ class Scheduler:
         self._supplies.begin_step()
         preemptions = self._load.preemptions
         self._make_room()
-        if suspect := self._suspect():
+        may_admit = self._load.preemptions == preemptions  # or a victim could take every step, and never get further
+        if suspect := self._suspect(may_admit=may_admit):
             return [self._chunk(suspect, self._max_step_tokens)]
         self._draft()
         chunks: list[Chunk] = []
@@ -119,7 +120,7 @@ class Scheduler:
             # A prompt leaves one token of the budget for each sequence behind it.
             chunks.append(self._chunk(sequence, budget - (len(unfinished) - at)))
             budget -= chunks[-1].end - chunks[-1].start
-        while budget and self._load.preemptions == preemptions and (admitted := self._admit(suspects=False)):
+        while budget and may_admit and (admitted := self._admit(suspects=False)):
             chunks.append(self._chunk(admitted, budget))
             budget -= chunks[-1].end - chunks[-1].start
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
@@ -203,11 +204,11 @@ class Scheduler:
         self.cache.publish(sequence, chunk.start, min(chunk.end, sequence.known_tokens))
         return chunk
 
-    def _suspect(self) -> Sequence | None:
+    def _suspect(self, *, may_admit: bool) -> Sequence | None:
         """The sequence that must have this step to itself. It is always the latest admitted."""
         if self.running and self.running[-1].is_suspect:
             return self.running[-1]
-        return self._admit(suspects=True)
+        return self._admit(suspects=True) if may_admit else None
 
     def _admit(self, *, suspects: bool) -> Sequence | None:
         if len(self.running) >= self._max_running or not self._waiting:
