@@ -104,7 +104,7 @@ struct SampleRow {
   TokenIds allowed, banned, biased;  // an empty `allowed` allows all
   const float* biases;
   const uint8_t* mask;  // a bit for each token that is allowed; null allows all
-  int32_t token;  // out: the draw or one of the two failures. In: if not negative, scored instead of drawn
+  int32_t token;        // out: the draw or one of the two failures. In: if not negative, scored instead of drawn
   bool scores_adjusted;
   int top_count;  // logprobs wanted beside the token's; negative for none at all
   float logprob;
