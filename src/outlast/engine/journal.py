@@ -14,6 +14,7 @@ from outlast.common.fair_queue import FairQueue
 from outlast.common.messages import Abort, Add, Commands, Update
 from outlast.common.progress import Span
 from outlast.engine.request import Branch, Job, Request
+from outlast.inputs.rules import logprob_entries
 
 _BYTES_PER_TOKEN = 48  # a Python integer in a list
 _BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
@@ -256,6 +257,5 @@ def _estimate(request: Request) -> _Admission:
     lists = (params.stop_token_ids, params.allowed_token_ids, params.logit_bias, *(params.bad_words or ()))
     branch_bytes = prompt_tokens * _BYTES_PER_TOKEN + sum(len(items or ()) for items in lists) * _BYTES_PER_LISTED_ID
     kept_tokens = (params.width - 1) * (params.max_tokens or 0)
-    counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, kept_tokens))
-    logprobs = sum((abs(top) + 1) * tokens for top, tokens in counts if top is not None)
+    logprobs = logprob_entries(params, prompt_tokens, kept_tokens)
     return _Admission(branch_bytes + kept_tokens * _BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB, branch_bytes)

@@ -20,6 +20,11 @@ from outlast.inputs.vision import SMALLER_IMAGES, Vision
 MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
 
 
+def logprob_entries(params: SamplingParams, prompt_tokens: int, output_tokens: int) -> int:
+    counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, output_tokens))
+    return sum((abs(top) + 1) * tokens for top, tokens in counts if top is not None)
+
+
 @dataclass(slots=True)
 class Terms:
     """A checked copy of a caller's parameters. Many prompts can share one, and with it the work on its lists."""
@@ -105,8 +110,7 @@ class RuleBook:
 
     def check_logprob_entries(self, params: SamplingParams, *, prompt_tokens: int, output_tokens: int) -> None:
         """Results are held by the engine's process, which nobody restarts. `output_tokens` is for one choice."""
-        counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, output_tokens * params.width))
-        entries = sum((top + 1) * tokens for top, tokens in counts if top is not None)
+        entries = logprob_entries(params, prompt_tokens, output_tokens * params.width)
         if entries > MAX_LOGPROB_ENTRIES and self.max_logprobs != -1:
             raise InvalidInputError(
                 f"The results could hold {entries:,} logprobs, and the limit is {MAX_LOGPROB_ENTRIES:,}. "
