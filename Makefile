@@ -7,6 +7,8 @@ DEV := .venv-dev/bin
 PYTEST := $(DEV)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(wildcard csrc/*.* csrc/*/*.* benchmarks/*.cpp tests/*/*.cpp)
+# The tests start hundreds of processes, which would each compile their imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve chat test test-quick test-all lint format simulate bench chaos gpu clean
 
@@ -63,11 +65,12 @@ build/quantizers/.ready:
 	build/quantizers/bin/pip install --quiet torch==2.13.0 gptqmodel autoawq
 	touch $@
 
-.venv/.installed: TARGET := .
-.venv-dev/.installed: TARGET := .[dev]
+.venv/.installed: TARGET := --editable .
+# Most of PyTorch is never imported, and compiling all of it takes minutes.
+.venv-dev/.installed: TARGET := --no-compile --editable '.[dev]'
 %/.installed: $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Outlast needs Python 3.11 or later: try make PYTHON=python3.11")'
 	@command -v $(firstword $(CXX)) >/dev/null || { echo "Outlast needs a C++20 compiler, and $(CXX) was not found. Install g++ or clang, or set CXX."; exit 1; }
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
-	$*/bin/pip install --editable '$(TARGET)'
+	$*/bin/pip install $(TARGET)
 	touch $@

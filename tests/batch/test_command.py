@@ -68,6 +68,7 @@ def test_a_second_job_is_refused_and_an_input_that_changes_stops_the_first(calm,
     assert expected.startswith(output.read_bytes())
 
 
+@pytest.mark.exhaustive
 def test_rows_behind_a_long_one_finish_on_disk_and_are_not_computed_again(tiny, tmp_path):
     rows = [{"prompt": "Long", "max_tokens": 15000, "ignore_eos": True}] + [{"prompt": "Short", "max_tokens": 1}] * 200
     words = [jobs.write_rows(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out", "--model", tiny, "--max-num-seqs=4"]

@@ -18,7 +18,7 @@ def card(on_card):
     return Card("cuda") if on_card else TracingCard()
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
+@pytest.fixture(params=["float32", pytest.param("float16", marks=pytest.mark.exhaustive), "bfloat16"])
 def dtype(request, on_card):
     if request.param == "bfloat16" and not on_card:
         pytest.skip("the interpreter cannot multiply bfloat16")

@@ -16,7 +16,8 @@ def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, t
     if model_type == "gemma2":
         as_gptq(save_model(tmp_path, model_type, **SHAPE, sliding_window=20), desc_act=True)
     else:
-        save_model(tmp_path, model_type, head_dim=..., hidden_size=108, intermediate_size=..., num_key_value_heads=...)
+        unused = dict.fromkeys(("head_dim", "intermediate_size", "num_key_value_heads"), ...)
+        save_model(tmp_path, model_type, hidden_size=108, num_hidden_layers=1, **unused)
     sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.2)
     adds = [
         Add(1 + n, [7 + n] * size, Rules(prompt_length=size, max_length=size + 2 + n, sampling=sampling, logprobs=3))

@@ -10,11 +10,12 @@ from tests.support.checkpoints import BLOCK_BYTES
 
 
 @pytest.mark.slow
-def test_fifty_thousand_requests_at_once(engine):
+@pytest.mark.parametrize("count", [5_000, pytest.param(50_000, marks=pytest.mark.exhaustive)])
+def test_thousands_of_requests_at_once(engine, count):
     params = SamplingParams(max_tokens=2, ignore_eos=True)
-    results = run_all(engine, [(f"Row {row}", params) for row in range(50_000)])
+    results = run_all(engine, [(f"Row {row}", params) for row in range(count)])
     assert all(len(result.outputs[0].token_ids) == 2 for result in results)
-    assert [result.prompt for result in results] == [f"Row {row}" for row in range(50_000)]
+    assert [result.prompt for result in results] == [f"Row {row}" for row in range(count)]
 
 
 @pytest.mark.slow
