@@ -7,17 +7,17 @@ from tests.cuda.worker import answer, build_worker
 from tests.support.checkpoints import save_model
 from tests.support.quantizers import SHAPE, as_gptq
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("model_type", [pytest.param("gemma2", marks=pytest.mark.exhaustive), "gpt2"])
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt2"])
 def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, tmp_path, model_type):
     """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1."""
     if model_type == "gemma2":
         as_gptq(save_model(tmp_path, model_type, **SHAPE, sliding_window=20), desc_act=True)
     else:
         unused = dict.fromkeys(("head_dim", "intermediate_size", "num_key_value_heads"), ...)
-        save_model(tmp_path, model_type, hidden_size=108, num_hidden_layers=1, **unused)
+        save_model(tmp_path, model_type, hidden_size=108, **unused)
     sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.2)
     adds = [
         Add(1 + n, [7 + n] * size, Rules(prompt_length=size, max_length=size + 2 + n, sampling=sampling, logprobs=3))

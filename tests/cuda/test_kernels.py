@@ -101,7 +101,7 @@ STEPS = [
         ((3, 3, 80), {"pairs": 12, "norm": Norm.layer}),
         ((20, 1, 24), {"pairs": 0}),
         ((4, 2, 256), {"window": 37, "soft_cap": 1.5}),
-        ((2, 1, 512), {"window": 100}),
+        pytest.param((2, 1, 512), {"window": 100}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

@@ -31,13 +31,17 @@ def needs_time(name, on_card):
         pytest.skip("only on a card")
 
 
-@pytest.mark.parametrize("variant", families.VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=() if name == "gemma2" else pytest.mark.exhaustive) for name in families.VARIANTS],
+)
 def test_each_family_in_float32(tmp_path, variant, on_card):
     needs_time(variant, on_card)
     [result] = scored(families.save(tmp_path, variant))
     assert divergence_of(result, reference_model(tmp_path)) < 1e-8
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", families.VARIANTS)
 def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_card):
     """The measure is transformers in that type. The interpreter has only float16."""
@@ -49,6 +53,7 @@ def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_c
     assert error < 2 * mean_kl(exact, reference_logprobs(model.to(getattr(torch, dtype)), ids).numpy())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_vision_family(tmp_path, model_type, on_card):
     needs_time(model_type, on_card)

@@ -19,6 +19,7 @@ def test_the_default_model_is_close_to_float32(expected, quantization, limit):
     assert mean_kl(logits, native_logits(token_ids, EngineArgs(quantization=quantization))) < limit
 
 
+@pytest.mark.exhaustive
 def test_gpt2_is_close_to_float32():
     token_ids, logits = reference_logits("openai-community/gpt2", PROSE)
     assert mean_kl(logits, native_logits(token_ids, EngineArgs("openai-community/gpt2"))) < 2e-4
