@@ -22,7 +22,7 @@ test: .venv-dev/.installed
 	$(PYTEST) -m "not exhaustive" $(ARGS)
 
 test-quick: .venv-dev/.installed
-	$(DEV)/pytest -m "not slow and not exhaustive" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 # Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
 # The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
