@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/bindings.cpp csrc/draws.cpp csrc/program.cpp
-  csrc/fault_origin.cpp csrc/huge_pages.cpp csrc/instruction_sets.cpp csrc/thread_pool.cpp)
+  csrc/fault_origin.cpp csrc/instruction_sets.cpp csrc/memory_file.cpp csrc/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One source, compiled once for each instruction set. Nothing else gets these flags.

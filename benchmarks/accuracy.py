@@ -37,7 +37,7 @@ def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
 def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     """From a worker's parts in this process: whole rows of logprobs would be gigabytes of Python objects."""
     args.backend, args.max_num_batched_tokens = "native", Traits().logit_rows
-    weights_fd, cache_fd = (os.memfd_create(name, os.MFD_ALLOW_SEALING) for name in ("weights", "cache"))
+    weights_fd, cache_fd = map(_native.create_memory_file, ("weights", "cache"))
     progress = ProgressPage(mmap.mmap(-1, 64))
     scheduler, runner, *_ = startup.build(
         settings.resolve(args).worker, progress, weights_fd, cache_fd, lambda share: None

@@ -6,10 +6,16 @@
 #include <span>
 
 #include "fault_origin.h"
-#include "huge_pages.h"
+#include "memory_file.h"
 
 namespace outlast {
 namespace {
+
+int or_os_error(int result) {
+  if (result >= 0) return result;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
 
 // The mapping lasts as long as any view of the array.
 nb::ndarray<nb::numpy, uint8_t> map_file(int fd, size_t bytes, bool writable) {
@@ -66,6 +72,8 @@ NB_MODULE(_native, module) {
     return supported;
   });
   module.attr("HUGE_PAGE_BYTES") = kHugePageBytes;
+  module.def("create_memory_file", [](const char* name) { return or_os_error(create_memory_file(name)); });
+  module.def("seal_memory_file", [](int fd) { or_os_error(seal_memory_file(fd)); });
   module.def("map_file", map_file, nb::arg(), nb::arg(), nb::arg("writable"));
   module.def("request_huge_page", [](Array<uint8_t> memory) { request_huge_page(memory.data()); });
   module.def("note_origin_of", [](int signal, Array<uint64_t> cell) { note_origin_of(signal, cell.data()); });

@@ -14,7 +14,7 @@ def native(request):
     descriptors = []
 
     def make(quantization=None, threads=2):
-        descriptors.extend(os.memfd_create("test", os.MFD_ALLOW_SEALING) for _ in range(2))
+        descriptors.extend(_native.create_memory_file("test") for _ in range(2))
         backend = CpuBackend(
             instruction_set=request.param,
             threads=threads,

@@ -158,3 +158,10 @@ for pid in sleepers:
 """
     with script(tiny, code) as parent:
         assert parent.stdout.read().split() == ["3", "True"]
+
+
+def test_a_python_built_without_memory_files_runs_it(tiny):
+    """conda's Python is built against a C library that had none."""
+    code = "del os.memfd_create\nwith LLM(sys.argv[1]) as llm: print(len(llm.generate('A', use_tqdm=False)))"
+    with script(tiny, code) as process:
+        assert process.stdout.read() == "1\n"

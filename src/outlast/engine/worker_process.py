@@ -17,6 +17,7 @@ from typing import IO
 import msgspec
 import psutil
 
+from outlast import _native
 from outlast.common.channel import Channel
 from outlast.common.machine import oom_kill_count
 from outlast.common.messages import Failed, Loading, Ready, Report, Step, WorkerConfig
@@ -52,7 +53,7 @@ def _inheritable(fd: int) -> IO[bytes]:
 
 def _memory_file(name: str) -> IO[bytes]:
     if sys.platform == "linux":
-        return _inheritable(os.memfd_create(f"outlast-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        return _inheritable(_native.create_memory_file(f"outlast-{name}"))
     with tempfile.TemporaryFile() as unlinked:
         return _inheritable(os.dup(unlinked.fileno()))
 

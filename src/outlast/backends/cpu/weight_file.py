@@ -4,7 +4,6 @@ The layout follows from the model's list of weights. A fingerprint of it is writ
 one is packed again. A finished file is sealed and mapped read-only: no stray write can damage it.
 """
 
-import fcntl
 import hashlib
 import os
 import sys
@@ -55,7 +54,7 @@ class WeightLayout:
             self._pack(fd)
             os.pwrite(fd, fingerprint, 0)
         if sys.platform == "linux":
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            _native.seal_memory_file(fd)
         return PackedWeights(_native.map_file(fd, self.size, writable=False), self)
 
     def _reserve(self, size: int) -> slice:

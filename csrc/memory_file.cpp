@@ -1,11 +1,26 @@
-#include "huge_pages.h"
+#include "memory_file.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <new>
 
 namespace outlast {
+
+#if defined(__linux__)
+// Old headers lack these numbers.
+constexpr int kCloseOnExec = 1, kAllowSealing = 2, kAddSeals = 1033, kSealShrink = 2, kSealGrow = 4, kSealWrite = 8;
+
+int create_memory_file(const char* name) { return int(syscall(SYS_memfd_create, name, kCloseOnExec | kAllowSealing)); }
+int seal_memory_file(int fd) { return fcntl(fd, kAddSeals, kSealShrink | kSealGrow | kSealWrite); }
+#else
+int create_memory_file(const char*) { return errno = ENOSYS, -1; }
+int seal_memory_file(int) { return errno = ENOSYS, -1; }
+#endif
 
 void* map_aligned(int fd, size_t bytes, bool writable) {
   char* room = static_cast<char*>(mmap(nullptr, bytes + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));

@@ -1,10 +1,16 @@
-// Huge pages for a memory file, which by default gets none. They save a page walk for every 4 KiB of weights.
+// Files that live in memory alone.
 #pragma once
 
 #include <cstddef>
 
 namespace outlast {
 
+// Linux only, and -1 with errno set on a failure. Python has both, but not where it was built for an old C library, as
+// conda's is.
+int create_memory_file(const char* name);
+int seal_memory_file(int fd);
+
+// A memory file gets no huge pages by default. They save a page walk for every 4 KiB of weights.
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // Shared, at an address where huge pages fit. `bytes` is a multiple of kHugePageBytes. Throws std::bad_alloc.
