@@ -1,6 +1,6 @@
 """Workloads over HTTP: Outlast against its peers and against the machine's limits, with where its time goes.
 
-    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 -- --quantization int8 --no-speculation"
+    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 --precision 16-bit int8 -- --no-speculation"
 
 Arguments after `--` go to `outlast serve`. A peer is the URL of a running OpenAI-compatible server, or a command that
 takes a workload's name and prints {"tokens_per_s": N}. All take turns within each round, so that a noisy minute falls
@@ -9,6 +9,7 @@ on all of them, and each figure is the median of the rounds.
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import shlex
@@ -32,6 +33,7 @@ from outlast.models.decoder import Decoder
 from outlast.models.registry import describe
 
 PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
+PRECISIONS = {"16-bit": None, "int8": "int8", "int4": "int4"}
 
 
 def operations(model: Decoder, workload: Workload) -> tuple[int, int]:
@@ -58,46 +60,59 @@ def seconds_spent(server: Server) -> Counter[str]:
     return spent
 
 
-def report(name: str, server: Server, model: Decoder, peers: dict[str, str], rounds: int, bits: int) -> None:
-    workload, before = WORKLOADS[name], ceilings.measure()
-    rates: dict[str, list[float]] = {each: [] for each in ("Outlast", *peers)}
-    spent: Counter[str] = Counter()
-    for _ in range(rounds):
-        spent.subtract(seconds_spent(server))
-        rates["Outlast"].append(peer_rate(server.url, name))
-        spent.update(seconds_spent(server))
-        for peer, how in peers.items():
-            rates[peer].append(peer_rate(how, name))
-    ceiling = ceilings.Ceilings(*map(max, before, ceilings.measure()))
-    ours, integer_rate = statistics.median(rates.pop("Outlast")), ceiling.int16 if bits == 16 else ceiling.int8
-    products, attention = operations(model, workload)
+def limit_of(name: str, server: Server, model: Decoder, read_rate: float, integer_rate: float) -> float:
+    workload = WORKLOADS[name]
     if name in ("single", "long"):
         tables = (model.embedding is not model.head) * model.embedding.size / sum(w.size for w in model.weights())
         step_bytes = mapped_bytes(server.worker(), "weights") * (1 - tables)
         if name == "long":
             widths = (layer.attention.cache.kv_heads * layer.attention.cache.head_dim for layer in model.layers)
             step_bytes += 4 * sum(widths) * workload.prompt_tokens[0]
-        limit = ceiling.read / step_bytes
-    else:
-        jobs = workload.jobs(random.Random())
-        counted = sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs)
-        limit = integer_rate * counted / (products + attention)
-    print(f"{name}: {ours:.1f} tokens/s, {ours / limit:.0%} of the limit. The machine {ceiling}")
-    for peer, measured in rates.items():
-        print(f"  {ours / statistics.median(measured):.2f} times {peer}, at {statistics.median(measured):.1f}")
+        return read_rate / step_bytes
+    jobs = workload.jobs(random.Random())
+    counted = sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs)
+    return integer_rate * counted / sum(operations(model, workload))
+
+
+def report_profile(spent: Counter[str], seconds_at_the_limit: float) -> None:
     wall, http, spent["python"] = spent.pop("wall"), spent.pop("http"), spent.pop("rest")
     spent["between steps"] = wall - spent.total()
-    print("  " + ", ".join(f"{part} {seconds / wall:.1%}" for part, seconds in spent.items()))
+    print("    " + ", ".join(f"{part} {seconds / wall:.1%}" for part, seconds in spent.items()))
     print(
-        f"  The products ran at {rounds * products / spent['products'] / integer_rate:.0%} of the integer rate. "
+        f"    The products ran at {seconds_at_the_limit / spent['products']:.0%} of the integer rate. "
         f"HTTP and the engine took {http / wall:.1%} of a core.",
         flush=True,
     )
 
 
+def report(name: str, servers: dict[str, Server], model: Decoder, peers: dict[str, str], rounds: int) -> None:
+    before = ceilings.measure()
+    rates: dict[str, list[float]] = {each: [] for each in (*servers, *peers)}
+    spent: dict[str, Counter[str]] = {precision: Counter() for precision in servers}
+    for _ in range(rounds):
+        for precision, server in servers.items():
+            spent[precision].subtract(seconds_spent(server))
+            rates[precision].append(peer_rate(server.url, name))
+            spent[precision].update(seconds_spent(server))
+        for peer, how in peers.items():
+            rates[peer].append(peer_rate(how, name))
+    ceiling = ceilings.Ceilings(*map(max, before, ceilings.measure()))
+    rate = {each: statistics.median(measured) for each, measured in rates.items()}
+    print(f"{name}. The machine {ceiling}")
+    for precision, server in servers.items():
+        integer_rate = ceiling.int16 if precision == "16-bit" else ceiling.int8
+        share = rate[precision] / limit_of(name, server, model, ceiling.read, integer_rate)
+        print(f"  {precision}: {rate[precision]:.1f} tokens/s, {share:.0%} of the limit")
+        report_profile(spent[precision], rounds * operations(model, WORKLOADS[name])[0] / integer_rate)
+    for peer in peers:
+        ratios = ", ".join(f"{rate[precision] / rate[peer]:.2f} at {precision}" for precision in servers)
+        print(f"  {peer}: {rate[peer]:.1f} tokens/s. Outlast's ratio is {ratios}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["16-bit"])
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all but long")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--requests", type=int, help="fewer than a workload has, for large models")
@@ -107,15 +122,25 @@ def main() -> None:
     if options.requests:
         WORKLOADS.update({name: replace(each, requests=options.requests) for name, each in WORKLOADS.items()})
     args = EngineArgs.from_cli_args(EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(options.serve))
+    if args.quantization:
+        parser.error("name the precision with --precision.")
     peers, (_, model) = dict(peer.split("=", 1) for peer in options.peer), describe(settings.resolve(args).files.source)
-    with launch(*options.serve, "--disable-uvicorn-access-log", "--disable-log-stats") as server:
-        for url in (server.url, *(peer for peer in peers.values() if peer.startswith("http"))):
-            asyncio.run(tokens_per_second(url, WARM_UP))
+    with contextlib.ExitStack() as running:
+        servers = {}
+        for precision in options.precision:
+            flags = [f"--quantization={precision}"] if PRECISIONS[precision] else []
+            quiet = ("--disable-uvicorn-access-log", "--disable-log-stats")
+            servers[precision] = running.enter_context(launch(*options.serve, *flags, *quiet))
+        for url in (*(server.url for server in servers.values()), *peers.values()):
+            if url.startswith("http"):
+                asyncio.run(tokens_per_second(url, WARM_UP))
         for name in options.workload or [name for name in WORKLOADS if name != "long"]:
-            report(name, server, model, peers, options.rounds, 8 if args.quantization else 16)
+            report(name, servers, model, peers, options.rounds)
     if not options.no_accuracy:
         token_ids, expected = accuracy.reference_logits(args.model, PROSE.read_text())
-        print(f"Mean KL from float32: {accuracy.mean_kl(expected, accuracy.native_logits(token_ids, args)):.1e}")
+        for precision in options.precision:
+            logits = accuracy.native_logits(token_ids, replace(args, quantization=PRECISIONS[precision]))
+            print(f"Mean KL from float32 at {precision}: {accuracy.mean_kl(expected, logits):.1e}")
 
 
 if __name__ == "__main__":
