@@ -17,6 +17,7 @@ int cuInit(unsigned flags) { return atoi(getenv("STATUS")); }
 int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
 int cuDeviceGet(int* card, int ordinal) { *card = 7; return 0; }
 int cuDeviceGetName(char* name, int size, int card) { strcpy(name, "RTX"); return card != 7; }
+int cuDeviceTotalMem_v2(size_t* bytes, int card) { *bytes = 24ul << 30; return 0; }
 int cuDeviceGetAttribute(int* out, int which, int card) { *out = which == 75 ? atoi(getenv("MAJOR")) : 5; return 0; }
 """
 

@@ -1,9 +1,13 @@
 """The cores and memory that this process may really use, under cgroup v1 or v2."""
 
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 import psutil
+
+from outlast import _native
 
 
 def _read(path: Path) -> str:
@@ -53,6 +57,14 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             available = min(available, int(limit) - int(used) + files)
     return max(available, 0)
+
+
+def memory_file(name: str) -> int:
+    """A descriptor. It counts as this group's memory, and needs neither /dev/shm nor a folder that can be written."""
+    if sys.platform == "linux":
+        return _native.create_memory_file(f"outlast-{name}")
+    with tempfile.TemporaryFile() as unlinked:
+        return os.dup(unlinked.fileno())
 
 
 def oom_kill_count(root: Path = Path("/")) -> int:

@@ -190,3 +190,16 @@ class Failed(Struct, tag=True, array_like=True):
 
 
 Report: TypeAlias = Step | Loading | Ready | Failed
+
+
+class Survey(Struct):
+    """What a worker would make of a model. The rates are tokens a second, estimated."""
+
+    description: str
+    parameters: int
+    weight_bytes: int
+    cache_bytes: int
+    cache_tokens: int
+    longest_request: int
+    decode_rate: float
+    prefill_rate: float

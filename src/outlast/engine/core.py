@@ -18,12 +18,13 @@ from outlast.common.sampling_params import SamplingParams
 from outlast.engine import settings
 from outlast.engine.args import EngineArgs
 from outlast.engine.beams import Beams
+from outlast.engine.compute import Compute, StartCompute
+from outlast.engine.local_worker import LocalWorker
 from outlast.engine.request import Job, Request
 from outlast.engine.runtime import Runtime
 from outlast.engine.samples import Samples
 from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
-from outlast.engine.supervisor import Supervisor
 from outlast.inputs.chat import Chat
 from outlast.inputs.grammars import Grammars
 from outlast.inputs.model_files import ModelFiles
@@ -61,14 +62,16 @@ class _Preparer:
     """Apart from `Engine`, because the threads hold it and must not keep the engine alive."""
 
     rule_book: RuleBook
-    supervisor: Supervisor
+    compute: Compute
     shares_prefixes: bool
     cache_epoch: bytes = b""
 
     def __call__(self, request: Request) -> Job:
+        if request.prepared:
+            return request.prepared
         params, prompt, terms = request.params, request.prompt, request.terms
         token_ids, tiles = self.rule_book.expand(prompt, terms, self.rule_book.tokenize(prompt, terms))
-        rules = self.rule_book.rules(prompt, terms, len(token_ids), self.supervisor.cache_tokens)
+        rules = self.rule_book.rules(prompt, terms, len(token_ids), self.compute.cache_tokens)
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
         salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt, tiles=tiles)
@@ -81,19 +84,17 @@ class _Preparer:
 class Engine:
     """Building one waits until the model has answered a probe. It shuts down when it is collected."""
 
-    def __init__(self, args: EngineArgs, resolved: settings.Settings | None = None) -> None:
+    def __init__(
+        self, args: EngineArgs, resolved: settings.Settings | None = None, start_compute: StartCompute = LocalWorker
+    ) -> None:
         configure_logging()
         self.settings = resolved = resolved or settings.resolve(args)
         files, worker = resolved.files, resolved.worker
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, resolved.vocab_size)
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
         self._seeds = random.Random(None if args.seed is None else checks.integer("seed", args.seed))
-        self._runtime = runtime = Runtime(
-            worker,
-            Tally(logs=not args.disable_log_stats),
-            stall_timeout_s=resolved.stall_timeout_s,
-            journal_bytes=resolved.journal_bytes,
-        )
+        self._runtime = runtime = Runtime(resolved, Tally(logs=not args.disable_log_stats), start_compute)
+        self.max_sequences = runtime.compute.max_sequences
         _runtimes.add(runtime)
         self.shutdown = weakref.finalize(self, runtime.shutdown)
         try:  # while the worker loads
@@ -112,12 +113,12 @@ class Engine:
                 grammars=grammars,
                 has_reasoning_parser=bool(args.reasoning_parser or args.enable_reasoning),
             )
-            self._preparer = _Preparer(self.rule_book, runtime.supervisor, args.enable_prefix_caching is not False)
+            self._preparer = _Preparer(self.rule_book, runtime.compute, args.enable_prefix_caching is not False)
             runtime.begin(self._preparer, grammars)
         except BaseException:
             self.shutdown()
             raise
-        if (cache_tokens := runtime.supervisor.cache_tokens) < worker.max_model_len:
+        if (cache_tokens := self.cache_tokens) < worker.max_model_len:
             logger.warning("The KV cache limits a request to %d tokens, which is under max_model_len.", cache_tokens)
 
     def _vision(self, args: EngineArgs) -> Vision | None:
@@ -132,6 +133,10 @@ class Engine:
     def error(self) -> Exception | None:
         """Why requests cannot be served just now. A restart in progress is no error."""
         return copy.copy(self._runtime.error)
+
+    @property
+    def cache_tokens(self) -> int:
+        return self._runtime.compute.cache_tokens
 
     @property
     def is_shut_down(self) -> bool:
@@ -158,7 +163,7 @@ class Engine:
     def check(self, prompt: Prompt, terms: Terms) -> Prompt:
         """Tokenizes on this thread, and raises now what `submit` would report later, short of opening pictures."""
         token_ids = self.rule_book.tokenize(prompt, terms)
-        self.rule_book.rules(prompt, terms, len(token_ids), self._runtime.supervisor.cache_tokens)
+        self.rule_book.rules(prompt, terms, len(token_ids), self.cache_tokens)
         return dataclasses.replace(prompt, token_ids=token_ids)
 
     def check_pictures(self, checked: Prompt, terms: Terms) -> tuple[Prompt, list[int]]:
@@ -167,7 +172,7 @@ class Engine:
         if book.vision and checked.images:
             checked = dataclasses.replace(checked, images=book.vision.lay_out(checked, book.max_model_len))
             token_ids, _ = book.expand(checked, terms, token_ids)
-            book.rules(checked, terms, len(token_ids), self._runtime.supervisor.cache_tokens)
+            book.rules(checked, terms, len(token_ids), self.cache_tokens)
         return checked, token_ids
 
     def submit(
@@ -194,6 +199,9 @@ class Engine:
         if self._logs_requests:
             shown = request.prompt.text if request.prompt.text is not None else request.prompt.token_ids
             logger.info("Received request %r: prompt: %r, params: %r.", request.request_id, shown, params)
+        return self.enter(request)
+
+    def enter(self, request: Request) -> Stream:
         self._runtime.submit(request)
         return Stream(request, self._runtime.abort)
 

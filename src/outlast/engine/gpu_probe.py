@@ -16,18 +16,24 @@ def probe() -> dict[str, object]:
     except OSError:
         return {"problem": "there is no NVIDIA driver (libcuda.so.1)"}
     version, card, major, minor = (ctypes.c_int() for _ in range(4))
-    name = ctypes.create_string_buffer(256)
+    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
     status = (
         driver.cuInit(0)
         or driver.cuDriverGetVersion(ctypes.byref(version))
         or driver.cuDeviceGet(ctypes.byref(card), 0)
         or driver.cuDeviceGetName(name, len(name), card)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), card)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, card)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, card)
     )
     if status:
         return {"problem": f"the NVIDIA driver {'shows no card' if status == _NO_DEVICE else f'gave error {status}'}"}
-    return {"name": name.value.decode(), "capability": [major.value, minor.value], "cuda": version.value // 1000}
+    return {
+        "name": name.value.decode(),
+        "capability": [major.value, minor.value],
+        "cuda": version.value // 1000,
+        "memory_bytes": memory.value,
+    }
 
 
 if __name__ == "__main__":

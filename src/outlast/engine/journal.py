@@ -20,6 +20,11 @@ _BYTES_PER_TOKEN = 48  # a Python integer in a list
 _BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
 _BYTES_PER_LOGPROB = 250
 _PICTURES_AHEAD = 8  # requests with pictures in preparation
+_LOOKAHEAD = 64  # sequences that wait in the worker, beyond twice its batch
+
+
+def most_sent(max_sequences: int) -> int:
+    return 2 * max_sequences + _LOOKAHEAD
 
 
 @dataclass(slots=True)
@@ -201,11 +206,7 @@ class Journal:
 
     def _advance(self, entry: _Entry, update: Update) -> None:
         request, job = entry.request, entry.job
-        if job.cached_tokens is None:
-            job.cached_tokens = update.cached_tokens
-        for score in update.prompt_scores:
-            token_id = job.prompt_token_ids[len(job.prompt_logprobs)]
-            job.prompt_logprobs.append(job.wording.logprobs(token_id, score))
+        job.note(update)
         if not update.token_ids:
             return
         self._changed[request] = None

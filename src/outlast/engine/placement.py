@@ -6,7 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from outlast.common import checks, environment
 from outlast.common.errors import InvalidInputError
@@ -23,6 +23,11 @@ _OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
 _PROBE_TIMEOUT_S = 60
 
 
+class Gpu(NamedTuple):
+    name: str
+    memory_bytes: int
+
+
 def choose_backend(args: EngineArgs) -> BackendName:
     device = checks.one_of("device", str(args.device or "auto").removesuffix(":0"), ("auto", "cpu", "cuda"))
     backend = checks.one_of("backend", args.backend or "auto", ("auto", "native", "torch"))
@@ -33,11 +38,11 @@ def choose_backend(args: EngineArgs) -> BackendName:
             raise InvalidInputError("The native backend runs on the CPU, and device is cuda.", "backend")
         if environment.flag("TRITON_INTERPRET"):
             warn_once("TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly.")
-        elif obstacle := _gpu_obstacle():
+        elif isinstance(obstacle := find_gpu(), str):
             raise InvalidInputError(f"device is cuda, and {obstacle}.", "device")
         return "cuda"
     if device == "auto" and backend != "native" and not args.instruction_set:
-        if not (obstacle := _gpu_obstacle()):
+        if isinstance(obstacle := find_gpu(), Gpu):
             return "cuda"
         logger.info("Using the CPU, since %s.", obstacle)
     for name in ("gpu_memory_utilization", "enforce_eager"):
@@ -70,7 +75,8 @@ def choose_dtype(asked: str, backend: BackendName, *, stored: object, overflows_
     return "float16" if backend == "cuda" and stored == "float16" and not overflows_float16 else wide
 
 
-def _gpu_obstacle() -> str | None:
+def find_gpu() -> Gpu | str:
+    """The card that an engine would use, or why there is none."""
     try:
         answer = subprocess.run(
             [sys.executable, "-I", "-S", gpu_probe.__file__], capture_output=True, timeout=_PROBE_TIMEOUT_S
@@ -89,4 +95,6 @@ def _gpu_obstacle() -> str | None:
         return f"{needs} a PyTorch that was built with CUDA, and the installed one was not"
     if int(built_for.partition(".")[0]) > (driver := card["cuda"]):
         return f"the driver has CUDA {driver} and PyTorch needs {built_for}: install its build for CUDA {driver}"
-    return None if importlib.util.find_spec("triton") else f"{needs} Triton: install Outlast's `cuda` extra"
+    if not importlib.util.find_spec("triton"):
+        return f"{needs} Triton: install Outlast's `cuda` extra"
+    return Gpu(card["name"], card["memory_bytes"])

@@ -50,6 +50,14 @@ class Job:
         wanted = self.wording.params.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < len(self.prompt_token_ids)
 
+    def note(self, update: Update) -> None:
+        """Keeps what the update says of the prompt."""
+        if self.cached_tokens is None:
+            self.cached_tokens = update.cached_tokens
+        for score in update.prompt_scores:
+            token_id = self.prompt_token_ids[len(self.prompt_logprobs)]
+            self.prompt_logprobs.append(self.wording.logprobs(token_id, score))
+
 
 @dataclass(eq=False, slots=True)
 class Request:
@@ -61,6 +69,7 @@ class Request:
     priority: int
     seed: int
     metrics: RequestMetrics
+    prepared: Job | None = None  # if another engine has done that
     job: Job | None = None
     error: Exception | None = None
     done: bool = False

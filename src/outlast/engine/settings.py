@@ -25,6 +25,7 @@ from outlast.models.quantized import FORMATS, format_name
 from outlast.models.registry import describe
 from outlast.models.vision import VisionFamily
 
+_CPUS_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _GPU_AS_THREADS = 16  # for the default sizes of a step
 # vLLM also names the kernels that it would run a format on.
 _QUANTIZATIONS = {name: name for name in (*placement.ROUNDINGS, *FORMATS)} | {
@@ -59,8 +60,8 @@ class Settings:
     sampling_defaults: dict[str, Any]
 
 
-def resolve(args: EngineArgs) -> Settings:
-    """What needs no model is checked before the download."""
+def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
+    """What needs no model is checked before the download. `backend` is for workers on other machines."""
     account_for_unused(args)
     for name in ("task", "runner", "convert"):
         if getattr(args, name) not in (None, "auto", "generate", "none"):
@@ -68,13 +69,12 @@ def resolve(args: EngineArgs) -> Settings:
     checks.one_of("reasoning_parser", args.reasoning_parser or None, (None, "qwen3", "deepseek_r1"))
     load_format = checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors", "dummy"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
-    dtype, backend = placement.asked_dtype(args), placement.choose_backend(args)
+    dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
     gpu_share = (
         EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
     )
     gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
-    cpus = environment.cpu_list("VLLM_CPU_OMP_THREADS_BIND")
-    threads = _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
+    threads = thread_count(args)
     step_tokens = _positive("max_num_batched_tokens", args.max_num_batched_tokens, 1 << 20)
     sequences = _positive("max_num_seqs", args.max_num_seqs, 1 << 16)
     cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
@@ -113,7 +113,7 @@ def resolve(args: EngineArgs) -> Settings:
         quantization=quantization if quantization in placement.ROUNDINGS else None,
         instruction_set=args.instruction_set,
         threads=threads,
-        cpus=cpus,
+        cpus=environment.cpu_list(_CPUS_VARIABLE),
         max_model_len=max_model_len,
         max_sequences=sequences or min(max(64 * width, 128), 256),
         max_step_tokens=step_tokens or min(max(128 * width, 256), 2048),
@@ -138,6 +138,11 @@ def resolve(args: EngineArgs) -> Settings:
         max_logprobs=max_logprobs,
         sampling_defaults=_sampling_defaults(args, files),
     )
+
+
+def thread_count(args: EngineArgs) -> int:
+    cpus = environment.cpu_list(_CPUS_VARIABLE)
+    return _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
 
 
 def _positive(name: str, value: object, most: int) -> int | None:

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -17,9 +16,8 @@ from typing import IO
 import msgspec
 import psutil
 
-from outlast import _native
 from outlast.common.channel import Channel
-from outlast.common.machine import oom_kill_count
+from outlast.common.machine import memory_file, oom_kill_count
 from outlast.common.messages import Failed, Loading, Ready, Report, Step, WorkerConfig
 from outlast.common.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
 from outlast.engine.supervisor import Cause, Death
@@ -51,24 +49,21 @@ def _inheritable(fd: int) -> IO[bytes]:
         os.close(fd)
 
 
-def _memory_file(name: str) -> IO[bytes]:
-    if sys.platform == "linux":
-        return _inheritable(_native.create_memory_file(f"outlast-{name}"))
-    with tempfile.TemporaryFile() as unlinked:
-        return _inheritable(os.dup(unlinked.fileno()))
+def worker_environment() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
+    }
 
 
 class Estate:
     """What each worker inherits. The engine never reads the weights or the cache."""
 
     def __init__(self, max_sequences: int) -> None:
-        self._files = {name: _memory_file(name) for name in ("progress", "weights", "cache")}
+        self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
-        self.environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
-        }
+        self.environment = worker_environment()
         self._spares: list[int] = []
         self.keep_spares()
 
