@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import httpx
 import psutil
@@ -21,6 +21,9 @@ class Server:
     def worker(self) -> psutil.Process | None:
         return next(iter(self.process.children()), None)
 
+    def replicas(self) -> list[psutil.Process]:
+        return replicas_under(self.process)
+
     def metrics(self) -> dict[str, float]:
         """Each name's samples, summed over their labels."""
         totals: dict[str, float] = {}
@@ -29,6 +32,16 @@ class Server:
                 name = line.partition("{")[0]
                 totals[name] = totals.get(name, 0) + float(line.rpartition(" ")[2])
         return totals
+
+
+def replicas_under(command: psutil.Process) -> list[psutil.Process]:
+    """Each is the parent of a worker."""
+    found = []
+    for process in command.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "outlast.worker" in process.cmdline():
+                found.append(process.parent())
+    return found
 
 
 def free_port() -> int:
@@ -40,12 +53,13 @@ def free_port() -> int:
 def launch(
     *arguments: object,
     command: tuple[str, ...] = ("serve",),
+    under: tuple[str, ...] = (),
     log: IO[bytes] | int | None = subprocess.DEVNULL,
-    env: dict[str, str] | None = None,
+    **popen: Any,
 ) -> Iterator[Server]:
     port = free_port()
     words = [sys.executable, "-m", "outlast", *command, *map(str, arguments), "--host=127.0.0.1", f"--port={port}"]
-    process = psutil.Popen(words, stderr=log, env=env)
+    process = psutil.Popen([*under, *words], stderr=log, **popen)
     try:
         while not _listens(port):
             if process.poll() is not None:

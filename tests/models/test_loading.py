@@ -12,7 +12,7 @@ import torch
 from benchmarks.launch import free_port
 from outlast import LLM
 from outlast.common import machine
-from outlast.engine import runtime
+from outlast.engine import local_worker
 from tests.support.checkpoints import edit_config, edit_tensors, save_model
 from tests.support.divergence import divergence
 from tests.support.web import serving
@@ -93,7 +93,7 @@ def test_a_model_that_is_too_large(tiny, monkeypatch):
 
 
 def test_loading_shows_its_progress(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(runtime, "_LOADING_LOG_S", 0)
+    monkeypatch.setattr(local_worker, "_LOADING_LOG_S", 0)
     caplog.set_level("INFO", "outlast")
     LLM(tiny).shutdown()
     percents = [record.args[0] for record in caplog.records if record.msg.startswith("Loading the weights")]

@@ -79,6 +79,8 @@ class Output:
             self._state.begin(identity, afresh=not self._resumes)
 
     def needs(self, row: int) -> bool:
+        if not self._resumes:
+            return True
         retrying = self._options.retry_errors
         return (retrying or row >= self._rows) and not self._state.is_finished(row, errors_count=not retrying)
 

@@ -1,5 +1,6 @@
 """`outlast batch`: runs a job, and says how it ended."""
 
+import functools
 import signal
 import sys
 from pathlib import Path
@@ -7,15 +8,20 @@ from pathlib import Path
 from outlast.batch.job import run_job
 from outlast.batch.options import BatchOptions
 from outlast.cli.chat import CONTROLS
+from outlast.cluster.batching import run_job_on_replicas
+from outlast.cluster.options import ClusterOptions
 from outlast.engine.args import EngineArgs
 
 SOME_ROWS_FAILED = 3  # 1 is a job that was refused or could not go on, and 2 is a wrong command
 
 
-def batch(input_path: Path, output_path: Path, engine_args: EngineArgs, options: BatchOptions) -> None:
+def batch(
+    input_path: Path, output_path: Path, engine_args: EngineArgs, options: BatchOptions, cluster: ClusterOptions
+) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    run = functools.partial(run_job_on_replicas, cluster) if cluster.replicas else run_job
     try:
-        summary = run_job(input_path, output_path, engine_args, options)
+        summary = run(input_path, output_path, engine_args, options)
     except KeyboardInterrupt:
         again = "The same command without --overwrite" if options.overwrite else "The same command"
         print(f"Stopped. {again} goes on from here.", file=sys.stderr)

@@ -1,7 +1,8 @@
 """The `outlast` command."""
 
 import argparse
-import os
+import functools
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 import outlast
 from outlast.batch.options import BatchOptions
 from outlast.cli.parsing import FlexibleArgumentParser
+from outlast.cluster.options import ClusterOptions
 from outlast.common.errors import OutlastError
+from outlast.common.imports import keep_torch_out
 from outlast.common.logs import configure_logging
 from outlast.engine.args import DEFAULT_MODEL, EngineArgs
 from outlast.engine.options import add_flags, values_of
@@ -21,6 +24,7 @@ _COMMANDS = {
     "chat": "Chat with a model in the terminal.",
     "batch": "Answer every row of a dataset. The same command again goes on where it stopped.",
     "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
+    "doctor": "Say what Outlast will use here, and whether a model fits and how fast, without its weights.",
     "run": "Run a command in which the `vllm` package and executable are Outlast.",
 }
 
@@ -43,6 +47,8 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
             _serve(words[1:], default_host)
         elif command == "chat":
             _chat(words[1:])
+        elif command == "doctor":
+            _doctor(words[1:])
         else:
             _batch(command, words[1:])
     except OutlastError as error:
@@ -51,7 +57,7 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
         sys.exit(130)
 
 
-def _parser(command: str, usage: str, options: Any, **defaults: Any) -> FlexibleArgumentParser:
+def _parser(command: str, usage: str, *kinds: Any, **defaults: Any) -> FlexibleArgumentParser:
     parser = FlexibleArgumentParser(
         prog=f"outlast {command}",
         usage=f"%(prog)s {usage} [options]",
@@ -59,39 +65,42 @@ def _parser(command: str, usage: str, options: Any, **defaults: Any) -> Flexible
         allow_abbrev=False,
     )
     parser.add_argument("--config", help="A YAML file of these options. The command line overrides it.")
-    add_flags(options, parser)
+    for options in kinds:
+        add_flags(options, parser)
     EngineArgs.add_cli_args(parser)
     parser.set_defaults(**defaults)
     return parser
 
 
-def _parse(command: str, words: list[str], options: Any, **defaults: Any) -> tuple[EngineArgs, Any]:
-    parser = _parser(command, "[MODEL]", options, model=None, **defaults)
-    parser.add_argument("name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {DEFAULT_MODEL}.")
+def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAULT_MODEL, **defaults: Any) -> list[Any]:
+    """The engine's arguments, and then the options of each kind."""
+    parser = _parser(command, "[MODEL]", *kinds, model=None, **defaults)
+    parser.add_argument(
+        "name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {usual_model or 'none'}."
+    )
     parsed = parser.parse_args(words)
     if parsed.name and parsed.name != parsed.model and any(word.partition("=")[0] == "--model" for word in words):
         parser.error(f"both {parsed.name!r} and --model {parsed.model!r} name the model.")
     for name in ("api_key", "served_model_name"):
         if not (parsed.name or parsed.model) and len(getattr(parsed, name, None) or ()) > 1:
             parser.error(f"--{name.replace('_', '-')} took several values and no model is named. Put MODEL first.")
-    parsed.model = parsed.name or parsed.model or DEFAULT_MODEL
-    _keep_start_short()
-    return EngineArgs.from_cli_args(parsed), options(**values_of(options, parsed))
-
-
-def _keep_start_short() -> None:
-    """transformers imports PyTorch if it can: seconds and 200 MB for nothing, since only a worker computes."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("torch", None)
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    parsed.model = parsed.name or parsed.model or usual_model
+    keep_torch_out()
+    return [kind(**values_of(kind, parsed)) for kind in (EngineArgs, *kinds)]
 
 
 def _serve(words: list[str], default_host: str | None) -> None:
-    engine_args, options = _parse("serve", words, ServerOptions, host=default_host)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server runs. A container's pid 1 has no default
+    engine_args, options, cluster = _parse("serve", words, ServerOptions, ClusterOptions, host=default_host)
     configure_logging("uvicorn")
     from outlast.server.run import serve
 
-    serve(engine_args, options)
+    if cluster.replicas:
+        from outlast.cluster.serving import engine_on_replicas
+
+        serve(engine_args, options, functools.partial(engine_on_replicas, cluster))
+    else:
+        serve(engine_args, options)
 
 
 def _chat(words: list[str]) -> None:
@@ -100,8 +109,14 @@ def _chat(words: list[str]) -> None:
     chat(*_parse("chat", words, ChatOptions, disable_log_stats=True, seed=None))
 
 
+def _doctor(words: list[str]) -> None:
+    from outlast.cli.doctor import doctor
+
+    doctor(*_parse("doctor", words, usual_model=""))
+
+
 def _batch(command: str, words: list[str]) -> None:
-    parser = _parser(command, "INPUT -o OUTPUT [--model MODEL]", BatchOptions, disable_log_stats=True)
+    parser = _parser(command, "INPUT -o OUTPUT [--model MODEL]", BatchOptions, ClusterOptions, disable_log_stats=True)
     files = parser.add_argument_group("files")
     files.add_argument("input", nargs="?", metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV, Parquet or text.")
     files.add_argument("-i", "--input-file", help="The same as INPUT.")
@@ -112,11 +127,11 @@ def _batch(command: str, words: list[str]) -> None:
     if command == "run-batch":
         parsed.input_format = parsed.input_format or "jsonl"
         parsed.served_model_name = parsed.served_model_name or parsed.model
-    _keep_start_short()
+    keep_torch_out()
     from outlast.cli.batch import batch
 
-    options = BatchOptions(**values_of(BatchOptions, parsed))
-    batch(Path(parsed.input or parsed.input_file), Path(parsed.output_file), EngineArgs.from_cli_args(parsed), options)
+    options: list[Any] = [kind(**values_of(kind, parsed)) for kind in (EngineArgs, BatchOptions, ClusterOptions)]
+    batch(Path(parsed.input or parsed.input_file), Path(parsed.output_file), *options)
 
 
 def _run(words: list[str]) -> None:

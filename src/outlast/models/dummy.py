@@ -14,18 +14,20 @@ from outlast.common.messages import ModelSource
 from outlast.common.sizes import ceil_div
 from outlast.models.checkpoint import Checkpoint
 from outlast.models.decoder import Decoder
-from outlast.models.quantized import format_name
+from outlast.models.quantized import FORMATS, format_name
 
 _SLICE_ELEMENTS = 1 << 21
 _DEVIATION = 0.02
+_ALL_INPUTS = 1 << 30
 
 
 def _quantized(config: dict[str, Any]) -> Quantized | None:
-    if not checks.one_of("the format for load_format=dummy", format_name(config) or None, (None, "gptq", "awq")):
+    if not (name := format_name(config)):
         return None
-    settings = config["quantization_config"]
-    group = checks.one_of("group_size for load_format=dummy", settings.get("group_size", 128), (32, 64, 128))
-    return Quantized(settings.get("bits", 4), group, bool(settings.get("desc_act")))
+    bits, group, act_order = FORMATS[name].stated(config["quantization_config"])
+    if group in (None, -1):
+        return Quantized(bits, _ALL_INPUTS, False)
+    return Quantized(bits, checks.one_of("group_size", group, (32, 64, 128, 256, 512, 1024)), bool(act_order))
 
 
 class DummyWeights:
@@ -41,7 +43,9 @@ class DummyWeights:
         self._integers = self._random.integers(1, top, 2 * _SLICE_ELEMENTS, np.uint8)
 
     def segments(self, matrix: Matrix) -> list[Segment]:
-        return [Segment(matrix, 0, self._quantized if matrix in self._in_layers else None)]
+        if not (self._quantized and matrix in self._in_layers):
+            return [Segment(matrix, 0, None)]
+        return [Segment(matrix, 0, self._quantized._replace(group=min(self._quantized.group, matrix.inputs)))]
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
         if isinstance(weight, Matrix):

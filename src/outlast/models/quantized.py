@@ -72,6 +72,12 @@ class QuantizedModule(ABC):
     @abstractmethod
     def check_settings(settings: Settings) -> None: ...
 
+    @staticmethod
+    def stated(settings: Settings) -> tuple[Any, Any, Any]:
+        """The bits, the group size and act-order by the config alone, for when there are no tensors."""
+        group = settings.get("group_size", settings.get("q_group_size", 128))
+        return settings.get("bits", 4), group, settings.get("desc_act")
+
     @abstractmethod
     def _describe(self) -> None: ...
 
@@ -208,6 +214,11 @@ class _CompressedTensors(QuantizedModule):
                 _refuse(f"{bits}-bit {kind} values")
             if (strategy := weights.get("strategy")) not in (None, "tensor", "channel", "group"):
                 _refuse(f"a scale for each {strategy}")
+
+    @staticmethod
+    def stated(settings: Settings) -> tuple[Any, Any, Any]:
+        weights = next(iter(_CompressedTensors._schemes(settings)), {})
+        return weights.get("num_bits", 8), weights.get("group_size"), weights.get("actorder") == "group"
 
     @staticmethod
     def _schemes(settings: Settings) -> list[Settings]:

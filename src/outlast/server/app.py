@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import outlast
 from outlast.common.errors import OutlastError
-from outlast.server import adapters, chat, completions, info, messages, metrics, responses
+from outlast.server import adapters, chat, completions, info, messages, metrics, page, responses
 from outlast.server.errors import error_response
 from outlast.server.guards import Admission, RequireKey, RootPath
 from outlast.server.service import Service
@@ -29,15 +29,18 @@ def create_app(service: Service) -> FastAPI:
     app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
     for module in (info, metrics, chat, completions, responses, messages, adapters):
         app.include_router(module.router)
+    if not options.disable_page:
+        app.include_router(page.router)
     for kind in (OutlastError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)
 
     # The last one added sees a request first.
     app.add_middleware(
         Admission,
-        max_requests=service.engine.settings.worker.max_sequences + options.max_waiting_requests,
+        max_requests=service.engine.max_sequences + options.max_waiting_requests,
         max_bytes=options.max_waiting_bytes,
         max_body_bytes=options.max_body_bytes,
+        check_open=service.check_open,
     )
     if keys := [key for key in options.api_key or [os.environ.get("VLLM_API_KEY", "")] if key]:
         app.add_middleware(RequireKey, keys=keys)

@@ -15,8 +15,10 @@ _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "a
 
 
 class HttpError(HTTPException):
-    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
-        super().__init__(status, message)
+    def __init__(
+        self, status: int, message: str, parameter: str | None = None, headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(status, message, headers)
         self.parameter = parameter
 
 
@@ -48,7 +50,9 @@ def is_anthropic(scope: Scope) -> bool:
 def error_response(error: Exception, scope: Scope) -> Json:
     body = anthropic_error_body(error) if is_anthropic(scope) else error_body(error)
     status = body["error"]["code"]
-    return Json(body, status, {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None))
+    return Json(
+        body, status, {**(getattr(error, "headers", None) or {}), **({"Retry-After": "1"} if status == 503 else {})}
+    )
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:

@@ -13,10 +13,11 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from outlast.server import page
 from outlast.server.errors import HttpError, anthropic_error_body, error_response, is_anthropic
 from outlast.server.sending import Json
 
-OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/version", "/metrics", *page.PATHS})
 HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has fetched as part of its request
 MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
 _BODY_SILENCE_S = 30
@@ -66,8 +67,10 @@ class RequireKey:
 class Admission:
     """Bounds the open POST requests and their bodies, and cancels one whose client hangs up."""
 
-    def __init__(self, app: ASGIApp, max_requests: int, max_bytes: int, max_body_bytes: int) -> None:
-        self._app = app
+    def __init__(
+        self, app: ASGIApp, max_requests: int, max_bytes: int, max_body_bytes: int, check_open: Callable[[], None]
+    ) -> None:
+        self._app, self._check_open = app, check_open
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._max_body_bytes = min(max_body_bytes, max_bytes)
         self._requests = self._bytes = 0
@@ -99,6 +102,7 @@ class Admission:
             self._bytes -= len(body) + fetched
 
     async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> None:
+        self._check_open()
         if self._requests > self._max_requests:
             raise HttpError(503, f"The server is full: {self._max_requests:,} requests are open. Try again shortly.")
         self._check_size(int(Headers(scope=scope).get("content-length", 0)), held=0)

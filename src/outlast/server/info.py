@@ -23,8 +23,14 @@ _POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"
 @router.get("/ping")
 @router.post("/ping")
 async def health(service: ServiceOf) -> Response:
-    """200 while requests can be served, also during a restart. 503 while no worker can start."""
-    service.check_health()
+    """200 while requests can be served, also during a restart. 503 while no worker can start, and after SIGTERM."""
+    service.check_ready()
+    return Response()
+
+
+@router.get("/live")
+async def live() -> Response:
+    """200 as long as this process runs. Replacing it would not help a worker that cannot start, or is starting."""
     return Response()
 
 
@@ -56,7 +62,7 @@ def _model_entry(service: Service, name: str) -> dict[str, Any]:
 @router.get("/v1/models")
 async def list_models(service: ServiceOf) -> Response:
     """Fails whenever /health does, since clusters probe it."""
-    service.check_health()
+    service.check_ready()
     return Json(
         {"object": "list", "data": [_model_entry(service, name) for name in (*service.names, *service.adapters)]}
     )

@@ -37,8 +37,10 @@ class ServerOptions:
     max_waiting_requests: int = option(2048, count, "Open requests beyond --max-num-seqs. More get 503.")
     max_waiting_bytes: int = option(128 << 20, count, "Bodies of open requests, together. More get 503. Default: 128M.")
     max_body_bytes: int = option(16 << 20, count, "One request's body. Default: 16M.")
+    shutdown_timeout: float = option(30, float, "Seconds that open requests get to finish after SIGTERM. Default: 30.")
     uvicorn_log_level: str = option("info", str, "critical, error, warning, info or debug.")
     disable_uvicorn_access_log: bool = option(False, bool, "Do not log a line for each request.")
+    disable_page: bool = option(False, bool, "Do not serve the chat page at /.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
 
     prompt_adapters: Any = refused("prompt adapters", nargs="+")

@@ -6,10 +6,9 @@ import gc
 import json
 import resource
 import shlex
-import signal
 import socket
 import ssl
-import sys
+from collections.abc import Callable, Iterator
 
 import uvicorn
 
@@ -23,16 +22,31 @@ from outlast.inputs.chat import read_chat_template
 from outlast.replies import formats
 from outlast.server.adapters import parse_module
 from outlast.server.app import create_app
+from outlast.server.draining import DrainingServer
 from outlast.server.options import ServerOptions
 from outlast.server.service import Service
 
 _BACKLOG = 4096
-_GRACE_S = 30
+_FLUSH_S = 2  # for the last events of streams that outlasted the grace period
 
 
-def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
+@contextlib.contextmanager
+def _engine_here(port: int, args: EngineArgs) -> Iterator[Engine]:
+    engine = Engine(args)
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def serve(
+    engine_args: EngineArgs,
+    options: ServerOptions,
+    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] = _engine_here,
+) -> None:
     account_for_unused(options)
     checks.integer("port", options.port, 0, 65535)
+    checks.number("shutdown_timeout", options.shutdown_timeout, 0)
     checks.integer("max_waiting_requests", options.max_waiting_requests, 0)
     checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
     checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
@@ -42,21 +56,18 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> None:
     modules = list(map(parse_module, options.lora_modules or ()))
     engine_args = dataclasses.replace(engine_args, enable_lora=engine_args.enable_lora or bool(modules))
     _raise_descriptor_limit()
-    # uvicorn drains first, and then passes the signal on to this.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bind(options) as listener:  # before the model loads, so that a port in use is reported at once
-        engine = Engine(engine_args)
-        try:
-            service = Service(engine, options, engine_args.served_model_name)
-            for name, path in modules:
-                service.add_adapter(name, path)
-            config = _uvicorn_config(service)
-            listener.listen(_BACKLOG)
-            _announce(service, listener)
-            gc.freeze()
-            uvicorn.Server(config).run(sockets=[listener])
-        finally:
-            engine.shutdown()
+    # Bound before the model loads, so that a port in use is reported at once.
+    with _bind(options) as listener, start_engine(listener.getsockname()[1], engine_args) as engine:
+        service = Service(engine, options, engine_args.served_model_name)
+        for name, path in modules:
+            service.add_adapter(name, path)
+        server = DrainingServer(_uvicorn_config(service), service)
+        listener.listen(_BACKLOG)
+        _announce(service, listener)
+        gc.freeze()
+        server.run(sockets=[listener])
+    if server.was_interrupted:
+        raise KeyboardInterrupt
 
 
 def _raise_descriptor_limit() -> None:
@@ -87,7 +98,7 @@ def _uvicorn_config(service: Service) -> uvicorn.Config:
         log_config=None,
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
-        timeout_graceful_shutdown=_GRACE_S,
+        timeout_graceful_shutdown=_FLUSH_S,
         timeout_keep_alive=75,  # longer than clients' pools keep a connection, so that theirs ends first
         ssl_keyfile=options.ssl_keyfile,
         ssl_certfile=options.ssl_certfile,
@@ -109,6 +120,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
     reach = " (this machine only; use --host 0.0.0.0 to serve others)" if service.options.host is None else ""
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 100}
     logger.info(
-        "Serving %s at %s%s. Try:\n\n  curl %s/v1/chat/completions -H 'Content-Type: application/json' -d %s\n",
+        "Serving %s at %s%s. Open it in a browser, or try:\n\n"
+        "  curl %s/v1/chat/completions -H 'Content-Type: application/json' -d %s\n",
         *(service.names[0], url, reach, url.replace("0.0.0.0", "127.0.0.1"), shlex.quote(json.dumps(body))),
     )

@@ -33,6 +33,7 @@ class Service:
     def __init__(self, engine: Engine, options: ServerOptions, names: str | list[str] | None) -> None:
         self.engine, self.options = engine, options
         self.names = [names] if isinstance(names, str) else names or [os.fspath(engine.model_config.model)]
+        self.is_draining = False
         self.created = int(time.time())
         self.adapters: dict[str, LoRARequest] = {}
         # Few, since a decoded picture can be large; and apart, so that text does not wait behind pictures.
@@ -84,6 +85,14 @@ class Service:
     def check_health(self) -> None:
         if error := self.engine.error:
             raise error
+
+    def check_open(self) -> None:
+        if self.is_draining:
+            raise HttpError(503, "The server is shutting down. Try again.", headers={"Connection": "close"})
+
+    def check_ready(self) -> None:
+        self.check_open()
+        self.check_health()
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names and asked not in self.adapters:

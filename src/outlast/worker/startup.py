@@ -46,8 +46,8 @@ def build(
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
-    backend = _create_backend(config, progress, weights_fd, cache_fd)
-    checkpoint = _create_reader(config, model, progress, on_loaded)
+    backend = create_backend(config, progress, weights_fd, cache_fd)
+    checkpoint = create_reader(config, model, progress, on_loaded)
     weights, groups = model.weights(), model.cache_groups()
     geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
     weight_bytes, block_bytes = backend.weight_bytes(weights, checkpoint), backend.cache_block_bytes(groups)
@@ -74,7 +74,7 @@ def build(
     return Parts(scheduler, runner, compiler, Ready(blocks, description, geometry.windows))
 
 
-def _create_reader(
+def create_reader(
     config: WorkerConfig, model: Decoder, progress: ProgressPage, on_loaded: Callable[[float], None]
 ) -> WeightReader:
     reader = reader_of(config.model, model, on_loaded)
@@ -85,7 +85,7 @@ def _create_reader(
     return RoundingReader(reader, sampler, model.layer_matrices(), device)
 
 
-def _create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
+def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
     if config.backend == "native":
         return CpuBackend(
             instruction_set=config.instruction_set,

@@ -1,0 +1,1 @@
+"""Replicas on a Ray cluster. Ray is imported late, since it reads its environment once."""

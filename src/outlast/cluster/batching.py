@@ -1,0 +1,112 @@
+"""`outlast batch --replicas N`: Ray Data answers the rows, and this process keeps the output and the resume state."""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import queue
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from outlast.batch.answer import answer_or_failure
+from outlast.batch.job import run_job
+from outlast.batch.options import BatchOptions
+from outlast.batch.progress import BatchSummary
+from outlast.batch.task import TICK_S, Answers, Needs, Task
+from outlast.cluster.options import ClusterOptions
+from outlast.cluster.plan import Plan, planned
+from outlast.common.errors import EngineDeadError
+from outlast.engine import settings
+from outlast.engine.args import EngineArgs
+
+_CHUNK_ROWS = 8  # in one Ray task: what a replica's death can cost is the open tasks
+
+
+def run_job_on_replicas(
+    cluster: ClusterOptions, input_path: Path, output_path: Path, args: EngineArgs, options: BatchOptions
+) -> BatchSummary:
+    with planned(cluster, args) as plan:
+        return run_job(
+            input_path,
+            output_path,
+            args,
+            options,
+            backend=plan.backend,
+            answer=lambda task, resolved, needs: _answer(plan, task, resolved, needs),
+        )
+
+
+class _Answerer:
+    def __init__(self, plan: Plan, task: Task) -> None:
+        self._engine = plan.start_engine()
+        self._form = task.form(self._engine, plan.args)
+
+    async def __call__(self, chunk: dict[str, bytes]) -> dict[str, bytes]:
+        rows = pickle.loads(chunk["rows"])
+        answers = await asyncio.gather(*(answer_or_failure(self._form, row, seed) for _, row, seed in rows))
+        return {"answers": pickle.dumps([(at, answer) for (at, _, _), answer in zip(rows, answers, strict=True)])}
+
+
+def _pipeline(plan: Plan, task: Task, needed: bytes, open_chunks: int) -> Any:
+    import ray
+    import ray.data
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def read(_: object) -> Iterator[dict[str, list[bytes]]]:
+        yield {"rows": [pickle.dumps([])]}  # its answer shows that the model has loaded
+        rows = task.rows(lambda at: bool(needed[at]))
+        while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
+            yield {"rows": [pickle.dumps(chunk)]}
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.target_min_block_size = context.target_max_block_size = 1  # so that each chunk is a block, and a task
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # where the input is
+    return (
+        ray.data.from_items([0])
+        .map_batches(read, num_cpus=0, scheduling_strategy=here)
+        .map(
+            _Answerer,
+            fn_constructor_args=(plan, task),
+            compute=ray.data.ActorPoolStrategy(size=plan.replicas, max_tasks_in_flight_per_actor=open_chunks),
+            max_concurrency=open_chunks,
+            **plan.resources,
+        )
+    )
+
+
+def _answer(plan: Plan, task: Task, resolved: settings.Settings, needs: Needs) -> Answers:
+    from outlast.cluster.replicas import last_line
+
+    needed = bytes(map(needs, range(task.dataset.size)))
+    rows_each = min(2 * resolved.worker.max_sequences, needed.count(1) // plan.replicas)
+    pipeline = _pipeline(plan, task, needed, max(rows_each // _CHUNK_ROWS, 1))
+    arrived: queue.Queue[bytes | Exception | None] = queue.Queue(1024)
+
+    def collect() -> None:
+        try:
+            for chunk in pipeline.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+                for answers in chunk["answers"].to_pylist():
+                    arrived.put(answers)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=collect, name="outlast-collector", daemon=True).start()
+    timeout_s = None
+    while True:
+        try:
+            news = arrived.get(timeout=timeout_s)
+        except queue.Empty:
+            yield None
+            continue
+        if news is None:
+            return
+        if isinstance(news, Exception):
+            raise EngineDeadError(f"The replicas cannot go on: {last_line(news)}") from news
+        yield None
+        yield from pickle.loads(news)
+        timeout_s = TICK_S

@@ -1,0 +1,103 @@
+"""Divides a cluster among the replicas."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast.cluster.connection import connect
+from outlast.cluster.options import ClusterOptions
+from outlast.common import machine
+from outlast.common.errors import InvalidInputError
+from outlast.common.imports import keep_torch_out
+from outlast.engine import placement, settings
+from outlast.engine.args import EngineArgs
+from outlast.engine.core import Engine
+
+_PATHS = ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path")
+_CORES_BESIDE_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    replicas: int
+    cores: int  # of each
+    backend: placement.BackendName
+    args: EngineArgs
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        return {"num_cpus": self.cores, "num_gpus": int(self.backend == "cuda")}
+
+    def start_engine(self) -> Engine:
+        """In a replica. Others may be sizing themselves on the same machine at the same moment."""
+        import ray
+
+        keep_torch_out()
+        here = ray.get_runtime_context().get_node_id()
+        node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+        neighbours = min(
+            self.replicas, int(node.get("GPU", 1) if self.backend == "cuda" else node["CPU"] // self.cores)
+        )
+        share = int(node["memory"] + node["object_store_memory"]) // max(neighbours, 1)
+        threads = self.args.num_threads or min(self.cores, machine.usable_cores())
+        resolved = settings.resolve(args := dataclasses.replace(self.args, num_threads=threads))
+        worker = replace(resolved.worker, memory_bytes=min(resolved.worker.memory_bytes, share))
+        return Engine(args, dataclasses.replace(resolved, worker=worker))
+
+
+def cores_each(replicas: int, slots: list[tuple[int, int]]) -> int:
+    """The most with which all replicas fit, or 0. A slot is a machine's cores, and the most replicas it may take."""
+    sizes = range(max((cores for cores, _ in slots), default=0), 0, -1)
+    return next((size for size in sizes if sum(min(cores // size, most) for cores, most in slots) >= replicas), 0)
+
+
+@contextlib.contextmanager
+def planned(options: ClusterOptions, args: EngineArgs) -> Iterator[Plan]:
+    """Connected to the cluster for as long as it lasts."""
+    replicas = options.replicas or 1
+    local_cpus = max(machine.usable_cores(), replicas * (args.num_threads or 1))
+    with connect(options.ray_address, local_cpus):
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cards = sum(int(node.get("GPU", 0)) for node in nodes)
+        backend = _backend(args, has_cards=bool(cards), is_local=not options.ray_address)
+        on_gpu = backend == "cuda"
+        slots = [(int(node.get("CPU", 0)), int(node.get("GPU", 0)) if on_gpu else replicas) for node in nodes]
+        cores = cores_each(replicas, slots)
+        if cores < (args.num_threads or 1):
+            raise InvalidInputError(
+                f"{replicas} replicas need {args.num_threads or 1} cores{' and a GPU' * on_gpu} each, and the cluster "
+                f"has {sum(cores for cores, _ in slots)} cores and {cards} GPUs on {len(nodes)} machines.",
+                "replicas",
+            )
+        cores = args.num_threads or (min(cores, _CORES_BESIDE_A_GPU) if on_gpu else cores)
+        yield Plan(replicas, cores, backend, _for_replicas(args, on_gpu=on_gpu))
+
+
+def _backend(args: EngineArgs, *, has_cards: bool, is_local: bool) -> placement.BackendName:
+    if is_local:
+        return placement.choose_backend(args)
+    may_use_card = args.device in (None, "auto") and args.backend != "native" and not args.instruction_set
+    if str(args.device).startswith("cuda") or (has_cards and may_use_card):
+        return "cuda"
+    return placement.choose_backend(dataclasses.replace(args, device="cpu" if may_use_card else args.device))
+
+
+def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
+    """They have another working directory, and keep the name that the model was given."""
+    args = dataclasses.replace(
+        args,
+        served_model_name=args.served_model_name or args.model,
+        device="cuda" if on_gpu else "cpu",
+        disable_log_stats=True,
+    )
+    for name in _PATHS:
+        if (path := getattr(args, name)) and os.path.exists(path):
+            setattr(args, name, os.path.abspath(path))
+    return args

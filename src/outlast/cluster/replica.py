@@ -1,0 +1,69 @@
+"""What Ray Serve runs on each machine: an engine that computes single sequences for the server's."""
+
+import asyncio
+import contextlib
+import importlib
+import uuid
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import msgspec
+import ray
+
+from outlast.cluster.plan import Plan
+from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.messages import Add, Update
+from outlast.engine.relay import Relay
+from outlast.engine.stats import EngineStats
+
+# A message through Ray costs far more than a token, so a busy replica sends several tokens in each.
+_PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.004, 0.25
+_LISTEN = "add_port_to_grpc_server"
+
+
+class Report(NamedTuple):
+    replica: str
+    cache_tokens: int
+    max_sequences: int
+    stats: EngineStats
+
+
+def _listen_where_the_node_does() -> None:
+    """Serve is about to open a port on every interface, whatever the cluster is bound to, and has no option for it."""
+    internals = importlib.import_module("ray.serve._private.replica")
+    if ray.util.get_node_ip_address() == "127.0.0.1" and (listen := getattr(internals, _LISTEN, None)):
+        setattr(internals, _LISTEN, lambda server, address: listen(server, address.replace("[::]", "127.0.0.1")))
+
+
+class Replica:
+    def __init__(self, plan: Plan) -> None:
+        _listen_where_the_node_does()
+        self._engine, self._name, self._streams = plan.start_engine(), uuid.uuid4().hex, 0
+
+    def check_health(self) -> None:
+        """Ray Serve replaces a replica that raises here. A worker's restart is no error."""
+        if error := self._engine.error:
+            raise error
+
+    async def report(self) -> Report:
+        engine = self._engine
+        return Report(self._name, engine.cache_tokens, engine.max_sequences, engine.stats())
+
+    async def run(self, prefix_keys: list[int], encoded_add: bytes) -> AsyncIterator[bytes]:
+        """Yields lists of updates. It raises if the sequence should try another replica."""
+        add = msgspec.msgpack.decode(encoded_add, type=Add)
+        relay = Relay(add, self._engine.tokenizer)
+        self._streams += 1
+        try:
+            with contextlib.closing(self._engine.enter(request := relay.request())):
+                while updates := await relay.next_updates(request):
+                    yield msgspec.msgpack.encode(updates)
+                    if not request.done:
+                        await asyncio.sleep(min(_PAUSE_PER_STREAM_S * (self._streams - 1), _LONGEST_PAUSE_S))
+        finally:
+            self._streams -= 1
+        if isinstance(error := request.error, EngineDeadError):
+            raise error
+        if error:
+            failure = Update(add.sequence_id, error=str(error), input_at_fault=isinstance(error, InvalidInputError))
+            yield msgspec.msgpack.encode([failure])

@@ -1,0 +1,99 @@
+"""A process that sizes a model on its backend, and times a few of its layers with random weights.
+
+It reads a `WorkerConfig` and writes a `Survey`.
+"""
+
+import dataclasses
+import mmap
+import sys
+import time
+from array import array
+from typing import Any
+
+import msgspec
+
+from outlast.backends.protocol import Backend
+from outlast.backends.weights import Matrix
+from outlast.common.cache_geometry import CacheGeometry, blocks_for
+from outlast.common.errors import InvalidInputError
+from outlast.common.machine import memory_file
+from outlast.common.messages import BLOCK_TOKENS, Add, Rules, Sampling, Survey, WorkerConfig
+from outlast.common.progress import ProgressPage
+from outlast.models.decoder import Decoder
+from outlast.models.registry import describe
+from outlast.worker import sizing
+from outlast.worker.runner import Runner
+from outlast.worker.scheduler import Chunk
+from outlast.worker.sequence import Sequence
+from outlast.worker.startup import create_backend, create_reader
+
+_SAMPLE_BYTES = 512 << 20  # of layers: more than a processor's caches hold
+_GPU_SAMPLE_BYTES = 4 << 30  # so that launching a step takes less than computing it
+_TIMED_S = 0.7
+
+
+def survey(config: WorkerConfig) -> Survey:
+    progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
+    backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
+    reader, groups = create_reader(config, model, progress, lambda share: None), model.cache_groups()
+    geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
+    weight_bytes, block_bytes = backend.weight_bytes(model.weights(), reader), backend.cache_block_bytes(groups)
+    blocks = sizing.cache_blocks(
+        model, config, geometry, backend.traits, weight_bytes=weight_bytes, block_bytes=block_bytes
+    )
+
+    layer_bytes = backend.weight_bytes([*model.layer_matrices()], reader)
+    sample_bytes = _SAMPLE_BYTES if backend.traits.own_memory_bytes is None else _GPU_SAMPLE_BYTES
+    sample = _first_layers(model, max(len(model.layers) * sample_bytes // layer_bytes, 1))
+    backend.load_weights(sample.weights(), reader)
+    prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
+    decode_s, prefill_s = _step_seconds(backend, sample, config, (1, prompt_tokens))
+    share = len(sample.layers) / len(model.layers)
+    with_head = 1 + backend.weight_bytes([model.head], reader) / layer_bytes
+    return Survey(
+        description=backend.description,
+        parameters=sum(weight.size for weight in model.weights()),
+        weight_bytes=weight_bytes,
+        cache_bytes=blocks * block_bytes,
+        cache_tokens=blocks // len(groups) * BLOCK_TOKENS,
+        longest_request=min(geometry.tokens_held(blocks), config.max_model_len),
+        decode_rate=share / (decode_s * with_head),
+        prefill_rate=share * prompt_tokens / prefill_s,
+    )
+
+
+def _first_layers(model: Decoder, count: int) -> Decoder:
+    table = Matrix.of({"table": 64}, model.embedding.inputs)
+    return dataclasses.replace(model, layers=model.layers[:count], embedding=table, head=table, tower=None)
+
+
+def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
+    """The best time of a step with each number of rows."""
+    groups, blocks = model.cache_groups(), blocks_for(max(sizes))
+    backend.allocate_cache(groups, blocks * len(groups))
+    runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1))
+
+    def step_s(rows: int) -> float:
+        sequence = Sequence(Add(0, [0] * rows, Rules(prompt_length=rows, max_length=rows + 1, sampling=Sampling())))
+        sequence.block_tables = [array("i", range(at * blocks, (at + 1) * blocks)) for at in range(len(groups))]
+        start = time.perf_counter()
+        runner.forward([Chunk(sequence, 0, rows)])
+        runner.sample()
+        runner.collect()
+        return time.perf_counter() - start
+
+    def best_s(rows: int) -> float:
+        times = [step_s(rows), step_s(rows)]
+        while sum(times) < _TIMED_S:
+            times.append(step_s(rows))
+        return min(times)
+
+    return list(map(best_s, sizes))
+
+
+if __name__ == "__main__":
+    try:
+        answer: Survey | str = survey(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=WorkerConfig))
+    except InvalidInputError as refusal:
+        answer = str(refusal)
+    sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
