@@ -25,7 +25,8 @@ test-quick: .venv-dev/.installed
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 # Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
-# The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
+# The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium,
+# and the chart needs helm.
 test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
 	$(PYTEST) $(ARGS)

@@ -1,0 +1,100 @@
+{{- $claim := .Values.cache.existingClaim | default (ternary (include "outlast.name" .) "" .Values.cache.persistent) }}
+{{- $claimIsForOne := and $claim (hasPrefix "ReadWriteOnce" .Values.cache.accessMode) }}
+{{- if and $claimIsForOne (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
+{{- fail "Several pods cannot share a ReadWriteOnce cache. Set cache.accessMode=ReadWriteMany, or use no claim." }}
+{{- end }}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- if .Values.gpu.enabled }}
+{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "outlast.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: 7200
+  strategy:
+    {{- if $claimIsForOne }}
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+    {{- end }}
+  selector:
+    matchLabels: {{- include "outlast.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "outlast.labels" . | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add .Values.shutdownTimeout 15 }}
+      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      {{- if and .Values.gpu.enabled .Values.gpu.runtimeClassName }}
+      runtimeClassName: {{ .Values.gpu.runtimeClassName | quote }}
+      {{- end }}
+      containers:
+        - name: outlast
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default (ternary "cuda" "cpu" .Values.gpu.enabled) }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - {{ required "Set model to a Hugging Face name or a folder." .Values.model | quote }}
+            - --shutdown-timeout={{ int .Values.shutdownTimeout }}
+            - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
+            {{- range .Values.args }}
+            - {{ toString . | quote }}
+            {{- end }}
+          {{- $env := list }}
+          {{- range $name, $source := dict "VLLM_API_KEY" .Values.apiKey "HF_TOKEN" .Values.huggingFaceToken }}
+          {{- if $source.secret }}
+          {{- $env = append $env (dict "name" $name "valueFrom" (dict "secretKeyRef" (dict "name" $source.secret "key" $source.key))) }}
+          {{- end }}
+          {{- end }}
+          env: {{- concat $env .Values.env | default list | toYaml | nindent 12 }}
+          ports:
+            - { name: http, containerPort: 8000 }
+          # The port opens once the model has loaded, however long that takes. A start that cannot succeed exits.
+          startupProbe:
+            httpGet: { path: /live, port: http }
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 100000000
+          # Stays up while a worker is replaced, and goes down if none can start.
+          readinessProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+          # Asks only whether the server's process answers. Workers are the engine's to replace.
+          livenessProbe:
+            httpGet: { path: /live, port: http }
+            periodSeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 8
+          # Proxies learn that a pod is ending a moment after it does.
+          lifecycle:
+            preStop:
+              exec: { command: [sleep, "5"] }
+          resources: {{- toYaml $resources | nindent 12 }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: cache, mountPath: /cache }
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - name: cache
+          {{- if $claim }}
+          persistentVolumeClaim: { claimName: {{ $claim | quote }} }
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - { name: tmp, emptyDir: {} }

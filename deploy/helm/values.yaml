@@ -1,0 +1,73 @@
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+# More flags of `outlast serve`, such as [--quantization=int8].
+args: []
+# More environment variables, as a container lists them.
+env: []
+
+image:
+  repository: outlast
+  # Default: cuda with a GPU, and otherwise cpu.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each names a Secret that exists already, and the entry in it.
+apiKey:
+  secret: ""
+  key: api-key
+huggingFaceToken:
+  secret: ""
+  key: token
+
+replicas: 1
+# Threads and the KV cache follow the limits. `outlast doctor MODEL` says what a model needs.
+resources:
+  requests: { cpu: 2, memory: 4Gi }
+  limits: { cpu: 2, memory: 4Gi }
+gpu:
+  enabled: false
+  resource: nvidia.com/gpu
+  runtimeClassName: ""
+
+# Downloaded models and compiled kernels. By default each pod has its own, for as long as it lives.
+cache:
+  # Keeps them in a claim that the chart makes.
+  persistent: false
+  size: 50Gi
+  storageClassName: ""
+  # Several pods need ReadWriteMany.
+  accessMode: ReadWriteOnce
+  # Keeps them in a claim that exists already. Set accessMode to its own.
+  existingClaim: ""
+
+# The seconds that open requests get to finish when a pod is told to end.
+shutdownTimeout: 120
+
+service:
+  type: ClusterIP
+  port: 8000
+
+autoscaling:
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  cpuPercent: 75
+  # Scales by this many waiting requests a pod instead. A metrics adapter must offer vllm:num_requests_waiting.
+  waitingRequests: 0
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# On OpenShift, which picks the ids itself, set the first two to null.
+podSecurityContext:
+  runAsUser: 10001
+  fsGroup: 10001
+  runAsNonRoot: true
+  seccompProfile: { type: RuntimeDefault }
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
