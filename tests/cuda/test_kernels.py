@@ -126,7 +126,7 @@ def test_quantized_products_and_embeddings(triton_rig, plain, dtype, quantized, 
     top, groups = 2**quantized.bits, (outputs, -(-inputs // quantized.group))
     integers = rng.integers(0, top, (outputs, inputs), np.uint8), rng.integers(0, top, groups, np.uint8)
     values = {
-        matrix: (*integers, rng.normal(size=groups).astype(np.float32) / top),
+        matrix: (*integers, rng.normal(size=groups).astype(np.float16).astype(np.float32) / top),
         matrix.bias: rng.normal(size=outputs),
     }
     rigs, order = (triton_rig(dtype), plain), rng.permutation(inputs).astype(np.int32)

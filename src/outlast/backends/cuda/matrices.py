@@ -59,10 +59,7 @@ def product(x: Tensor, parts: list[Part], card: Card) -> Tensor:
     out = x.new_empty(len(x), parts[-1].outputs.stop)
     for outputs, weights, order, input_scales in parts:
         if isinstance(weights, Packed):
-            inputs = x if order is None else x.index_select(1, order)
-            if input_scales is not None:
-                inputs = torch.mul(inputs, input_scales, out=torch.empty_like(inputs))
-            quantized.product(inputs, weights, out[:, outputs], card.processors)
+            quantized.product(quantized.arrange(x, order, input_scales), weights, out[:, outputs], card.processors)
         else:
             torch.mm(x, weights.T, out=out[:, outputs])
     return out

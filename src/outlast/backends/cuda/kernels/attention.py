@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
 from outlast.backends.cuda.kernels.rowwise import tanh
 from outlast.common.messages import BLOCK_TOKENS
 
@@ -61,6 +62,7 @@ def _attend(
     sequence = tl.load(order + first_in_order + tl.program_id(2))
     first_row = tl.load(row_starts + sequence)
     rows, length = tl.load(row_starts + sequence + 1) - first_row, tl.load(context_lengths + sequence)
+    await_inputs()  # the sequences were uploaded before the first kernel
     if tile * TILE_QUERIES >= rows * GROUP:
         return
     members = tile * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
@@ -124,10 +126,11 @@ def _merge(
     single, head = tl.program_id(0), tl.program_id(1)
     split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
     at = (single * HEADS + head).to(tl.int64) * splits + split
+    row = tl.load(row_starts + tl.load(order + single)).to(tl.int64)
+    await_inputs()
     log_sum = tl.load(log_sums + at, split < splits, -float("inf"))
     weights = tl.exp(log_sum - tl.max(log_sum))
     part = tl.load(parts + at[:, None] * DIM + dims[None, :], (split < splits)[:, None] & (dims < DIM)[None, :], 0.0)
-    row = tl.load(row_starts + tl.load(order + single)).to(tl.int64)
     tl.store(out + (row * HEADS + head) * DIM + dims, tl.sum(part * weights[:, None], 0) / tl.sum(weights), dims < DIM)
 
 
@@ -176,6 +179,7 @@ def attention(
             BLOCK_STRIDE=cache.stride(1),
             TABLE_STRIDE=tables.stride(0),
             BLOCK_TOKENS=BLOCK_TOKENS,
+            launch_pdl=starts_early(),
             **tiling,
         )
 
@@ -189,5 +193,7 @@ def attention(
         return out
     parts = queries.new_empty(singles, heads, splits, dim, dtype=torch.float32)
     launch(0, singles, 1, splits, parts, log_sums := parts.new_empty(singles, heads, splits))
-    _merge[singles, heads](parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MOST_SPLITS)
+    _merge[singles, heads](
+        parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MOST_SPLITS, launch_pdl=starts_early()
+    )
     return out

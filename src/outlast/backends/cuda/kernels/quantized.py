@@ -1,10 +1,10 @@
 """Products with weights of 4 or 8 bits: weight = (value - zero) * scale.
 
-A tile of inputs lies within one group. Its integers become 16-bit floats exactly, and the scale is applied to the
-tile's float32 sum. The weights are the product's left side, so they go from registers to the tensor cores, and the
-few rows of a decode are its short side.
+The integers become 16-bit floats exactly, and the scale is applied to their float32 sum. The weights are the product's
+left side, so they go from registers to the tensor cores, and the few rows of a decode are its short side.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,106 +12,161 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outlast.backends.cuda.kernels.launching import await_inputs, compiles_for, prefetch, starts_early
+
 MOST_ROWS = 256  # past this the arithmetic binds, and expanding for cuBLAS costs little beside it
 ROW_TILES = (16, 32, 64)
-_TILE_OUTPUTS = 64
-_PROGRAMS_PER_PROCESSOR, _MOST_SPLITS = 4, 8
+_RUN, _TILE_OUTPUTS = 32, 64
+_COLUMNS = 512  # for one program of the kernels that go by rows
+_PROGRAMS_PER_PROCESSOR, _MOST_SPLITS = 4, 8  # the inputs are split until there are that many programs
+_STAGES, _PREFETCHED_TILES = 4, 4
 
 
 @dataclass(frozen=True)
 class Packed:
-    """At 4 bits, byte i of a tile holds its input i below its input i + tile / 2."""
+    """A tile has 32 words for each of 64 outputs. Field j of its words makes up run j of 32 inputs.
 
-    values: Tensor  # uint8, [outputs, bytes]
-    zeros: Tensor  # uint8, [groups, outputs]
-    scales: Tensor  # float32, likewise
+    So one shift and one mask give a run in the order that the tensor cores want, and a run lies within a group.
+    """
+
+    words: Tensor  # int16, [tiles of outputs, tiles of inputs, 64, 32]
+    groups: Tensor  # int32, [tiles of outputs, groups, 64]: a float32 scale whose last byte gives way to the zero
+    outputs: int
     inputs: int
     bits: int
     group: int
 
-    @staticmethod
-    def tile_for(inputs: int, group: int) -> int:
-        return next(size for size in (128, 64, 32) if group >= inputs or group % size == 0)
-
     @classmethod
     def empty(cls, outputs: int, inputs: int, bits: int, group: int, device: torch.device) -> "Packed":
-        tile = cls.tile_for(inputs, group)
-        padded = triton.cdiv(inputs, tile) * tile
-        group = padded if group >= inputs else group
-        values = torch.empty(outputs, padded * bits // 8, dtype=torch.uint8, device=device)
-        zeros = values.new_empty(triton.cdiv(inputs, group), outputs)
-        return cls(values, zeros, torch.empty_like(zeros, dtype=torch.float32), inputs, bits, group)
+        tile, output_tiles = _RUN * 16 // bits, triton.cdiv(outputs, _TILE_OUTPUTS)
+        tiles = triton.cdiv(inputs, tile)
+        group = tiles * tile if group >= inputs else group
+        words = torch.zeros(output_tiles, tiles, _TILE_OUTPUTS, _RUN, dtype=torch.int16, device=device)
+        groups = words.new_zeros(output_tiles, triton.cdiv(tiles * tile, group), _TILE_OUTPUTS, dtype=torch.int32)
+        return cls(words, groups, outputs, inputs, bits, group)
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.zeros.nbytes + self.scales.nbytes
+        return self.words.nbytes + self.groups.nbytes
 
     @property
     def constants(self) -> dict[str, int]:
-        shape = {"OUTPUTS": len(self.values), "INPUTS": self.inputs, "ROW_BYTES": self.values.shape[1]}
-        return shape | {"BITS": self.bits, "GROUP": self.group, "TILE": self.tile_for(self.inputs, self.group)}
+        shape = {"INPUTS": self.inputs, "TILES": self.words.shape[1], "GROUPS": self.groups.shape[1]}
+        return shape | {"BITS": self.bits, "GROUP": self.group, "RUN": _RUN, "TILE_OUTPUTS": _TILE_OUTPUTS}
 
     def write(self, first_output: int, values: Tensor, zeros: Tensor, scales: Tensor) -> None:
         """Each has a row for each output."""
-        rows, tile = slice(first_output, first_output + len(values)), self.tile_for(self.inputs, self.group)
-        values = torch.nn.functional.pad(values, (0, -self.inputs % tile))
-        if self.bits == 4:
-            low, high = values.reshape(len(values), -1, 2, tile // 2).unbind(2)
-            values = (low | high << 4).flatten(1)
-        self.values[rows], self.zeros[:, rows], self.scales[:, rows] = values, zeros.T, scales.T
+        outputs = torch.arange(first_output, first_output + len(values), device=values.device)
+        tile, within, fields = outputs // _TILE_OUTPUTS, outputs % _TILE_OUTPUTS, 16 // self.bits
+        padded = torch.nn.functional.pad(values, (0, -self.inputs % (fields * _RUN)))
+        runs = padded.reshape(len(values), -1, fields, _RUN).short().unbind(2)
+        self.words[tile, :, within] = sum((run << self.bits * field for field, run in enumerate(runs[1:], 1)), runs[0])
+        self.groups[tile, : scales.shape[1], within] = (scales.float().view(torch.int32) + 0x80) & -0x100 | zeros
 
 
 @triton.jit
-def _centered(values: tl.tensor, zeros: tl.tensor, dtype: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def _centered(
+    words: tl.tensor, group: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
     """A conversion instruction is slow. Set as the low bits of a suitable power of two, an integer needs none."""
-    if dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4):
-        power: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
-        raised = (values.to(tl.int16) | power).to(dtype, bitcast=True)
-        centered = raised - (zeros.to(tl.int16) | power).to(dtype, bitcast=True)[:, None]
+    zeros = (group & 0xFF)[:, None]
+    if compiles_for(80) and (dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4)):
+        negative_power: tl.constexpr = 0xE400 if dtype == tl.float16 else 0xC300
+        lowering = (zeros | negative_power).to(tl.int16)
+        program: tl.constexpr = _centering_of_a_pair(FIELD, BITS, dtype == tl.float16)
+        centered = tl.inline_asm_elementwise(program, "=r,r,r", [words, lowering], tl.int16, is_pure=True, pack=2)
+        centered = centered.to(dtype, bitcast=True)
     else:
-        wide = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-        centered = (wide - (zeros.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)[:, None]).to(dtype)
+        raised = (words.to(tl.int32) >> FIELD * BITS & (1 << BITS) - 1 | 0x4B000000).to(tl.float32, bitcast=True)
+        centered = (raised - (zeros | 0x4B000000).to(tl.float32, bitcast=True)).to(dtype)
     return centered
+
+
+@triton.constexpr_function
+def _centering_of_a_pair(field: int, bits: int, is_half: bool) -> str:
+    """The compiler would take the two words of a register apart, for nearly twice the instructions."""
+    kind, power, one = ("f16x2", 0x6400, 0x3C00) if is_half else ("bf16x2", 0x4300, 0x3F80)
+    both = 0x10001
+    return f"""{{ .reg .b32 value, one;
+        shr.u32 value, $1, {field * bits};
+        lop3.b32 value, value, {((1 << bits) - 1) * both}, {power * both}, 0xEA;  // (value & mask) | power
+        mov.b32 one, {one * both};
+        fma.rn.{kind} $0, value, one, $2; }}"""
+
+
+@triton.jit
+def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _centered_runs(
+    words: tl.tensor,
+    group: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    BITS: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    runs = _centered(words, group, FIRST, BITS, dtype)
+    if COUNT >= 2:
+        runs = _beside(runs, _centered(words, group, FIRST + 1, BITS, dtype))
+    if COUNT == 4:
+        runs = _beside(runs, _beside(_centered(words, group, 2, BITS, dtype), _centered(words, group, 3, BITS, dtype)))
+    return runs
+
+
+@triton.jit
+def _scale(group: tl.tensor) -> tl.tensor:
+    return (group & -0x100).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x: tl.tensor,
-    values: tl.tensor,
-    zeros: tl.tensor,
-    scales: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
+    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    TILE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SCALED_TOGETHER: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     SPLIT_TILES: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Each split of the inputs writes rows of its own."""
-    TILE_BYTES: tl.constexpr = TILE * BITS // 8
+    FIELDS: tl.constexpr = 16 // BITS
+    TILE_WORDS: tl.constexpr = TILE_OUTPUTS * RUN
     row, split = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
-    outputs, within = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.arange(0, TILE_BYTES)
-    is_output, is_row = outputs < OUTPUTS, (row < rows)[None, :]
-    value_at = values + outputs.to(tl.int64)[:, None] * ROW_BYTES + within[None, :]
+    within, run, is_row = tl.arange(0, TILE_OUTPUTS), tl.arange(0, RUN), (row < rows)[None, :]
+    words += tl.program_id(1).to(tl.int64) * (TILES * TILE_WORDS)
+    groups += tl.program_id(1) * (GROUPS * TILE_OUTPUTS)
+    first, end = split * SPLIT_TILES, tl.minimum((split + 1) * SPLIT_TILES, TILES)
+    if AHEAD:
+        prefetch(words + first * TILE_WORDS, tl.minimum(end - first, AHEAD) * (2 * TILE_WORDS))
+    await_inputs()
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
-    for tile in range(split * SPLIT_TILES, tl.minimum((split + 1) * SPLIT_TILES, ROW_BYTES // TILE_BYTES)):
-        stored, group_at = tl.load(value_at + tile * TILE_BYTES, is_output[:, None], 0), tile * TILE // GROUP * OUTPUTS
-        zero, inputs = tl.load(zeros + group_at + outputs, is_output, 0), (tile * TILE + within)[:, None]
-        x_at = x + row[None, :] * INPUTS + inputs
-        right = tl.load(x_at, is_row & (inputs < INPUTS), 0.0)
-        part = tl.dot(_centered(stored & 15 if BITS == 4 else stored, zero, right.dtype, BITS), right, None, "ieee")
-        if BITS == 4:
-            right = tl.load(x_at + TILE_BYTES, is_row & (inputs + TILE_BYTES < INPUTS), 0.0)
-            part = tl.dot(_centered(stored >> 4, zero, right.dtype, BITS), right, part, "ieee")
-        sums += part * tl.load(scales + group_at + outputs, is_output, 0.0)[:, None]
-    out_at = out + (split * rows + row).to(tl.int64)[None, :] * OUT_STRIDE + outputs[:, None]
-    tl.store(out_at, sums, is_output[:, None] & is_row)
+    for tile in tl.range(first, end, num_stages=STAGES):
+        stored = tl.load(words + tile * TILE_WORDS + within[:, None] * RUN + run[None, :])
+        for span in tl.static_range(0, FIELDS, SCALED_TOGETHER):
+            group = tl.load(groups + (tile * FIELDS + span) * RUN // GROUP * TILE_OUTPUTS + within)
+            inputs = ((tile * FIELDS + span) * RUN + tl.arange(0, SCALED_TOGETHER * RUN))[:, None]
+            right = tl.load(x + row[None, :] * INPUTS + inputs, is_row & (inputs < INPUTS), 0.0)
+            left = _centered_runs(stored, group, span, SCALED_TOGETHER, BITS, right.dtype)
+            sums += tl.dot(left, right, None, "ieee") * _scale(group)
+    outputs = (tl.program_id(1) * TILE_OUTPUTS + within)[:, None]
+    tl.store(
+        out + (split * rows + row).to(tl.int64)[None, :] * OUT_STRIDE + outputs, sums, (outputs < OUTPUTS) & is_row
+    )
 
 
 @triton.jit
@@ -126,6 +181,7 @@ def _add_splits(
     """In a fixed order, which atomic adds would not keep."""
     row, outputs = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros([COLUMNS], tl.float32)
+    await_inputs()
     for split in tl.static_range(SPLITS):
         sums += tl.load(parts + (split * tl.num_programs(0) + row) * OUTPUTS + outputs, outputs < OUTPUTS, 0.0)
     tl.store(out + row * OUT_STRIDE + outputs, sums, outputs < OUTPUTS)
@@ -133,66 +189,88 @@ def _add_splits(
 
 def product(x: Tensor, weights: Packed, out: Tensor, processors: int) -> None:
     """`out` may be some of the columns of a wider tensor."""
-    rows, constants = len(x), weights.constants
+    rows, outputs, (output_tiles, tiles) = len(x), weights.outputs, weights.words.shape[:2]
     if rows > MOST_ROWS:
         torch.mm(x, expand(weights, x.dtype).T, out=out)
         return
-    outputs, tiles = len(weights.values), triton.cdiv(weights.inputs, constants["TILE"])
-    tile_rows, output_tiles = (
-        next(size for size in ROW_TILES if size >= min(rows, ROW_TILES[-1])),
-        triton.cdiv(outputs, _TILE_OUTPUTS),
-    )
+    tile_rows = next(size for size in ROW_TILES if size >= min(rows, ROW_TILES[-1]))
     split_tiles = triton.cdiv(tiles, min(max(_PROGRAMS_PER_PROCESSOR * processors // output_tiles, 1), _MOST_SPLITS))
     splits = triton.cdiv(tiles, split_tiles)
     target = out if splits == 1 else x.new_empty(splits * rows, outputs, dtype=torch.float32)
     _product[triton.cdiv(rows, tile_rows), output_tiles, splits](
-        *(x, weights.values, weights.zeros, weights.scales, target, rows),
-        **constants,
+        *(x, weights.words, weights.groups, target, rows),
+        **weights.constants,
+        OUTPUTS=outputs,
+        SCALED_TOGETHER=math.gcd(weights.group // _RUN, 16 // weights.bits),
         TILE_ROWS=tile_rows,
-        TILE_OUTPUTS=_TILE_OUTPUTS,
         SPLIT_TILES=split_tiles,
         OUT_STRIDE=target.stride(0),
-        num_stages=4 if x.itemsize == 2 else 2,
+        STAGES=_STAGES if x.itemsize == 2 else 2,
+        AHEAD=_PREFETCHED_TILES,
+        launch_pdl=starts_early(),
     )
     if splits > 1:
-        _add_splits[rows, triton.cdiv(outputs, 512)](target, out, outputs, splits, out.stride(0), 512)
+        _add_splits[rows, triton.cdiv(outputs, _COLUMNS)](
+            target, out, outputs, splits, out.stride(0), _COLUMNS, launch_pdl=starts_early()
+        )
+
+
+@triton.jit
+def _arrange(
+    x: tl.tensor, order: tl.tensor, scales: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row_at, inputs = tl.program_id(0).to(tl.int64) * INPUTS, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sources, factors, inside = inputs, 1.0, inputs < INPUTS
+    if order is not None:
+        sources = tl.load(order + inputs, inside, 0)
+    if scales is not None:
+        factors = tl.load(scales + inputs, inside, 0.0)
+    await_inputs()
+    tl.store(out + row_at + inputs, tl.load(x + row_at + sources, inside, 0.0).to(tl.float32) * factors, inside)
+
+
+def arrange(x: Tensor, order: Tensor | None, scales: Tensor | None) -> Tensor:
+    """The inputs in the order of the weights, and then scaled."""
+    if order is None and scales is None:
+        return x
+    out, (rows, inputs) = torch.empty_like(x), x.shape
+    _arrange[rows, triton.cdiv(inputs, _COLUMNS)](x, order, scales, out, inputs, _COLUMNS, launch_pdl=starts_early())
+    return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _expand(
-    values: tl.tensor,
-    zeros: tl.tensor,
-    scales: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
+    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    TILE: tl.constexpr,
+    RUN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
-    TILE_BYTES: tl.constexpr = TILE * BITS // 8
-    rows, tile = (tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64), tl.program_id(1)
-    outputs, is_row, within = rows, rows < count, tl.arange(0, TILE_BYTES)[None, :]
+    rows, tile = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64), tl.program_id(0)
+    outputs, is_row, run = rows, rows < count, tl.arange(0, RUN)[None, :]
     if chosen is not None:
         outputs = tl.load(chosen + rows, is_row, 0).to(tl.int64)
-    stored = tl.load(values + outputs[:, None] * ROW_BYTES + tile * TILE_BYTES + within, is_row[:, None], 0)
-    group_at = tile * TILE // GROUP * OUTPUTS + outputs
-    zero, scale = tl.load(zeros + group_at, is_row, 0), tl.load(scales + group_at, is_row, 0.0)[:, None]
-    for half in tl.static_range(8 // BITS):
-        inputs = tile * TILE + half * TILE_BYTES + within
-        weight = _centered(stored >> 4 * half & 15 if BITS == 4 else stored, zero, tl.float32, BITS) * scale
-        tl.store(out + rows[:, None] * INPUTS + inputs, weight, is_row[:, None] & (inputs < INPUTS))
+    output_tile, within = outputs // TILE_OUTPUTS, outputs % TILE_OUTPUTS
+    stored = tl.load(words + ((output_tile * TILES + tile) * TILE_OUTPUTS + within)[:, None] * RUN + run)
+    for field in tl.static_range(16 // BITS):
+        start = (tile * (16 // BITS) + field) * RUN
+        group = tl.load(groups + (output_tile * GROUPS + start // GROUP) * TILE_OUTPUTS + within)
+        weight = _centered(stored, group, field, BITS, tl.float32) * _scale(group)
+        tl.store(out + rows[:, None] * INPUTS + start + run, weight, is_row[:, None] & (start + run < INPUTS))
 
 
 def expand(weights: Packed, dtype: torch.dtype, chosen: Tensor | None = None) -> Tensor:
     """The weights of all outputs, or of the chosen ones, as floats."""
-    count, constants = len(weights.values if chosen is None else chosen), weights.constants
-    out = weights.values.new_empty(count, weights.inputs, dtype=dtype)
-    _expand[triton.cdiv(count, 32), triton.cdiv(weights.inputs, constants["TILE"])](
-        weights.values, weights.zeros, weights.scales, chosen, out, count, **constants, TILE_OUTPUTS=32
+    count = weights.outputs if chosen is None else len(chosen)
+    out = weights.words.new_empty(count, weights.inputs, dtype=dtype)
+    _expand[weights.words.shape[1], triton.cdiv(count, _TILE_OUTPUTS)](
+        weights.words, weights.groups, chosen, out, count, **weights.constants
     )
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
 from outlast.backends.protocol import Activation
 from outlast.common.messages import BLOCK_TOKENS
 
@@ -33,13 +34,15 @@ def _add_norm(
 ) -> None:
     columns = tl.arange(0, PADDED)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, inside)
+    await_inputs()
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
     if bias is not None:
         normed += tl.load(bias + columns, inside)
     tl.store(out + at, normed, inside)
@@ -51,7 +54,17 @@ def add_norm(
     out, padded = torch.empty_like(residual), triton.next_power_of_2(len(weight))
     warps = min(max(padded // 256, 1), 16)
     _add_norm[(residual.numel() // len(weight),)](
-        residual, update, weight, bias, out, float(eps), len(weight), padded, centered, num_warps=warps
+        residual,
+        update,
+        weight,
+        bias,
+        out,
+        float(eps),
+        len(weight),
+        padded,
+        centered,
+        num_warps=warps,
+        launch_pdl=starts_early(),
     )
     return out
 
@@ -68,6 +81,7 @@ def _pointwise(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside, at = columns < WIDTH, source + row * (2 * WIDTH if GATED else WIDTH) + columns
+    await_inputs()
     x = tl.load(at, inside, 0.0).to(tl.float32)
     if KIND == "silu":
         y = x * tl.sigmoid(x)
@@ -87,7 +101,9 @@ def _pointwise(
 
 def activate(x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
     out = x.new_empty(len(x), width := x.shape[1] // (1 + gated))
-    _pointwise[len(x), triton.cdiv(width, _COLUMNS)](x, out, 0.0, kind, gated, width, _COLUMNS)
+    _pointwise[len(x), triton.cdiv(width, _COLUMNS)](
+        x, out, 0.0, kind, gated, width, _COLUMNS, launch_pdl=starts_early()
+    )
     return out
 
 
@@ -121,6 +137,7 @@ def _rotate_and_store(
     head_at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM
     is_first, turns = dims < PAIRS, (dims < 2 * PAIRS) & inside & ~is_value
     partners = tl.where(is_first, dims + PAIRS, dims - PAIRS)
+    await_inputs()
     x, partner = tl.load(head_at + dims, inside, 0.0).to(tl.float32), tl.load(head_at + partners, turns, 0.0)
     partner = partner.to(tl.float32)
     if query_gains is not None:
@@ -157,5 +174,6 @@ def rotate_and_store(
         TILE_HEADS=tile_heads,
         BLOCK_STRIDE=cache.stride(1),
         BLOCK_TOKENS=BLOCK_TOKENS,
+        launch_pdl=starts_early(),
     )
     return queries
