@@ -1,6 +1,8 @@
-"""Llama-3.1-8B in bfloat16 and Gemma-2-9B in 4-bit GPTQ, with random weights. Takes 24 GB of memory and of disk.
+"""Llama-3.1-8B in bfloat16, Gemma-2-9B in 4-bit GPTQ and gpt-oss-20b in MXFP4, with random weights.
 
 python -m benchmarks.full_size FOLDER [--only llama] [--instruction-set avx2]
+
+It takes 24 GB of memory, and 37 GB of disk.
 """
 
 import argparse
@@ -19,7 +21,9 @@ import psutil
 
 from benchmarks import ceilings
 from benchmarks.launch import launch
-from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine, EngineArgs, SamplingParams
+from outlast.engine import settings
+from outlast.models.registry import describe
 
 LLAMA_EMBEDDING_SHARE = 128256 * 4096 / 8_030_261_248  # of its weights; a step reads one row of it
 KILL_AFTER_TOKENS = 40
@@ -134,19 +138,42 @@ async def ask_gemma(folder: Path, instruction_set: str | None) -> None:
         print(f"  a killed worker paused the second answer for {max(np.diff(arrivals)):.1f} s")
 
 
+def ask_gpt_oss(folder: Path, instruction_set: str | None) -> None:
+    """512 tokens in and 100 out."""
+    disk_s, rate = cold_read_s(folder), ceilings.measure().read
+    Path("/proc/self/clear_refs").write_text("5")
+    start = time.perf_counter()
+    with LLM(folder, speculation=False, instruction_set=instruction_set) as llm:
+        print(f"  ready after {time.perf_counter() - start:.1f} s; the disk alone takes {disk_s:.1f} s")
+        start, arrivals = time.perf_counter(), []
+        for _ in llm.stream(words(512), SamplingParams(max_tokens=100, ignore_eos=True)):
+            arrivals.append(time.perf_counter())
+            if len(arrivals) == 90:
+                report_memory(folder, psutil.Process(), worker := psutil.Process(llm.stats().worker_pid))
+                worker.kill()
+        print(f"  first token after {arrivals[0] - start:.1f} s")
+        print(f"  a killed worker paused the stream for {max(np.diff(arrivals)):.1f} s")
+    _, model = describe(settings.resolve(EngineArgs(folder)).files.source)
+    dense = sum(matrix.size for matrix in model.dense_matrices())
+    routed = sum(matrix.size for matrix in model.active_matrices()) - dense
+    report_decode(arrivals[:90], (12.25 * (dense + model.head.size) + 4.25 * routed) / 8, rate)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the checkpoints are written, unless they are there")
-    parser.add_argument("--only", choices=("llama", "gemma"))
+    parser.add_argument("--only", choices=("llama", "gemma", "gpt-oss"))
     parser.add_argument("--instruction-set")
     options = parser.parse_args()
-    for name in [options.only] if options.only else ["llama", "gemma"]:
+    for name in [options.only] if options.only else ["llama", "gemma", "gpt-oss"]:
         folder = options.folder / name
         if not (folder / "config.json").exists():
             subprocess.run([sys.executable, "-m", "benchmarks.random_checkpoints", name, folder], check=True)
         print(name)
         if name == "llama":
             serve_llama(folder, options.instruction_set)
+        elif name == "gpt-oss":
+            ask_gpt_oss(folder, options.instruction_set)
         else:
             asyncio.run(ask_gemma(folder, options.instruction_set))
 

@@ -1,6 +1,6 @@
-"""Writes random checkpoints with the true shapes of two large models. transformers supplies the tensors' names.
+"""Writes random checkpoints with the true shapes of published models. transformers supplies the tensors' names.
 
-python -m benchmarks.random_checkpoints {llama,gemma} FOLDER
+python -m benchmarks.random_checkpoints {llama,gemma,qwen3.5,gpt-oss} FOLDER
 """
 
 import json
@@ -12,7 +12,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PretrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma2Config,
+    LlamaConfig,
+    PretrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 GROUP = 128
 SHARD_BYTES = 2 << 30
@@ -48,6 +55,25 @@ CONFIGS = {
         dtype="float16",
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": True},
     ),
+    "qwen3.5": lambda: AutoConfig.for_model(  # 0.8B
+        "qwen3_5_text",
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+        architectures=["Qwen3_5ForCausalLM"],
+        dtype="bfloat16",
+    ),
+    "gpt-oss": lambda: AutoConfig.for_model(  # 20b
+        "gpt_oss",
+        num_hidden_layers=24,
+        num_local_experts=32,
+        dtype="bfloat16",
+        quantization_config={"quant_method": "mxfp4"},
+    ),
 }
 
 
@@ -60,12 +86,20 @@ def _filled(pool: torch.Tensor, *shape: int) -> torch.Tensor:
 def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
     floats = (0.02 * torch.randn(1_000_003)).to(config.dtype)
     words = torch.randint(-(2**31), 2**31, [1_000_003], dtype=torch.int32)
+    method = getattr(config, "quantization_config", {}).get("quant_method")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            yield name, _filled(floats, *parameter.shape) + (config.model_type == "llama")
-        elif hasattr(config, "quantization_config") and "_proj" in name:
+            yield (
+                name,
+                _filled(floats, *parameter.shape) + (config.model_type in ("llama", "gpt_oss") and "norm" in name),
+            )
+        elif method == "mxfp4" and name.endswith("_proj"):
+            experts, inputs, outputs = parameter.shape
+            yield f"{name}_blocks", _filled(words, experts, outputs, inputs // 32, 4).view(torch.uint8)
+            yield f"{name}_scales", torch.full((experts, outputs, inputs // 32), 120, dtype=torch.uint8)
+        elif method == "gptq" and "_proj" in name:
             module, (outputs, inputs) = name.removesuffix(".weight"), parameter.shape
             yield f"{module}.qweight", _filled(words, inputs // 8, outputs)
             yield f"{module}.qzeros", torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32)

@@ -29,6 +29,7 @@ from benchmarks.launch import Server, launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, tokens_per_second
 from outlast import EngineArgs
 from outlast.engine import settings
+from outlast.models.blocks import Attention
 from outlast.models.decoder import Decoder
 from outlast.models.registry import describe
 
@@ -36,14 +37,18 @@ PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
 PRECISIONS = {"16-bit": None, "int8": "int8", "int4": "int4"}
 
 
+def attentions(model: Decoder) -> list[Attention]:
+    return [layer.attention for layer in model.layers if isinstance(layer.attention, Attention)]
+
+
 def operations(model: Decoder, workload: Workload) -> tuple[int, int]:
     """The least that the products and attention must do. Shared tokens are computed once."""
     jobs, shared = workload.jobs(random.Random()), workload.shared_tokens
     spans = [range(shared), *(range(shared, len(prompt) + output - 1) for prompt, output in jobs)]
-    products = sum(map(len, spans)) * sum(matrix.size for matrix in model.layer_matrices())
+    products = sum(map(len, spans)) * sum(matrix.size for matrix in model.active_matrices())
     products += sum(output for _, output in jobs) * model.head.size
     keys_seen = sum(position + 1 for span in spans for position in span)
-    return 2 * products, 4 * keys_seen * sum(layer.attention.output.inputs for layer in model.layers)
+    return 2 * products, 4 * keys_seen * sum(each.output.inputs for each in attentions(model))
 
 
 def peer_rate(peer: str, name: str) -> float:
@@ -66,7 +71,7 @@ def limit_of(name: str, server: Server, model: Decoder, read_rate: float, intege
         tables = (model.embedding is not model.head) * model.embedding.size / sum(w.size for w in model.weights())
         step_bytes = mapped_bytes(server.worker(), "weights") * (1 - tables)
         if name == "long":
-            widths = (layer.attention.cache.kv_heads * layer.attention.cache.head_dim for layer in model.layers)
+            widths = (each.cache.kv_heads * each.cache.head_dim for each in attentions(model))
             step_bytes += 4 * sum(widths) * workload.prompt_tokens[0]
         return read_rate / step_bytes
     jobs = workload.jobs(random.Random())

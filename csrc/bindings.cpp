@@ -63,6 +63,7 @@ NB_MODULE(_native, module) {
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   module.attr("CACHE_DIM_MULTIPLE") = kCacheDimMultiple;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("STATE_STRIP") = kStateStrip;
   module.attr("ROUNDED_GROUP") = kRoundedGroup;
   module.attr("NON_FINITE_LOGITS") = kNonFiniteLogits;
   module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
@@ -79,15 +80,15 @@ NB_MODULE(_native, module) {
   module.def("note_origin_of", [](int signal, Array<uint64_t> cell) { note_origin_of(signal, cell.data()); });
 
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>, std::optional<In>>(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg("group") = 0, nb::arg("order") = nb::none(),
-           nb::arg("input_scales") = nb::none());
+      .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>, std::optional<In>, bool>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("group") = 0, nb::arg("order") = nb::none(),
+           nb::arg("input_scales") = nb::none(), nb::arg("is_mxfp4") = false);
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, Array<uint64_t>>())
       .def("matrix_bytes",
-           [](Device& device, int outputs, int inputs, int bits, int group) {
-             return device.kernels.matrix_bytes({nullptr, outputs, inputs, bits, group, nullptr, nullptr});
+           [](Device& device, int outputs, int inputs, int bits, int group, bool is_mxfp4) {
+             return device.kernels.matrix_bytes({nullptr, outputs, inputs, bits, group, nullptr, nullptr, is_mxfp4});
            })
       .def("pack", pack)
       .def("pack_integers", pack_integers)

@@ -39,12 +39,12 @@ struct PackedMatrix {
   Matrix matrix;
 
   PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, int bits, int group, std::optional<Indices> order,
-               std::optional<In> input_scales)
+               std::optional<In> input_scales, bool is_mxfp4)
       : memory(memory),
         order(order),
         input_scales(input_scales),
         matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, bits, group, data_or_null(order),
-               data_or_null(input_scales)} {}
+               data_or_null(input_scales),          is_mxfp4} {}
 };
 
 enum class Work { kProducts, kAttention, kSampling, kOther };

@@ -19,6 +19,7 @@ struct Matrix {
   int group;  // the inputs that share one of the checkpoint's scales, a multiple of 32. 0 for floats
   const int32_t* order;       // the inputs in the order in which they are packed, or null
   const float* input_scales;  // multiply the inputs first, or null. Not with an order, nor in an embedding
+  bool is_mxfp4 = false;      // its 4 bits are a float, whose scale is a power of two; the zeros are unused
 };
 
 constexpr int kRoundedGroup = 64;
@@ -39,13 +40,32 @@ struct Columns {
   size_t start_stride;  // 0 for a bias
 };
 
+// out = x * matrix^T, for the rows of `x` that `sources` names, or for its first ones if that is null.
+struct Product {
+  const Matrix* matrix;
+  int rows;
+  const float* x;
+  const int32_t* sources;
+  Columns out;
+};
+
+struct StridedRows {
+  const float* first;
+  int stride;
+};
+
 struct Norm {
   const float *weight, *bias;  // the bias may be null
   float eps;
   bool centered;  // a layer norm; otherwise RMS
 };
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid };
+
+// gpt-oss's: inputs alternate between gate and value, and both are clamped.
+struct ClampedGate {
+  float steepness, limit;
+};
 
 // For each pair of dimensions: its frequency, and which of a row's kAxes positions turns it.
 constexpr int kAxes = 3;
@@ -56,18 +76,19 @@ struct Rotary {
   float amplitude;
 };
 
-// What happens to each head of the queries and keys before they meet. Any of the three may be null.
+// What happens to each head before attention. Any of the pointers may be null.
 struct HeadTransform {
-  const Norm *query_norm, *key_norm;
+  const Norm *query_norm, *key_norm, *value_norm;
   const float* angles;
   int pairs;
 };
 
 struct AttentionRule {
   float scale;
-  float soft_cap;  // 0 for none
-  int window;      // the tokens that a query sees, its own included. 0 for all
-  bool causal;
+  float soft_cap;                       // 0 for none
+  int window;                           // the tokens that a query sees, its own included. 0 for all
+  const int32_t* sight_ends = nullptr;  // for each row, the position after the last that it sees. Null: after its own
+  const float* sinks = nullptr;         // for each head, the score of one more token, whose value is 0
 };
 
 constexpr int kCacheBlockTokens = 16;
@@ -86,6 +107,21 @@ struct Sequences {
   const int32_t* context_lengths;
   const int32_t* block_tables;
   int table_stride;
+};
+
+// One layer's states. A sequence starts from the slot in `sources` at its first row, and the state after a row goes to
+// its slot in `saves`. A negative slot reads as zeros, and saves nothing. Only a last row may save into the source.
+struct States {
+  float* data;
+  size_t slot_stride;
+  const int32_t *row_starts, *sources, *saves;
+};
+
+constexpr int kStateStrip = 32;  // a head's state is padded to a multiple of this many columns
+
+struct DeltaRule {
+  int key_heads, value_heads, key_dim, value_dim;
+  const float *log_rates, *pace_biases;
 };
 
 struct TokenIds {
@@ -122,12 +158,17 @@ struct Kernels {
   void (*round_to_four_bits)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
                              float* scales);
   void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
-  void (*linear)(ThreadPool&, int rows, const float* x, const Matrix&, const Columns& out);
+  void (*products)(ThreadPool&, int count, const Product*);
   void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);
   // Adds `update`, if any, to `residual` in place, then normalizes it into `out`.
   void (*add_norm)(ThreadPool&, int rows, int width, float* residual, const float* update, const Norm&, float* out);
-  // If `gated`, a row of `x` is twice as wide, and its second half multiplies the first's result.
-  void (*activate)(ThreadPool&, int rows, int width, const float* x, Activation, bool gated, float* out);
+  // activation(x) * values, if there are any. With a stride of 1, a row's one `x` serves all of its values.
+  void (*activate)(ThreadPool&, int rows, int width, Activation, StridedRows x, StridedRows values, float* out);
+  void (*gate_clamped)(ThreadPool&, int rows, int width, const float* x, ClampedGate, float* out);
+  // Sums `top_k` rows of `parts` into each, by the weights that begin its row of `routes` (experts.h).
+  void (*mix)(ThreadPool&, int rows, int width, int top_k, const float* parts, const int32_t* places,
+              const float* routes, float* out);
+  void (*scale)(ThreadPool&, int rows, int width, float* x, float factor);
   void (*soft_cap)(ThreadPool&, int rows, int width, float* x, float cap);
   // Each row of `out` is `pairs` cosines, then as many sines.
   void (*rotary_angles)(ThreadPool&, int rows, const int32_t* positions, const Rotary&, float* out);
@@ -135,7 +176,18 @@ struct Kernels {
                            const int32_t* slots, float* queries);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
                     const AttentionRule&, float* out);
+  // Ends with SiLU. The weights lie as [tap][channel].
+  void (*convolve)(ThreadPool&, int rows, int channels, int taps, const float* x, const float* weights, const States&,
+                   float* out);
+  // A row of `gates` has each head's strength, and then its pace.
+  void (*delta_rule)(ThreadPool&, int rows, const DeltaRule&, const float* qkv, const float* gates, const States&,
+                     float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SampleRow* requests);
+
+  void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {
+    const Product product{&matrix, rows, x, nullptr, out};
+    products(pool, 1, &product);
+  }
 };
 
 }  // namespace outlast

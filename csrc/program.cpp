@@ -6,6 +6,7 @@
 #include <map>
 
 #include "bindings.h"
+#include "experts.h"
 
 namespace outlast {
 namespace {
@@ -26,6 +27,31 @@ struct LoadedNorm {
   LoadedNorm(In weight, std::optional<In> bias, float eps, bool centered)
       : weight(weight), bias(bias), norm{weight.data(), data_or_null(bias), eps, centered} {}
 };
+
+const Norm* norm_or_null(const std::optional<LoadedNorm>& loaded) { return loaded ? &loaded->norm : nullptr; }
+
+// One layer's view of the pool of states, [slots, floats], with the step's buffers that say who uses which.
+struct StepStates {
+  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> slots;
+  Indices row_starts, sources, saves;
+
+  States states() const {
+    return {slots.data(), size_t(slots.stride(0)), row_starts.data(), sources.data(), saves.data()};
+  }
+};
+
+// One expert's matrix: its segments, each with its first output, and its bias.
+using LoadedLinear = std::tuple<std::vector<std::tuple<PackedMatrix, int>>, std::optional<In>>;
+
+std::vector<ExpertLinear> expert_linears(const std::vector<LoadedLinear>& loaded) {
+  std::vector<ExpertLinear> linears;
+  for (const auto& [segments, bias] : loaded) {
+    linears.push_back({{}, data_or_null(bias)});
+    for (const auto& [packed, first_output] : segments)
+      linears.back().segments.push_back({packed.matrix, first_output});
+  }
+  return linears;
+}
 
 // What the adapter in each slot adds to one matrix: x * down^T * up^T, from a column on.
 struct LowRanks {
@@ -57,11 +83,23 @@ class Program {
     });
   }
 
-  void overlay(Out x, In replacements, Indices chosen) {
-    record(x, [=](int rows) {
+  // Each run is a first column and a count.
+  void columns(In x, std::vector<std::tuple<int, int>> runs, Out out) {
+    record(out, [=](int rows) {
+      float* to = out.data();
+      for (size_t row = 0; row < size_t(rows); row++)
+        for (const auto& [first, count] : runs) to = std::copy_n(x.data() + row * width(x) + first, count, to);
+    });
+  }
+
+  void overlay(Out x, In features, Indices chosen, bool adds) {
+    record(x, [=, this](int rows) {
       const size_t size = width(x);
       for (int row = 0; row < rows; row++)
-        if (chosen.data()[row]) std::copy_n(replacements.data() + row * size, size, x.data() + row * size);
+        if (chosen.data()[row] && adds)
+          kernels_.add(pool_, 1, width(x), x.data() + row * size, features.data() + row * size);
+        else if (chosen.data()[row])
+          std::copy_n(features.data() + row * size, size, x.data() + row * size);
     });
   }
 
@@ -97,6 +135,26 @@ class Program {
         Work::kProducts);
   }
 
+  void route(In logits, bool renormalizes, std::optional<In> scales, Out routes) {
+    record(routes, [=](int rows) {
+      outlast::route(rows, width(logits), logits.data(), width(routes) / 2, renormalizes, data_or_null(scales),
+                     routes.data());
+    });
+  }
+
+  void experts(In x, In routes, std::vector<LoadedLinear> up, std::vector<LoadedLinear> down, Activation activation,
+               float steepness, float limit, Out out) {
+    Experts experts{expert_linears(up), expert_linears(down), width(x),          0,
+                    width(routes) / 2,  activation,           {steepness, limit}};
+    experts.inner = experts.down[0].segments[0].matrix.inputs;
+    record(
+        out,
+        [=, this, kept = std::pair(up, down)](int rows) {
+          expert_runner_.run(kernels_, pool_, rows, x.data(), routes.data(), experts, out.data());
+        },
+        Work::kProducts);
+  }
+
   void add(Out residual, In update) {
     record(residual,
            [=, this](int rows) { kernels_.add(pool_, rows, width(residual), residual.data(), update.data()); });
@@ -104,14 +162,27 @@ class Program {
 
   void add_norm(Out residual, std::optional<In> update, LoadedNorm norm, Out out) {
     record(out, [=, this](int rows) {
-      kernels_.add_norm(pool_, rows, width(out), residual.data(), data_or_null(update), norm.norm, out.data());
+      const int size = width(norm.weight);
+      kernels_.add_norm(pool_, rows * (width(out) / size), size, residual.data(), data_or_null(update), norm.norm,
+                        out.data());
     });
   }
 
   void activate(In x, Activation kind, Out out) {
     record(out, [=, this](int rows) {
-      kernels_.activate(pool_, rows, width(out), x.data(), kind, width(x) > width(out), out.data());
+      const StridedRows values{width(x) > width(out) ? x.data() + width(out) : nullptr, width(x)};
+      kernels_.activate(pool_, rows, width(out), kind, {x.data(), width(x)}, values, out.data());
     });
+  }
+
+  void gate(In x, Activation kind, In values, Out out) {
+    record(out, [=, this](int rows) {
+      kernels_.activate(pool_, rows, width(out), kind, {x.data(), width(x)}, {values.data(), width(out)}, out.data());
+    });
+  }
+
+  void scale(Out x, float factor) {
+    record(x, [=, this](int rows) { kernels_.scale(pool_, rows, width(x), x.data(), factor); });
   }
 
   void soft_cap(Out x, float cap) {
@@ -126,9 +197,10 @@ class Program {
   }
 
   void rotate_and_store(In qkv, std::optional<LoadedNorm> query_norm, std::optional<LoadedNorm> key_norm,
-                        std::optional<In> angles, CacheView cache, int head_dim, Indices slots, Out queries) {
+                        std::optional<LoadedNorm> value_norm, std::optional<In> angles, CacheView cache, int head_dim,
+                        Indices slots, Out queries) {
     record(queries, [=, this](int rows) {
-      const HeadTransform transform{query_norm ? &query_norm->norm : nullptr, key_norm ? &key_norm->norm : nullptr,
+      const HeadTransform transform{norm_or_null(query_norm), norm_or_null(key_norm), norm_or_null(value_norm),
                                     data_or_null(angles), angles ? width(*angles) / 2 : 0};
       kernels_.rotate_and_store(pool_, rows, width(queries) / head_dim, qkv.data(), transform,
                                 layer_cache(cache, head_dim), slots.data(), queries.data());
@@ -136,14 +208,37 @@ class Program {
   }
 
   void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
-                 Indices block_tables, AttentionRule rule, Out out) {
+                 Indices block_tables, AttentionRule rule, std::optional<Indices> sight_ends, std::optional<In> sinks,
+                 Out out) {
+    rule.sight_ends = data_or_null(sight_ends), rule.sinks = data_or_null(sinks);
     record(
         out,
-        [=, this](int rows) {
+        [=, this, kept = std::pair(sight_ends, sinks)](int rows) {
           const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(),
                                     width(block_tables)};
           kernels_.attention(pool_, rows, width(queries) / head_dim, queries.data(), layer_cache(cache, head_dim),
                              sequences, rule, out.data());
+        },
+        Work::kAttention);
+  }
+
+  void convolve(In x, In weights, StepStates step, Out out) {
+    record(
+        out,
+        [=, this](int rows) {
+          kernels_.convolve(pool_, rows, width(x), width(weights) / width(x), x.data(), weights.data(), step.states(),
+                            out.data());
+        },
+        Work::kAttention);
+  }
+
+  void delta_rule(In qkv, In gates, In log_rates, In pace_biases, int key_heads, StepStates step, Out out) {
+    record(
+        out,
+        [=, this](int rows) {
+          const int heads = width(log_rates), key_dim = (width(qkv) - width(out)) / (2 * key_heads);
+          const DeltaRule rule{key_heads, heads, key_dim, width(out) / heads, log_rates.data(), pace_biases.data()};
+          kernels_.delta_rule(pool_, rows, rule, qkv.data(), gates.data(), step.states(), out.data());
         },
         Work::kAttention);
   }
@@ -162,6 +257,7 @@ class Program {
   const bool eager_;
   std::vector<std::pair<Work, std::function<void(int)>>> operations_;
   std::vector<float> narrow_;  // between an adapter's two products
+  ExpertRunner expert_runner_;
 };
 
 }  // namespace
@@ -174,8 +270,10 @@ void bind_program(nb::module_& module) {
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("quick_gelu", Activation::kQuickGelu);
-  nb::class_<AttentionRule>(module, "AttentionRule").def(nb::init<float, float, int, bool>());
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("sigmoid", Activation::kSigmoid);
+  nb::class_<AttentionRule>(module, "AttentionRule").def(nb::init<float, float, int>());
+  nb::class_<StepStates>(module, "StepStates").def(nb::init<decltype(StepStates::slots), Indices, Indices, Indices>());
   nb::class_<LoadedNorm>(module, "Norm")
       .def(nb::init<In, std::optional<In>, float, bool>(), given, optional, given, given);
   nb::class_<LowRanks>(module, "LowRanks")
@@ -187,17 +285,24 @@ void bind_program(nb::module_& module) {
       .def("run", &Program::run)
       .def("embed", &Program::embed)
       .def("gather", &Program::gather)
+      .def("columns", &Program::columns)
       .def("overlay", &Program::overlay)
       .def("linear", &Program::linear, given, given, optional, given, given)
       .def("adapt", &Program::adapt, nb::keep_alive<1, 3>())
+      .def("route", &Program::route, given, given, optional, given)
+      .def("experts", &Program::experts)
       .def("add", &Program::add)
       .def("add_norm", &Program::add_norm, given, optional, given, given)
       .def("activate", &Program::activate)
+      .def("gate", &Program::gate)
+      .def("scale", &Program::scale)
       .def("soft_cap", &Program::soft_cap)
       .def("rotary_angles", &Program::rotary_angles)
-      .def("rotate_and_store", &Program::rotate_and_store, given, optional, optional, optional, given, given, given,
-           given)
-      .def("attention", &Program::attention);
+      .def("rotate_and_store", &Program::rotate_and_store, given, optional, optional, optional, optional, given, given,
+           given, given)
+      .def("attention", &Program::attention, given, given, given, given, given, given, given, optional, optional, given)
+      .def("convolve", &Program::convolve)
+      .def("delta_rule", &Program::delta_rule);
 }
 
 }  // namespace outlast

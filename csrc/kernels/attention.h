@@ -16,7 +16,7 @@ constexpr float kLog2E = 1.44269504f;
 // Consecutive rows of one sequence.
 struct RowSpan {
   const int32_t* block_table;
-  int first_row, rows, first_position, context;
+  int first_row, rows, first_position;
 };
 
 // One call's work. A span's queries are numbered row by row, then by head within the KV head's group.
@@ -77,14 +77,14 @@ class Attention {
       const int end = sequences.row_starts[s + 1];
       for (int row = sequences.row_starts[s]; row < end; row += span_rows)
         visit(RowSpan{sequences.block_tables + s * sequences.table_stride, row, min(span_rows, end - row),
-                      sequences.context_lengths[s] - (end - row), sequences.context_lengths[s]});
+                      sequences.context_lengths[s] - (end - row)});
     }
   }
 
   // The positions that rows [first, last] of a span see between them.
   Range positions_seen(const RowSpan& span, int first, int last) const {
     return {rule_.window ? max(span.first_position + first + 1 - rule_.window, 0) : 0,
-            rule_.causal ? span.first_position + last + 1 : span.context};
+            rule_.sight_ends ? rule_.sight_ends[span.first_row + last] : span.first_position + last + 1};
   }
 
   Range segments_of(const RowSpan& span) const {
@@ -143,10 +143,14 @@ class Attention {
   }
 
   void finish(const RowSpan& span, int kv_head, Partials merged) const {
-    for (int query = 0; query < span.rows * group_; query++)
+    for (int query = 0; query < span.rows * group_; query++) {
+      float total = merged[query].total;
+      if (rule_.sinks)
+        total += __builtin_exp2f(rule_.sinks[kv_head * group_ + query % group_] * kLog2E - merged[query].largest);
       for (int at = 0; at < cache_.head_dim; at += kLanes)
-        store_first(out_ + offset(span, kv_head, query) + at,
-                    merged[query].values()[at / kLanes] * (1 / merged[query].total), cache_.head_dim - at);
+        store_first(out_ + offset(span, kv_head, query) + at, merged[query].values()[at / kLanes] * (1 / total),
+                    cache_.head_dim - at);
+    }
   }
 
   const LayerCache& cache_;

@@ -63,6 +63,7 @@ OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm,
   for (int at = 2 * pairs; at < dim; at += kLanes) store_first(out + at, load_first(source + at, dim - at), dim - at);
 }
 
+// A cache of no heads is for a layer that has only queries.
 void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, const HeadTransform& transform,
                       const LayerCache& cache, const int32_t* slots, float* queries) {
   const int dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim, pairs = transform.pairs;
@@ -77,7 +78,9 @@ void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, c
       float turned[kMaxHeadDim];
       transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, turned);
       const QuantizedHead key(turned, dim, kLongestKey);
-      const QuantizedHead value(source + (heads + cache.kv_heads + head) * dim, dim, kInfinity);
+      const float* given = source + (heads + cache.kv_heads + head) * dim;
+      if (transform.value_norm) normalize(given, dim, *transform.value_norm, turned);
+      const QuantizedHead value(transform.value_norm ? turned : given, dim, kInfinity);
       const CachedHalf keys = cached_half(cache, block, 2 * head), values = cached_half(cache, block, 2 * head + 1);
       keys.scales[token] = key.scale, values.scales[token] = value.scale;
       key.scatter_pairs(dim, keys.units + token, kCacheBlockTokens);

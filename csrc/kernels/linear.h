@@ -28,7 +28,7 @@ struct Patch {
   Columns out;  // from its first row on
 
   template <int Rows>
-  void multiply_few() const {
+  OUTLAST_APART void multiply_few() const {
     constexpr int kOctetAhead = kBlockStride / Layout::kBlockOctets;
     Floats sums[kFewRowsPanels][2 * Rows];
     for (int panel = 0; panel < panels; panel++) begin<2>(sums[panel], first_panel + panel);
@@ -49,7 +49,7 @@ struct Patch {
   }
 
   // Each block is unpacked once, and its first tiles fetch a later one between them. A missing panel repeats the first.
-  void multiply_many() const {
+  OUTLAST_APART void multiply_many() const {
     using Format = typename Layout::Format;
     constexpr int kVectors = 2 * kTilePanels, kUnpackedOctet = kOctetBytes<Plain<typename Format::Dot>>;
     using FullTile = ProductTile<Layout, kTilePanels, kTileRows>;
@@ -119,44 +119,87 @@ struct Patch {
   }
 };
 
-template <class Layout>
-void linear_in(ThreadPool& pool, int rows, const float* x, const Layout& layout, const Columns& out) {
-  using Block = ActivationBlock<Layout>;
-  const Matrix& matrix = layout.matrix;
-  const int blocks = layout.blocks, panels = layout.panels;
-  const int bands = rows <= kBandRows ? 1 : round_up(ceil_div(rows, kBandRows), 2);
-  const int band_rows = round_up(ceil_div(rows, bands), kTileRows);
+// How one product is cut into tasks, and where its rows and tasks come among those of all.
+struct Share {
+  int first_row, first_task, band_rows, tasks;
 
-  // Laid out [band][block][row], the order in which a panel reads it.
-  Block* quantized = static_cast<Block*>(pool.shared_scratch(sizeof(Block) * rows * blocks));
-  parallel_rows(pool, rows, matrix.inputs, [&](size_t row) {
-    const int first = int(row) / band_rows * band_rows, count = min(band_rows, rows - first);
-    Block* band = quantized + size_t(first) * blocks;
-    for (int block = 0; block < blocks; block++)
-      band[block * count + row - first].quantize(x + row * matrix.inputs, matrix, block);
+  Share(int first_row, int first_task, int rows, int panels, int threads)
+      : first_row(first_row), first_task(first_task) {
+    const int bands = rows <= kBandRows ? 1 : round_up(ceil_div(rows, kBandRows), 2);
+    band_rows = round_up(ceil_div(rows, bands), kTileRows);
+    tasks = rows <= kFewRows ? min(round_up(ceil_div(panels, kFewRowsPanels), threads), panels)
+                             : ceil_div(rows, band_rows) * ceil_div(panels, kTilePanels);
+  }
+};
+
+OUTLAST_INLINE int share_holding(const Share* shares, int count, int Share::* first, int index) {
+  int low = 0;
+  while (count > 1) {
+    if (shares[low + count / 2].*first <= index) low += count / 2;
+    count -= count / 2;
+  }
+  return low;
+}
+
+// The matrices have one shape and one format. Their tasks go out together, so that threads wait for each other once.
+template <class Layout>
+void multiply_alike(ThreadPool& pool, int count, const Product* products, int blocks, int panels) {
+  using Block = ActivationBlock<Layout>;
+  const int inputs = products->matrix->inputs;
+  int all_rows = 0, all_tasks = 0;
+  for (int at = 0; at < count; at++) all_rows += products[at].rows;
+  // Laid out [product][band][block][row], the order in which a panel reads it.
+  Block* quantized =
+      static_cast<Block*>(pool.shared_scratch(sizeof(Block) * all_rows * blocks + sizeof(Share) * count));
+  Share* shares = reinterpret_cast<Share*>(quantized + size_t(all_rows) * blocks);
+  for (int at = 0, row = 0; at < count; row += products[at].rows, all_tasks += shares[at++].tasks)
+    shares[at] = Share(row, all_tasks, products[at].rows, panels, pool.threads());
+
+  parallel_rows(pool, all_rows, inputs, [&](size_t among_all) {
+    const int at = share_holding(shares, count, &Share::first_row, int(among_all));
+    const Product& product = products[at];
+    const int row = int(among_all) - shares[at].first_row, band_rows = shares[at].band_rows;
+    const int first = row / band_rows * band_rows, rows = min(band_rows, product.rows - first);
+    const float* x = product.x + size_t(product.sources ? product.sources[row] : row) * inputs;
+    Block* band = quantized + size_t(shares[at].first_row + first) * blocks;
+    for (int block = 0; block < blocks; block++) band[block * rows + row - first].quantize(x, *product.matrix, block);
   });
 
-  if (rows <= kFewRows) {
-    const int tasks = min(round_up(ceil_div(panels, kFewRowsPanels), pool.threads()), panels);
-    return parallel_for(pool, tasks, [&](int64_t task, int) {
-      const int first = int(task * panels / tasks), end = int((task + 1) * panels / tasks);
-      const Patch<Layout> patch{layout, quantized, rows, first, end - first, out};
-      with_constant<kFewRows>(rows, [&](auto count) { patch.template multiply_few<count.value>(); });
-    });
-  }
-  const int across = ceil_div(panels, kTilePanels);
-  parallel_for(pool, ceil_div(rows, band_rows) * across, [&](int task, int) {
-    const int first = task / across * band_rows, panel = task % across * kTilePanels;
+  parallel_for(pool, all_tasks, [&](int among_all, int) {
+    const int at = share_holding(shares, count, &Share::first_task, among_all);
+    const Share share = shares[at];
+    const int rows = products[at].rows, task = among_all - share.first_task;
+    const Columns& out = products[at].out;
+    const Layout layout{*products[at].matrix};
+    const Block* x = quantized + size_t(share.first_row) * blocks;
+    if (rows <= kFewRows) {
+      const int first = int(int64_t(task) * panels / share.tasks), end = int(int64_t(task + 1) * panels / share.tasks);
+      const Patch<Layout> patch{layout, x, rows, first, end - first, out};
+      return with_constant<kFewRows>(rows, [&](auto few) { patch.template multiply_few<few.value>(); });
+    }
+    const int across = ceil_div(panels, kTilePanels);
+    const int first = task / across * share.band_rows, panel = task % across * kTilePanels;
     const Columns band{out.first + first * out.row_stride, out.row_stride, out.start + first * out.start_stride,
                        out.start_stride};
-    Patch<Layout>{layout, quantized + size_t(first) * blocks, min(band_rows, rows - first),
-                  panel,  min(kTilePanels, panels - panel),   band}
+    Patch<Layout>{layout, x + size_t(first) * blocks,       min(share.band_rows, rows - first),
+                  panel,  min(kTilePanels, panels - panel), band}
         .multiply_many();
   });
 }
 
-void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) {
-  with_layout(matrix, [&](const auto& layout) { linear_in(pool, rows, x, layout, out); });
+void products(ThreadPool& pool, int count, const Product* products) {
+  for (int first = 0, end = 0; first < count; first = end) {
+    const Matrix& matrix = *products[first].matrix;
+    for (; end < count; end++) {
+      const Matrix& next = *products[end].matrix;
+      if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || next.bits != matrix.bits ||
+          next.group != matrix.group || next.is_mxfp4 != matrix.is_mxfp4)
+        break;
+    }
+    with_layout(matrix, [&]<class Layout>(const Layout& layout) {
+      multiply_alike<Layout>(pool, end - first, products + first, layout.blocks, layout.panels);
+    });
+  }
 }
 
 }  // namespace

@@ -50,20 +50,24 @@ OUTLAST_INLINE Floats gelu(Floats x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
-void activate(ThreadPool& pool, int rows, int width, const float* x, Activation kind, bool gated, float* out) {
+OUTLAST_INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
+
+void activate(ThreadPool& pool, int rows, int width, Activation kind, StridedRows x, StridedRows values, float* out) {
   const auto apply = [&](auto function) {
     parallel_rows(pool, rows, width, [&](size_t row) {
-      const float* inputs = x + (1 + gated) * row * width;
+      const float* inputs = x.first + row * x.stride;
       for (int at = 0; at < width; at += kLanes) {
-        const Floats value = function(load_streamed(inputs + at, width - at));
-        store_first(out + row * width + at, gated ? value * load_streamed(inputs + width + at, width - at) : value,
-                    width - at);
+        Floats result = function(x.stride == 1 ? splat(*inputs) : load_streamed(inputs + at, width - at));
+        if (values.first) result *= load_streamed(values.first + row * values.stride + at, width - at);
+        store_first(out + row * width + at, result, width - at);
       }
     });
   };
   switch (kind) {
     case Activation::kSilu:
-      return apply([](Floats x) { return x / (1.f + exp(-x)); });
+      return apply([](Floats x) { return silu(x); });
+    case Activation::kSigmoid:
+      return apply([](Floats x) { return 1.f / (1.f + exp(-x)); });
     case Activation::kQuickGelu:
       return apply([](Floats x) { return x / (1.f + exp(-1.702f * x)); });
     case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is the logistic function of 2y
@@ -71,6 +75,43 @@ void activate(ThreadPool& pool, int rows, int width, const float* x, Activation 
     case Activation::kGelu:
       return apply([](Floats x) { return gelu(x); });
   }
+}
+
+void gate_clamped(ThreadPool& pool, int rows, int width, const float* x, ClampedGate rule, float* out) {
+  parallel_rows(pool, rows, width, [&](size_t row) {
+    for (int at = 0; at < width; at += kLanes) {
+      const float* pairs = x + 2 * (row * width + at);
+      const Floats halves[] = {load_first(pairs, 2 * (width - at)),
+                               load_first(pairs + kLanes, 2 * (width - at) - kLanes)};
+      Floats gate, value;
+      OUTLAST_UNROLL
+      for (int lane = 0; lane < kLanes; lane++)
+        gate[lane] = halves[2 * lane / kLanes][2 * lane % kLanes],
+        value[lane] = halves[2 * lane / kLanes][2 * lane % kLanes + 1];
+      gate = min(gate, splat(rule.limit)), value = max(min(value, splat(rule.limit)), splat(-rule.limit));
+      store_first(out + row * width + at, (value + 1.f) * gate / (1.f + exp(-rule.steepness * gate)), width - at);
+    }
+  });
+}
+
+void mix(ThreadPool& pool, int rows, int width, int top_k, const float* parts, const int32_t* places,
+         const float* routes, float* out) {
+  parallel_rows(pool, rows, top_k * width, [&](size_t row) {
+    for (int at = 0; at < width; at += kLanes) {
+      Floats sum{};
+      for (int choice = 0; choice < top_k; choice++)
+        sum = fma(load_first(parts + size_t(places[row * top_k + choice]) * width + at, width - at),
+                  splat(routes[2 * row * top_k + choice]), sum);
+      store_first(out + row * width + at, sum, width - at);
+    }
+  });
+}
+
+void scale(ThreadPool& pool, int rows, int width, float* x, float factor) {
+  parallel_rows(pool, rows, width, [&](size_t row) {
+    for (int at = 0; at < width; at += kLanes)
+      store_first(x + row * width + at, load_first(x + row * width + at, width - at) * factor, width - at);
+  });
 }
 
 void soft_cap(ThreadPool& pool, int rows, int width, float* x, float cap) {

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "packing.h"
+#include "recurrence.h"
 #include "rounding.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -14,14 +15,19 @@ extern const Kernels OUTLAST_TABLE{
     .pack_integers = pack_integers,
     .round_to_four_bits = round_to_four_bits,
     .embed = embed,
-    .linear = linear,
+    .products = products,
     .add = add,
     .add_norm = add_norm,
     .activate = activate,
+    .gate_clamped = gate_clamped,
+    .mix = mix,
+    .scale = scale,
     .soft_cap = soft_cap,
     .rotary_angles = rotary_angles,
     .rotate_and_store = rotate_and_store,
     .attention = attention,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .sample = sample,
 };
 

@@ -142,7 +142,7 @@ OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
   __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
 }
 
-// Adds to each 16-bit word the products of its two bytes, wrapping. Those of `a` are under 16, so none saturates.
+// Adds to each 16-bit word the products of its two bytes, wrapping. Those of `a` are under 32, so none saturates.
 #define OUTLAST_NIBBLE_DOT
 OUTLAST_INLINE void dot_nibbles(Ints& sums, Ints a, Ints b) {
   Ints products;
@@ -214,6 +214,33 @@ OUTLAST_INLINE auto narrowed(Ints value) {
     return Narrow(words);
 #else
   return __builtin_convertvector(__builtin_convertvector(value, VectorOf<int16_t, kLanes>::Type), Narrow);
+#endif
+}
+
+// Each byte, which is under 16, becomes that entry of the table.
+OUTLAST_INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+#if defined(OUTLAST_VECTOR_512)
+  return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)), __m512i(bytes)));
+#elif defined(OUTLAST_VECTOR_256)
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+#elif defined(OUTLAST_NEON)
+  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+  uint8_t each[kVectorBytes];
+  store(each, bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return load<Ints>(each);
+#endif
+}
+
+// A byte for each lane.
+OUTLAST_INLINE Unsigneds load_widened(const uint8_t* from) {
+#if defined(OUTLAST_VECTOR_512)
+  return Unsigneds(_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from)));
+#elif defined(OUTLAST_VECTOR_256)
+  return Unsigneds(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return __builtin_convertvector(load<VectorOf<uint8_t, kLanes>::Type>(from), Unsigneds);
 #endif
 }
 

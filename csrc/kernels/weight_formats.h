@@ -42,19 +42,23 @@ struct ByteDot {
 };
 
 #if defined(OUTLAST_NIBBLE_DOT)
-// Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32.
-struct NibbleDot : ByteDot<8> {
+// Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32. Weights
+// of up to 12 come in blocks of half the length.
+template <int Offset>
+struct NibbleDot : ByteDot<Offset> {
   static constexpr bool kSumsInFloatBits = false;
   static OUTLAST_INLINE int32_t correction(Ints input_sums) {
     const Ints is_high = (lane_numbers() & 2) != 0;
-    const uint32_t low = ByteDot::correction(input_sums & ~is_high), high = ByteDot::correction(input_sums & is_high);
+    const uint32_t low = ByteDot<Offset>::correction(input_sums & ~is_high),
+                   high = ByteDot<Offset>::correction(input_sums & is_high);
     return int32_t((low & 0xFFFF) | high << 16);
   }
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_nibbles(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return (sum >> 16) + (Ints(Unsigneds(sum) << 16) >> 16); }
 };
 #else
-using NibbleDot = ByteDot<8>;
+template <int Offset>
+using NibbleDot = ByteDot<Offset>;
 #endif
 
 OUTLAST_INLINE Words load_unit(const uint8_t* octet, int unit, int half) {
@@ -164,7 +168,7 @@ struct TwelveBit {
 
 // Four inputs in the low nibbles of a unit's bytes, and the next four in the high ones.
 struct FourBit {
-  using Dot = NibbleDot;
+  using Dot = NibbleDot<8>;
   static constexpr int kOctetUnits = 1;
   static constexpr bool kPlain = false;
   static constexpr int kShifts[] = {0, 8, 16, 24, 4, 12, 20, 28};
@@ -182,6 +186,22 @@ struct FourBit {
     const Ints low = Ints(load_unit(octet, 0, 0)), high = Ints(load_unit(octet, 0, 1));
     use(0, low & 0x0F0F0F0F, high & 0x0F0F0F0F);
     use(1, low >> 4 & 0x0F0F0F0F, high >> 4 & 0x0F0F0F0F);
+  }
+};
+
+// MXFP4's values: a sign, and one of eight magnitudes. Doubled they are integers, so a table makes them bytes.
+struct FourBitFloats : FourBit {
+  using Dot = NibbleDot<12>;
+  alignas(16) static constexpr uint8_t kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+  static void decode(const uint32_t* units, int32_t* values) {
+    for (int i = 0; i < kOctet; i++) values[i] = kTable[units[0] >> kShifts[i] & 0xF] - Dot::kWeightOffset;
+  }
+
+  template <class Use>
+  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
+    FourBit::read(octet, [&](int operand, Ints low, Ints high)
+                             OUTLAST_INLINED { use(operand, look_up(kTable, low), look_up(kTable, high)); });
   }
 };
 

@@ -13,7 +13,7 @@ namespace {
 // For floats that we quantize: one bfloat16 scale a block. The panel's two halves share each lane.
 struct BlockScales {
   static constexpr int kBlockInputs = 64, kHeaderBytes = kVectorBytes;
-  static constexpr bool kHasZeros = false;
+  static constexpr bool kHasZeros = false, kAreOurs = true;
 
   static int blocks_per_header(const Matrix&) { return 1; }
   static int offset_of(int output) { return output % kLanes * 4 + output / kLanes * 2; }
@@ -31,7 +31,7 @@ struct BlockScales {
 template <int BlockInputs>
 struct GroupScales {
   static constexpr int kBlockInputs = BlockInputs, kHeaderBytes = 2 * kVectorBytes;
-  static constexpr bool kHasZeros = true;
+  static constexpr bool kHasZeros = true, kAreOurs = false;
 
   static int blocks_per_header(const Matrix& matrix) { return matrix.group / kBlockInputs; }
 
@@ -47,6 +47,19 @@ struct GroupScales {
   }
 };
 
+// MXFP4's: the exponent of a float32, for each 32 inputs.
+struct ExponentScales {
+  static constexpr int kBlockInputs = 32, kHeaderBytes = kPanelOutputs;
+  static constexpr bool kHasZeros = false, kAreOurs = false;
+
+  static int blocks_per_header(const Matrix&) { return 1; }
+  static void write(uint8_t* header, int output, float scale, int) { header[output] = load<uint32_t>(&scale) >> 23; }
+  static OUTLAST_INLINE Floats scales(const uint8_t* header, int half) {
+    return Floats(load_widened(header + half * kLanes) << 23);
+  }
+  static OUTLAST_INLINE Floats zeros(const uint8_t*, int) { return Floats{}; }
+};
+
 template <class IntegerFormat, class ScaleFormat>
 struct Layout {
   using Format = IntegerFormat;
@@ -54,7 +67,7 @@ struct Layout {
   static constexpr int kBlockInputs = Scales::kBlockInputs, kBlockOctets = kBlockInputs / kOctet;
   static constexpr size_t kBlockBytes = kBlockOctets * kOctetBytes<Format>;
   // Outliers cost 8-bit activations most of their precision. Where the weights are ours to choose, both are rotated.
-  static constexpr bool kRotates = !Scales::kHasZeros && sizeof(typename Format::Dot::Activation) == 1;
+  static constexpr bool kRotates = Scales::kAreOurs && sizeof(typename Format::Dot::Activation) == 1;
 
   const Matrix& matrix;
   const int blocks = ceil_div(matrix.inputs, kBlockInputs), header_blocks = Scales::blocks_per_header(matrix);
@@ -113,6 +126,7 @@ auto with_integer_layout(const Matrix& matrix, Body body) {
   const auto with_scales = [&]<class Scales>(Scales) {
     return matrix.bits == 4 ? body(Layout<FourBit, Scales>{matrix}) : with_eight_bits<Scales>(matrix, body);
   };
+  if (matrix.is_mxfp4) return body(Layout<FourBitFloats, ExponentScales>{matrix});
   return matrix.group % 64 ? with_scales(GroupScales<32>{}) : with_scales(GroupScales<64>{});
 }
 

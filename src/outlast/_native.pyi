@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_Linears: TypeAlias = Sequence[tuple[Sequence[tuple[PackedMatrix, int]], _Array | None]]
 
 CACHE_BLOCK_TOKENS: int
 CACHE_DIM_MULTIPLE: int
@@ -13,6 +14,7 @@ MAX_HEAD_DIM: int
 NON_FINITE_LOGITS: int
 NO_TOKEN_ALLOWED: int
 ROUNDED_GROUP: int
+STATE_STRIP: int
 
 def instruction_sets() -> dict[str, bool]: ...
 def create_memory_file(name: str, /) -> int: ...
@@ -32,11 +34,12 @@ class PackedMatrix:
         group: int = 0,
         order: _Array | None = None,
         input_scales: _Array | None = None,
+        is_mxfp4: bool = False,
     ) -> None: ...
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, progress: memoryview, /) -> None: ...
-    def matrix_bytes(self, outputs: int, inputs: int, bits: int, group: int, /) -> int: ...
+    def matrix_bytes(self, outputs: int, inputs: int, bits: int, group: int, is_mxfp4: bool, /) -> int: ...
     def pack(self, matrix: PackedMatrix, first_row: int, source: _Array, /) -> None: ...
     def pack_integers(
         self, matrix: PackedMatrix, first_row: int, values: _Array, zeros: _Array, scales: _Array, /
@@ -52,9 +55,13 @@ class Activation(enum.Enum):
     gelu = 1
     gelu_tanh = 2
     quick_gelu = 3
+    sigmoid = 4
 
 class AttentionRule:
-    def __init__(self, scale: float, soft_cap: float, window: int, causal: bool, /) -> None: ...
+    def __init__(self, scale: float, soft_cap: float, window: int, /) -> None: ...
+
+class StepStates:
+    def __init__(self, slots: _Array, row_starts: _Array, sources: _Array, saves: _Array, /) -> None: ...
 
 class Norm:
     def __init__(self, weight: _Array, bias: _Array | None, eps: float, centered: bool, /) -> None: ...
@@ -67,12 +74,28 @@ class Program:
     def run(self, rows: int, /) -> None: ...
     def embed(self, table: PackedMatrix, token_ids: _Array, scale: float, out: _Array, /) -> None: ...
     def gather(self, x: _Array, indices: _Array, out: _Array, /) -> None: ...
-    def overlay(self, x: _Array, replacements: _Array, chosen: _Array, /) -> None: ...
+    def columns(self, x: _Array, runs: Sequence[tuple[int, int]], out: _Array, /) -> None: ...
+    def overlay(self, x: _Array, features: _Array, chosen: _Array, adds: bool, /) -> None: ...
     def linear(self, x: _Array, weights: PackedMatrix, bias: _Array | None, out: _Array, column: int, /) -> None: ...
     def adapt(self, x: _Array, low_ranks: LowRanks, slots: _Array, out: _Array, /) -> None: ...
+    def route(self, logits: _Array, renormalizes: bool, scales: _Array | None, routes: _Array, /) -> None: ...
+    def experts(
+        self,
+        x: _Array,
+        routes: _Array,
+        up: _Linears,
+        down: _Linears,
+        activation: Activation,
+        steepness: float,
+        limit: float,
+        out: _Array,
+        /,
+    ) -> None: ...
     def add(self, residual: _Array, update: _Array, /) -> None: ...
     def add_norm(self, residual: _Array, update: _Array | None, norm: Norm, out: _Array, /) -> None: ...
     def activate(self, x: _Array, kind: Activation, out: _Array, /) -> None: ...
+    def gate(self, x: _Array, kind: Activation, values: _Array, out: _Array, /) -> None: ...
+    def scale(self, x: _Array, factor: float, /) -> None: ...
     def soft_cap(self, x: _Array, cap: float, /) -> None: ...
     def rotary_angles(
         self, positions: _Array, frequencies: _Array, axes: _Array, amplitude: float, out: _Array, /
@@ -82,6 +105,7 @@ class Program:
         qkv: _Array,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        value_norm: Norm | None,
         angles: _Array | None,
         cache: _Array,
         head_dim: int,
@@ -98,6 +122,20 @@ class Program:
         context_lengths: _Array,
         block_tables: _Array,
         rule: AttentionRule,
+        sight_ends: _Array | None,
+        sinks: _Array | None,
+        out: _Array,
+        /,
+    ) -> None: ...
+    def convolve(self, x: _Array, weights: _Array, states: StepStates, out: _Array, /) -> None: ...
+    def delta_rule(
+        self,
+        qkv: _Array,
+        gates: _Array,
+        log_rates: _Array,
+        pace_biases: _Array,
+        key_heads: int,
+        states: StepStates,
         out: _Array,
         /,
     ) -> None: ...

@@ -9,15 +9,17 @@ from transformers import AutoTokenizer
 
 from benchmarks.launch import launch
 from tests.support import faults, puppet
-from tests.support.agents import save_agent_model
+from tests.support.agents import DIALECTS, save_agent_model
 
 KEY = "secret"
 
 
-@pytest.fixture(scope="session")
-def stage(tmp_path_factory):
+@pytest.fixture(scope="module")
+def stage(request, tmp_path_factory):
+    """A test may name one of the dialects as its parameter."""
     folder = tmp_path_factory.mktemp("agent")
-    actor = puppet.Puppet(folder / "script", AutoTokenizer.from_pretrained(save_agent_model(folder)))
+    save_agent_model(folder, *DIALECTS.get(getattr(request, "param", None), ()))
+    actor = puppet.Puppet(folder / "script", AutoTokenizer.from_pretrained(folder))
     paths = [str(faults.INJECTION), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {puppet.VARIABLE: str(actor.script), "PYTHONPATH": os.pathsep.join(paths)}
     flags = ["--served-model-name=m", f"--api-key={KEY}", "--trust-request-chat-template"]

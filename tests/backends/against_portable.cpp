@@ -46,14 +46,15 @@ void compare(const char* what, float tolerance, Compute compute) {
 
 // With `rows` of 0, the embedding of one token.
 Floats product(const Kernels& kernels, int bits, int group, int rows) {
-  constexpr int kOutputs = 77, kInputs = 200, kGroups = 4;
-  Matrix matrix{nullptr, kOutputs, kInputs, bits, group, nullptr, nullptr};
+  constexpr int kOutputs = 77, kInputs = 200, kGroups = 7;
+  Matrix matrix{nullptr, kOutputs, kInputs, bits, group, nullptr, nullptr, group == 32};
   std::vector<uint8_t> memory(kernels.matrix_bytes(matrix)), values(kOutputs * kInputs), zeros(kOutputs * kGroups);
   matrix.data = memory.data();
   const Floats weights = normal(values.size(), 1), x = normal(rows * kInputs, 2);
   Floats scales(zeros.size()), out(rows ? rows * kOutputs : kInputs);
   if (group) {
     kernels.round_to_four_bits(pool, kOutputs, kInputs, weights.data(), values.data(), zeros.data(), scales.data());
+    if (matrix.is_mxfp4) scales.assign(scales.size(), 0.25f);
     kernels.pack_integers(pool, matrix, 0, kOutputs, {values.data(), kInputs, 1, zeros.data(), scales.data()});
   } else {
     kernels.pack(pool, matrix, 0, kOutputs, weights.data());
@@ -78,22 +79,40 @@ Floats attention(const Kernels& kernels, int chunk, int window) {
   for (int start = 0; start < kTokens; start += chunk) {
     const int32_t row_starts[] = {0, chunk}, length = start + chunk;
     kernels.rotate_and_store(pool, chunk, kHeads, &qkv[start * kWidth],
-                             {nullptr, nullptr, &angles[start * kDim], kDim / 2}, cache, &numbers[start],
+                             {nullptr, nullptr, nullptr, &angles[start * kDim], kDim / 2}, cache, &numbers[start],
                              queries.data());
     kernels.attention(pool, chunk, kHeads, queries.data(), cache, {row_starts, &length, numbers.data(), 0},
-                      {0.1f, window ? 3.f : 0, window, true}, &out[start * kHeads * kDim]);
+                      {0.1f, window ? 3.f : 0, window}, &out[start * kHeads * kDim]);
   }
   return out;
 }
 
 Floats norm_and_activations(const Kernels& kernels) {
   constexpr int kWidth = 102;
-  Floats residual = normal(2 * kWidth, 5), normed(2 * kWidth), out(4 * kWidth);
+  Floats residual = normal(2 * kWidth, 5), normed(2 * kWidth), out(6 * kWidth);
   const Floats gains = normal(2 * kWidth, 6);
   kernels.add_norm(pool, 2, kWidth, residual.data(), gains.data(), {gains.data(), &gains[kWidth], 1e-5f, true},
                    normed.data());
-  for (int kind = 0; kind < 4; kind++)
-    kernels.activate(pool, 1, kWidth, normed.data(), Activation(kind), true, &out[kind * kWidth]);
+  for (int kind = 0; kind < 5; kind++)
+    kernels.activate(pool, 1, kWidth, Activation(kind), {normed.data(), 0}, {&normed[kWidth], 0}, &out[kind * kWidth]);
+  kernels.gate_clamped(pool, 1, kWidth, normed.data(), {1.7f, 1}, &out[5 * kWidth]);
+  return out;
+}
+
+Floats recurrence(const Kernels& kernels, int chunk) {
+  constexpr int kTokens = 12, kHeads = 2, kKeyDim = 19, kValueDim = 41, kWidth = 2 * kKeyDim + kHeads * kValueDim;
+  const Floats x = normal(kTokens * kWidth, 8), taps = normal(4 * kWidth, 9), gates = normal(kTokens * 2 * kHeads, 10);
+  Floats inputs(3 * kWidth), matrices(kHeads * kKeyDim * 64), qkv(chunk * kWidth), out(kTokens * kHeads * kValueDim);
+  std::vector<int32_t> saves(chunk, -1);
+  saves.back() = 0;
+  for (int start = 0; start < kTokens; start += chunk) {
+    const int32_t row_starts[] = {0, chunk}, source = start ? 0 : -1;
+    kernels.convolve(pool, chunk, kWidth, 4, &x[start * kWidth], taps.data(),
+                     {inputs.data(), 0, row_starts, &source, saves.data()}, qkv.data());
+    kernels.delta_rule(pool, chunk, {1, kHeads, kKeyDim, kValueDim, &taps[0], &taps[kHeads]}, qkv.data(),
+                       &gates[start * 2 * kHeads], {matrices.data(), 0, row_starts, &source, saves.data()},
+                       &out[start * kHeads * kValueDim]);
+  }
   return out;
 }
 
@@ -112,7 +131,7 @@ Floats draws(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}}) {
+  for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}, {4, 32}}) {
     compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return product(kernels, bits, group, 0); });
     compare("a product", 1e-3f, [=](const Kernels& kernels) { return product(kernels, bits, group, 140); });
     for (int rows : {1, 3, 8, 9, 23})
@@ -125,6 +144,8 @@ int main() {
       expect("attention in any chunks", attention(tested_kernels, chunk, window),
              attention(tested_kernels, 300, window), 0);
   }
+  compare("a recurrence", 1e-5f, [](const Kernels& kernels) { return recurrence(kernels, 12); });
+  expect("a recurrence token by token", recurrence(tested_kernels, 1), recurrence(tested_kernels, 12), 0);
   compare("a norm and the activations", 1e-5f, norm_and_activations);
   compare("draws", 1e-6f, draws);
   return failures;

@@ -26,7 +26,7 @@ def run_against_portable(folder, compiler, flags, emulator=()):
     sources = [Path(__file__).with_name("against_portable.cpp"), CSRC / "thread_pool.cpp"]
     subprocess.run([compiler, *FLAGS, *sources, *tables, "-static", "-pthread", "-ocheck"], cwd=folder, check=True)
     result = subprocess.run([*emulator, folder / "check"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok: ")) == (0, 36), result.stdout
+    assert (result.returncode, result.stdout.count("ok: ")) == (0, 45), result.stdout
 
 
 def test_neon_under_qemu(tmp_path):

@@ -13,12 +13,17 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 NARROW = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 50257}
+EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 8, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 CASES = {
     "llama": ("llama", {}, {}),
     "gemma in 4 bits": ("gemma", {}, {}),
     "heads of 512, int8": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float16", "quantization": "int8"}),
     "heads of 64": ("llama", NARROW | {"head_dim": 64, "num_attention_heads": 56}, {}),
     "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
+    "gpt-oss": ("gpt-oss", {}, {}),
+    "qwen3.5 with experts": ("qwen3.5", EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
+    "experts in int4": ("qwen3.5", EXPERTS | {"full_attention_interval": 2}, {"quantization": "int4"}),
 }
 # Llama and Gemma between them use every kernel. The other shapes go on the card with the least shared memory.
 TARGETS = [
@@ -31,7 +36,7 @@ TARGETS = [
 @pytest.mark.parametrize(("case", "capability"), TARGETS)
 def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability):
     name, shape, args = CASES[case]
-    config = CONFIGS[name]().to_dict() | shape | {"num_hidden_layers": 2, "layer_types": None}
+    config = CONFIGS[name]().to_dict() | {"num_hidden_layers": 2, "layer_types": None} | shape
     (tmp_path / "config.json").write_text(json.dumps(config))
     words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
     printed = subprocess.check_output(words, env=os.environ | {"TRITON_INTERPRET": "0"})

@@ -4,17 +4,20 @@ import pytest
 
 from outlast.common.messages import Add, Rules, Sampling
 from tests.cuda.worker import answer, build_worker
+from tests.models.test_families import save
 from tests.support.checkpoints import save_model
 from tests.support.quantizers import SHAPE, as_gptq
 
 pytestmark = pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt2"])
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "qwen3_5_moe_text"])
 def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, tmp_path, model_type):
     """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1."""
     if model_type == "gemma2":
         as_gptq(save_model(tmp_path, model_type, **SHAPE, sliding_window=20), desc_act=True)
+    elif model_type != "gpt2":
+        save(tmp_path, model_type, num_experts=7, linear_num_value_heads=2, linear_value_head_dim=20)
     else:
         unused = dict.fromkeys(("head_dim", "intermediate_size", "num_key_value_heads"), ...)
         save_model(tmp_path, model_type, hidden_size=108, **unused)

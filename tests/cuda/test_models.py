@@ -5,6 +5,7 @@ import torch
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM, SamplingParams
+from tests.models import test_experts as experts
 from tests.models import test_families as families
 from tests.models import test_vision_families as vision
 from tests.support.adapters import save_adapter
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 ARGS = {"device": "cuda", "max_num_seqs": 4}
 INTERPRETED = ("qwen3", "gemma2", "phi3 long", "gpt2", "qwen2_vl")  # the interpreter takes too long for all
+INTERPRETED += ("qwen3_5_moe_text", "gemma4_text", "gpt_oss", "gemma4")
 BRIEF = SamplingParams(**{name: getattr(SCORED, name) for name in ("logprobs", "prompt_logprobs")}, max_tokens=6)
 
 
@@ -60,6 +62,13 @@ def test_each_vision_family(tmp_path, model_type, on_card):
     folder = save_vision_model(tmp_path, model_type)
     for dtype, limit in [("float32", 1e-8), ("bfloat16", 3e-3)][: 1 + on_card]:
         assert vision.divergence(folder, model_type, dtype=dtype, **ARGS) < limit
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gptq", "mxfp4"])
+def test_quantized_experts(tmp_path, name):
+    reference = experts.FORMATS[name](tmp_path)
+    assert divergence_of(*scored(tmp_path), reference) < 1e-8
 
 
 @pytest.mark.exhaustive

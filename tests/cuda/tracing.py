@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from outlast.backends.cuda.card import Card
 
@@ -22,8 +23,9 @@ class _Trace(TorchDispatchMode):
 
         def again():
             fresh = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and fresh.data_ptr() != result.data_ptr():
-                result.copy_(fresh)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                    old.copy_(new)
 
         self.calls.append(again)
         return result

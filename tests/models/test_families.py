@@ -7,7 +7,16 @@ import torch
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM
-from tests.support.checkpoints import edit_config, reference_logprobs, reference_model, save_model
+from tests.support.checkpoints import (
+    DELTA_NET,
+    GEMMA_4,
+    IS_OLD_TRANSFORMERS,
+    edit_config,
+    edit_tensors,
+    reference_logprobs,
+    reference_model,
+    save_model,
+)
 from tests.support.divergence import PROMPT, divergence
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -16,6 +25,8 @@ LONGROPE = {"type": "longrope", "short_factor": [1.1] * 6, "long_factor": [1, 1.
 GEMMA = {"sliding_window": 37, "query_pre_attn_scalar": 11}
 NO_HEAD_DIM = {"head_dim": ..., "hidden_size": 108}
 GPT2 = NO_HEAD_DIM | {"intermediate_size": ..., "num_key_value_heads": ..., "n_inner": 203}
+# Every expert is chosen, since a near tie may fall either way. test_experts.py has them choose.
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
 VARIANTS = {
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
     "llama tied, sharded": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
@@ -40,12 +51,23 @@ VARIANTS = {
     },
     "gpt2": GPT2,
     "gpt2 scaled by layer": GPT2 | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [1], "num_hidden_layers": 3},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 51, "intermediate_size": ...},
+    "gemma4_text": GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "gemma4_text with experts": GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 45}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 37, "swiglu_limit": 1.5},
 }
 QUICK = ("llama with biases", "gemma2", "qwen3", "gpt2")
 
 
-def save(folder, variant):
-    return save_model(folder, variant.split()[0], **VARIANTS[variant])
+def save(folder, variant, **overrides):
+    model_type = variant.split()[0]
+    if IS_OLD_TRANSFORMERS and model_type.startswith(("qwen3_", "gemma4", "gpt_oss")):
+        pytest.skip("this version of transformers is too old to be the reference")
+    return save_model(folder, model_type, **VARIANTS[variant] | overrides)
 
 
 @pytest.mark.parametrize("variant", [pytest.param(v, marks=[] if v in QUICK else pytest.mark.slow) for v in VARIANTS])
@@ -54,7 +76,7 @@ def test_each_family_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["gemma2", "gemma3_text", "phi3 long", "gpt2"])
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3_text", "phi3 long", "gpt2", "gemma4_text"])
 def test_the_torch_backend_matches_transformers(tmp_path, variant):
     assert divergence(save(tmp_path, variant), backend="torch") < 1e-9
 
@@ -138,3 +160,22 @@ def test_learned_positions_cannot_be_exceeded(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     with pytest.raises(ValueError, match="2048 positions that the model has learned"):
         LLM(save(tmp_path, "gpt2"), max_model_len=2049)
+
+
+@pytest.mark.slow
+def test_gemma_4_as_it_was_published(tmp_path):
+    """With two global entries in its config, keys that no layer uses, and a tower for audio."""
+    reference = reference_model(save(tmp_path, "gemma4_text with experts", num_kv_shared_layers=2))
+    text = json.loads((tmp_path / "config.json").read_text()) | {"per_layer_config": None, "global_head_dim": 40}
+    config = {"model_type": "gemma4", "text_config": text | {"num_global_key_value_heads": 1}, "vision_config": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    unused = ("model.layers.3.self_attn.k_proj.weight", "model.audio_tower.output_proj.bias")
+    edit_tensors(tmp_path, {name: torch.ones(3) for name in unused})
+    assert divergence(tmp_path, reference) < 2e-5
+
+
+@pytest.mark.slow
+def test_a_head_for_several_tokens_is_skipped(tmp_path):
+    reference = reference_model(save(tmp_path, "qwen3_5_text"))
+    edit_tensors(tmp_path, {f"mtp.{name}.weight": torch.ones(3) for name in ("fc", "embed_tokens")})
+    assert divergence(tmp_path, reference) < 2e-5

@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 from outlast import LLM, SamplingParams
-from tests.support.checkpoints import edit_config, reference_logprobs
+from tests.support import answer, run_all
+from tests.support.checkpoints import edit_config, edit_tensors, reference_logprobs
 from tests.support.divergence import SCORED, divergence_of
 from tests.support.vision import (
     FAMILIES,
@@ -27,9 +28,9 @@ PARAMS.logit_bias = dict.fromkeys(range(4, 8), -100)  # transformers would look 
 
 
 def divergence(folder, model_type, model=None, options=None, reference_options=None, **args):
-    """Chunks of 13 tokens end inside each picture."""
+    """Chunks of 13 tokens end inside each picture. Gemma 4 needs room for a whole one."""
     text = "Look: {0} and then {0}{0} at last.".format(FAMILIES[model_type][3])
-    with LLM(folder, max_logprobs=-1, max_num_batched_tokens=13, **args) as llm:
+    with LLM(folder, max_logprobs=-1, max_num_batched_tokens=75 if model_type == "gemma4" else 13, **args) as llm:
         [result] = llm.generate(
             {"prompt": text, "multi_modal_data": {"image": IMAGES}, "mm_processor_kwargs": options}, PARAMS
         )
@@ -64,6 +65,28 @@ def test_qwen2_vl_with_a_flat_config_and_newer_tensor_names(tmp_path):
     edit_config(tmp_path, **text | older | {"model_type": "qwen2_vl", "text_config": ...})
     safetensors.torch.save_file(reference.state_dict(), tmp_path / "model.safetensors")
     assert divergence(tmp_path, "qwen2_vl", reference) < 2e-5
+
+
+def test_a_checkpoint_without_its_tower_runs_on_text(tmp_path):
+    reference = vision_reference(save_vision_model(tmp_path, "qwen3_5"))
+    edit_tensors(tmp_path, {name: None for name in reference.state_dict() if "visual" in name})
+    with LLM(tmp_path, max_logprobs=-1) as llm:
+        assert divergence_of(*llm.generate("Only text", PARAMS), reference) < 2e-5
+        with pytest.raises(ValueError, match="text only"):
+            llm.generate({"prompt": "<|image_pad|>", "multi_modal_data": {"image": IMAGES[0]}})
+
+
+def test_pictures_that_need_a_whole_step_take_turns_with_streams(tmp_path, new_engine, faults):
+    folder = save_vision_model(tmp_path / "model", "gemma4")
+    params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=2)
+    prompts = [{"prompt": "<|image|>A" * count, "multi_modal_data": {"image": IMAGES[:count]}} for count in (1, 3, 2)]
+    jobs = [(prompt, params) for prompt in (*"abcdefgh", *prompts)]
+    alone = list(map(answer, run_all(new_engine(folder, enable_prefix_caching=False, max_num_seqs=1), jobs)))
+    engine = new_engine(folder, max_num_batched_tokens=70)
+    faults.add("SIGKILL", position=100)
+    assert list(map(answer, run_all(engine, jobs))) == alone
+    [refused] = run_all(engine, [(prompts[0] | {"mm_processor_kwargs": {"max_soft_tokens": 140}}, params)])
+    assert "max_num_batched_tokens is 70" in str(refused)
 
 
 OWN_FAMILY = """

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.inputs.thinking import Thinking
+from outlast.inputs.thinking import GEMMA, HARMONY, THINK, Thinking
 from outlast.replies import formats
 from outlast.replies.reply import Expectation, Reply
 from outlast.replies.tools import ToolUse
 from outlast.replies.transcript import Change
-from tests.support.agents import MARKERS, SCHEMAS, TEMPLATES, hermes_call, tools
+from tests.support.agents import DIALECTS, MARKERS, SCHEMAS, TEMPLATES, hermes_call, tools
 
 WEATHER, NOTE = {"city": "007", "days": 2}, {"text": 'a "}" </tool_call> \\ é\nb'}
 W, N = (json.dumps(each, ensure_ascii=False) for each in (WEATHER, NOTE))
@@ -35,14 +35,36 @@ CASES = [
     ("mistral", f'[TOOL_CALLS] [{{"name": "weather", "arguments": {W}}}, {{"name": "note", "arguments": {N}}}]', BOTH),
     ("new mistral", f"Well[TOOL_CALLS]weather[ARGS]{W}[TOOL_CALLS]note[CALL_ID]abc[ARGS]{N}", ["Well", *BOTH]),
     ("mistral", "[TOOL_CALLS] nothing [1]", ["[TOOL_CALLS] nothing [1]"]),
+    (
+        "gemma 4",
+        f'So<|tool_call>call:weather{{city:<|"|>007<|"|>,days:2}}<tool_call|><|tool_call>call:note{N}<tool_call|>',
+        ["So", *BOTH],
+    ),
+    (
+        "gemma 4",
+        '<|tool_call>call:a:b{x:[{<|"|>k<|"|>:None},[],true,-1.5], 1: <|"|>"}\n<|"|>}<tool_call|>',
+        [("a:b", {"x": [{"k": None}, [], True, -1.5], "1": '"}\n'})],
+    ),
+    ("gemma 4", "<|tool_call>nothing", ["<|tool_call>nothing"]),
+    (
+        "harmony",
+        "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
+        f"<|constrain|>json<|message|>{W}",
+        ["So", BOTH[0]],
+    ),
+    ("harmony", f" to=functions.note<|channel|>commentary json<|message|>{N}", BOTH[1:]),
+    ("harmony", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>fin", ["Hm"]),
+    ("harmony", " to be<|end|>", [" to be"]),
 ]
 FRAGMENTS = [*MARKERS, *'{}[]":,;\\ \n<>a', '{"name": "note"', ', "arguments": ', W, N, XML_WEATHER, "<function=note>"]
 FRAGMENTS += ["<parameter=text>", "</parameter>", "</function>", '<tool_call>{"name": "note", "arguments": {']
+FRAGMENTS += [*DIALECTS["gemma 4"][0], *DIALECTS["harmony"][0], "<|tool_call>call:f{", " to=f", "analysis", "thought\n"]
 
 
 def expectation(template, thinking=Thinking.OFF, parallel=True):
     use = ToolUse.of(tools(*SCHEMAS), "auto", parallel)
-    return Expectation(thinking, formats.of_template(TEMPLATES[template])(use, TEMPLATES[template]))
+    text, tags = TEMPLATES.get(template) or DIALECTS[template][1], {"gemma 4": GEMMA, "harmony": HARMONY}
+    return Expectation(thinking, formats.of_template(text)(use, text), tags.get(template, THINK))
 
 
 def meaning(reply):
@@ -71,7 +93,7 @@ def test_each_format_whole_and_cut_in_two_anywhere(template, text, expected):
     assert all(streamed(expectation(template), [text[:at], text[at:]]) == whole for at in range(len(text) + 1))
 
 
-@pytest.mark.parametrize("template", ["hermes", "qwen xml", "llama 3", "mistral"])
+@pytest.mark.parametrize("template", ["hermes", "qwen xml", "llama 3", "mistral", *DIALECTS])
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join), st.sampled_from(Thinking), st.data())
 def test_any_text_reads_alike_under_any_split(template, text, thinking, data):
     cuts, expected = sorted(data.draw(st.lists(st.integers(0, len(text))))), expectation(template, thinking)

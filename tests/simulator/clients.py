@@ -1,7 +1,7 @@
 """Random requests, each with a reader that knows what an undisturbed run gives."""
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
-from outlast.common.messages import Rules
+from outlast.common.messages import Rules, Tile
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
 from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples
@@ -13,6 +13,8 @@ from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
 from outlast.worker.draws import uniform
 from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, predict
+
+TILE_TOKENS = 7
 
 
 class Client:
@@ -38,7 +40,9 @@ class Client:
         self.error = self.prompt_logprobs = None
         self.choices = [{"ids": [], "text": "", "end": None} for _ in range(self.params.n)]
 
-    def prepare(self):
+    def prepare(self, *, with_tiles):
+        blank = {"grid": (1, TILE_TOKENS), "pixels": b"", "shape": (), "scales": (), "offsets": (), "digest": b""}
+        starts = range(0, len(self.prompt) - TILE_TOKENS, 13) if with_tiles else ()
         rules = Rules(
             prompt_length=len(self.prompt),
             max_length=len(self.prompt) + self.params.max_tokens,
@@ -46,6 +50,7 @@ class Client:
             seed=self.request.seed,
             prompt_logprobs=self.params.prompt_logprobs,
             priority=self.request.priority,
+            tiles=tuple(Tile(start=start, **blank) for start in starts),
         )
         wording = Wording(self.params, rules, Letters(), StopStrings(self.params.stop))
         return Job(self.prompt, wording, Samples(wording))

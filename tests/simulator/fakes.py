@@ -14,6 +14,7 @@ from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
 from outlast.worker.scheduler import ChunkResult, Scheduler
 from outlast.worker.sequence import UNKNOWN_TOKEN
+from outlast.worker.states import States
 from outlast.worker.stepper import Stepper
 
 VOCAB_SIZE = 26
@@ -43,8 +44,8 @@ def predict(values, uniform=0.0):
     return hash((*values, uniform)) % VOCAB_SIZE
 
 
-def new_memory(blocks):
-    return LastingMemory(np.zeros((blocks, 8 * BLOCK_TOKENS), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
+def new_memory(blocks, values=BLOCK_TOKENS):
+    return LastingMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
 
 class SlowSupplies:
@@ -72,17 +73,22 @@ class Fault(Exception):
 class FakeWorker:
     """One that overlaps its steps is like a GPU's: it inherits no blocks, and learns of a fault only when it waits."""
 
-    def __init__(self, config, windows, memory, *, overlaps, strike):
+    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, strike):
+        self.states, self.whole_tiles = None, whole_tiles
+        if state_memory:
+            self.state_slots = state_memory.blocks.view(np.int64)
+            self.states = States(BlockPool(len(self.state_slots), None if overlaps else MemoryLedger(state_memory)), 32)
         self.slots, self.windows = memory.blocks.view(np.int64), windows
         self.pool = BlockPool(len(memory.blocks), None if overlaps else MemoryLedger(memory))
         self.geometry, self.supplies = CacheGeometry(windows, config.max_step_tokens), SlowSupplies()
         self.scheduler = Scheduler(
-            KvCache(self.pool, self.geometry),
+            KvCache(self.pool, self.geometry, self.states),
             self.supplies,
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
             speculative_rows=8 if config.speculates and not overlaps else 0,
             drafter=self.guess,
+            whole_tiles=whole_tiles,
         )
         self.config, self.strike = config, strike
         self.inbox, self.outbox = deque(), deque()
@@ -123,6 +129,12 @@ class FakeWorker:
         assert all(end > start for _, start, end in chunks), "a chunk is empty"
         assert sum(end - start for _, start, end in chunks) <= self.config.max_step_tokens
         assert len(running) <= self.config.max_sequences
+        assert not (self.whole_tiles and any(each.tiles_within(end, end) for each, _, end in chunks)), "a tile was cut"
+        if self.states:  # the kernels take sequences in any order
+            sources = [each.state.source for each, _, _ in chunks]
+            for (sequence, _, end), source in zip(chunks, sources, strict=True):
+                for position, slot in sequence.state.saves.items():
+                    assert sources.count(slot) == (slot == source and position == end), "a source is overwritten"
         self.marks["overlap"] += any(UNKNOWN_TOKEN in sequence.token_ids for sequence, _, _ in chunks)
         self.marks["window freed"] += any(-1 in table for chunk in chunks for table in chunk.sequence.block_tables)
         self.forward_fault, reached = (None, 0) if self.sampled_fault else self.strike(chunks)
@@ -140,7 +152,19 @@ class FakeWorker:
                 values.append(entry(values[-1] if values else 0, token_ids[position]))
                 self.slots[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = values[-1] ^ group
             groups.append(values)
-        return groups[hash((sequence.id, end)) % len(groups)]
+        return self.recur(chunk, token_ids, groups) if self.states else groups[hash((sequence.id, end)) % len(groups)]
+
+    def recur(self, chunk, token_ids, groups):
+        sequence, start, end = chunk
+        source, values = sequence.state.source, groups[hash((sequence.id, end)) % len(groups)]
+        self.marks["resumed from a snapshot"] += start > 0 and source != sequence.state.own
+        state = 0 if source < 0 else int(self.state_slots[source, -1] ^ self.state_slots[source, 0])
+        for position in range(start, end):
+            state = entry(state, token_ids[position])
+            values[position] += state != values[position]
+            if (slot := sequence.state.saves.get(position + 1)) is not None:
+                self.state_slots[slot] = 0, 0, 0, 0, 0, state
+        return values
 
     def sample(self):
         self.sampled, self.drawn, self.sampled_fault = [], defaultdict(int), self.forward_fault
@@ -165,6 +189,8 @@ class FakeWorker:
 
     def check(self):
         self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)
+        if self.states:
+            self.states.pool.check(sequence.state.held() for sequence in self.scheduler.running)
         for sequence in self.scheduler.running:
             held = sum(block >= 0 for table in sequence.block_tables for block in table)
             with_guesses = len(sequence.token_ids) + 7 * self.config.speculates

@@ -7,6 +7,7 @@ from outlast.engine.supervisor import Cause, Supervisor
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.ledger import MemoryLedger
 from outlast.worker.sequence import Sequence
+from outlast.worker.states import States
 from tests.simulator.world import simulate
 
 SEEDS = range(300)
@@ -21,6 +22,7 @@ def test_every_request_ends_once_with_the_right_tokens():
         "isolated",
         "outage",
         "window freed",
+        "resumed from a snapshot",
         "overlap",
         "right guess",
         "wrong guess",
@@ -50,6 +52,10 @@ def leak_shared_blocks(patch):
     patch.setattr(BlockPool, "hold", lambda self, block: (hold(self, block), hold(self, block)))
 
 
+def keep_the_state_of_a_wrong_guess(patch):
+    patch.setattr(States, "reserve_for_guesses", lambda self, sequence, guesses: True)
+
+
 def forget_to_replay(patch):
     patch.setattr(Journal, "worker_lost", lambda self: None)
 
@@ -71,6 +77,7 @@ def blame_outside_kills(patch):
         (trust_damaged_blocks, "changed|logprobs are wrong"),
         (hash_blocks_without_their_prefix, "changed|logprobs are wrong"),
         (leak_shared_blocks, "holder counts"),
+        (keep_the_state_of_a_wrong_guess, "changed"),
         (forget_to_replay, "never ended"),
         (blame_outside_kills, "wrong request|innocent"),
     ],

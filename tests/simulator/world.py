@@ -7,7 +7,7 @@ from collections import Counter
 from outlast.common.messages import ModelSource, Ready, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
-from tests.simulator.clients import Client
+from tests.simulator.clients import TILE_TOKENS, Client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
 STORM_TICKS, MOST_TICKS = 40, 5000
@@ -17,6 +17,7 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.windows = rng.choice([(0,), (0,), (0, 0), (5, 0), (0, 20, 20), (7,)])
+        self.state_slots, self.whole_tiles = [4, 6, 0, 0, 0, 9, 20][seed % 7], seed % 5 == 0
         config = WorkerConfig(
             model=ModelSource({}, {}),
             backend="native",
@@ -27,6 +28,7 @@ class World:
             max_model_len=1000,
             max_sequences=rng.choice([1, 3, 8]),
             max_step_tokens=rng.choice([8, 21, 64]),
+            least_step_tokens=TILE_TOKENS if self.whole_tiles else 1,
             memory_bytes=0,
             speculates=seed % 2 == 0,
             cache_bytes=None,
@@ -83,7 +85,7 @@ class World:
         journal, supervisor, worker = self.journal, self.supervisor, self.worker
         if self.preparing and self.rng.random() < 0.8:
             request = self.preparing.pop(0)
-            journal.open(request, self.clients[request].prepare())
+            journal.open(request, self.clients[request].prepare(with_tiles=self.whole_tiles))
         if worker:
             self.deliver(self.rng.choice([0, 1, 9]))
             if not supervisor.work_is_pending:
@@ -122,9 +124,14 @@ class World:
             self.marks["outage"] += bool(self.supervisor.error)
             return
         blocks = self.supervisor.config.cache_blocks
-        self.memory = self.memory or new_memory(blocks)
+        self.memory = self.memory or (new_memory(blocks), self.state_slots and new_memory(self.state_slots, 6))
         self.worker = FakeWorker(
-            self.supervisor.config, self.windows, self.memory, overlaps=self.overlaps, strike=self.strike
+            self.supervisor.config,
+            self.windows,
+            *self.memory,
+            overlaps=self.overlaps,
+            whole_tiles=self.whole_tiles,
+            strike=self.strike,
         )
         self.worker.marks = self.marks
         self.smallest_pool = min(self.smallest_pool, self.worker.scheduler.cache.capacity_tokens)
@@ -164,7 +171,7 @@ class World:
         if death.cause is Cause.OUT_OF_MEMORY:
             self.memory = None
         elif self.rng.random() < 0.5:
-            table = self.rng.choice(self.memory)
+            table = self.rng.choice([table for memory in self.memory for table in memory or ()])
             table[self.rng.randrange(len(table)), self.rng.randrange(48)] ^= 1
             self.marks["damage"] += 1
         if self.storm and self.rng.random() < 0.05:

@@ -22,7 +22,7 @@ HERMES = """\
 
 
 def _showing(example):
-    return f"{{{{ tools | length }}}} tools, as in {example}. {{{{ messages[-1].content }}}}"
+    return f"{{{{ (tools or ()) | length }}}} tools, as in {example}. {{{{ messages[-1].content }}}}"
 
 
 TEMPLATES = {
@@ -32,6 +32,18 @@ TEMPLATES = {
     "mistral": _showing("[TOOL_CALLS][]"),
     "new mistral": _showing("[TOOL_CALLS]f[ARGS]{}"),
     "no tools": "{{ messages[-1].content }}",
+}
+# Models whose tokenizers tell their way of reasoning: their markers, and a template.
+DIALECTS = {
+    "gemma 4": (
+        ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        _showing("<|tool_call>call:f{}"),
+    ),
+    "harmony": (
+        ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"),
+        "{% for tool in tools or () %}{{ 'functions.' + tool.function.description }}{% endfor %}"
+        "{% for m in messages %}<|channel|>{{ m.thinking }}{{ m.content }}{% endfor %}<|start|>assistant",
+    ),
 }
 WEATHER = {
     "type": "object",
@@ -53,8 +65,8 @@ def hermes_call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def save_agent_model(folder):
+def save_agent_model(folder, markers=MARKERS, template=HERMES):
     """Its markers are special tokens, which a reply's text leaves out unless a parser needs them."""
     save_model(folder)
-    byte_level_tokenizer(MARKERS, HERMES).save_pretrained(folder)
+    byte_level_tokenizer(markers, template).save_pretrained(folder)
     return str(folder)

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import PROSE
 
+IS_OLD_TRANSFORMERS = transformers.__version__.startswith("4.")
 BOS, EOS, IM_START, IM_END = range(4)
 VOCAB_SIZE = 517
 TEMPLATE = (
@@ -51,15 +53,40 @@ SHAPE = {
 }
 # Of the native KV cache: 2 layers, 2 heads, keys and values, 16 tokens; a head is padded to 32 int16 and has a scale.
 BLOCK_BYTES = 2 * 2 * 2 * 16 * (32 * 2 + 4)
+_BUFFERS = {"layer_scalar": 1, "_min": -1.5, "_max": 1.5, "std_bias": 2, "std_scale": 1}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 21,
+    "linear_value_head_dim": 37,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+}
+GEMMA_4 = {
+    "sliding_window": 37,
+    "global_head_dim": 40,
+    "hidden_size_per_layer_input": 13,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "layer_types": 2 * ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "pad_token_id": 0,
+}
 
 
 def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
     """No norm or bias is trivial."""
     torch.manual_seed(0)
     model = build()
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 or name.endswith(("_bias", "_table")):
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("A_log"):
+            parameter.data -= 4  # or a state would be forgotten within a token
+        if name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
+            parameter.data /= 4  # its attention has no other scale
+    for name, buffer in model.named_buffers():
+        if usual := next((value for end, value in _BUFFERS.items() if name.endswith(end)), None):
+            buffer[...] = usual * (0.5 + torch.rand_like(buffer))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return str(folder)
 
@@ -86,8 +113,9 @@ def edit_tensors(folder, changes):
 
 
 def reference_model(name, kind=AutoModelForCausalLM):
-    """Only the eager attention applies soft caps."""
-    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval().requires_grad_(False)
+    """Only the eager attention applies soft caps, and only the eager experts take any width."""
+    eager = {"attn_implementation": "eager"} | ({} if IS_OLD_TRANSFORMERS else {"experts_implementation": "eager"})
+    return kind.from_pretrained(name, dtype=torch.float32, **eager).eval().requires_grad_(False)
 
 
 def reference_logprobs(model, token_ids, **inputs):

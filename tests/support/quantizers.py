@@ -6,6 +6,7 @@ those are too large for every run, so tests/models/test_quantized_by_libraries.p
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -42,9 +43,13 @@ def _round(linear, bits, group, sym, act_order, rng):
 
 
 def _linears(model):
-    return {
-        name: part for name, part in model.named_modules() if isinstance(part, torch.nn.Linear) and name != "lm_head"
-    }
+    """With a stand-in for each expert's, as the quantizing libraries name them."""
+    linears = {name: part for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
+    for name, experts in model.named_modules():
+        for at, stacked in enumerate(getattr(experts, "gate_up_proj", ()) if name.endswith("experts") else ()):
+            weights = zip(("gate", "up", "down"), (*stacked.chunk(2), experts.down_proj[at]), strict=True)
+            linears |= {f"{name}.{at}.{part}_proj": SimpleNamespace(weight=weight) for part, weight in weights}
+    return {name: part for name, part in linears.items() if name != "lm_head"}
 
 
 def as_gptq(folder, *, separate_config=False, **given):
@@ -110,3 +115,20 @@ def as_compressed_tensors(folder, activations=None, **weights):
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return expected
+
+
+def as_mxfp4(folder):
+    """Random bits in gpt-oss's experts, which transformers expands for the reference."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, tensors = reference_model(folder), {}
+    for name, weights in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, inputs, outputs = weights.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+            weights[:] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            tensors |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    edit_tensors(folder, tensors)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return model

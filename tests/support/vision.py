@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.checkpoints import SHAPE, byte_level_tokenizer, reference_model, save_random
+from tests.support.checkpoints import DELTA_NET, GEMMA_4, SHAPE, byte_level_tokenizer, reference_model, save_random
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE = 4  # the placeholder's id
@@ -45,7 +45,27 @@ def _qwen(tower):
     return {"text_config": text, "vision_config": _QWEN_TOWER | tower, **ids}, processor, _QWEN_TOKENS, QWEN_PICTURE
 
 
+def _qwen3(text, sections, **tower):
+    sizes = {"hidden_size": 60, "intermediate_size": 83, "out_hidden_size": 102, "num_position_embeddings": 25}
+    settings, processor, *rest = _qwen(sizes | tower)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
+    return settings | {"text_config": SHAPE | text | {"rope_parameters": rope}}, processor | {"patch_size": 16}, *rest
+
+
+_GEMMA_TOWER = _CLIP | {"head_dim": 12, "num_key_value_heads": 1, "patch_size": 4, "position_embedding_size": 200}
 FAMILIES = {
+    "qwen3_vl": _qwen3({"num_hidden_layers": 3}, [6, 3, 3], deepstack_visual_indexes=[0, 1]),
+    "qwen3_5": _qwen3(DELTA_NET | {"head_dim": 56}, [3, 2, 2]),
+    "gemma4": (
+        {
+            "text_config": SHAPE | GEMMA_4 | {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2},
+            "vision_config": _GEMMA_TOWER | {"use_clipped_linears": True, "standardize": True},
+            "image_token_id": IMAGE,
+        },
+        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
+        ["<|image|>", "<|image>", "<image|>"],
+        "<|image|>",
+    ),
     "idefics3": (
         {
             "text_config": SHAPE | {"model_type": "llama"},
@@ -115,11 +135,15 @@ def reference_inputs(folder, text, images, **options):
     elif config.model_type == "llava":
         processor = transformers.LlavaProcessor(pixels, tokenizer, 14, "default", num_additional_image_tokens=1)
         inputs = processor(text=text, images=images)
+    elif config.model_type == "gemma4":  # its processor needs torchvision too
+        inputs, pieces = dict(pixels(images=images, **options)), text.split("<|image|>")
+        runs = [f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs["num_soft_tokens_per_image"]]
+        inputs["input_ids"] = [tokenizer.encode("".join(map(str.__add__, pieces, [*runs, ""])))]
     else:  # Qwen's processor needs torchvision, for videos
         inputs, pieces = dict(pixels(images=images, **options)), text.split("<|image_pad|>")
         runs = ["<|image_pad|>" * (int(np.prod(grid)) // 4) for grid in inputs["image_grid_thw"]]
         inputs["input_ids"] = [tokenizer.encode("".join(map(str.__add__, pieces, [*runs, ""])))]
-    kept = ("pixel_values", "image_grid_thw")
+    kept = ("pixel_values", "image_grid_thw", "image_position_ids")
     return list(inputs["input_ids"][0]), {name: torch.tensor(np.array(inputs[name])) for name in kept if name in inputs}
 
 

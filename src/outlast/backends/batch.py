@@ -11,6 +11,7 @@ Floats: TypeAlias = NDArray[np.float32]
 
 ROTARY_AXES = 3  # time, row and column; in text they are equal
 MAX_HEAD_DIM = 512
+NO_STATE = -1  # as a slot: reads as zeros, and saves nothing
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,25 @@ class CacheGroup:
 
 
 @dataclass(frozen=True)
+class StateSpec:
+    """What a delta-net layer keeps of a sequence, however long: its convolution's last inputs, and a matrix a head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
 class CacheLayer:
-    group: int
-    index: int  # within the group
+    group: int  # meaningless for a layer with state
+    index: int  # within the group, or among the layers with state
+    is_borrowed: bool = False  # an earlier layer fills it
 
 
 class Batch:
@@ -52,6 +69,7 @@ class Batch:
         max_logit_rows: int,
         groups: int,
         image_width: int = 0,
+        image_depth: int = 1,
     ) -> None:
         def zeros(*shape: int) -> Indices:
             return np.zeros(shape, np.int32)
@@ -59,12 +77,15 @@ class Batch:
         self.token_ids = zeros(max_rows)
         self.positions = zeros(max_rows)
         self.rotary_positions = zeros(max_rows, ROTARY_AXES)
+        self.sight_ends = zeros(max_rows)  # the position after the last that a row sees, in a layer that sees ahead
         self.slots = zeros(groups, max_rows)  # block * BLOCK_TOKENS + offset
         self.row_starts = zeros(max_sequences + 1)
         self.context_lengths = zeros(max_sequences)
         self.block_tables = zeros(groups, max_sequences, max_blocks)
+        # A sequence starts from the slot at its first row. Only its last row may save into that one.
+        self.state_sources, self.state_saves = zeros(max_rows), zeros(max_rows)
         self.is_image = zeros(max_rows)
-        self.image_features: Floats = np.zeros((max_rows, image_width), np.float32)
+        self.image_features: Floats = np.zeros((image_depth, max_rows, image_width), np.float32)
         self.adapter_slots = zeros(max_rows)  # 0 for none
         self.logit_rows = zeros(max_logit_rows)  # the rows that the head is run on
         self.logit_adapter_slots = zeros(max_logit_rows)

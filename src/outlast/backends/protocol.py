@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices
-from outlast.backends.weights import LowRank, Matrix, Norm, Weight, WeightReader
+from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices, StateSpec
+from outlast.backends.weights import LowRank, Matrix, Norm, Vector, Weight, WeightReader
 from outlast.common.messages import Sampling, Score
 
 Array = TypeVar("Array")
 Array_co = TypeVar("Array_co", covariant=True)
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,23 @@ class Rotary:
     amplitude: float = 1.0
 
 
+class ClampedGate(NamedTuple):
+    """On alternating gates and values: (value + 1) * gate * sigmoid(steepness * gate), with both within `limit`."""
+
+    steepness: float
+    limit: float  # the gate has no lower one
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated networks of one shape, of which each row takes `top_k`."""
+
+    up: tuple[Matrix, ...]
+    activation: Activation | ClampedGate
+    down: tuple[Matrix, ...]
+    top_k: int
+
+
 class Ops(Protocol[Array]):
     """A decoder calls these and never branches on a buffer's values, so one pass can be replayed."""
 
@@ -35,18 +52,36 @@ class Ops(Protocol[Array]):
     def gather(self, x: Array, rows: Indices) -> Array:
         """Where `rows` is [n, k], each k rows are laid side by side."""
 
-    def overlay(self, x: Array, replacements: Floats, chosen: Indices) -> None:
-        """Replaces the rows for which `chosen` is not zero."""
+    def columns(self, x: Array, runs: tuple[range, ...]) -> Array:
+        """Those of each run, side by side."""
+
+    def overlay(self, x: Array, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
+        """Replaces the rows for which `chosen` is not zero, or adds to them."""
 
     def linear(self, x: Array, weights: Matrix) -> Array: ...
+
+    def route(self, logits: Array, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Array:
+        """For each row, the largest `top_k` of its softmax, and then their experts' numbers.
+
+        Those weights can be made to sum to 1, and are then multiplied by their experts' `scales`.
+        """
+
+    def experts(self, x: Array, routes: Array, experts: Experts) -> Array:
+        """The weighted sum of each row's own."""
 
     def add(self, residual: Array, update: Array) -> None: ...
 
     def add_norm(self, residual: Array, update: Array | None, norm: Norm) -> Array:
-        """Adds `update` to `residual` in place, and returns the sum normalized."""
+        """Adds `update` to `residual` in place, and returns the sum normalized, in runs of the norm's size."""
 
     def activate(self, x: Array, kind: Activation, *, gated: bool = False) -> Array:
         """If `gated`: activation(first half) * second half."""
+
+    def gate(self, x: Array, kind: Activation, values: Array) -> Array:
+        """activation(x) * values. `x` may have one column."""
+
+    def scale(self, x: Array, factor: Vector) -> None:
+        """In place, by one number."""
 
     def soft_cap(self, x: Array, cap: float) -> None:
         """cap * tanh(x / cap), in place."""
@@ -55,12 +90,41 @@ class Ops(Protocol[Array]):
         """From [rows, 3] positions: the cosine of position * frequency for each frequency, then the sines."""
 
     def rotate_and_store(
-        self, qkv: Array, angles: Array | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Array, angles: Array | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Array:
-        """Normalizes and rotates each head of the queries and keys, caches keys and values, and returns the queries."""
+        """Normalizes each head, rotates the queries and keys, caches keys and values, and returns the queries.
 
-    def attention(self, queries: Array, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0.0) -> Array:
-        """Causal, within the layer's window. It reads keys and values from the cache alone, this step's included."""
+        `norms` are for as many of queries, keys and values as it has. With a borrowed cache there are only queries.
+        """
+
+    def attention(
+        self,
+        queries: Array,
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+        soft_cap: float = 0.0,
+        *,
+        sinks: Vector | None = None,
+        sees_ahead: bool = False,
+    ) -> Array:
+        """Within the layer's window, and causal unless it sees ahead. It reads keys and values from the cache alone.
+
+        A head's sink is the score of one more token, whose value is zero.
+        """
+
+    def convolve(self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch) -> Array:
+        """Each channel with its own last values, and then SiLU. The weights lie as [tap, channel]."""
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+    ) -> Array:
+        """`gates` has a strength for each value head, and then a pace. With q and k of length 1, at each token:
+
+        S *= exp(-exp(log_rate) * softplus(pace + bias)); S += outer(k, sigmoid(strength) * (v - k @ S))
+
+        The result is q @ S / sqrt(key_dim).
+        """
 
 
 class TowerOps(Ops[Array], Protocol[Array]):
@@ -69,6 +133,13 @@ class TowerOps(Ops[Array], Protocol[Array]):
     def array(self, values: Floats) -> Array: ...
 
     def values(self, x: Array) -> Floats: ...
+
+    def vector(self, weight: Vector) -> Floats: ...
+
+    def join(self, parts: Sequence[Array]) -> Array:
+        """Side by side."""
+
+    def clamp(self, x: Array, low: float, high: float) -> Array: ...
 
     def dense_attention(self, qkv: Array, angles: Array | None, heads: int, spans: Sequence[int]) -> Array:
         """The rows fall into spans of these lengths, and each row sees the whole of its own."""
@@ -105,7 +176,7 @@ Drawn: TypeAlias = tuple[int, Score | None] | DrawFailure
 
 
 class LastingMemory(NamedTuple):
-    """The cache's memory, where it outlives the worker. Both have a row of bytes for each block."""
+    """The cache's memory, where it outlives the worker. Both have a row of bytes for each block, or slot."""
 
     blocks: NDArray[np.uint8]
     records: NDArray[np.uint8]
@@ -137,6 +208,12 @@ class Backend(Protocol[Array]):
         """Any block can serve any of the groups."""
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory | None: ...
+
+    def state_bytes(self, spec: StateSpec) -> int:
+        """Of one layer, in one slot."""
+
+    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> LastingMemory | None:
+        """After the cache."""
 
     def record(
         self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None, step: Batch | None = None

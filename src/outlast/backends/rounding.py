@@ -28,7 +28,8 @@ class RoundingReader:
         self, reader: WeightReader, sampler: WeightReader, matrices: Iterable[Matrix], device: _native.Device
     ) -> None:
         self._reader, self._sampler, self._device = reader, sampler, device
-        self._rounded = {each.matrix for matrix in matrices for each in reader.segments(matrix) if not each.quantized}
+        segments = (each for matrix in matrices if not matrix.is_delicate for each in reader.segments(matrix))
+        self._rounded = {each.matrix for each in segments if not each.quantized}
         self._input_scales: dict[Matrix, Floats] = {}
 
     def segments(self, matrix: Matrix) -> list[Segment]:

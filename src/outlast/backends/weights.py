@@ -12,11 +12,12 @@ from outlast.backends.batch import Floats, Indices
 
 @dataclass(frozen=True)
 class Vector:
-    """The checkpoint's 1-D tensors that `parts` names with their sizes, end to end."""
+    """The checkpoint's 1-D tensors that `parts` names with their sizes, end to end. No name means zeros."""
 
     parts: tuple[tuple[str, int], ...]
     plus: float = 0.0  # each value is read as (stored + plus) * times
     times: float = 1.0
+    shape: tuple[int, ...] | None = None  # of a tensor that is not 1-D, which is read with its axes reversed
 
     @classmethod
     def of(cls, name: str, size: int, plus: float = 0.0) -> "Vector":
@@ -27,18 +28,22 @@ class Vector:
         return sum(size for _, size in self.parts)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: (size,) for name, size in self.parts}
+        return {name: (size,) if self.shape is None else self.shape for name, size in self.parts if name}
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """The checkpoint's [outputs, inputs] tensors that `parts` names, stacked so that one product serves all."""
+    """The checkpoint's [outputs, inputs] tensors that `parts` names, stacked so that one product serves all.
+
+    "name[3]" is that slice of a tensor with one more dimension.
+    """
 
     parts: tuple[tuple[str, int], ...]
     inputs: int
     bias: Vector | None = None
     transposed: bool = False  # stored as [inputs, outputs]
     input_shape: tuple[int, ...] | None = None  # stored as [outputs, *input_shape], as a convolution is
+    is_delicate: bool = False  # small, and decides much, as a router does: `quantization` leaves it alone
 
     @classmethod
     def of(
@@ -86,6 +91,10 @@ class Norm:
         return cls(Vector.of(f"{module}.weight", size, plus), eps)
 
     @classmethod
+    def unweighted(cls, size: int, eps: float) -> "Norm":
+        return cls(Vector.of("", size, plus=1), eps)
+
+    @classmethod
     def layer(cls, module: str, size: int, eps: float) -> "Norm":
         return cls(Vector.of(f"{module}.weight", size), eps, Vector.of(f"{module}.bias", size), centered=True)
 
@@ -96,6 +105,10 @@ class Quantized(NamedTuple):
     bits: int  # 4 or 8
     group: int  # the inputs that share a scale: a multiple of 32, or at least all of them
     permuted: bool  # the inputs of a group are scattered
+    is_mxfp4: bool = False  # a value is a place in MXFP4_VALUES, and the zeros are unused
+
+
+MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled, so its scales are halved
 
 
 class Segment(NamedTuple):

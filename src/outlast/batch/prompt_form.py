@@ -19,7 +19,7 @@ from outlast.engine.core import Engine
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import Terms
-from outlast.inputs.thinking import Thinking
+from outlast.inputs.thinking import THINK, Thinking
 from outlast.outputs.types import RequestOutput
 from outlast.replies.reply import Expectation, Reply
 
@@ -46,7 +46,8 @@ class PromptForm:
     async def answer(self, row: Row, seed: int) -> Answer:
         own = fields.sampling_of(row) if self._options.row_sampling else {}
         prompt, terms = self._prompt(row), self._terms(own) if own else self._shared_terms
-        expected = Expectation(prompt.thinking or Thinking.OFF)
+        tags = self._engine.tokenizer.thinking_tags if prompt.thinking else THINK  # a raw prompt gets one text
+        expected = Expectation(prompt.thinking or Thinking.OFF, tags=tags)
         if marker_ids := expected.marker_ids(self._engine.tokenizer):
             terms = dataclasses.replace(terms, shown_token_ids=marker_ids)
         prompt.images = list(map(self._locate, prompt.images))  # those that the messages hold themselves

@@ -45,6 +45,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     speculates: bool = True
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # settled by the first worker, and then kept
+    state_share: float = 1.0  # of the slots that would fit; less once memory has run out
+    least_step_tokens: int = 1  # what max_step_tokens may shrink to then
 
 
 class Sampling(Struct, frozen=True):

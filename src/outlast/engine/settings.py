@@ -14,6 +14,7 @@ from outlast.common.sampling_params import SamplingParams
 from outlast.engine import placement
 from outlast.engine.args import EngineArgs
 from outlast.engine.options import account_for_unused
+from outlast.inputs import thinking
 from outlast.inputs.adapters import Adapters
 from outlast.inputs.media import Media
 from outlast.inputs.model_files import ModelFiles, resolve_model
@@ -66,7 +67,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     for name in ("task", "runner", "convert"):
         if getattr(args, name) not in (None, "auto", "generate", "none"):
             checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
-    checks.one_of("reasoning_parser", args.reasoning_parser or None, (None, "qwen3", "deepseek_r1"))
+    checks.one_of("reasoning_parser", args.reasoning_parser or None, (None, *thinking.PARSER_NAMES))
     load_format = checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors", "dummy"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
@@ -106,6 +107,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     memory_bytes = machine.available_memory_bytes()
     journal_bytes = min(memory_bytes // 16, 256 << 20)
     tokenizer_bytes = 2048 * model.vocab_size  # still to be loaded, in this process
+    tile_tokens = model.usual_tile_tokens if model.sees_ahead else 0
+    step_tokens = step_tokens or max(min(max(128 * width, 256), 2048), 2 * tile_tokens)
     worker = WorkerConfig(
         model=replace(files.source, max_model_len=max_model_len),
         backend=backend,
@@ -116,7 +119,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         cpus=environment.cpu_list(_CPUS_VARIABLE),
         max_model_len=max_model_len,
         max_sequences=sequences or min(max(64 * width, 128), 256),
-        max_step_tokens=step_tokens or min(max(128 * width, 256), 2048),
+        max_step_tokens=step_tokens,
+        least_step_tokens=min(tile_tokens or 1, step_tokens),
         max_adapters=max_adapters if args.enable_lora else 0,
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,

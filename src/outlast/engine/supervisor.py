@@ -138,7 +138,8 @@ class Supervisor:
 
     def _shrink(self) -> None:
         self._shrinks += 1
-        step_tokens, blocks = max(self.config.max_step_tokens // 2, 1), self.config.cache_blocks or 0
+        self.config = config = replace(self.config, state_share=self.config.state_share / 2)
+        step_tokens, blocks = max(config.max_step_tokens // 2, config.least_step_tokens), config.cache_blocks or 0
         promised = CacheGeometry(self._windows, step_tokens).blocks_needed(max(self._journal.tokens_promised, 1))
         self._resize(step_tokens, min(blocks, max(blocks // 2, promised)))
 

@@ -58,6 +58,7 @@ class Chat:
             "documents": self.documents and checks.listed("documents", self.documents, MAX_MESSAGES),
         } | variables
         template = self.template_for(tokenizer)
+        options["tools"] = history.tools_for(template, options["tools"])
         messages = history.for_template(messages, options["tools"], template)
         prompt = Prompt(add_special_tokens=False, images=images)  # the template writes its own special tokens
         prompt.image_options = checks.mapping("mm_processor_kwargs", self.image_options)

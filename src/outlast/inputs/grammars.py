@@ -12,8 +12,8 @@ from outlast.common.errors import EngineGenerateError, InvalidInputError
 from outlast.common.lru import Lru
 from outlast.common.messages import Vocabulary
 from outlast.common.structured import MAX_GRAMMAR_LENGTH, StructuredOutputsParams
-from outlast.inputs import grammar_check, lark, thinking
-from outlast.inputs.thinking import Thinking
+from outlast.inputs import grammar_check, lark
+from outlast.inputs.thinking import CHANNEL, HARMONY, MESSAGE, START, Tags, Thinking
 from outlast.inputs.tokenizer import Tokenizer
 
 _VERDICT_BYTES = 16 << 20
@@ -52,6 +52,19 @@ def _closed(schema: Any) -> Any:
     return closed | schema | named | nested
 
 
+def _reasoning(rules: lark.Rules, tags: Tags, state: Thinking) -> str:
+    def written(*pieces: str) -> str:
+        return " ".join(rules.marker(piece) for piece in pieces if piece)
+
+    if tags is HARMONY:  # a call has a header of its own, so that of an answer is optional
+        thought = (
+            f"{written(CHANNEL, tags.label, MESSAGE)} {rules.text_through(tags.close)} {written(START, 'assistant')}"
+        )
+        return f"({thought})? ({written(CHANNEL, 'final', MESSAGE)})?"
+    thought = f"{rules.text_through(tags.close)} {written(tags.gap)}"
+    return thought if state is Thinking.BEGUN else f"({written(tags.open, tags.label)} {thought})?"
+
+
 class Grammars:
     """For any thread."""
 
@@ -86,8 +99,7 @@ class Grammars:
         if state is Thinking.OFF:
             return json.dumps({"grammars": [{"lark_grammar": answer}]})
         rules = lark.Rules(self._tokenizer)
-        thought = f'{rules.text_through(thinking.CLOSE)} "\\n\\n"'
-        opening = thought if state is Thinking.BEGUN else f"({rules.marker(thinking.OPEN)} {thought})?"
+        opening = _reasoning(rules, self._tokenizer.thinking_tags, state)
         parts = [{"lark_grammar": rules.start_at(f"{opening} @answer")}, {"name": "answer", "lark_grammar": answer}]
         return json.dumps({"grammars": parts})
 

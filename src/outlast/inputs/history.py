@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.inputs.thinking import CHANNEL
 
 Message: TypeAlias = dict[str, Any]
 
@@ -32,6 +33,21 @@ def for_template(messages: list[Message], tools: Sequence[Any] | None, template:
     return messages if knows_tools(template) else _with_tools_as_text(messages, tools)
 
 
+def tools_for(template: str, tools: Sequence[Any] | None) -> Sequence[Any] | None:
+    """Harmony's template fails on a function without a description."""
+
+    def described(tool: Any) -> Any:
+        if not (isinstance(tool, Mapping) and isinstance(function := tool.get("function"), Mapping)):
+            return tool
+        return {**tool, "function": {**function, "description": function.get("description") or ""}}
+
+    return list(map(described, tools)) if tools and _is_harmony(template) else tools
+
+
+def _is_harmony(template: str) -> bool:
+    return CHANNEL in template
+
+
 def _normal(given: Message, template: str) -> Message:
     message = {key: value for key, value in given.items() if key != "tool_calls"}  # templates ask whether it is there
     if message["role"] == "developer" and "developer" not in template:
@@ -40,6 +56,8 @@ def _normal(given: Message, template: str) -> Message:
         message["reasoning"] = message["reasoning_content"] = reasoning
     if calls := given.get("tool_calls"):
         message["tool_calls"] = list(map(_with_parsed_arguments, checks.listed("tool_calls", calls)))
+    if reasoning and _is_harmony(template) and not (calls and any(part.get("text") for part in message["content"])):
+        message["thinking"] = reasoning  # its template refuses this beside the text of a message with calls
     return message
 
 

@@ -122,7 +122,8 @@ class RuleBook:
         """Where the caller gets one text, all of it is constrained, unless the engine was told to expect reasoning."""
         if prompt.thinking or not self.has_reasoning_parser:
             return prompt.thinking or Thinking.OFF
-        return Thinking.after(prompt.text or self.tokenizer.decode((prompt.token_ids or ())[-16:]))
+        end = prompt.text or self.tokenizer.decode((prompt.token_ids or ())[-16:])
+        return Thinking.after(end, self.tokenizer.thinking_tags)
 
     def _for_any_prompt(self, params: SamplingParams) -> Rules:
         constraint = params.structured_outputs or params.guided_decoding

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
+from outlast.inputs.thinking import tags_of
 from outlast.models.config import read_json
 from outlast.models.tensor_files import refuse_lfs_pointer
 
@@ -69,6 +70,7 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
+        self.thinking_tags = tags_of(self.marker_id)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: {_MISSING}", "tokenizer")

@@ -1,9 +1,10 @@
 """Models, described over one shared decoder, and their checkpoints. These names are what a family is written with."""
 
-from outlast.backends.batch import CacheSpec
-from outlast.backends.protocol import Rotary, TowerOps
+from outlast.backends.batch import CacheSpec, StateSpec
+from outlast.backends.protocol import Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector
-from outlast.models.decoder import Attention, Decoder, Layer, Mlp, Tower
+from outlast.models.blocks import Attention, DeltaNet, Mixture, Mlp
+from outlast.models.decoder import Decoder, Layer, Tower
 from outlast.models.encoder import EncoderLayer, encode, patches_of
 from outlast.models.family import Family
 from outlast.models.vision import Pixels, VisionFamily
@@ -12,14 +13,19 @@ __all__ = [
     "Attention",
     "CacheSpec",
     "Decoder",
+    "DeltaNet",
     "EncoderLayer",
+    "Experts",
     "Family",
     "Layer",
     "Matrix",
+    "Mixture",
     "Mlp",
     "Norm",
+    "Ops",
     "Pixels",
     "Rotary",
+    "StateSpec",
     "Tower",
     "TowerOps",
     "Vector",

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from outlast.backends.batch import Floats, Indices
 from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import ModelSource
+from outlast.common.messages import ModelSource, StoredTensor
 from outlast.common.sizes import ceil_div, round_up
 from outlast.models.decoder import Decoder
-from outlast.models.quantized import FORMATS, QuantizedModule, format_name
-from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored
+from outlast.models.quantized import FORMATS, STACK_SUFFIXES, QuantizedModule, format_name
+from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored, unstacked
 
 _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
 # Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
@@ -29,22 +29,23 @@ class Checkpoint:
     """
 
     def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
-        self._tensors, self._on_progress = source.tensors, on_progress
         weights = model.weights()
-        self._size, self._size_read = sum(weight.size for weight in weights), 0
-        self._modules = _quantized_modules(source, weights)
+        self._on_progress, self._size, self._size_read = on_progress, sum(weight.size for weight in weights), 0
         shapes = {name: shape for weight in weights for name, shape in weight.shapes().items()}
+        stacks = {name.partition("[")[0] + suffix for name in shapes if "[" in name for suffix in STACK_SUFFIXES}
+        self._tensors = tensors = unstacked(source.tensors, stacks)
+        self._modules = _quantized_modules(source.config, tensors, weights)
         floats = shapes.keys() - self._modules.keys()
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
-        self._idle_biases = {_bias_of(name) for name in self._modules} & source.tensors.keys() - floats
+        self._idle_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
         known = floats.union(self._idle_biases, *(module.tensors for module in self._modules.values()))
         unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
-        unexpected = {name for name in source.tensors.keys() - known if not unused.search(name)}
-        for problem, names in (("lacks", floats - source.tensors.keys()), ("has unexpected", unexpected)):
+        unexpected = {name for name in tensors.keys() - known if not unused.search(name)}
+        for problem, names in (("lacks", floats - tensors.keys()), ("has unexpected", unexpected)):
             if names:
                 _refuse_mismatch(f"it {problem} tensors ({len(names)}, such as {min(names)})")
         for name in sorted(floats):
-            check_tensor(name, source.tensors[name], FLOAT_TYPES, shapes[name])
+            check_tensor(name, tensors[name], FLOAT_TYPES, shapes[name])
 
     def segments(self, matrix: Matrix) -> list[Segment]:
         segments: list[Segment] = []
@@ -97,15 +98,15 @@ class Checkpoint:
         return np.ones(matrix.inputs, np.float32)
 
     def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
-        tensor = self._tensors[name]
         if not isinstance(weight, Matrix):
-            yield 0, (read_floats(tensor) + np.float32(weight.plus)) * np.float32(weight.times)
+            stored = read_floats(self._tensors[name]).T.ravel() if name else np.zeros(rows, np.float32)
+            yield 0, (stored + np.float32(weight.plus)) * np.float32(weight.times)
         elif weight.transposed:
-            yield 0, np.ascontiguousarray(read_floats(tensor).T)
+            yield 0, np.ascontiguousarray(read_floats(self._tensors[name]).T)
         else:
             step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
             for start in range(0, rows, step):
-                yield start, read_floats(tensor, start, min(step, rows - start)).reshape(-1, weight.inputs)
+                yield start, read_floats(self._tensors[name], start, min(step, rows - start)).reshape(-1, weight.inputs)
 
     def _count(self, size: int) -> None:
         self._size_read += size
@@ -122,15 +123,16 @@ def _refuse_mismatch(how: str) -> None:
     )
 
 
-def _quantized_modules(source: ModelSource, weights: list[Weight]) -> dict[str, QuantizedModule]:
+def _quantized_modules(
+    config: dict[str, Any], tensors: dict[str, StoredTensor], weights: list[Weight]
+) -> dict[str, QuantizedModule]:
     """By the name that each would have as floats."""
-    if not (name := format_name(source.config)):
+    if not (name := format_name(config)):
         return {}
     kind, modules = FORMATS[name], {}
     for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
         for part, outputs in matrix.parts:
             module = part.removesuffix(".weight")
-            if f"{module}.{kind.marker}" in source.tensors:
-                settings = source.config["quantization_config"]
-                modules[part] = kind(settings, source.tensors, module, outputs, matrix.inputs)
+            if kind.tensor_name(module, kind.marker) in tensors:
+                modules[part] = kind(config["quantization_config"], tensors, module, outputs, matrix.inputs)
     return modules

@@ -1,55 +1,28 @@
 """The decoder that every family describes itself in. It holds names and shapes, and no values."""
 
 import dataclasses
-from collections import Counter
+import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from outlast.backends.batch import Batch, CacheGroup, CacheLayer, CacheSpec, Floats
-from outlast.backends.protocol import Activation, Array, Ops, Rotary, TowerOps
+from outlast.backends.batch import Batch, CacheGroup, Floats
+from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
-from outlast.common.sizes import ceil_div
-
-_MOST_CACHE_GROUPS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    qkv: Matrix
-    output: Matrix
-    cache: CacheSpec
-    scale: float
-    rotary: Rotary | None
-    head_norms: tuple[Norm, Norm] | None = None  # of queries and of keys
-    soft_cap: float = 0.0
-
-    def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
-        queries = ops.rotate_and_store(ops.linear(x, self.qkv), angles, layer, batch, self.head_norms)
-        return ops.linear(ops.attention(queries, layer, batch, self.scale, self.soft_cap), self.output)
-
-
-@dataclass(frozen=True)
-class Mlp:
-    """Gated if `up` has twice the outputs that `down` takes: first the gate's, then the others."""
-
-    up: Matrix
-    activation: Activation
-    down: Matrix
-
-    def __call__(self, ops: Ops[Array], x: Array) -> Array:
-        gated = self.up.outputs == 2 * self.down.inputs
-        return ops.linear(ops.activate(ops.linear(x, self.up), self.activation, gated=gated), self.down)
+from outlast.models.blocks import Attention, DeltaNet, FeedForward, InputBlock, LayerInputs
+from outlast.models.cache_layout import CacheLayout
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm | None
-    attention: Attention
+    attention: Attention | DeltaNet
     attention_output_norm: Norm | None = None
     mlp_norm: Norm | None
-    mlp: Mlp
+    mlp: FeedForward
     mlp_output_norm: Norm | None = None
+    input_block: InputBlock | None = None
+    output_scale: Vector | None = None  # of the whole residual
 
 
 class Tower(Protocol):
@@ -64,11 +37,15 @@ class Decoder:
     embedding: Matrix
     embedding_scale: float = 1.0
     position_embedding: Matrix | None = None
+    layer_inputs: LayerInputs | None = None
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Matrix
     logit_cap: float = 0.0
     tower: Tower | None = None
+    tower_depth: int = 1  # the sets of features in a row of its result. Set n + 1 is added after layer n
+    picture_token_id: int = 0  # what `layer_inputs` sees of a picture
+    usual_tile_tokens: int = 0  # where layers see ahead, a step must hold a whole tile
     context_length: int
     unused_tensors: tuple[str, ...] = ()  # patterns of those that a checkpoint may have beside the weights
     overflows_float16: bool = False
@@ -82,6 +59,14 @@ class Decoder:
         """Whether a picture's tokens are placed by row and column."""
         return any(layer.attention.rotary and any(layer.attention.rotary.axes) for layer in self.layers)
 
+    @property
+    def sees_ahead(self) -> bool:
+        return any(isinstance(layer.attention, Attention) and layer.attention.sees_ahead for layer in self.layers)
+
+    @functools.cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout([layer.attention for layer in self.layers])
+
     def hidden_states(self, ops: Ops[Array], batch: Batch) -> Array:
         def normed(residual: Array, update: Array | None, norm: Norm | None) -> Array:
             if norm:
@@ -94,14 +79,22 @@ class Decoder:
         angles = {rotary: ops.rotary_angles(batch.rotary_positions, rotary) for rotary in rotaries if rotary}
         residual = ops.embed(self.embedding, batch.token_ids, self.embedding_scale)
         if self.tower:
-            ops.overlay(residual, batch.image_features, batch.is_image)
+            ops.overlay(residual, batch.image_features[0], batch.is_image)
+        inputs = self.layer_inputs(ops, residual, batch) if self.layer_inputs else None
         update = ops.embed(self.position_embedding, batch.positions) if self.position_embedding else None
-        for layer, cache in zip(self.layers, self._cache_layout()[1], strict=True):
+        for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=True), 1):
             turns = angles[layer.attention.rotary] if layer.attention.rotary else None
             update = layer.attention(ops, normed(residual, update, layer.attention_norm), turns, cache, batch)
             update = normed(update, None, layer.attention_output_norm)
             update = layer.mlp(ops, normed(residual, update, layer.mlp_norm))
             update = normed(update, None, layer.mlp_output_norm)
+            if layer.input_block and inputs is not None:
+                update = layer.input_block(ops, normed(residual, update, None), inputs)
+            if layer.output_scale:
+                ops.scale(normed(residual, update, None), layer.output_scale)
+                update = None
+            if number < self.tower_depth:
+                ops.overlay(residual, batch.image_features[number], batch.is_image, adds=True)
         return ops.add_norm(residual, update, self.final_norm)
 
     def logits(self, ops: Ops[Array], hidden_states: Array, batch: Batch) -> Array:
@@ -112,38 +105,35 @@ class Decoder:
 
     def weights(self) -> list[Weight]:
         """Each once, in the order of use."""
-        return list(dict.fromkeys(_weights_in(self)))
+        return list(dict.fromkeys(part for part in _parts_of(self) if isinstance(part, Matrix | Vector)))
 
     def layer_matrices(self) -> list[Matrix]:
-        return [weight for weight in _weights_in(self.layers) if isinstance(weight, Matrix)]
+        return [part for part in _parts_of(self.layers) if isinstance(part, Matrix)]
+
+    def experts(self) -> list[Experts]:
+        return [part for part in _parts_of(self.layers) if isinstance(part, Experts)]
+
+    def dense_matrices(self) -> list[Matrix]:
+        """Those of the layers that every token takes."""
+        routed = {matrix for experts in self.experts() for matrix in experts.up + experts.down}
+        return [matrix for matrix in self.layer_matrices() if matrix not in routed]
+
+    def active_matrices(self) -> list[Matrix]:
+        """As many of the layers' as one token takes."""
+        chosen = (each.up[: each.top_k] + each.down[: each.top_k] for each in self.experts())
+        return self.dense_matrices() + [matrix for matrices in chosen for matrix in matrices]
 
     def cache_groups(self) -> list[CacheGroup]:
-        return self._cache_layout()[0]
-
-    def _cache_layout(self) -> tuple[list[CacheGroup], list[CacheLayer]]:
-        """Groups have the same number of layers, so that a block which one frees can serve another."""
-        counts = Counter(layer.attention.cache for layer in self.layers)
-
-        def cost(size: int) -> tuple[bool, int, int]:
-            groups = sum(ceil_div(count, size) for count in counts.values())
-            return groups > _MOST_CACHE_GROUPS, groups * size, groups
-
-        size = min(range(1, len(self.layers) + 1), key=cost)
-        numbers: dict[tuple[CacheSpec, int], int] = {}
-        seen: Counter[CacheSpec] = Counter()
-        places = []
-        for spec in (layer.attention.cache for layer in self.layers):
-            places.append(CacheLayer(numbers.setdefault((spec, seen[spec] // size), len(numbers)), seen[spec] % size))
-            seen[spec] += 1
-        return [CacheGroup(spec, size) for spec, _ in numbers], places
+        return self.cache_layout.groups
 
 
-def _weights_in(part: object) -> Iterator[Weight]:
-    if isinstance(part, Matrix | Vector):
-        yield part
-    if isinstance(part, tuple | list):
-        for child in part:
-            yield from _weights_in(child)
-    elif dataclasses.is_dataclass(part) and not isinstance(part, Rotary | Vector):
-        for field in dataclasses.fields(part):
-            yield from _weights_in(getattr(part, field.name))
+def _parts_of(whole: object) -> Iterator[object]:
+    yield whole
+    if isinstance(whole, Matrix):
+        yield whole.bias
+    elif isinstance(whole, tuple | list):
+        for child in whole:
+            yield from _parts_of(child)
+    elif dataclasses.is_dataclass(whole) and not isinstance(whole, Rotary | Vector):
+        for field in dataclasses.fields(whole):
+            yield from _parts_of(getattr(whole, field.name))

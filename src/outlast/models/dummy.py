@@ -14,7 +14,7 @@ from outlast.common.messages import ModelSource
 from outlast.common.sizes import ceil_div
 from outlast.models.checkpoint import Checkpoint
 from outlast.models.decoder import Decoder
-from outlast.models.quantized import FORMATS, format_name
+from outlast.models.quantized import FORMATS, MXFP4, format_name
 
 _SLICE_ELEMENTS = 1 << 21
 _DEVIATION = 0.02
@@ -24,6 +24,8 @@ _ALL_INPUTS = 1 << 30
 def _quantized(config: dict[str, Any]) -> Quantized | None:
     if not (name := format_name(config)):
         return None
+    if name == "mxfp4":
+        return MXFP4
     bits, group, act_order = FORMATS[name].stated(config["quantization_config"])
     if group in (None, -1):
         return Quantized(bits, _ALL_INPUTS, False)
@@ -34,7 +36,10 @@ class DummyWeights:
     """A `WeightReader` that gives every worker the same values. Drawing billions would take minutes, so they repeat."""
 
     def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
-        self._quantized, self._in_layers = _quantized(source.config), set(model.layer_matrices())
+        self._quantized = _quantized(source.config)
+        self._packed = {matrix for matrix in model.layer_matrices() if not matrix.is_delicate}
+        if self._quantized == MXFP4:
+            self._packed -= set(model.dense_matrices())
         self._size, self._size_read = sum(weight.size for weight in model.weights()), 0
         self._on_progress, self._random = on_progress, np.random.default_rng(0)
         self._floats = _DEVIATION * self._random.standard_normal(2 * _SLICE_ELEMENTS, np.float32)
@@ -43,14 +48,14 @@ class DummyWeights:
         self._integers = self._random.integers(1, top, 2 * _SLICE_ELEMENTS, np.uint8)
 
     def segments(self, matrix: Matrix) -> list[Segment]:
-        if not (self._quantized and matrix in self._in_layers):
+        if not (self._quantized and matrix in self._packed):
             return [Segment(matrix, 0, None)]
         return [Segment(matrix, 0, self._quantized._replace(group=min(self._quantized.group, matrix.inputs)))]
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
         if isinstance(weight, Matrix):
             return self._slices(weight, self._floats)
-        is_gain = weight.parts[0][0].endswith("weight")
+        is_gain = not weight.shapes() or weight.parts[0][0].endswith(("weight", "scale", "scalar"))
         return iter([(0, np.resize(self._floats, weight.size) + is_gain)])
 
     def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:

@@ -7,8 +7,8 @@ from outlast.backends.batch import MAX_HEAD_DIM, Floats
 from outlast.backends.protocol import Array, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common.errors import InvalidInputError
+from outlast.models.blocks import Mlp
 from outlast.models.config import Config
-from outlast.models.decoder import Mlp
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,24 @@
 """A family describes a checkpoint as a `Decoder`. This one reads Llama's; the others override what differs."""
 
 import functools
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from outlast.backends.batch import MAX_HEAD_DIM, CacheSpec
-from outlast.backends.protocol import Activation, Rotary
+from outlast.backends.protocol import Activation, Experts, Rotary
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import ModelSource
 from outlast.models import rotary
+from outlast.models.blocks import Attention, FeedForward, Mlp
 from outlast.models.config import Config
-from outlast.models.decoder import Attention, Decoder, Layer, Mlp
+from outlast.models.decoder import Decoder, Layer
 
 
 def prefix_before(source: ModelSource, part: str, default: str) -> str:
     """What precedes `part` in the checkpoint's names. It differs with the class and version that saved them."""
-    prefixes = [f".{name}".partition(f".{part}") for name in source.tensors]
+    prefixes = [f".{name}".partition(f".{part}") for name in source.tensors if not name.startswith("mtp.")]
     found = min((before for before, match, _ in prefixes if match), key=len, default=None)
     return default if found is None else f"{found}."[1:]
 
@@ -72,7 +74,7 @@ class Family:
             attention_norm=self.norm(f"{name}.input_layernorm"),
             attention=self.attention(f"{name}.self_attn", index),
             mlp_norm=self.norm(f"{name}.post_attention_layernorm"),
-            mlp=self.mlp(f"{name}.mlp"),
+            mlp=self.feed_forward(f"{name}.mlp", index),
         )
 
     def norm(self, name: str, size: int | None = None) -> Norm:
@@ -116,10 +118,33 @@ class Family:
     def activation(self) -> Activation:
         return self.config.activation("hidden_act")
 
-    def mlp(self, name: str) -> Mlp:
-        inner, bias = self.config.size("intermediate_size"), bool(self.config.get("mlp_bias"))
+    def feed_forward(self, name: str, index: int) -> FeedForward:
+        return self.mlp(name)
+
+    def mlp(self, name: str, inner: int | None = None) -> Mlp:
+        inner, bias = inner or self.config.size("intermediate_size"), bool(self.config.get("mlp_bias"))
         up = Matrix.of({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, self.hidden_size, bias)
         return Mlp(up, self.activation(), Matrix.of({f"{name}.down_proj": self.hidden_size}, inner, bias))
+
+    def expert_counts(self, top_k_entry: str = "num_experts_per_tok") -> tuple[int, int]:
+        """All of a layer, and those that a token takes."""
+        count = self.config.get("num_local_experts") or self.config.get("num_experts")
+        count = checks.integer("num_experts in config.json", count, 1, 4096)
+        return count, checks.integer(f"{top_k_entry} in config.json", self.config.size(top_k_entry), 1, count)
+
+    def router(self, name: str, outputs: int, bias: bool = False) -> Matrix:
+        return replace(Matrix.of({name: outputs}, self.hidden_size, bias), is_delicate=True)
+
+    def experts(self, name: str, count: int, top_k: int) -> Experts:
+        """Checkpoints have either a module for each, or two tensors for all."""
+        inner = self.config.size("moe_intermediate_size")
+        if f"{name}.gate_up_proj" in self.source.tensors:
+            up = (Matrix(((f"{name}.gate_up_proj[{at}]", 2 * inner),), self.hidden_size) for at in range(count))
+            down = (Matrix(((f"{name}.down_proj[{at}]", self.hidden_size),), inner) for at in range(count))
+        else:
+            each = [self.mlp(f"{name}.{at}", inner) for at in range(count)]
+            up, down = (mlp.up for mlp in each), (mlp.down for mlp in each)
+        return Experts(tuple(up), self.activation(), tuple(down), top_k)
 
     @property
     def max_model_len(self) -> int:

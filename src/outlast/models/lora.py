@@ -144,7 +144,7 @@ def _unwrapped(module: str) -> str:
 def _targets(model: Decoder) -> dict[str, tuple[Matrix, int, int]]:
     """Each module's matrix, its first output there, and its outputs."""
     targets = {"lm_head": (model.head, 0, model.head.outputs)}
-    for matrix in model.layer_matrices():
+    for matrix in model.dense_matrices():
         first_output = 0
         for name, outputs in matrix.parts:
             targets[_unwrapped(name.removesuffix(".weight"))] = matrix, first_output, outputs

@@ -1,4 +1,4 @@
-"""Reads the integers of GPTQ, AWQ and compressed-tensors checkpoints.
+"""Reads the integers of GPTQ, AWQ, compressed-tensors and MXFP4 checkpoints.
 
 Bits and groups are taken from each module's own tensors, so the overrides and exceptions that configs list need no
 reading. Packed values fill 32-bit words from the low bits up.
@@ -22,14 +22,16 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Settings: TypeAlias = Mapping[str, Any]
 ValuesOf: TypeAlias = Callable[[int, int], Bytes]  # from a first output and an end
 
+STACK_SUFFIXES = ("", "_blocks", "_scales")  # of the tensors that hold a stack of matrices
 _SLICE_ELEMENTS = 1 << 21
+MXFP4 = Quantized(bits=4, group=32, permuted=False, is_mxfp4=True)
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 def _refuse(what: str) -> NoReturn:
     raise InvalidInputError(
         f"The checkpoint is quantized with {what}, which Outlast cannot read: use the model's 16-bit checkpoint, or "
-        "one in GPTQ, AWQ or compressed-tensors with integers of 4 or 8 bits.",
+        "one in MXFP4, or in GPTQ, AWQ or compressed-tensors with integers of 4 or 8 bits.",
         "model",
     )
 
@@ -78,6 +80,10 @@ class QuantizedModule(ABC):
         group = settings.get("group_size", settings.get("q_group_size", 128))
         return settings.get("bits", 4), group, settings.get("desc_act")
 
+    @staticmethod
+    def tensor_name(module: str, suffix: str) -> str:
+        return f"{module}.{suffix}"
+
     @abstractmethod
     def _describe(self) -> None: ...
 
@@ -105,7 +111,7 @@ class QuantizedModule(ABC):
         return order
 
     def _find(self, suffix: str) -> StoredTensor | None:
-        name = f"{self._module}.{suffix}"
+        name = self.tensor_name(self._module, suffix)
         if tensor := self._all_tensors.get(name):
             self.tensors[name] = tensor
         return tensor
@@ -113,10 +119,12 @@ class QuantizedModule(ABC):
     def _need(self, suffix: str) -> StoredTensor:
         if tensor := self._find(suffix):
             return tensor
-        raise InvalidInputError(f"The checkpoint lacks {self._module}.{suffix}: download it again.", "model")
+        raise InvalidInputError(
+            f"The checkpoint lacks {self.tensor_name(self._module, suffix)}: download it again.", "model"
+        )
 
     def _take(self, suffix: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> StoredTensor:
-        check_tensor(f"{self._module}.{suffix}", self._need(suffix), types, *shapes)
+        check_tensor(self.tensor_name(self._module, suffix), self._need(suffix), types, *shapes)
         return self._need(suffix)
 
     def _take_group_index(self, suffix: str) -> None:
@@ -261,7 +269,40 @@ class _CompressedTensors(QuantizedModule):
         return values_of, zeros, np.broadcast_to(read_floats(self._scales), shape)
 
 
-FORMATS: dict[str, type[QuantizedModule]] = {"gptq": _Gptq, "awq": _Awq, "compressed-tensors": _CompressedTensors}
+class _Mxfp4(QuantizedModule):
+    """One of a stack of experts, as gpt-oss stores them. A scale is a byte, the exponent of a float32."""
+
+    marker = "blocks"
+
+    @staticmethod
+    def check_settings(settings: Settings) -> None:
+        """It has none that matter."""
+
+    @staticmethod
+    def tensor_name(module: str, suffix: str) -> str:
+        stack, bracket, place = module.partition("[")
+        return f"{stack}_{suffix}{bracket}{place}"
+
+    def _describe(self) -> None:
+        groups, self.quantized = ceil_div(self.inputs, MXFP4.group), MXFP4
+        self._values = self._take("blocks", ("U8",), (self.outputs, groups, MXFP4.group // 2))
+        self._exponents = self._take("scales", ("U8",), (self.outputs, groups))
+
+    def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
+        def values_of(start: int, end: int) -> Bytes:
+            return _unpack_along_rows(read_stored(self._values, start, end - start).reshape(end - start, -1), 4)
+
+        exponents = read_stored(self._exponents)
+        scales = np.left_shift(exponents, 23, dtype=np.uint32).view(np.float32) / np.float32(2)
+        return values_of, np.zeros_like(exponents), scales
+
+
+FORMATS: dict[str, type[QuantizedModule]] = {
+    "gptq": _Gptq,
+    "awq": _Awq,
+    "compressed-tensors": _CompressedTensors,
+    "mxfp4": _Mxfp4,
+}
 
 
 def format_name(config: Mapping[str, Any]) -> str | None:

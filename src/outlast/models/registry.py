@@ -56,6 +56,8 @@ def load_family(path: str) -> type[Family | VisionFamily]:
 def describe(source: ModelSource) -> tuple[Family | VisionFamily, Decoder]:
     try:
         family = load_family(source.family)(source)
+        if isinstance(family, VisionFamily) and not family.has_tower():
+            family = family.text
         return family, family.describe()
     except InvalidInputError:
         raise

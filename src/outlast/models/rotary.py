@@ -34,7 +34,9 @@ def context_length(config: Config) -> int:
 
 def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
     kind, scaling = _scaling(config)
-    dim, theta = int(head_dim * config.number("partial_rotary_factor", 1)), config.number("rope_theta", 10000)
+    share = config.number("partial_rotary_factor", scaling.number("partial_rotary_factor", 1))
+    turning, theta = int(head_dim * share), config.number("rope_theta", 10000)
+    dim = head_dim if kind == "proportional" else turning
     if dim % 2 or not 0 < dim <= head_dim:
         raise InvalidInputError(f"config.json has {dim} rotary dimensions, which must pair up within a head.", "model")
     frequencies, amplitude = theta ** (-np.arange(0, dim, 2) / dim), 1.0
@@ -43,6 +45,8 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
             pass
         case "linear":
             frequencies /= scaling.number("factor")
+        case "proportional":
+            frequencies *= (np.arange(dim // 2) < turning // 2) / scaling.number("factor", 1)
         case "llama3":
             turns = _original_length(config, scaling) * frequencies / (2 * math.pi)
             kept = np.interp(turns, [scaling.number("low_freq_factor"), scaling.number("high_freq_factor")], [0, 1])
@@ -55,15 +59,20 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
             frequencies /= factors
         case _:
             raise InvalidInputError(
-                f"The model uses {kind!r} rotary scaling, and Outlast has only linear, llama3, yarn and longrope: "
-                "set one of those with rope_scaling.",
+                f"The model uses {kind!r} rotary scaling, and Outlast has only linear, llama3, yarn, longrope and "
+                "proportional: set one of those with rope_scaling.",
                 "model",
             )
-    sections = scaling.get("mrope_section") or config.get("mrope_section") or [dim // 2]
-    if sum(sections) != dim // 2 or len(sections) > 3:
-        raise InvalidInputError(f"mrope_section in config.json must split {dim // 2} pairs in three.", "model")
-    axes = tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
-    return Rotary(tuple(frequencies.tolist()), axes, amplitude)
+    return Rotary(tuple(frequencies.tolist()), _axes(config.new_child(scaling), dim // 2), amplitude)
+
+
+def _axes(config: Config, pairs: int) -> tuple[int, ...]:
+    sections = config.get("mrope_section") or [pairs]
+    if config.get("mrope_interleaved"):
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
+    if sum(sections) != pairs or len(sections) > 3:
+        raise InvalidInputError(f"mrope_section in config.json must split {pairs} pairs in three.", "model")
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
 
 
 def _yarn(config: Config, scaling: Config, dim: int, theta: float) -> tuple[NDArray[Any], float]:

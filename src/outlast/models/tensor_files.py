@@ -6,7 +6,7 @@ ml_dtypes, whose import alone takes over a second.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.messages import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
-_NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "I32": "<i4", "I64": "<i8"}
+_NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,6 +49,21 @@ def _read_header(path: str) -> dict[str, StoredTensor]:
         name: StoredTensor(path, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in entries.items()
     }
+
+
+def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> dict[str, StoredTensor]:
+    """Each of the stacks becomes its slices, as "name[0]" and on."""
+    result = {}
+    for name, tensor in tensors.items():
+        path, offset, dtype, shape = tensor.path, tensor.offset, tensor.dtype, tensor.shape
+        if name not in stacks or len(shape) < 2 or dtype not in _NUMPY_TYPES or not math.prod(shape):
+            result[name] = tensor
+            continue
+        stride = math.prod(shape[1:]) * np.dtype(_NUMPY_TYPES[dtype]).itemsize
+        result |= {
+            f"{name}[{at}]": StoredTensor(path, offset + at * stride, dtype, shape[1:]) for at in range(shape[0])
+        }
+    return result
 
 
 def read_stored(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """A vision family: a text family, a tower that the worker runs, and how a picture is laid out in a prompt."""
 
+import functools
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -33,14 +34,25 @@ class VisionFamily(ABC):
     """A class of transformers. By default the one that the checkpoint names."""
     placeholder_text: ClassVar[str] = "{}"
     """What a chat template writes for a picture, around the placeholder token."""
+    tower_part: ClassVar[str | None] = None
+    """Of its tensors' names. A checkpoint without it, or without vision_config, then runs as its text model."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source, self.config = source, Config(source.config)
         self.vision_config = Config(source.config.get("vision_config") or {}, self.vision_defaults)
         text_type = (source.config.get("text_config") or {}).get("model_type", "llama")
         self.text: Family = (self.text_family or pkgutil.resolve_name(built_in_path(text_type)))(source)
-        named = source.config.get("image_token_id", source.config.get("image_token_index"))
-        self.placeholder_id = checks.integer("image_token_id in config.json", named, 0)
+
+    @functools.cached_property
+    def placeholder_id(self) -> int:
+        named = self.config.get("image_token_id", self.config.get("image_token_index"))
+        return checks.integer("image_token_id in config.json", named, 0)
+
+    def has_tower(self) -> bool:
+        if not self.tower_part:
+            return True
+        is_stored = self.source.is_dummy or any(self.tower_part in name for name in self.source.tensors)
+        return is_stored and bool(self.config.get("vision_config"))
 
     def describe(self) -> Decoder:
         return replace(self.text.describe(), tower=self.tower())

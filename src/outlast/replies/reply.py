@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from outlast.common.errors import InvalidInputError
-from outlast.inputs import lark, thinking
+from outlast.inputs import lark
 from outlast.inputs.chat import Chat, role_and_text
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import RuleBook
-from outlast.inputs.thinking import Thinking
+from outlast.inputs.thinking import HARMONY, THINK, Tags, Thinking
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.replies import formats
 from outlast.replies.cursor import Cursor, Reading
 from outlast.replies.formats.base import Format
+from outlast.replies.formats.harmony import read_messages
 from outlast.replies.tools import ToolUse
 from outlast.replies.transcript import Block, Event, Kind, Transcript
 
@@ -22,22 +23,23 @@ class Expectation:
 
     thinking: Thinking = Thinking.OFF
     format: Format | None = None
+    tags: Tags = THINK
 
     @classmethod
     def of(
         cls, chat: Chat, prompt: Prompt, book: RuleBook, use: ToolUse | None = None, parser: str | None = None
     ) -> "Expectation":
-        template = chat.template_for(book.tokenizer)
-        if not (book.has_reasoning_parser or "think>" in template or book.tokenizer.marker_id(thinking.OPEN)):
+        template, tags = chat.template_for(book.tokenizer), book.tokenizer.thinking_tags
+        if not (book.has_reasoning_parser or "think>" in template or book.tokenizer.marker_id(tags.open)):
             state = Thinking.OFF
         elif chat.continue_final_message:
-            state = Thinking.within(role_and_text(chat.messages[-1])[1])
+            state = Thinking.within(role_and_text(chat.messages[-1])[1], tags)
         else:
-            state = Thinking.after(prompt.text or "")
-        return cls(state, _format(use, template, parser) if use else None)
+            state = Thinking.after(prompt.text or "", tags)
+        return cls(state, _format(use, template, parser) if use else None, tags)
 
     def marker_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
-        markers = [] if self.thinking is Thinking.OFF else [thinking.OPEN, thinking.CLOSE]
+        markers = () if self.thinking is Thinking.OFF and self.tags is not HARMONY else self.tags.markers
         found = map(tokenizer.marker_id, [*markers, *(self.format.markers if self.format else ())])
         return frozenset(token_id for token_id in found if token_id is not None)
 
@@ -70,7 +72,7 @@ class Reply:
         self._cursor, self._format = Cursor(), expected.format
         is_parallel = not self._format or self._format.use.is_parallel
         self._out = Transcript(may_call=self._format is not None, is_parallel=is_parallel)
-        self._reading = self._read(expected.thinking)
+        self._reading = self._read(expected.thinking, expected.tags)
 
     @classmethod
     def whole(cls, expected: Expectation, text: str) -> "Reply":
@@ -94,17 +96,21 @@ class Reply:
         next(self._reading, None)
         return self._out.take_events()
 
-    def _read(self, state: Thinking) -> Reading[None]:
+    def _read(self, state: Thinking, tags: Tags) -> Reading[None]:
         cursor, out = self._cursor, self._out
-        opened = state is not Thinking.OFF and (yield from cursor.expect(thinking.OPEN))
+        opened = state is not Thinking.OFF and tags is not HARMONY and (yield from cursor.expect(tags.open))
+        if opened:
+            yield from cursor.accept(tags.label)
         if opened or state is Thinking.BEGUN:
-            yield from cursor.until(thinking.CLOSE, sink=out.reasoning)
+            yield from cursor.until(tags.close, sink=out.reasoning)
             out.end_block()
-            for _ in range(2):
-                yield from cursor.accept("\n")
+            for character in tags.gap:
+                yield from cursor.accept(character)
             cursor.settle()
         if self._format:
             yield from self._format.read(cursor, out)
+        elif tags is HARMONY:
+            yield from read_messages(cursor, out)
         else:
             cursor.give_back(out.text)
             yield from cursor.until(sink=out.text)

@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 
 from outlast.common import checks
 from outlast.common.errors import OutlastError
-from outlast.inputs import thinking
 from outlast.replies.reply import Reply
 from outlast.replies.transcript import Block, Change, Event
 from outlast.server import conversation
@@ -137,7 +136,7 @@ class _ResponsesWriter:
     def _reasoning_tokens(self) -> int:
         if not self._reply.joined("reasoning"):
             return 0
-        tail, closer = b"", thinking.CLOSE.encode()
+        tail, closer = b"", self._tokenizer.thinking_tags.close.encode()
         for count, token_id in enumerate(self._token_ids, 1):
             if closer in (tail := tail[-len(closer) :] + self._tokenizer.token_bytes(token_id)):
                 return count

@@ -1,13 +1,15 @@
-"""Gives sequences their blocks, in every cache group at once."""
+"""Gives sequences their blocks, in every cache group at once, and with them the slots for their state."""
 
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from outlast.backends.batch import NO_STATE
 from outlast.common.cache_geometry import CacheGeometry, first_block_seen
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.sequence import NO_BLOCK, Sequence
+from outlast.worker.states import States
 
 
 class Prefix(NamedTuple):
@@ -15,11 +17,13 @@ class Prefix(NamedTuple):
 
     tokens: int
     tables: list["array[int]"]
+    state: int | None = NO_STATE  # None while the step that is being planned has yet to save it
+    fork: int = 0  # the tokens that it could skip but for the state
 
 
 class KvCache:
-    def __init__(self, pool: BlockPool, geometry: CacheGeometry) -> None:
-        self.pool, self._geometry = pool, geometry
+    def __init__(self, pool: BlockPool, geometry: CacheGeometry, states: States | None = None) -> None:
+        self.pool, self._geometry, self.states = pool, geometry, states
         self.capacity_tokens = geometry.tokens_held(pool.size)
 
     @property
@@ -28,26 +32,29 @@ class KvCache:
 
     def tokens_to_compute(self, sequence: Sequence) -> int:
         """If it were admitted now, and every inherited block were sound."""
-        return len(sequence.token_ids) - self._listed_blocks(sequence) * BLOCK_TOKENS
+        return len(sequence.token_ids) - self._listed_blocks(sequence)[0] * BLOCK_TOKENS
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         while True:
-            blocks, tables, sound = self._listed_blocks(sequence), [], True
+            (blocks, fork), tables, sound = self._listed_blocks(sequence), [], True
             for group, window in enumerate(self._geometry.windows):
                 first = first_block_seen(window, blocks * BLOCK_TOKENS)
                 found = [self.pool.find(sequence.block_hash(group, index)) for index in range(first, blocks)]
                 sound &= None not in found  # a damaged block is listed no longer
                 tables.append(array("i", [NO_BLOCK] * first + [block or 0 for block in found]))
-            if sound:
-                return Prefix(blocks * BLOCK_TOKENS, tables)
+            state = self.states.find(sequence, blocks * BLOCK_TOKENS) if self.states else NO_STATE
+            if sound and (state is not None or (self.states and self.states.lists(sequence, blocks))):
+                return Prefix(blocks * BLOCK_TOKENS, tables, state, fork * BLOCK_TOKENS)
 
     def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Takes room for all of its tokens, or a window's worth, or none: a long prompt seldom stops halfway."""
         found = [block for table in prefix.tables for block in table if block != NO_BLOCK]
         missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
-        if missing + len(found) - sum(map(self.pool.is_held, found)) > self.pool.free:
+        if missing + len(found) - sum(map(self.pool.is_held, found)) > self.pool.free or prefix.state is None:
             return False
-        sequence.computed, sequence.block_tables = prefix
+        if self.states and not self.states.admit(sequence, prefix.tokens, prefix.state, prefix.fork):
+            return False
+        sequence.computed, sequence.block_tables = prefix.tokens, prefix.tables
         for block in found:
             self.pool.hold(block)
         return self.grow(sequence)
@@ -83,6 +90,8 @@ class KvCache:
             self.pool.record(block)
 
     def release(self, sequence: Sequence, *, tainted: bool = False) -> None:
+        if self.states:
+            self.states.release(sequence, tainted=tainted)
         tables = sequence.block_tables
         for index in reversed(range(max(map(len, tables)))):  # the end of a prefix is evicted before its start
             for group, table in enumerate(tables):
@@ -107,18 +116,19 @@ class KvCache:
             for group, table in enumerate(sequence.block_tables):
                 yield group, index, table[index]
 
-    def _listed_blocks(self, sequence: Sequence) -> int:
-        """The longest prefix from which every group can resume."""
+    def _listed_blocks(self, sequence: Sequence) -> tuple[int, int]:
+        """The longest prefix from which every layer can resume, and the longest for those with attention."""
         windows = self._geometry.windows
-        longest, listed_from = 0, [0] * len(windows)
+        longest, fork, listed_from = 0, 0, [0] * len(windows)
         for index in range(sequence.reusable_blocks):
             resumes = True
             for group, window in enumerate(windows):
                 if not self.pool.lists(sequence.block_hash(group, index)):
                     if not window:
-                        return longest
+                        return longest, fork
                     listed_from[group] = index + 1
                 resumes &= listed_from[group] <= first_block_seen(window, (index + 1) * BLOCK_TOKENS)
             if resumes:
-                longest = index + 1
-        return longest
+                fork = index + 1
+                longest = fork if not self.states or self.states.lists(sequence, fork) else longest
+        return longest, fork

@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from outlast.backends.batch import Batch
+from outlast.backends.batch import NO_STATE, Batch
 from outlast.backends.protocol import Array, Backend, Draw, DrawFailure, Drawn
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
@@ -26,8 +26,9 @@ class Runner(Generic[Array]):
             max_logit_rows=backend.traits.logit_rows,
             groups=len(model.cache_groups()),
             image_width=model.embedding.inputs if model.tower else 0,
+            image_depth=model.tower_depth,
         )
-        self._has_grid_positions = model.has_grid_positions
+        self._has_grid_positions, self._picture_token_id = model.has_grid_positions, model.picture_token_id
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
         self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
         self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
@@ -64,9 +65,15 @@ class Runner(Generic[Array]):
         batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
         batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
         batch.adapter_slots[:rows] = [chunks[owner].sequence.adapter_slot for owner in owners]
-        for index, chunk in enumerate(chunks):
+        batch.sight_ends[:rows] = batch.positions[:rows] + 1
+        batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
+        for chunk, first_row in zip(chunks, batch.row_starts[: len(chunks)].tolist(), strict=True):
             if chunk.sequence.rules.tiles:
-                self._place_tiles(chunk, int(batch.row_starts[index]))
+                self._place_tiles(chunk, first_row)
+            if state := chunk.sequence.state:
+                batch.state_sources[first_row] = state.source
+                for position, slot in state.saves.items():
+                    batch.state_saves[first_row + position - 1 - chunk.start] = slot
         self._chunks = chunks
         self._body.run(rows)
 
@@ -77,7 +84,9 @@ class Runner(Generic[Array]):
             if start < tile.end:
                 tokens = np.arange(max(start, tile.start), min(end, tile.end))
                 rows, within = tokens - start + first_row, tokens - tile.start
-                batch.is_image[rows], batch.image_features[rows] = 1, sequence.features[tile.start][within]
+                features = sequence.features[tile.start][within].reshape(len(rows), len(batch.image_features), -1)
+                batch.is_image[rows], batch.image_features[:, rows] = 1, features.swapaxes(0, 1)
+                batch.token_ids[rows], batch.sight_ends[rows] = self._picture_token_id, tile.end
                 if self._has_grid_positions:
                     places = np.stack([0 * within, *np.divmod(within, tile.grid[1])], axis=1)
                     batch.rotary_positions[rows] = tile.start - skipped + places

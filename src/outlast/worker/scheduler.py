@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from outlast.backends.protocol import DrawFailure
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Abort, Commands, Load, Score, Step, Update
+from outlast.common.messages import Abort, Add, Commands, Load, Score, Step, Update
 from outlast.common.sizes import ceil_div
 from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache
@@ -64,13 +64,20 @@ class Scheduler:
         max_step_tokens: int,
         speculative_rows: int = 0,
         drafter: Drafter = look_up,
+        whole_tiles: bool = False,
     ) -> None:
-        """A step in which all sequences decode is filled up to `speculative_rows` with guesses."""
+        """A step in which all sequences decode is filled up to `speculative_rows` with guesses.
+
+        With `whole_tiles`, no chunk ends within a picture.
+        """
         self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
         self.cache, self._supplies = cache, supplies
         self.running: list[Sequence] = []  # oldest first
-        self._max_running = min(max_sequences, max_step_tokens)
-        self._max_step_tokens = max_step_tokens
+        self._max_running = min(
+            max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30
+        )
+        self._max_step_tokens, self._whole_tiles = max_step_tokens, whole_tiles
+        self._tile_ran_alone = False
         self._sequences: dict[int, Sequence] = {}
         self._waiting = WaitingLine(supplies.are_needed)
         self._updates: list[Update] = []
@@ -92,8 +99,7 @@ class Scheduler:
                     self._remove(sequence)
                 continue
             length = len(command.token_ids)
-            if length > self.cache.capacity_tokens:
-                error = f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
+            if error := self._refusal(command):
                 self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
                 continue
             sequence = self._sequences[command.sequence_id] = Sequence(command)
@@ -107,20 +113,25 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
         self._supplies.begin_step()
+        if self.cache.states:
+            self.cache.states.begin_step(self.running)
         preemptions = self._load.preemptions
         self._make_room()
         may_admit = self._load.preemptions == preemptions  # or a victim could take every step, and never get further
-        if suspect := self._suspect(may_admit=may_admit):
-            return [self._chunk(suspect, self._max_step_tokens)]
+        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
+        if alone := self._suspect(may_admit=may_admit) or self._crowded_out(unfinished):
+            return [self._chunk(alone, self._max_step_tokens)]
         self._draft()
         chunks: list[Chunk] = []
         budget = self._max_step_tokens
-        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
         for at, sequence in enumerate(unfinished, 1):
             # A prompt leaves one token of the budget for each sequence behind it.
-            chunks.append(self._chunk(sequence, budget - (len(unfinished) - at)))
-            budget -= chunks[-1].end - chunks[-1].start
+            if self._end_within(sequence, share := budget - (len(unfinished) - at)) > sequence.computed:
+                chunks.append(self._chunk(sequence, share))
+                budget -= chunks[-1].end - chunks[-1].start
         while budget and may_admit and (admitted := self._admit(suspects=False)):
+            if self._end_within(admitted, budget) == admitted.computed:
+                break
             chunks.append(self._chunk(admitted, budget))
             budget -= chunks[-1].end - chunks[-1].start
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
@@ -143,6 +154,17 @@ class Scheduler:
         self._updates, self._load = [], Load()
         return step
 
+    def _refusal(self, add: Add) -> str | None:
+        if (length := len(add.token_ids)) > self.cache.capacity_tokens:
+            return f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
+        longest = max((tile.end - tile.start for tile in add.rules.tiles), default=0)
+        if self._whole_tiles and longest > self._max_step_tokens:
+            return (
+                f"An image has {longest:,} tokens, which this model must take in one step, and max_num_batched_tokens "
+                f"is {self._max_step_tokens:,}. Raise that, or make the image smaller with mm_processor_kwargs."
+            )
+        return None
+
     def _holds(self, sequence: Sequence) -> bool:
         return self._sequences.get(sequence.id) is sequence
 
@@ -158,7 +180,8 @@ class Scheduler:
             share = min(ceil_div(spare, len(self.running) - at), self._room(sequence) - 1)
             if share > 0 and not sequence.matcher and (guesses := self._drafter(sequence.token_ids, share)):
                 sequence.token_ids.extend(guesses)
-                if self.cache.grow(sequence):
+                states = self.cache.states
+                if self.cache.grow(sequence) and (not states or states.reserve_for_guesses(sequence, len(guesses))):
                     sequence.drafted, spare = len(guesses), spare - len(guesses)
                 else:
                     del sequence.token_ids[-len(guesses) :]
@@ -188,6 +211,8 @@ class Scheduler:
             sequence.drafted, sequence.computed = 0, (end := known + right)
             self.cache.publish(sequence, known, end)
         self.cache.record(sequence, start, end)
+        if self.cache.states and sequence.computed == end:  # otherwise that was done before the next step's plan
+            self.cache.states.settle(sequence)
         sequence.scored += len(result.prompt_scores)
         update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._room(sequence) <= 0)
         if update.finished:
@@ -196,9 +221,25 @@ class Scheduler:
             self.cache.publish(sequence, end, sequence.computed)
         self._updates.append(update)
 
+    def _end_within(self, sequence: Sequence, budget: int) -> int:
+        end = min(len(sequence.token_ids), sequence.computed + budget)
+        cut = sequence.tiles_within(end, end) if self._whole_tiles else None
+        return max(cut[0].start, sequence.computed) if cut else end
+
+    def _crowded_out(self, unfinished: list[Sequence]) -> Sequence | None:
+        """One whose next picture does not fit into a step beside the others. They take turns with it."""
+        if not self._whole_tiles:
+            return None
+        share = self._max_step_tokens - len(unfinished) + 1
+        stuck = [sequence for sequence in unfinished if self._end_within(sequence, share) == sequence.computed]
+        self._tile_ran_alone = bool(stuck) and (not self._tile_ran_alone or stuck == unfinished)
+        return stuck[0] if self._tile_ran_alone else None
+
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        chunk = Chunk(sequence, sequence.computed, min(len(sequence.token_ids), sequence.computed + budget))
+        chunk = Chunk(sequence, sequence.computed, self._end_within(sequence, budget))
         sequence.computed = chunk.end
+        if self.cache.states:
+            self.cache.states.plan(sequence, chunk.start, chunk.end)
         if chunk.end >= sequence.alone_until:
             sequence.alone_until = 0
         self.cache.publish(sequence, chunk.start, min(chunk.end, sequence.known_tokens))

@@ -3,13 +3,31 @@
 import hashlib
 from array import array
 from collections.abc import Generator
+from dataclasses import dataclass, field
 
-from outlast.backends.batch import Floats
+from outlast.backends.batch import NO_STATE, Floats
 from outlast.common.messages import BLOCK_TOKENS, Add, Tile
 from outlast.worker.grammars import Matcher
 
 NO_BLOCK = -1  # in a block table, behind a window
 UNKNOWN_TOKEN = -1  # the last of a sequence, while the step that draws it is still running
+
+
+@dataclass
+class StateSlots:
+    """Where a running sequence's recurrent state is. Positions count the tokens that a state has taken in."""
+
+    own: int
+    snapshot: int  # its latest, which nobody writes
+    snapshot_position: int
+    landmarks: tuple[int, ...]  # the positions at which a snapshot is likeliest to be used
+    # Of its planned step:
+    source: int = NO_STATE
+    saves: dict[int, int] = field(default_factory=dict)  # by position
+    snapshots: list[int] = field(default_factory=list)  # the positions among those that are to be kept
+
+    def held(self) -> list[int]:
+        return [slot for slot in dict.fromkeys((self.snapshot, self.own, *self.saves.values())) if slot != NO_STATE]
 
 
 class Sequence:
@@ -23,6 +41,7 @@ class Sequence:
         self.drafted = 0  # the last of its tokens that are guesses, while a step checks them
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
+        self.state: StateSlots | None = None  # likewise, if the model has any
         self.adapter_slot = 0
         self.matcher: Matcher | None = None
         self.features: dict[int, Floats] = {}  # by the start of each tile that has yet to be computed

@@ -1,11 +1,15 @@
-"""Fits the KV cache into the memory that the weights and a step leave over."""
+"""Fits the KV cache, and any recurrent states, into the memory that the weights and a step leave over."""
 
-from outlast.backends.protocol import Traits
+from typing import Any, NamedTuple
+
+from outlast.backends.protocol import Backend, Traits
+from outlast.backends.weights import WeightReader
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
-from outlast.common.messages import WorkerConfig
+from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
 from outlast.models.decoder import Decoder
+from outlast.worker import states
 from outlast.worker.supplies import FEATURE_CACHE_BYTES
 
 _INTERPRETER_BYTES = 96 << 20
@@ -18,33 +22,68 @@ _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one
 
 def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     """An upper estimate of what the worker needs beside weights and cache."""
-    widest = max(layer.mlp.up.outputs + layer.attention.qkv.outputs for layer in model.layers)
-    step = 4 * config.max_step_tokens * 3 * widest
+    matrices = model.dense_matrices()
+    widest = sum(sorted({matrix.outputs for matrix in matrices})[-2:])
+    routed = max((each.top_k * (2 * each.up[0].outputs + each.up[0].inputs) for each in model.experts()), default=0)
+    layer_inputs = 2 * model.layer_inputs.projection.outputs if model.layer_inputs else 0
+    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs)
     if traits.own_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
         return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _TOWER_BYTES if model.tower else 0)
-    matrices = model.layer_matrices()
     logits = 12 * traits.logit_rows * model.head.outputs  # as they come, adjusted, and the keys that rank them
     adapters = 2 * config.max_adapters * _USUAL_RANK * sum(each.inputs + each.outputs for each in matrices)
     expanded = 2 * max(matrix.size for matrix in matrices)
     return _GRAPH_BYTES + step + logits + adapters + expanded + (_GPU_TOWER_BYTES if model.tower else 0)
 
 
-def cache_blocks(
-    model: Decoder,
-    config: WorkerConfig,
-    geometry: CacheGeometry,
-    traits: Traits,
-    *,
-    weight_bytes: int,
-    block_bytes: int,
+class Sizes(NamedTuple):
+    weight_bytes: int
+    geometry: CacheGeometry
+    blocks: int  # for the probe, each group gets one more
+    block_bytes: int
+    state_slots: int
+    slot_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.blocks * self.block_bytes + self.state_slots * self.slot_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.blocks // len(self.geometry.windows) * BLOCK_TOKENS
+
+
+def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> Sizes:
+    layout, traits, weight_bytes = model.cache_layout, backend.traits, backend.weight_bytes(model.weights(), reader)
+    geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
+    fixed_bytes, block_bytes = (
+        weight_bytes + _working_bytes(model, config, traits),
+        backend.cache_block_bytes(layout.groups),
+    )
+    slot_bytes = layout.state_layers * backend.state_bytes(layout.state) if layout.state else 0
+    slots = _state_slots(config, traits, fixed_bytes, slot_bytes) if slot_bytes else 0
+    blocks = _cache_blocks(config, geometry, traits, fixed_bytes + slots * slot_bytes, block_bytes)
+    return Sizes(weight_bytes, geometry, blocks, block_bytes, slots, slot_bytes)
+
+
+def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_bytes: int) -> int:
+    if traits.own_memory_bytes is None:
+        spare = config.memory_bytes - fixed_bytes - (config.cache_bytes or 0)
+        room = min(spare // 3, max(config.cache_bytes or 0, _AMPLE_CACHE_BYTES // 2))
+    else:
+        room = (traits.own_memory_bytes - fixed_bytes - (config.cache_bytes or 0)) // 2
+    fitting = min(room // slot_bytes, states.slots_for(config.max_sequences))
+    return max(int(fitting * config.state_share), states.LEAST_SLOTS)
+
+
+def _cache_blocks(
+    config: WorkerConfig, geometry: CacheGeometry, traits: Traits, fixed_bytes: int, block_bytes: int
 ) -> int:
-    """For the probe, each group gets one more block than this."""
     on_gpu = traits.own_memory_bytes is not None
     if config.cache_blocks and not on_gpu:
         return config.cache_blocks
     available = config.memory_bytes if traits.own_memory_bytes is None else traits.own_memory_bytes
-    fixed_bytes, least = weight_bytes + _working_bytes(model, config, traits), len(geometry.windows) * block_bytes
+    least = len(geometry.windows) * block_bytes
     spare = available - fixed_bytes - least
     if spare < 2 * least:
         raise InvalidInputError(

@@ -13,10 +13,9 @@ from outlast.backends.protocol import Backend, LastingMemory
 from outlast.backends.rounding import RoundingReader
 from outlast.backends.weights import WeightReader
 from outlast.common import environment
-from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
-from outlast.common.messages import BLOCK_TOKENS, Add, Ready, Rules, Sampling, WorkerConfig
+from outlast.common.messages import Add, Ready, Rules, Sampling, WorkerConfig
 from outlast.common.progress import ProgressPage
 from outlast.models.decoder import Decoder
 from outlast.models.dummy import reader_of
@@ -29,6 +28,7 @@ from outlast.worker.ledger import MemoryLedger
 from outlast.worker.runner import Runner
 from outlast.worker.scheduler import Chunk, Scheduler
 from outlast.worker.sequence import Sequence
+from outlast.worker.states import States
 from outlast.worker.supplies import BackendSupplies
 
 
@@ -48,30 +48,33 @@ def build(
     _, model = describe(config.model)
     backend = create_backend(config, progress, weights_fd, cache_fd)
     checkpoint = create_reader(config, model, progress, on_loaded)
-    weights, groups = model.weights(), model.cache_groups()
-    geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
-    weight_bytes, block_bytes = backend.weight_bytes(weights, checkpoint), backend.cache_block_bytes(groups)
-    blocks = sizing.cache_blocks(
-        model, config, geometry, backend.traits, weight_bytes=weight_bytes, block_bytes=block_bytes
-    )
-    backend.load_weights(weights, checkpoint)
-    memory = backend.allocate_cache(groups, blocks + len(groups))
+    sizes, layout = sizing.sizes_of(model, config, backend, checkpoint), model.cache_layout
+    backend.load_weights(model.weights(), checkpoint)
+    probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
+    pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
+    if layout.state:
+        states = States(
+            _pool(sizes.state_slots, backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots))
+        )
     runner = Runner(backend, model, config)
-    _probe(runner, range(blocks, blocks + len(groups)))
+    _probe(runner, probe_blocks)
 
     compiler = Compiler()
     scheduler = Scheduler(
-        KvCache(_pool(blocks, memory), geometry),
+        KvCache(pool, sizes.geometry, states),
         BackendSupplies(backend, model, config, progress, compiler),
         max_sequences=config.max_sequences,
         max_step_tokens=config.max_step_tokens,
         speculative_rows=backend.traits.free_rows if config.speculates else 0,
+        whole_tiles=model.sees_ahead,
     )
     description = (
-        f"{backend.description}; weights: {gib(weight_bytes)}; "
-        f"KV cache: {blocks // len(groups) * BLOCK_TOKENS:,} tokens in {gib(blocks * block_bytes)}"
+        f"{backend.description}; weights: {gib(sizes.weight_bytes)}; "
+        f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
     )
-    return Parts(scheduler, runner, compiler, Ready(blocks, description, geometry.windows))
+    if states:
+        description += f", with states for {states.most_sequences} requests at a time"
+    return Parts(scheduler, runner, compiler, Ready(sizes.blocks, description, sizes.geometry.windows))
 
 
 def create_reader(

@@ -30,7 +30,7 @@ class BackendSupplies:
         # A cached prefix ends with a whole block, so a later turn may still need a picture's last features.
         self._features: Lru[Floats] = Lru(FEATURE_CACHE_BYTES)
         # Between two steps, the tower may take about as long as a full step does.
-        self._tower_budget = config.max_step_tokens * sum(matrix.size for matrix in model.layer_matrices())
+        self._tower_budget = config.max_step_tokens * sum(matrix.size for matrix in model.active_matrices())
         self._tower_spent = 0.0
 
     def begin_step(self) -> None:
@@ -85,6 +85,7 @@ class BackendSupplies:
         scales, offsets = (np.array(each, np.float32)[:, None, None] for each in (tile.scales, tile.offsets))
         ops, pixels = self._backend.tower_ops(), np.frombuffer(tile.pixels, np.uint8).reshape(tile.shape)
         features = ops.values((yield from self._model.tower(ops, pixels * scales + offsets)))
-        if features.shape != (expected := (tile.end - tile.start, self._model.embedding.inputs)):
+        expected = tile.end - tile.start, self._model.tower_depth * self._model.embedding.inputs
+        if features.shape != expected:
             raise InvalidInputError(f"The family's tower gave features of shape {features.shape}, not {expected}.")
         return features

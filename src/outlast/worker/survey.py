@@ -14,11 +14,12 @@ import msgspec
 
 from outlast.backends.protocol import Backend
 from outlast.backends.weights import Matrix
-from outlast.common.cache_geometry import CacheGeometry, blocks_for
+from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
 from outlast.common.machine import memory_file
-from outlast.common.messages import BLOCK_TOKENS, Add, Rules, Sampling, Survey, WorkerConfig
+from outlast.common.messages import Add, Rules, Sampling, Survey, WorkerConfig
 from outlast.common.progress import ProgressPage
+from outlast.models.blocks import Attention
 from outlast.models.decoder import Decoder
 from outlast.models.registry import describe
 from outlast.worker import sizing
@@ -35,28 +36,24 @@ _TIMED_S = 0.7
 def survey(config: WorkerConfig) -> Survey:
     progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
     backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
-    reader, groups = create_reader(config, model, progress, lambda share: None), model.cache_groups()
-    geometry = CacheGeometry(tuple(group.spec.window for group in groups), config.max_step_tokens)
-    weight_bytes, block_bytes = backend.weight_bytes(model.weights(), reader), backend.cache_block_bytes(groups)
-    blocks = sizing.cache_blocks(
-        model, config, geometry, backend.traits, weight_bytes=weight_bytes, block_bytes=block_bytes
-    )
+    reader = create_reader(config, model, progress, lambda share: None)
+    sizes = sizing.sizes_of(model, config, backend, reader)
 
-    layer_bytes = backend.weight_bytes([*model.layer_matrices()], reader)
+    active_bytes = backend.weight_bytes(model.active_matrices(), reader)
     sample_bytes = _SAMPLE_BYTES if backend.traits.own_memory_bytes is None else _GPU_SAMPLE_BYTES
-    sample = _first_layers(model, max(len(model.layers) * sample_bytes // layer_bytes, 1))
+    sample = _first_layers(model, max(len(model.layers) * sample_bytes // sizes.weight_bytes, 1))
     backend.load_weights(sample.weights(), reader)
     prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
     decode_s, prefill_s = _step_seconds(backend, sample, config, (1, prompt_tokens))
-    share = len(sample.layers) / len(model.layers)
-    with_head = 1 + backend.weight_bytes([model.head], reader) / layer_bytes
+    share = backend.weight_bytes(sample.active_matrices(), reader) / active_bytes
+    with_head = 1 + backend.weight_bytes([model.head], reader) / active_bytes
     return Survey(
         description=backend.description,
         parameters=sum(weight.size for weight in model.weights()),
-        weight_bytes=weight_bytes,
-        cache_bytes=blocks * block_bytes,
-        cache_tokens=blocks // len(groups) * BLOCK_TOKENS,
-        longest_request=min(geometry.tokens_held(blocks), config.max_model_len),
+        weight_bytes=sizes.weight_bytes,
+        cache_bytes=sizes.cache_bytes,
+        cache_tokens=sizes.cache_tokens,
+        longest_request=min(sizes.geometry.tokens_held(sizes.blocks), config.max_model_len),
         decode_rate=share / (decode_s * with_head),
         prefill_rate=share * prompt_tokens / prefill_s,
     )
@@ -64,13 +61,19 @@ def survey(config: WorkerConfig) -> Survey:
 
 def _first_layers(model: Decoder, count: int) -> Decoder:
     table = Matrix.of({"table": 64}, model.embedding.inputs)
-    return dataclasses.replace(model, layers=model.layers[:count], embedding=table, head=table, tower=None)
+    with_attention = next(at for at, layer in enumerate(model.layers, 1) if isinstance(layer.attention, Attention))
+    layers = tuple(dataclasses.replace(layer, input_block=None) for layer in model.layers[: max(count, with_attention)])
+    return dataclasses.replace(
+        model, layers=layers, embedding=table, head=table, layer_inputs=None, tower=None, tower_depth=1
+    )
 
 
 def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
     """The best time of a step with each number of rows."""
     groups, blocks = model.cache_groups(), blocks_for(max(sizes))
     backend.allocate_cache(groups, blocks * len(groups))
+    if state := model.cache_layout.state:
+        backend.allocate_states(state, model.cache_layout.state_layers, 1)
     runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1))
 
     def step_s(rows: int) -> float:

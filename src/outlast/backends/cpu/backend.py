@@ -7,9 +7,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast import _native
-from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Floats, Indices
-from outlast.backends.cpu.ops import EagerOps, GroupCache, Recorder, Resident, Rows, aligned_bytes, head_units
-from outlast.backends.cpu.weight_file import WeightLayout
+from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Floats, Indices, StateSpec
+from outlast.backends.cpu.ops import (
+    EagerOps,
+    GroupCache,
+    LayerStates,
+    Recorder,
+    Resident,
+    Rows,
+    aligned_bytes,
+    head_units,
+)
+from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
@@ -19,7 +28,7 @@ from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
-_WEIGHT_BITS = {None: 12, "int8": 8, "int4": 8}  # of floats. At int4 the layers come as integers
+_WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # of floats. At int4 the layers come as integers
 _FREE_ROWS = 8  # up to here, reading the weights takes longer than multiplying them
 _FAILURES = {
     _native.NON_FINITE_LOGITS: DrawFailure.NON_FINITE_LOGITS,
@@ -29,6 +38,14 @@ _FAILURES = {
 
 def _block_units(group: CacheGroup) -> int:
     return group.layers * group.spec.kv_heads * 2 * head_units(group.spec.head_dim)
+
+
+def _state_floats(spec: StateSpec) -> tuple[int, int]:
+    """For the convolution, and for the delta rule."""
+    strip = _native.STATE_STRIP
+    return round_up((spec.taps - 1) * spec.channels, strip), spec.value_heads * spec.key_dim * round_up(
+        spec.value_dim, strip
+    )
 
 
 def best_instruction_set() -> str:
@@ -55,7 +72,7 @@ class CpuBackend:
             raise InvalidInputError(str(error), "instruction_set") from None
         self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS)
         self._bits = _WEIGHT_BITS[quantization]
-        self._weights_fd, self._cache_fd = weights_fd, cache_fd
+        self._weights_fd, self._cache_fd, self._cache_bytes = weights_fd, cache_fd, 0
         self.description = f"{name} kernels at {quantization or '16-bit'} precision, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
@@ -73,8 +90,8 @@ class CpuBackend:
             )
 
     def _packed(self, values: Floats) -> _native.PackedMatrix:
-        (outputs, inputs), bits = values.shape, _WEIGHT_BITS[None]
-        memory = aligned_bytes(self._device.matrix_bytes(outputs, inputs, bits, 0))
+        (outputs, inputs), bits = values.shape, FULL_BITS
+        memory = aligned_bytes(self._device.matrix_bytes(outputs, inputs, bits, 0, False))
         packed = _native.PackedMatrix(memory, outputs, inputs, bits)
         self._device.pack(packed, 0, values)
         return packed
@@ -83,21 +100,33 @@ class CpuBackend:
         return 4 * max(map(_block_units, groups))
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory:
-        """A block is contiguous, and takes memory only once it is written."""
-        block_bytes = self.cache_block_bytes(groups)
-        records_at = round_up(blocks * block_bytes, mmap.PAGESIZE)
-        size = round_up(records_at + blocks * RECORD_BYTES, _native.HUGE_PAGE_BYTES)
-        os.ftruncate(self._cache_fd, size)
-        mapped = _native.map_file(self._cache_fd, size, writable=True)
-        memory = LastingMemory(
-            mapped[: blocks * block_bytes].reshape(blocks, -1),
-            mapped[records_at : records_at + blocks * RECORD_BYTES].reshape(blocks, -1),
-        )
+        memory = self._map_pool(blocks, self.cache_block_bytes(groups))
         for group in groups:
             used = memory.blocks.view(np.int32)[:, : _block_units(group)]
             units = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
             self._resident.caches.append(GroupCache(group.spec, units))
         return memory
+
+    def state_bytes(self, spec: StateSpec) -> int:
+        return 4 * sum(_state_floats(spec))
+
+    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> LastingMemory:
+        memory = self._map_pool(slots, layers * self.state_bytes(spec))
+        for floats in memory.blocks.view(np.float32).reshape(slots, layers, -1).swapaxes(0, 1):
+            self._resident.states.append(LayerStates(spec, *np.split(floats, _state_floats(spec)[:1], axis=1)))
+        return memory
+
+    def _map_pool(self, count: int, each_bytes: int) -> LastingMemory:
+        """The next part of the cache's file. An item is contiguous, and takes memory only once it is written."""
+        start = self._cache_bytes
+        records_at = round_up(start + count * each_bytes, mmap.PAGESIZE)
+        self._cache_bytes = size = round_up(records_at + count * RECORD_BYTES, _native.HUGE_PAGE_BYTES)
+        os.ftruncate(self._cache_fd, max(size, os.fstat(self._cache_fd).st_size))
+        mapped = _native.map_file(self._cache_fd, size, writable=True)
+        return LastingMemory(
+            mapped[start : start + count * each_bytes].reshape(count, -1),
+            mapped[records_at : records_at + count * RECORD_BYTES].reshape(count, -1),
+        )
 
     def record(
         self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None, step: Batch | None = None

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast import _native
-from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices
+from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec
 from outlast.backends.cpu.weight_file import PackedWeights
-from outlast.backends.protocol import Activation, Ops, Rotary
-from outlast.backends.weights import Matrix, Norm
+from outlast.backends.protocol import Activation, ClampedGate, Experts, Ops, Rotary
+from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
 
@@ -44,6 +44,12 @@ class GroupCache(NamedTuple):
     units: Indices  # [blocks, layers, kv_heads, keys and values, units]
 
 
+class LayerStates(NamedTuple):
+    spec: StateSpec
+    inputs: Floats  # both are [slots, floats]
+    matrices: Floats
+
+
 @dataclass
 class Resident:
     """What the backend has loaded."""
@@ -51,6 +57,7 @@ class Resident:
     device: _native.Device
     weights: PackedWeights
     caches: list[GroupCache] = field(default_factory=list)
+    states: list[LayerStates] = field(default_factory=list)
     low_ranks: defaultdict[Matrix, _native.LowRanks] = field(default_factory=lambda: defaultdict(_native.LowRanks))
 
 
@@ -67,8 +74,10 @@ class _NativeOps:
         return rows
 
     def _norm(self, norm: Norm) -> _native.Norm:
-        bias = self._weights.vector(norm.bias) if norm.bias else None
-        return _native.Norm(self._weights.vector(norm.weight), bias, norm.eps, norm.centered)
+        return _native.Norm(self._weights.vector(norm.weight), self._vector(norm.bias), norm.eps, norm.centered)
+
+    def _vector(self, weight: Vector | None) -> Floats | None:
+        return self._weights.vector(weight) if weight else None
 
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Rows:
         out, [(packed, _)] = self._new(len(token_ids), table.inputs), self._weights.segments(table)
@@ -80,17 +89,36 @@ class _NativeOps:
         self._program.gather(x.buffer, rows, out.buffer)
         return out
 
-    def overlay(self, x: Rows, replacements: Floats, chosen: Indices) -> None:
-        self._program.overlay(x.buffer, replacements, chosen)
+    def columns(self, x: Rows, runs: tuple[range, ...]) -> Rows:
+        out = self._new(x.count, sum(map(len, runs)))
+        self._program.columns(x.buffer, [(run.start, len(run)) for run in runs], out.buffer)
+        return out
+
+    def overlay(self, x: Rows, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
+        self._program.overlay(x.buffer, features, chosen, adds)
 
     def linear(self, x: Rows, weights: Matrix) -> Rows:
         assert x.width == weights.inputs, f"{weights.parts[0][0]} takes {weights.inputs} inputs, not {x.width}"
         out = self._new(x.count, weights.outputs)
-        bias = self._weights.vector(weights.bias) if weights.bias else None
         for packed, first_output in self._weights.segments(weights):
-            self._program.linear(x.buffer, packed, bias, out.buffer, first_output)
+            self._program.linear(x.buffer, packed, self._vector(weights.bias), out.buffer, first_output)
         if self._adapter_slots is not None:
             self._program.adapt(x.buffer, self._resident.low_ranks[weights], self._adapter_slots, out.buffer)
+        return out
+
+    def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
+        out = self._new(logits.count, 2 * top_k)
+        self._program.route(logits.buffer, renormalizes, self._vector(scales), out.buffer)
+        return out
+
+    def experts(self, x: Rows, routes: Rows, experts: Experts) -> Rows:
+        out, kind = self._new(x.count, x.width), experts.activation
+        up, down = (
+            [(self._weights.segments(matrix), self._vector(matrix.bias)) for matrix in matrices]
+            for matrices in (experts.up, experts.down)
+        )
+        name, clamped = ("sigmoid", kind) if isinstance(kind, ClampedGate) else (kind, ClampedGate(0, 0))
+        self._program.experts(x.buffer, routes.buffer, up, down, _native.Activation[name], *clamped, out.buffer)
         return out
 
     def add(self, residual: Rows, update: Rows) -> None:
@@ -106,6 +134,14 @@ class _NativeOps:
         self._program.activate(x.buffer, _native.Activation[kind], out.buffer)
         return out
 
+    def gate(self, x: Rows, kind: Activation, values: Rows) -> Rows:
+        out = self._new(values.count, values.width)
+        self._program.gate(x.buffer, _native.Activation[kind], values.buffer, out.buffer)
+        return out
+
+    def scale(self, x: Rows, factor: Vector) -> None:
+        self._program.scale(x.buffer, self._weights.vector(factor).item())
+
     def soft_cap(self, x: Rows, cap: float) -> None:
         self._program.soft_cap(x.buffer, cap)
 
@@ -116,16 +152,29 @@ class _NativeOps:
         return out
 
     def rotate_and_store(
-        self, qkv: Rows, angles: Rows | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Rows, angles: Rows | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Rows:
         spec, units = self._resident.caches[layer.group]
-        out = self._new(qkv.count, qkv.width - 2 * spec.kv_heads * spec.head_dim)
-        query_norm, key_norm = map(self._norm, norms) if norms else (None, None)
-        turns, cache, slots = angles.buffer if angles else None, units[:, layer.index], batch.slots[layer.group]
-        self._program.rotate_and_store(qkv.buffer, query_norm, key_norm, turns, cache, spec.head_dim, slots, out.buffer)
+        kv_heads = 0 if layer.is_borrowed else spec.kv_heads
+        out = self._new(qkv.count, qkv.width - 2 * kv_heads * spec.head_dim)
+        query_norm, key_norm, value_norm, *_ = *map(self._norm, norms), None, None, None
+        self._program.rotate_and_store(
+            *(qkv.buffer, query_norm, key_norm, value_norm, angles.buffer if angles else None),
+            *(units[:, layer.index, :kv_heads], spec.head_dim, batch.slots[layer.group], out.buffer),
+        )
         return out
 
-    def attention(self, queries: Rows, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0.0) -> Rows:
+    def attention(
+        self,
+        queries: Rows,
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+        soft_cap: float = 0.0,
+        *,
+        sinks: Vector | None = None,
+        sees_ahead: bool = False,
+    ) -> Rows:
         spec, units = self._resident.caches[layer.group]
         out = self._new(queries.count, queries.width)
         self._program.attention(
@@ -135,10 +184,30 @@ class _NativeOps:
             batch.row_starts,
             batch.context_lengths,
             batch.block_tables[layer.group],
-            _native.AttentionRule(scale, soft_cap, spec.window, True),
+            _native.AttentionRule(scale, soft_cap, spec.window),
+            batch.sight_ends if sees_ahead else None,
+            self._vector(sinks),
             out.buffer,
         )
         return out
+
+    def convolve(self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch) -> Rows:
+        out, states = self._new(x.count, x.width), _in_step(self._resident.states[layer.index].inputs, batch)
+        self._program.convolve(x.buffer, self._weights.vector(weights), states, out.buffer)
+        return out
+
+    def delta_rule(
+        self, qkv: Rows, gates: Rows, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+    ) -> Rows:
+        spec, _, matrices = self._resident.states[layer.index]
+        out, states = self._new(qkv.count, spec.value_heads * spec.value_dim), _in_step(matrices, batch)
+        rates, biases = map(self._weights.vector, (log_rates, pace_biases))
+        self._program.delta_rule(qkv.buffer, gates.buffer, rates, biases, spec.key_heads, states, out.buffer)
+        return out
+
+
+def _in_step(slots: Floats, batch: Batch) -> _native.StepStates:
+    return _native.StepStates(slots, batch.row_starts, batch.state_sources, batch.state_saves)
 
 
 class Recorder(_NativeOps):
@@ -166,6 +235,15 @@ class EagerOps(_NativeOps):
     def values(self, x: Rows) -> Floats:
         return x.buffer.copy()
 
+    def vector(self, weight: Vector) -> Floats:
+        return self._weights.vector(weight)
+
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        return Rows(np.hstack([part.buffer for part in parts]))
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        return Rows(x.buffer.clip(low, high))
+
     def dense_attention(self, qkv: Rows, angles: Rows | None, heads: int, spans: Sequence[int]) -> Rows:
         """Runs the paged kernel on a scratch cache, in which each span is a sequence."""
         head_dim, span_blocks = qkv.width // (3 * heads), ceil_div(max(spans), BLOCK_TOKENS)
@@ -175,7 +253,8 @@ class EagerOps(_NativeOps):
         scratch = self._new(tables.size, heads * 2 * head_units(head_dim))
         cache = scratch.buffer.view(np.int32).reshape(tables.size, heads, 2, -1)
         queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
-        turns, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0, False)
-        self._program.rotate_and_store(qkv.buffer, None, None, turns, cache, head_dim, slots, queries.buffer)
-        self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, out.buffer)
+        turns, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0)
+        self._program.rotate_and_store(qkv.buffer, None, None, None, turns, cache, head_dim, slots, queries.buffer)
+        ends = np.repeat(lengths, lengths)
+        self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, ends, None, out.buffer)
         return out

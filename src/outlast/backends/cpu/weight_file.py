@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.backends.batch import Floats
-from outlast.backends.weights import Matrix, Segment, Vector, Weight, WeightReader
+from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
+FULL_BITS = 12  # of a weight at 16-bit precision
 _ALIGNMENT = 64  # also the room for the fingerprint
 
 
@@ -28,12 +29,13 @@ class _Place(NamedTuple):
     data: slice
     order: slice | None
     input_scales: slice | None
+    is_mxfp4: bool
 
     def within(self, memory: NDArray[np.uint8]) -> _native.PackedMatrix:
         matrix, order = self.segment.matrix, memory[self.order].view(np.int32) if self.order else None
         scales = memory[self.input_scales].view(np.float32) if self.input_scales else None
         return _native.PackedMatrix(
-            memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order, scales
+            memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order, scales, self.is_mxfp4
         )
 
 
@@ -63,13 +65,14 @@ class WeightLayout:
 
     def _place(self, segment: Segment) -> _Place:
         matrix = segment.matrix
-        bits, group, permuted = segment.quantized or (self._bits, 0, False)
+        floats = Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0, False)
+        bits, group, permuted, is_mxfp4 = segment.quantized or floats
         if group >= matrix.inputs:
             group = round_up(matrix.inputs, 64)
         order = self._reserve(4 * matrix.inputs) if permuted else None
         input_scales = self._reserve(4 * matrix.inputs) if segment.balanced else None
-        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, bits, group))
-        return _Place(segment, bits, group, data, order, input_scales)
+        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, bits, group, is_mxfp4))
+        return _Place(segment, bits, group, data, order, input_scales, is_mxfp4)
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)

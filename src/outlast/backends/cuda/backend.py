@@ -10,7 +10,7 @@ from outlast.backends.cuda import matrices
 from outlast.backends.cuda.card import Card
 from outlast.backends.cuda.graphs import GraphedRecording
 from outlast.backends.cuda.kernels.quantized import MOST_ROWS, ROW_TILES
-from outlast.backends.cuda.ops import PackedOps, TritonOps
+from outlast.backends.cuda.ops import PackedOps, Stacks, TritonOps
 from outlast.backends.cuda.sampling import sample
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Draw, Drawn, Ops, Recording, Traits
@@ -36,11 +36,12 @@ class CudaBackend(TorchBackend):
         super().__init__(dtype=dtype, threads=threads, progress=progress, device=card)
         self._card, self._packs_floats, self._graphs = card, bool(quantization), graphs
         self._packed: dict[Matrix, list[matrices.Part]] = {}
+        self._stacks: Stacks = {}
         self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=card.memory_bytes(memory_share))
         self.description = f"{card.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and card.is_gpu)}"
 
     def _packs(self, segment: Segment) -> bool:
-        return bool(segment.quantized or self._packs_floats)
+        return bool(segment.quantized or (self._packs_floats and not segment.matrix.is_delicate))
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         segments = [each for weight in weights if isinstance(weight, Matrix) for each in reader.segments(weight)]
@@ -82,7 +83,7 @@ class CudaBackend(TorchBackend):
     ) -> Recording[Tensor]:
         def compute(buffers: StepBuffers | None, rows: int) -> Tensor:
             ops = TritonOps(self._resident, self._card, self._packed, rows, adapter_slots)
-            ops.step = buffers
+            ops.step, ops.stacks = buffers, self._stacks
             return function(ops)
 
         if step is None:

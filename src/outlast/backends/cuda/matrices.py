@@ -22,10 +22,16 @@ class Part(NamedTuple):
     order: Tensor | None = None  # of the inputs, where groups are scattered
     input_scales: Tensor | None = None
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Equal where one compiled kernel serves both."""
+        constants = self.weights.constants if isinstance(self.weights, Packed) else None
+        return self.outputs, constants, self.order is None, self.input_scales is None
+
 
 def empty_packed(segment: Segment, device: torch.device) -> Packed:
-    matrix, (bits, group, _) = segment.matrix, segment.quantized or INT8
-    return Packed.empty(matrix.outputs, matrix.inputs, bits, group, device)
+    matrix, (bits, group, _, is_mxfp4) = segment.matrix, segment.quantized or INT8
+    return Packed.empty(matrix.outputs, matrix.inputs, bits, group, device, is_mxfp4=is_mxfp4)
 
 
 def load_packed(segment: Segment, reader: WeightReader, card: Card) -> tuple[Packed, Tensor | None, Tensor | None]:

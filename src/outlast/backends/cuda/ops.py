@@ -1,17 +1,23 @@
 """The plain operations, with the hot ones replaced."""
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from outlast.backends.batch import Batch, CacheLayer, Indices
 from outlast.backends.cuda import matrices
 from outlast.backends.cuda.card import Card
-from outlast.backends.cuda.kernels import attention, rowwise
+from outlast.backends.cuda.kernels import attention, recurrence, rowwise
+from outlast.backends.cuda.kernels.experts import Stack, routed_product, sort_pairs
 from outlast.backends.cuda.step import StepBuffers
-from outlast.backends.protocol import Activation
+from outlast.backends.protocol import Activation, Experts
 from outlast.backends.torch.ops import Resident, TorchOps
-from outlast.backends.weights import Matrix, Norm
+from outlast.backends.weights import Matrix, Norm, Vector
+from outlast.common.errors import InvalidInputError
+
+Stacks: TypeAlias = dict[Experts, list[list[Stack]]]  # up, and down
 
 
 class PackedOps(TorchOps):
@@ -31,7 +37,7 @@ class PackedOps(TorchOps):
     def _product(self, x: Tensor, weights: Matrix) -> Tensor:
         if weights not in self._packed:
             return super()._product(x, weights)
-        out, bias = matrices.product(x, self._packed[weights], self._card), self._bias(weights)
+        out, bias = matrices.product(x, self._packed[weights], self._card), self._optional(weights.bias)
         return out if bias is None else out.add_(bias)
 
     def _rows_of(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -42,12 +48,35 @@ class PackedOps(TorchOps):
 
 class TritonOps(PackedOps):
     step: StepBuffers | None = None  # set for the pass over the layers
+    stacks: Stacks
 
     def _indices(self, buffer: Indices) -> Tensor:
         return self.step.on_device(buffer)[: self._rows] if self.step else super()._indices(buffer)
 
+    def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+        if experts not in self.stacks:
+            self.stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
+        (weights, chosen), (up, down) = routes.chunk(2, dim=1), self.stacks[experts]
+        by_expert = sort_pairs(chosen.int(), len(experts.up))
+        parts = routed_product(self._gated(routed_product(x, up, by_expert), experts.activation), down, by_expert)
+        return torch.bmm(weights[:, None].to(x.dtype), parts.view(len(x), experts.top_k, -1))[:, 0]
+
+    def _stacks_of(self, stacked: tuple[Matrix, ...]) -> list[Stack]:
+        parts = [
+            self._packed.get(matrix) or [matrices.Part(slice(0, matrix.outputs), self._weights[matrix])]
+            for matrix in stacked
+        ]
+        if any([part.form for part in own] != [part.form for part in parts[0]] for own in parts):
+            name = stacked[0].parts[0][0]
+            raise InvalidInputError(f"On a GPU, all experts of a layer must be quantized as {name} is.", "model")
+        biases = [self._optional(matrix.bias) for matrix in stacked]
+        return [
+            Stack.of(alike[0].outputs, [(*part[1:], bias) for part, bias in zip(alike, biases, strict=True)])
+            for alike in zip(*parts, strict=True)
+        ]
+
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        bias = self._weights[norm.bias] if norm.bias else None
+        bias = self._optional(norm.bias)
         return rowwise.add_norm(residual, update, self._weights[norm.weight], bias, norm.eps, centered=norm.centered)
 
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
@@ -57,24 +86,28 @@ class TritonOps(PackedOps):
         rowwise.soft_cap(x, cap)
 
     def rotate_and_store(
-        self,
-        qkv: Tensor,
-        angles: Tensor | None,
-        layer: CacheLayer,
-        batch: Batch,
-        norms: tuple[Norm, Norm] | None = None,
+        self, qkv: Tensor, angles: Tensor | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Tensor:
         spec, cache = self._resident.caches[layer.group]
-        if norms and any(norm.centered or norm.bias or norm.eps != norms[0].eps for norm in norms):
-            heads = qkv.view(len(qkv), -1, spec.head_dim).tensor_split([-2 * spec.kv_heads, -spec.kv_heads], dim=1)
-            for part, norm in zip(heads, norms, strict=False):
+        if any(norm.centered or norm.bias or norm.eps != norms[0].eps for norm in norms):
+            for part, norm in zip(self._heads_of(qkv, layer), norms, strict=False):
                 part.copy_(super().add_norm(part, None, norm))
-            norms = None
-        gains = (self._weights[norms[0].weight], self._weights[norms[1].weight]) if norms else None
-        slots = self._indices(batch.slots[layer.group])
-        return rowwise.rotate_and_store(qkv, angles, gains, norms[0].eps if norms else 0, slots, cache[layer.index])
+            norms = ()
+        gains, eps = [self._weights[norm.weight] for norm in norms], norms[0].eps if norms else 0
+        slots, kv_heads = self._indices(batch.slots[layer.group]), 0 if layer.is_borrowed else spec.kv_heads
+        return rowwise.rotate_and_store(qkv, angles, gains, eps, slots, cache[layer.index], kv_heads)
 
-    def attention(self, queries: Tensor, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+        soft_cap: float = 0,
+        *,
+        sinks: Vector | None = None,
+        sees_ahead: bool = False,
+    ) -> Tensor:
         assert self.step
         spec, cache = self._resident.caches[layer.group]
         return attention.attention(
@@ -82,5 +115,27 @@ class TritonOps(PackedOps):
             scale=scale,
             soft_cap=soft_cap,
             window=spec.window,
+            sinks=self._optional(sinks),
+            sight_ends=self._indices(batch.sight_ends) if sees_ahead else None,
             processors=self._card.processors,
         )
+
+    def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
+        slots = self._resident.states[layer.index].inputs
+        return recurrence.convolve(x, self._weights[weights], slots, *self._states_in_step(batch))
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+    ) -> Tensor:
+        spec, _, slots = self._resident.states[layer.index]
+        inputs = qkv, gates, self._weights[log_rates], self._weights[pace_biases]
+        return recurrence.delta_rule(inputs, spec, slots, *self._states_in_step(batch))
+
+    def _states_in_step(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
+        assert self.step
+        sequences, sources, saves = self.step.sequences, batch.state_sources, batch.state_saves
+        return (
+            sequences.row_starts,
+            self._indices(sources),
+            self._indices(saves),
+        ), sequences.singles + sequences.prompts

@@ -21,8 +21,9 @@ class StepBuffers:
     def __init__(self, batch: Batch, device: Device) -> None:
         self._batch, self._device = batch, device
         self._order = np.zeros_like(batch.context_lengths)
-        self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, *batch.slots]
-        buffers = [*self._by_row, batch.row_starts, batch.context_lengths, self._order]
+        self._places = [*batch.slots, batch.state_sources, batch.state_saves]  # where -1 is nowhere
+        self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.sight_ends]
+        buffers = [*self._places, *self._by_row, batch.row_starts, batch.context_lengths, self._order]
         self._staged = np.zeros(sum(round_up(buffer.size, _ALIGNMENT) for buffer in buffers), np.int32)
         self._whole = torch.zeros(len(self._staged), dtype=torch.int32, device=device.place)
         self._copies: dict[int, tuple[Indices, Tensor]] = {}  # by the address of the batch's buffer
@@ -46,9 +47,10 @@ class StepBuffers:
     def upload(self, rows: int, padding: int = 0) -> None:
         """A row of padding is a sequence with no context, and stores nothing."""
         batch, count = self._batch, self.count_sequences(rows)
-        for buffer in self._by_row:
-            self._staged_for(buffer)[:rows] = buffer[:rows]
-            self._staged_for(buffer)[rows : rows + padding] = -1 if buffer.base is batch.slots else 0
+        for buffers, blank in ((self._places, -1), (self._by_row, 0)):
+            for buffer in buffers:
+                staged = self._staged_for(buffer)
+                staged[:rows], staged[rows : rows + padding] = buffer[:rows], blank
         starts = self._staged_for(batch.row_starts)[: count + padding + 1]
         starts[:count], starts[count:] = batch.row_starts[:count], np.arange(rows, rows + padding + 1)
         lengths = self._staged_for(batch.context_lengths)[: count + padding]
@@ -61,8 +63,8 @@ class StepBuffers:
     def upload_blank_prompt(self) -> None:
         """Two rows of one sequence, which read and store nothing."""
         self._staged[:] = 0
-        for slots in self._batch.slots:
-            self._staged_for(slots)[:2] = -1
+        for places in self._places:
+            self._staged_for(places)[:2] = -1
         self._staged_for(self._batch.row_starts)[1] = 2
         self._send(np.array([2]))
 

@@ -9,18 +9,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outlast.backends.batch import Batch, CacheGroup, Indices
+from outlast.backends.batch import Batch, CacheGroup, Indices, StateSpec
 from outlast.backends.protocol import Draw, DrawFailure, Drawn, Ops, Recording, Traits
 from outlast.backends.torch.device import Device, as_tensor
-from outlast.backends.torch.ops import MAX_DRAWS, Resident, TorchOps
+from outlast.backends.torch.ops import MAX_DRAWS, LayerStates, Resident, TorchOps
 from outlast.backends.torch.sampling import sample_row
-from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
+from outlast.backends.weights import MXFP4_VALUES, LowRank, Matrix, Segment, Weight, WeightReader
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import ProgressPage
 
 
 def _block_shape(group: CacheGroup) -> tuple[int, ...]:
     return group.layers, 2, BLOCK_TOKENS, group.spec.kv_heads, group.spec.head_dim
+
+
+def _state_shapes(spec: StateSpec) -> tuple[tuple[int, ...], ...]:
+    return (spec.taps - 1, spec.channels), (spec.value_heads, spec.key_dim, spec.value_dim)
 
 
 def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -31,7 +35,8 @@ def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, N
     places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
     groups, input_scales = places // quantized.group, reader.input_scales(matrix) if balanced else np.float32(1)
     for first_row, (values, zeros, scales) in reader.read_integers(matrix):
-        yield first_row, (values.astype(np.float32) - zeros[:, groups]) * scales[:, groups] * input_scales
+        levels = np.array(MXFP4_VALUES, "f")[values] if quantized.is_mxfp4 else values.astype("f") - zeros[:, groups]
+        yield first_row, levels * scales[:, groups] * input_scales
 
 
 class EagerRecording:
@@ -99,6 +104,14 @@ class TorchBackend:
         for group in groups:
             shape = _block_shape(group)
             self._resident.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
+
+    def state_bytes(self, spec: StateSpec) -> int:
+        return 4 * sum(map(math.prod, _state_shapes(spec)))
+
+    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> None:
+        for _ in range(layers):
+            parts = (torch.empty(slots, *shape, device=self._device.place) for shape in _state_shapes(spec))
+            self._resident.states.append(LayerStates(spec, *parts))
 
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None

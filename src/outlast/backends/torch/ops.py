@@ -4,16 +4,18 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices
-from outlast.backends.protocol import Activation, Rotary
+from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec
+from outlast.backends.protocol import Activation, ClampedGate, Experts, Rotary
+from outlast.backends.torch import recurrence
 from outlast.backends.torch.device import Device
-from outlast.backends.weights import Matrix, Norm, Weight
+from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import ProgressPage
 
@@ -24,7 +26,16 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
 }
+
+
+class LayerStates(NamedTuple):
+    """Both are float32, whatever the model's type."""
+
+    spec: StateSpec
+    inputs: Tensor  # [slots, taps - 1, channels]
+    matrices: Tensor  # [slots, value_heads, key_dim, value_dim]
 
 
 @dataclass
@@ -37,8 +48,10 @@ class Resident:
     drawn: Tensor  # the tokens of the last step's draws
     weights: dict[Weight, Tensor] = field(default_factory=dict)
     caches: list[tuple[CacheSpec, Tensor]] = field(default_factory=list)
+    states: list[LayerStates] = field(default_factory=list)
     adapters: dict[int, dict[Matrix, list[tuple[int, Tensor, Tensor]]]] = field(default_factory=dict)
     rotaries: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)  # axes and frequencies
+    columns: dict[tuple[range, ...], Tensor] = field(default_factory=dict)
 
 
 def _rotated(heads: Tensor, angles: Tensor | None) -> Tensor:
@@ -50,13 +63,24 @@ def _rotated(heads: Tensor, angles: Tensor | None) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float, cap: float) -> Tensor:
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    cap: float = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Each is [tokens, heads, head_dim]."""
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    if cap and visible is not None:
+    if (cap or sinks is not None) and visible is not None:
         keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], dim=1) for part in (keys, values))
-        scores = cap * torch.tanh((queries @ keys.mT).float() * (scale / cap))
-        mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
+        scores = (queries @ keys.mT).float() * scale
+        scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks[:, None, None])
+        mixed = (scores - total).exp().to(values.dtype) @ values
     else:
         mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)
@@ -82,6 +106,15 @@ class TorchOps:
     def values(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
 
+    def vector(self, weight: Vector) -> Floats:
+        return self.values(self._weights[weight])
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.hstack(list(parts))
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Tensor:
         rows = self._rows_of(table, self._token_ids(token_ids))
         return rows if scale == 1 else rows * scale
@@ -93,9 +126,14 @@ class TorchOps:
         chosen = self._indices(rows)
         return x.index_select(0, chosen.flatten()).view(len(chosen), -1)
 
-    def overlay(self, x: Tensor, replacements: Floats, chosen: Indices) -> None:
+    def columns(self, x: Tensor, runs: tuple[range, ...]) -> Tensor:
+        if runs not in self._resident.columns:
+            self._resident.columns[runs] = self._upload(np.array([*itertools.chain(*runs)]))
+        return x.index_select(1, self._resident.columns[runs])
+
+    def overlay(self, x: Tensor, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
         if len(rows := chosen[: self._rows].nonzero()[0]):
-            x.index_copy_(0, self._upload(rows), self.array(replacements[rows]))
+            (x.index_add_ if adds else x.index_copy_)(0, self._upload(rows), self.array(features[rows]))
 
     def linear(self, x: Tensor, weights: Matrix) -> Tensor:
         self._resident.progress.advance()
@@ -106,10 +144,10 @@ class TorchOps:
         return out
 
     def _product(self, x: Tensor, weights: Matrix) -> Tensor:
-        return functional.linear(x, self._weights[weights], self._bias(weights))
+        return functional.linear(x, self._weights[weights], self._optional(weights.bias))
 
-    def _bias(self, weights: Matrix) -> Tensor | None:
-        return self._weights[weights.bias] if weights.bias else None
+    def _optional(self, weight: Vector | None) -> Tensor | None:
+        return self._weights[weight] if weight else None
 
     @functools.cached_property
     def _adapter_runs(self) -> list[tuple[int, slice]]:
@@ -120,23 +158,50 @@ class TorchOps:
         cuts = [0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(slots)]
         return [(int(slots[start]), slice(start, end)) for start, end in itertools.pairwise(cuts) if slots[start]]
 
+    def route(self, logits: Tensor, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Tensor:
+        weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(top_k)
+        if renormalizes:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return torch.cat([weights * self._weights[scales].take(chosen) if scales else weights, chosen], dim=1)
+
+    def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
+        (weights, chosen), out = routes.chunk(2, dim=1), torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(chosen.int().flatten().tolist())):
+            self._resident.progress.advance()
+            rows, places = torch.where(chosen == expert)
+            inner = self._gated(self._product(x[rows], experts.up[expert]), experts.activation)
+            out[rows] += self._product(inner, experts.down[expert]) * weights[rows, places, None]
+        return out.to(x.dtype)
+
+    def _gated(self, x: Tensor, kind: Activation | ClampedGate) -> Tensor:
+        if not isinstance(kind, ClampedGate):
+            return self.activate(x, kind, gated=True)
+        gates, values = x[:, ::2].clamp(max=kind.limit), x[:, 1::2].clamp(-kind.limit, kind.limit)
+        return (values + 1) * gates * torch.sigmoid(kind.steepness * gates)
+
     def add(self, residual: Tensor, update: Tensor) -> None:
         residual += update
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        shape, weight = (norm.weight.size,), self._weights[norm.weight]
+        runs, weight = torch.unflatten(residual.float(), -1, (-1, norm.weight.size)), self._weights[norm.weight]
         normed = (functional.layer_norm if norm.centered else functional.rms_norm)(
-            residual.float(), shape, weight, eps=norm.eps
+            runs, weight.shape, weight, eps=norm.eps
         )
-        return (normed + self._weights[norm.bias] if norm.bias else normed).to(residual.dtype)
+        return (normed + self._weights[norm.bias] if norm.bias else normed).flatten(-2).to(residual.dtype)
 
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
         if not gated:
             return _ACTIVATIONS[kind](x)
         gate, up = x.chunk(2, dim=-1)
         return _ACTIVATIONS[kind](gate) * up
+
+    def gate(self, x: Tensor, kind: Activation, values: Tensor) -> Tensor:
+        return _ACTIVATIONS[kind](x) * values
+
+    def scale(self, x: Tensor, factor: Vector) -> None:
+        x *= self._weights[factor]
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         x.copy_(cap * torch.tanh(x / cap) + 0 * x)  # an infinity is a fault, and the sampler must still see one
@@ -150,23 +215,33 @@ class TorchOps:
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rotary.amplitude
 
     def rotate_and_store(
+        self, qkv: Tensor, angles: Tensor | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
+    ) -> Tensor:
+        parts = list(self._heads_of(qkv, layer))
+        for at, norm in enumerate(norms):
+            parts[at] = self.add_norm(parts[at], None, norm)
+        if not layer.is_borrowed:
+            slots, stored = self._indices(batch.slots[layer.group]), self._resident.caches[layer.group][1][layer.index]
+            stored[:, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = torch.stack([_rotated(parts[1], angles), parts[2]])
+        return _rotated(parts[0], angles).flatten(1)
+
+    def _heads_of(self, qkv: Tensor, layer: CacheLayer) -> Sequence[Tensor]:
+        """The queries, and any keys and values."""
+        spec = self._resident.caches[layer.group][0]
+        cuts = [] if layer.is_borrowed else [-2 * spec.kv_heads, -spec.kv_heads]
+        return qkv.view(len(qkv), -1, spec.head_dim).tensor_split(cuts, dim=1)
+
+    def attention(
         self,
-        qkv: Tensor,
-        angles: Tensor | None,
+        queries: Tensor,
         layer: CacheLayer,
         batch: Batch,
-        norms: tuple[Norm, Norm] | None = None,
+        scale: float,
+        soft_cap: float = 0,
+        *,
+        sinks: Vector | None = None,
+        sees_ahead: bool = False,
     ) -> Tensor:
-        spec, cache = self._resident.caches[layer.group]
-        heads = qkv.view(len(qkv), -1, spec.head_dim)
-        queries, keys, values = heads.tensor_split([-2 * spec.kv_heads, -spec.kv_heads], dim=1)
-        if norms:
-            queries, keys = self.add_norm(queries, None, norms[0]), self.add_norm(keys, None, norms[1])
-        slots, stored = self._indices(batch.slots[layer.group]), cache[layer.index]
-        stored[:, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = torch.stack([_rotated(keys, angles), values])
-        return _rotated(queries, angles).flatten(1)
-
-    def attention(self, queries: Tensor, layer: CacheLayer, batch: Batch, scale: float, soft_cap: float = 0) -> Tensor:
         spec, cache = self._resident.caches[layer.group]
         heads = queries.reshape(len(queries), -1, spec.head_dim)
         outputs: list[Tensor] = []
@@ -178,12 +253,23 @@ class TorchOps:
             positions = torch.arange(max(length - len(rows) + 1 - window, 0), length, device=queries.device)
             blocks = self._upload(batch.block_tables[layer.group, sequence])
             keys, values = cache[layer.index][:, blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS]
-            behind = positions[-len(rows) :, None] - positions
-            outputs.append(_attend(rows, keys, values, (behind >= 0) & (behind < window), scale, soft_cap))
+            own = positions[-len(rows) :, None]
+            ends = self._upload(batch.sight_ends[start : start + len(rows), None]) if sees_ahead else own + 1
+            visible = (positions < ends) & (own - positions < window)
+            outputs.append(_attend(rows, keys, values, visible, scale, soft_cap, self._optional(sinks)))
         return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
+        return recurrence.convolve(x, self._weights[weights], self._resident.states[layer.index].inputs, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+    ) -> Tensor:
+        (spec, _, matrices), weights = self._resident.states[layer.index], self._weights
+        return recurrence.delta_rule(qkv, gates, weights[log_rates], weights[pace_biases], spec, matrices, batch)
 
     def dense_attention(self, qkv: Tensor, angles: Tensor | None, heads: int, spans: Sequence[int]) -> Tensor:
         queries, keys, values = qkv.view(len(qkv), 3, heads, -1).unbind(1)
         queries, keys, scale = _rotated(queries, angles), _rotated(keys, angles), keys.shape[-1] ** -0.5
         parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(spans, initial=0)))
-        return torch.cat([_attend(queries[part], keys[part], values[part], None, scale, 0) for part in parts])
+        return torch.cat([_attend(queries[part], keys[part], values[part], None, scale) for part in parts])

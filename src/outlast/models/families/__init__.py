@@ -6,7 +6,10 @@ _BUILT_IN = {
     "gemma2": "gemma:Gemma2",
     "gemma3": "gemma:Gemma3",
     "gemma3_text": "gemma:Gemma3",
+    "gemma4": "gemma4_vision:Gemma4",
+    "gemma4_text": "gemma4:Gemma4Text",
     "gpt2": "gpt2:Gpt2",
+    "gpt_oss": "gpt_oss:GptOss",
     "idefics3": "idefics3:Idefics3",
     "llama": "llama:Llama",
     "llava": "llava:Llava",
@@ -16,6 +19,12 @@ _BUILT_IN = {
     "qwen2_5_vl": "qwen_vl:Qwen25Vl",
     "qwen2_vl": "qwen_vl:Qwen2Vl",
     "qwen3": "qwen:Qwen3",
+    "qwen3_5": "qwen3_vl:Qwen35",
+    "qwen3_5_moe": "qwen3_vl:Qwen35Moe",
+    "qwen3_5_moe_text": "qwen3_5:Qwen35MoeText",
+    "qwen3_5_text": "qwen3_5:Qwen35Text",
+    "qwen3_moe": "qwen:Qwen3Moe",
+    "qwen3_vl": "qwen3_vl:Qwen3Vl",
     "smolvlm": "idefics3:Idefics3",
 }
 

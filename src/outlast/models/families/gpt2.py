@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from outlast.backends.batch import CacheSpec
 from outlast.backends.weights import Matrix, Norm
 from outlast.common.messages import ModelSource
-from outlast.models.decoder import Attention, Decoder, Layer, Mlp
+from outlast.models.blocks import Attention, Mlp
+from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family, prefix_before
 
 _SPELLINGS = {

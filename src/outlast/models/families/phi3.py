@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from outlast.backends.weights import Matrix
-from outlast.models.decoder import Mlp
+from outlast.models.blocks import Mlp
 from outlast.models.family import Family
 
 
@@ -13,8 +13,8 @@ class Phi3(Family):
     def qkv(self, name: str, bias: bool) -> Matrix:
         return Matrix.of({f"{name}.qkv_proj": super().qkv(name, bias).outputs}, self.hidden_size)
 
-    def mlp(self, name: str) -> Mlp:
-        mlp = super().mlp(name)
+    def mlp(self, name: str, inner: int | None = None) -> Mlp:
+        mlp = super().mlp(name, inner)
         return replace(mlp, up=Matrix.of({f"{name}.gate_up_proj": mlp.up.outputs}, self.hidden_size))
 
     def slides(self, index: int) -> bool:

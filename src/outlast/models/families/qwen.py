@@ -1,9 +1,9 @@
-"""Qwen2, Qwen2.5 and Qwen3."""
+"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
 
 from dataclasses import replace
 
 from outlast.backends.weights import Matrix
-from outlast.models.decoder import Attention
+from outlast.models.blocks import Attention, FeedForward, Mixture
 from outlast.models.family import Family
 
 
@@ -27,3 +27,14 @@ class Qwen3(_Qwen):
 
     def attention(self, name: str, index: int) -> Attention:
         return replace(super().attention(name, index), head_norms=self.head_norms(name))
+
+
+class Qwen3Moe(Qwen3):
+    defaults = {"head_dim": None, "max_window_layers": 0, "decoder_sparse_step": 1}
+
+    def feed_forward(self, name: str, index: int) -> FeedForward:
+        if index in (self.config.get("mlp_only_layers") or ()) or (index + 1) % self.config.size("decoder_sparse_step"):
+            return self.mlp(name)
+        count, top_k = self.expert_counts()
+        experts = self.experts(f"{name}.experts", count, top_k)
+        return Mixture(self.router(f"{name}.gate", count), experts, bool(self.config.get("norm_topk_prob")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from outlast.backends.batch import Floats
 from outlast.backends.protocol import Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
-from outlast.models.decoder import Mlp
+from outlast.models.blocks import Mlp
+from outlast.models.decoder import Tower
 from outlast.models.encoder import EncoderLayer, encode
 from outlast.models.families.qwen import Qwen2
+from outlast.models.family import Family
 from outlast.models.vision import Pixels, VisionFamily
 
-_EPS = 1e-6
+EPS = 1e-6
 _MOST_PIXELS = 1 << 24
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # two names for each
 
@@ -50,7 +52,7 @@ class _Text(Qwen2):
 
 
 class Qwen2Vl(VisionFamily):
-    text_family = _Text
+    text_family: ClassVar[type[Family]] = _Text
     vision_defaults = {
         "depth": 32,
         "embed_dim": 1280,
@@ -66,17 +68,14 @@ class Qwen2Vl(VisionFamily):
     image_processor = "Qwen2VLImageProcessor"  # early Qwen2.5-VL checkpoints name one that no longer exists
     placeholder_text = "<|vision_start|>{}<|vision_end|>"
 
-    def tower(self) -> _Tower:
-        config, name, width = self.vision_config, self.prefix_before("patch_embed."), self.width()
-        patch, merge, frames = map(config.size, ("patch_size", "spatial_merge_size", "temporal_patch_size"))
-        pairs, merged = width // config.size("num_heads") // 4, width * merge**2
-        frequencies = (config.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)).tolist()
+    def tower(self) -> Tower:
+        config, name = self.vision_config, self.prefix_before("patch_embed.")
+        patch, merge = map(config.size, ("patch_size", "spatial_merge_size"))
+        merged = self.width() * merge**2
         return _Tower(
-            frames=frames,
-            patch_embedding=Matrix.of(
-                {f"{name}patch_embed.proj": width}, 3 * frames * patch**2, input_shape=(3, frames, patch, patch)
-            ),
-            rotary=Rotary(tuple(2 * frequencies), (1,) * pairs + (2,) * pairs),
+            frames=config.size("temporal_patch_size"),
+            patch_embedding=self.patch_embedding(name, bias=False),
+            rotary=self.rotary(),
             window=max(config.size("window_size") // patch // merge, 1),
             layers=tuple(self.layer(f"{name}blocks.{index}", index) for index in range(config.size("depth"))),
             merger_norm=self.norm(f"{name}merger.ln_q"),
@@ -86,6 +85,16 @@ class Qwen2Vl(VisionFamily):
                 Matrix.of({f"{name}merger.mlp.2": self.text.hidden_size}, merged, bias=True),
             ),
         )
+
+    def patch_embedding(self, prefix: str, *, bias: bool) -> Matrix:
+        patch, frames = map(self.vision_config.size, ("patch_size", "temporal_patch_size"))
+        modules, shape = {f"{prefix}patch_embed.proj": self.width()}, (3, frames, patch, patch)
+        return Matrix.of(modules, 3 * frames * patch**2, bias, input_shape=shape)
+
+    def rotary(self) -> Rotary:
+        pairs = self.width() // self.vision_config.size("num_heads") // 4
+        frequencies = (self.vision_config.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)).tolist()
+        return Rotary(tuple(2 * frequencies), (1,) * pairs + (2,) * pairs)
 
     def layer(self, name: str, index: int) -> EncoderLayer:
         return EncoderLayer(
@@ -102,7 +111,7 @@ class Qwen2Vl(VisionFamily):
         return self.vision_config.size("embed_dim")
 
     def norm(self, name: str) -> Norm:
-        return Norm.layer(name, self.width(), _EPS)
+        return Norm.layer(name, self.width(), EPS)
 
     def mlp(self, name: str) -> Mlp:
         inner = int(self.width() * self.vision_config.number("mlp_ratio"))
@@ -142,7 +151,7 @@ class Qwen25Vl(Qwen2Vl):
         return self.vision_config.size("hidden_size")
 
     def norm(self, name: str) -> Norm:
-        return Norm.rms(name, self.width(), _EPS)
+        return Norm.rms(name, self.width(), EPS)
 
     def mlp(self, name: str) -> Mlp:
         inner = self.vision_config.size("intermediate_size")

@@ -18,18 +18,35 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 class Format(abc.ABC):
     signs: ClassVar[tuple[str, ...]]  # a chat template that has them all teaches this format
-    markers: ClassVar[tuple[str, ...]]  # which may be special tokens; the first opens a call
+    markers: ClassVar[tuple[str, ...]]  # which may be special tokens
 
     def __init__(self, use: ToolUse, template: str) -> None:
         self.use, self.template = use, template
 
     @abc.abstractmethod
-    def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        """After an opening marker. What it leaves loose becomes content."""
+    def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
+        """All that follows the reasoning."""
 
     @abc.abstractmethod
     def calls(self, rules: lark.Rules, schemas: Schemas) -> str:
-        """The grammar of all that follows the first opening marker."""
+        """The grammar that the next two build on."""
+
+    @abc.abstractmethod
+    def only_calls(self, rules: lark.Rules, calls: str) -> str: ...
+
+    @abc.abstractmethod
+    def text_or_calls(self, rules: lark.Rules, calls: str) -> str: ...
+
+    def new_id(self) -> str:
+        return f"chatcmpl-tool-{uuid.uuid4().hex}"
+
+
+class Marked(Format):
+    """Calls come within the text, after the first of its markers. `calls` is the grammar of all that follows that."""
+
+    @abc.abstractmethod
+    def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
+        """After an opening marker. What it leaves loose becomes content."""
 
     def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
         cursor.give_back(out.text)
@@ -43,9 +60,6 @@ class Format(abc.ABC):
     def text_or_calls(self, rules: lark.Rules, calls: str) -> str:
         opener = self.markers[0]
         return f"{rules.define('TEXT', lark.text_without(opener))} | {rules.text_through(opener)} {calls}"
-
-    def new_id(self) -> str:
-        return f"chatcmpl-tool-{uuid.uuid4().hex}"
 
     def repeated(self, call: str, separator: str) -> str:
         return f"{call} ({separator} {call})*" if self.use.is_parallel else call

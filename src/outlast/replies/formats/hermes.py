@@ -4,11 +4,11 @@ from typing import ClassVar
 
 from outlast.inputs import lark
 from outlast.replies.cursor import Cursor, Reading
-from outlast.replies.formats.base import Format, Schemas, json_call
+from outlast.replies.formats.base import Marked, Schemas, json_call
 from outlast.replies.transcript import Transcript
 
 
-class Hermes(Format):
+class Hermes(Marked):
     signs: ClassVar[tuple[str, ...]] = ("<tool_call>", "</tool_call>", '"arguments')  # others put XML between the tags
     markers = ("<tool_call>", "</tool_call>")
 

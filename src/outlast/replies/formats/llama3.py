@@ -2,11 +2,11 @@
 
 from outlast.inputs import lark
 from outlast.replies.cursor import Cursor, Reading
-from outlast.replies.formats.base import Format, Schemas, json_call
+from outlast.replies.formats.base import Marked, Schemas, json_call
 from outlast.replies.transcript import Transcript
 
 
-class Llama3(Format):
+class Llama3(Marked):
     signs = ("<|start_header_id|>", '"parameters"')
     markers = ("<|python_tag|>",)
 

@@ -5,13 +5,13 @@ import string
 
 from outlast.inputs import lark
 from outlast.replies.cursor import Cursor, Reading
-from outlast.replies.formats.base import Format, Schemas, arguments_of, json_call
+from outlast.replies.formats.base import Marked, Schemas, arguments_of, json_call
 from outlast.replies.transcript import Transcript
 
 _CALLS, _ARGUMENTS, _ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 
 
-class Mistral(Format):
+class Mistral(Marked):
     signs = (_CALLS,)
     markers = (_CALLS, _ARGUMENTS, _ID)
 

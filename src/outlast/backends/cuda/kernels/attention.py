@@ -42,6 +42,8 @@ def _attend(
     order: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
+    sight_ends: tl.tensor,
     first_in_order: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
@@ -74,6 +76,10 @@ def _attend(
 
     # Nothing outside [begin, end) is read: blocks behind a window are gone, and unused slots may hold NaN.
     begin, end = 0, tl.minimum(length - rows + ((tile + 1) * TILE_QUERIES - 1) // GROUP + 1, length)
+    last_seen = positions
+    if sight_ends is not None:
+        last_seen = tl.load(sight_ends + first_row + tokens, tokens < rows, 0) - 1
+        end = tl.max(last_seen) + 1
     if WINDOW:
         begin = tl.maximum(length - rows + tile * TILE_QUERIES // GROUP + 1 - WINDOW, 0)
     if log_sums is not None:
@@ -83,6 +89,9 @@ def _attend(
 
     best = tl.full([TILE_QUERIES], -1e30, tl.float32)
     total = tl.zeros([TILE_QUERIES], tl.float32)
+    if sinks is not None:
+        has_sink = tokens < tl.where(split == 0, rows, 0)
+        best, total = tl.load(sinks + kv_head * GROUP + members % GROUP, has_sink, -1e30), has_sink.to(tl.float32)
     mixed = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
     for start in range(begin, end, TILE_KEYS):
         places = start + tl.arange(0, TILE_KEYS)
@@ -92,10 +101,9 @@ def _attend(
         scores = tl.dot(query, tl.trans(tl.load(key_at, held, 0.0)), input_precision="ieee") * scale
         if SOFT_CAP > 0:
             scores = SOFT_CAP * tanh(scores * (1 / SOFT_CAP))
-        behind = positions[:, None] - places[None, :]
-        visible = (behind >= 0) & (places < end)[None, :]
+        visible = (places[None, :] <= last_seen[:, None]) & (places < end)[None, :]
         if WINDOW:
-            visible &= behind < WINDOW
+            visible &= positions[:, None] - places[None, :] < WINDOW
         scores = tl.where(visible, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
@@ -158,6 +166,8 @@ def attention(
     scale: float,
     soft_cap: float,
     window: int,
+    sinks: Tensor | None,
+    sight_ends: Tensor | None,
     processors: int,
 ) -> Tensor:
     """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
@@ -169,7 +179,8 @@ def attention(
     def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
         tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
         _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]) * splits, count](
-            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, first, splits, float(scale)),
+            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, sinks, sight_ends),
+            *(first, splits, float(scale)),
             SOFT_CAP=float(soft_cap),
             WINDOW=window,
             KV_HEADS=kv_heads,

@@ -35,15 +35,18 @@ class Packed:
     inputs: int
     bits: int
     group: int
+    is_mxfp4: bool
 
     @classmethod
-    def empty(cls, outputs: int, inputs: int, bits: int, group: int, device: torch.device) -> "Packed":
+    def empty(
+        cls, outputs: int, inputs: int, bits: int, group: int, device: torch.device, *, is_mxfp4: bool = False
+    ) -> "Packed":
         tile, output_tiles = _RUN * 16 // bits, triton.cdiv(outputs, _TILE_OUTPUTS)
         tiles = triton.cdiv(inputs, tile)
         group = tiles * tile if group >= inputs else group
         words = torch.zeros(output_tiles, tiles, _TILE_OUTPUTS, _RUN, dtype=torch.int16, device=device)
         groups = words.new_zeros(output_tiles, triton.cdiv(tiles * tile, group), _TILE_OUTPUTS, dtype=torch.int32)
-        return cls(words, groups, outputs, inputs, bits, group)
+        return cls(words, groups, outputs, inputs, bits, group, is_mxfp4)
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +55,13 @@ class Packed:
     @property
     def constants(self) -> dict[str, int]:
         shape = {"INPUTS": self.inputs, "TILES": self.words.shape[1], "GROUPS": self.groups.shape[1]}
-        return shape | {"BITS": self.bits, "GROUP": self.group, "RUN": _RUN, "TILE_OUTPUTS": _TILE_OUTPUTS}
+        form = {"BITS": self.bits, "GROUP": self.group, "MXFP4": self.is_mxfp4}
+        return shape | form | {"RUN": _RUN, "TILE_OUTPUTS": _TILE_OUTPUTS}
+
+    @property
+    def scaled_together(self) -> int:
+        """Runs."""
+        return math.gcd(self.group // _RUN, 16 // self.bits)
 
     def write(self, first_output: int, values: Tensor, zeros: Tensor, scales: Tensor) -> None:
         """Each has a row for each output."""
@@ -66,11 +75,21 @@ class Packed:
 
 @triton.jit
 def _centered(
-    words: tl.tensor, group: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+    words: tl.tensor,
+    group: tl.tensor,
+    FIELD: tl.constexpr,
+    BITS: tl.constexpr,
+    MXFP4: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
     """A conversion instruction is slow. Set as the low bits of a suitable power of two, an integer needs none."""
     zeros = (group & 0xFF)[:, None]
-    if compiles_for(80) and (dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4)):
+    if MXFP4:  # moved into a float16, its sign, exponent and mantissa make the doubled value over 2^15
+        field = words.to(tl.int32) >> FIELD * BITS
+        centered = (((field & 7) << 9 | (field & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True) * 32768.0).to(
+            dtype
+        )
+    elif compiles_for(80) and (dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4)):
         negative_power: tl.constexpr = 0xE400 if dtype == tl.float16 else 0xC300
         lowering = (zeros | negative_power).to(tl.int16)
         program: tl.constexpr = _centering_of_a_pair(FIELD, BITS, dtype == tl.float16)
@@ -106,19 +125,55 @@ def _centered_runs(
     FIRST: tl.constexpr,
     COUNT: tl.constexpr,
     BITS: tl.constexpr,
+    MXFP4: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    runs = _centered(words, group, FIRST, BITS, dtype)
+    runs = _centered(words, group, FIRST, BITS, MXFP4, dtype)
     if COUNT >= 2:
-        runs = _beside(runs, _centered(words, group, FIRST + 1, BITS, dtype))
+        runs = _beside(runs, _centered(words, group, FIRST + 1, BITS, MXFP4, dtype))
     if COUNT == 4:
-        runs = _beside(runs, _beside(_centered(words, group, 2, BITS, dtype), _centered(words, group, 3, BITS, dtype)))
+        third, fourth = _centered(words, group, 2, BITS, MXFP4, dtype), _centered(words, group, 3, BITS, MXFP4, dtype)
+        runs = _beside(runs, _beside(third, fourth))
     return runs
 
 
 @triton.jit
 def _scale(group: tl.tensor) -> tl.tensor:
     return (group & -0x100).to(tl.float32, bitcast=True)[:, None]
+
+
+@triton.jit
+def tile_product(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    order: tl.tensor,
+    input_scales: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    tile: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    MXFP4: tl.constexpr,
+    RUN: tl.constexpr,
+    SCALED_TOGETHER: tl.constexpr,
+) -> tl.tensor:
+    """Adds one tile of the inputs to the [outputs, rows] sums. `rows` point to their first inputs."""
+    FIELDS: tl.constexpr = 16 // BITS
+    OUTPUTS: tl.constexpr = sums.shape[0]
+    within = tl.arange(0, OUTPUTS)
+    stored = tl.load(words + (tile * OUTPUTS + within[:, None]) * RUN + tl.arange(0, RUN)[None, :])
+    for span in tl.static_range(0, FIELDS, SCALED_TOGETHER):
+        group = tl.load(groups + (tile * FIELDS + span) * RUN // GROUP * OUTPUTS + within)
+        inputs = ((tile * FIELDS + span) * RUN + tl.arange(0, SCALED_TOGETHER * RUN))[:, None]
+        sources = inputs if order is None else tl.load(order + inputs, inputs < INPUTS, 0)
+        right = tl.load(rows + sources, is_row & (inputs < INPUTS), 0.0)
+        if input_scales is not None:
+            right = (right * tl.load(input_scales + inputs, inputs < INPUTS, 0.0)).to(right.dtype)
+        left = _centered_runs(stored, group, span, SCALED_TOGETHER, BITS, MXFP4, right.dtype)
+        sums += tl.dot(left, right, None, "ieee") * _scale(group)
+    return sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -133,6 +188,7 @@ def _product(
     GROUPS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    MXFP4: tl.constexpr,
     RUN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -144,10 +200,9 @@ def _product(
     AHEAD: tl.constexpr,
 ) -> None:
     """Each split of the inputs writes rows of its own."""
-    FIELDS: tl.constexpr = 16 // BITS
     TILE_WORDS: tl.constexpr = TILE_OUTPUTS * RUN
     row, split = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
-    within, run, is_row = tl.arange(0, TILE_OUTPUTS), tl.arange(0, RUN), (row < rows)[None, :]
+    starts, is_row = x + row[None, :] * INPUTS, (row < rows)[None, :]
     words += tl.program_id(1).to(tl.int64) * (TILES * TILE_WORDS)
     groups += tl.program_id(1) * (GROUPS * TILE_OUTPUTS)
     first, end = split * SPLIT_TILES, tl.minimum((split + 1) * SPLIT_TILES, TILES)
@@ -156,14 +211,10 @@ def _product(
     await_inputs()
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for tile in tl.range(first, end, num_stages=STAGES):
-        stored = tl.load(words + tile * TILE_WORDS + within[:, None] * RUN + run[None, :])
-        for span in tl.static_range(0, FIELDS, SCALED_TOGETHER):
-            group = tl.load(groups + (tile * FIELDS + span) * RUN // GROUP * TILE_OUTPUTS + within)
-            inputs = ((tile * FIELDS + span) * RUN + tl.arange(0, SCALED_TOGETHER * RUN))[:, None]
-            right = tl.load(x + row[None, :] * INPUTS + inputs, is_row & (inputs < INPUTS), 0.0)
-            left = _centered_runs(stored, group, span, SCALED_TOGETHER, BITS, right.dtype)
-            sums += tl.dot(left, right, None, "ieee") * _scale(group)
-    outputs = (tl.program_id(1) * TILE_OUTPUTS + within)[:, None]
+        sums = tile_product(
+            sums, starts, is_row, None, None, words, groups, tile, INPUTS, BITS, GROUP, MXFP4, RUN, SCALED_TOGETHER
+        )
+    outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
     tl.store(
         out + (split * rows + row).to(tl.int64)[None, :] * OUT_STRIDE + outputs, sums, (outputs < OUTPUTS) & is_row
     )
@@ -201,7 +252,7 @@ def product(x: Tensor, weights: Packed, out: Tensor, processors: int) -> None:
         *(x, weights.words, weights.groups, target, rows),
         **weights.constants,
         OUTPUTS=outputs,
-        SCALED_TOGETHER=math.gcd(weights.group // _RUN, 16 // weights.bits),
+        SCALED_TOGETHER=weights.scaled_together,
         TILE_ROWS=tile_rows,
         SPLIT_TILES=split_tiles,
         OUT_STRIDE=target.stride(0),
@@ -250,6 +301,7 @@ def _expand(
     GROUPS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    MXFP4: tl.constexpr,
     RUN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
@@ -262,7 +314,7 @@ def _expand(
     for field in tl.static_range(16 // BITS):
         start = (tile * (16 // BITS) + field) * RUN
         group = tl.load(groups + (output_tile * GROUPS + start // GROUP) * TILE_OUTPUTS + within)
-        weight = _centered(stored, group, field, BITS, tl.float32) * _scale(group)
+        weight = _centered(stored, group, field, BITS, MXFP4, tl.float32) * _scale(group)
         tl.store(out + rows[:, None] * INPUTS + start + run, weight, is_row[:, None] & (start + run < INPUTS))
 
 

@@ -85,6 +85,8 @@ def _pointwise(
     x = tl.load(at, inside, 0.0).to(tl.float32)
     if KIND == "silu":
         y = x * tl.sigmoid(x)
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(x)
     elif KIND == "quick_gelu":
         y = x * tl.sigmoid(1.702 * x)
     elif KIND == "gelu_tanh":
@@ -117,6 +119,8 @@ def _rotate_and_store(
     angles: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
+    value_gains: tl.tensor,
+    NORMED_HEADS: tl.constexpr,
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
@@ -141,10 +145,13 @@ def _rotate_and_store(
     x, partner = tl.load(head_at + dims, inside, 0.0).to(tl.float32), tl.load(head_at + partners, turns, 0.0)
     partner = partner.to(tl.float32)
     if query_gains is not None:
-        gains = tl.where(is_query, query_gains, key_gains)
+        gains, is_normed = (
+            tl.where(is_query, query_gains, tl.where(is_value, value_gains, key_gains)),
+            heads < NORMED_HEADS,
+        )
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-        x = tl.where(is_value, x, x * shrink * tl.load(gains + dims, inside, 0.0))
-        partner *= shrink * tl.load(gains + partners, turns, 0.0)
+        x = tl.where(is_normed, x * shrink * tl.load(gains + dims, inside, 0.0), x)
+        partner = tl.where(is_normed, partner * shrink * tl.load(gains + partners, turns, 0.0), partner)
     if angles is not None:
         cosines = angles + row * (2 * PAIRS) + tl.where(is_first, dims, dims - PAIRS)
         cos, sin = tl.load(cosines, dims < 2 * PAIRS, 0.0), tl.load(cosines + PAIRS, dims < 2 * PAIRS, 0.0)
@@ -157,15 +164,24 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, angles: Tensor | None, gains: tuple[Tensor, Tensor] | None, eps: float, slots: Tensor, cache: Tensor
+    qkv: Tensor, angles: Tensor | None, gains: list[Tensor], eps: float, slots: Tensor, cache: Tensor, kv_heads: int
 ) -> Tensor:
-    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are of two RMS norms."""
-    kv_heads, dim = cache.shape[-2:]
+    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are of RMS norms."""
+    dim = cache.shape[-1]
     all_heads, padded = qkv.shape[1] // dim, triton.next_power_of_2(dim)
     heads, tile_heads = all_heads - 2 * kv_heads, max(_COLUMNS // padded, 1)
     queries = qkv.new_empty(len(qkv), heads * dim)
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, tile_heads)](
-        *(qkv, angles, *(gains or (None, None)), slots, queries, cache, float(eps)),
+        *(
+            qkv,
+            angles,
+            *((3 * gains)[:3] or (None, None, None)),
+            heads + (len(gains) - 1) * kv_heads,
+            slots,
+            queries,
+            cache,
+            float(eps),
+        ),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,

@@ -1,0 +1,74 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace outlast {
+
+void route(int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
+           float* routes) {
+  for (int row = 0; row < rows; row++, logits += experts, routes += 2 * top_k) {
+    float *weights = routes, *numbers = routes + top_k;
+    // An insertion sort, which unlike the library's is sound when a logit is NaN.
+    for (int expert = 0; expert < experts; expert++) {
+      int at = std::min(expert, top_k);
+      for (; at > 0 && !(logits[expert] <= weights[at - 1]); at--)
+        if (at < top_k) weights[at] = weights[at - 1], numbers[at] = numbers[at - 1];
+      if (at < top_k) weights[at] = logits[expert], numbers[at] = float(expert);
+    }
+    const float largest = weights[0], *counted = renormalizes ? weights : logits;
+    float total = 0;
+    for (int at = 0; at < (renormalizes ? top_k : experts); at++) total += std::exp(counted[at] - largest);
+    for (int at = 0; at < top_k; at++)
+      weights[at] = std::exp(weights[at] - largest) / total * (scales ? scales[int(numbers[at])] : 1);
+  }
+}
+
+void ExpertRunner::run(const Kernels& kernels, ThreadPool& pool, int rows, const float* x, const float* routes,
+                       const Experts& experts, float* out) {
+  const int pairs = rows * experts.top_k;
+  sort_by_expert(rows, routes, experts);
+  wide_.resize(std::max(wide_.size(), size_t(pairs) * std::max(2 * experts.inner, experts.width)));
+  narrow_.resize(std::max(narrow_.size(), size_t(pairs) * experts.inner));
+  multiply(kernels, pool, experts.up, x, row_at_place_.data(), 2 * experts.inner, wide_.data());
+  if (experts.clamped.limit)
+    kernels.gate_clamped(pool, pairs, experts.inner, wide_.data(), experts.clamped, narrow_.data());
+  else
+    kernels.activate(pool, pairs, experts.inner, experts.activation, {wide_.data(), 2 * experts.inner},
+                     {wide_.data() + experts.inner, 2 * experts.inner}, narrow_.data());
+  multiply(kernels, pool, experts.down, narrow_.data(), nullptr, experts.width, wide_.data());
+  kernels.mix(pool, rows, experts.width, experts.top_k, wide_.data(), place_of_pair_.data(), routes, out);
+}
+
+void ExpertRunner::sort_by_expert(int rows, const float* routes, const Experts& experts) {
+  const int top_k = experts.top_k, pairs = rows * top_k;
+  const auto expert_of = [&](int pair) { return int(routes[pair + (pair / top_k + 1) * top_k]); };
+  starts_.assign(experts.up.size() + 1, 0), row_at_place_.resize(pairs), place_of_pair_.resize(pairs);
+  for (int pair = 0; pair < pairs; pair++) starts_[expert_of(pair)]++;
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  for (int pair = pairs; pair--;) row_at_place_[place_of_pair_[pair] = --starts_[expert_of(pair)]] = pair / top_k;
+}
+
+// Segment by segment, since the kernel takes neighbours that are stored alike in one pass.
+void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std::vector<ExpertLinear>& linears,
+                            const float* x, const int32_t* sources, int outputs, float* out) {
+  for (size_t index = 0;; index++) {
+    products_.clear();
+    for (size_t expert = 0; expert < linears.size(); expert++) {
+      const size_t start = starts_[expert], rows = starts_[expert + 1] - start;
+      if (!rows || index >= linears[expert].segments.size()) continue;
+      const auto& [matrix, column] = linears[expert].segments[index];
+      const float* bias = linears[expert].bias;
+      const Columns columns{out + start * outputs + column, size_t(outputs), bias ? bias + column : nullptr, 0};
+      if (sources)
+        products_.push_back({&matrix, int(rows), x, sources + start, columns});
+      else
+        products_.push_back({&matrix, int(rows), x + start * matrix.inputs, nullptr, columns});
+    }
+    if (products_.empty()) return;
+    kernels.products(pool, int(products_.size()), products_.data());
+  }
+}
+
+}  // namespace outlast

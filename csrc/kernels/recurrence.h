@@ -1,0 +1,148 @@
+// The layers that keep a state in place of keys and values: a short convolution, and the gated delta rule.
+//
+// Both go token by token in float32, so a prompt in any chunks has the bits of a decode.
+#pragma once
+
+#include "rowwise.h"
+
+namespace outlast {
+namespace {
+
+constexpr int kConvolvedChannels = 512;  // in one task
+constexpr int kStripVectors = kStateStrip / kLanes;
+
+OUTLAST_INLINE int count_sequences(const States& states, int rows) {
+  int count = 0;
+  while (states.row_starts[count] < rows) count++;
+  return count;
+}
+
+OUTLAST_INLINE float* state_in(const States& states, int slot) {
+  return slot < 0 ? nullptr : states.data + slot * states.slot_stride;
+}
+
+// A state is the last `taps - 1` rows of the input.
+void convolve(ThreadPool& pool, int rows, int channels, int taps, const float* x, const float* weights,
+              const States& states, float* out) {
+  const int parts = ceil_div(channels, kConvolvedChannels);
+  parallel_for(pool, count_sequences(states, rows) * parts, [&](int task, int) {
+    const int first = states.row_starts[task / parts], end = states.row_starts[task / parts + 1];
+    const int begin = task % parts * kConvolvedChannels, count = min(channels - begin, kConvolvedChannels);
+    const float* source = state_in(states, states.sources[first]);
+    const float nothing[kConvolvedChannels] = {};
+    const auto input = [&](int row) {
+      if (row >= first) return x + size_t(row) * channels + begin;
+      return source ? source + size_t(row - first + taps - 1) * channels + begin : nothing;
+    };
+    for (int row = first; row < end; row++) {
+      Floats sums[kConvolvedChannels / kLanes] = {};
+      for (int tap = 0; tap < taps; tap++) {
+        const float *values = input(row + 1 - taps + tap), *factors = weights + size_t(tap) * channels + begin;
+        for (int at = 0; at < count; at += kLanes)
+          sums[at / kLanes] =
+              fma(load_first(values + at, count - at), load_first(factors + at, count - at), sums[at / kLanes]);
+      }
+      for (int at = 0; at < count; at += kLanes)
+        store_first(out + size_t(row) * channels + begin + at, silu(sums[at / kLanes]), count - at);
+      if (float* saved = state_in(states, states.saves[row]))
+        for (int kept = 0; kept < taps - 1; kept++)
+          std::memmove(saved + size_t(kept) * channels + begin, input(row + 2 - taps + kept), count * sizeof(float));
+    }
+  });
+}
+
+// What all the columns of a head need of one token. The query and the key count as scaled to a length of 1.
+struct DeltaToken {
+  const float *query, *key;
+  float query_scale, key_scale, overlap, decay, strength;
+};
+
+OUTLAST_INLINE float dot(const float* a, const float* b, int count) {
+  Floats sums{};
+  for (int at = 0; at < count; at += kLanes)
+    sums = fma(load_first(a + at, count - at), load_first(b + at, count - at), sums);
+  return sum_lanes(sums);
+}
+
+// One token's change to a strip of the state's columns. The query reads the old state, so one pass serves it and the
+// key.
+template <bool Cold>
+OUTLAST_INLINE void advance(const DeltaToken& token, int key_dim, const float* from, float* to, const float* values,
+                            int count, float* out) {
+  Floats at_key[kStripVectors] = {}, at_query[kStripVectors] = {}, change[kStripVectors];
+  for (int dim = 0; dim < key_dim; dim++) {
+    const Floats key = splat(token.key[dim]), query = splat(token.query[dim]);
+    OUTLAST_UNROLL
+    for (int v = 0; v < kStripVectors; v++) {
+      if (Cold && v * kVectorBytes % kCacheLine == 0) prefetch(from + dim * kStateStrip + v * kLanes, 2048);
+      const Floats state = load(from + dim * kStateStrip + v * kLanes);
+      at_key[v] = fma(state, key, at_key[v]), at_query[v] = fma(state, query, at_query[v]);
+    }
+  }
+  OUTLAST_UNROLL
+  for (int v = 0; v < kStripVectors; v++) {
+    const int at = v * kLanes;
+    const Floats error = load_first(values + at, count - at) - at_key[v] * (token.decay * token.key_scale);
+    change[v] = error * (token.strength * token.key_scale);
+    store_first(out + at, (at_query[v] * token.decay + change[v] * token.overlap) * token.query_scale, count - at);
+  }
+  const Floats decay = splat(token.decay);
+  for (int dim = 0; dim < key_dim; dim++) {
+    const Floats key = splat(token.key[dim]);
+    OUTLAST_UNROLL
+    for (int v = 0; v < kStripVectors; v++) {
+      const int at = dim * kStateStrip + v * kLanes;
+      if (Cold && v * kVectorBytes % kCacheLine == 0) prefetch_later(from + at, key_dim * kStateStrip * sizeof(float));
+      store(to + at, fma(key, change[v], load(from + at) * decay));
+    }
+  }
+}
+
+// A state lies as [value head][strip][key dimension][column]. A strip stays in the first-level cache for all the rows.
+void delta_rule(ThreadPool& pool, int rows, const DeltaRule& rule, const float* qkv, const float* gates,
+                const States& states, float* out) {
+  const int heads = rule.value_heads, key_dim = rule.key_dim, value_dim = rule.value_dim;
+  const size_t keys_at = rule.key_heads * key_dim, width = 2 * keys_at + heads * value_dim;
+  const size_t strip_floats = key_dim * kStateStrip, strips = ceil_div(value_dim, kStateStrip);
+  pool.reserve_thread_scratch(strip_floats * sizeof(float) + rows * sizeof(DeltaToken));
+  parallel_for(pool, count_sequences(states, rows) * heads, [&](int task, int thread) {
+    const size_t first = states.row_starts[task / heads], end = states.row_starts[task / heads + 1];
+    const int head = task % heads;
+    float* unsaved = static_cast<float*>(pool.thread_scratch(thread));
+    DeltaToken* tokens = reinterpret_cast<DeltaToken*>(unsaved + strip_floats);
+    for (size_t row = first; row < end; row++) {
+      const float *query = qkv + row * width + head / (heads / rule.key_heads) * key_dim, *key = query + keys_at;
+      const float pace = gates[(2 * row + 1) * heads + head] + rule.pace_biases[head];
+      const float softplus = pace > 20 ? pace : __builtin_log1pf(__builtin_expf(pace));
+      tokens[row] = {query,
+                     key,
+                     1 / __builtin_sqrtf((dot(query, query, key_dim) + 1e-6f) * float(key_dim)),
+                     1 / __builtin_sqrtf(dot(key, key, key_dim) + 1e-6f),
+                     dot(query, key, key_dim),
+                     exp(splat(-__builtin_expf(rule.log_rates[head]) * softplus))[0],
+                     1 / (1 + __builtin_expf(-gates[2 * row * heads + head]))};
+    }
+    for (size_t strip = 0; strip < strips; strip++) {
+      const auto place = [&](int slot) {
+        return slot < 0 ? unsaved : state_in(states, slot) + (head * strips + strip) * strip_floats;
+      };
+      if (states.sources[first] < 0) std::memset(unsaved, 0, strip_floats * sizeof(float));
+      const int column = head * value_dim + int(strip) * kStateStrip, count = (head + 1) * value_dim - column;
+      for (size_t row = first; row < end; row++) {
+        const float* values = qkv + row * width + 2 * keys_at + column;
+        float *to = place(states.saves[row]), *result = out + row * heads * value_dim + column;
+        if (row == first) {
+          advance<true>(tokens[row], key_dim, place(states.sources[first]), to, values, count, result);
+          continue;
+        }
+        for (int at = 0; at < 4 * key_dim; at += kCacheLine)  // rows lie far apart
+          prefetch(tokens[row].query, 4 * width + at), prefetch(tokens[row].key, 4 * width + at);
+        prefetch(values, 4 * width), prefetch(values, 4 * width + kCacheLine);
+        advance<false>(tokens[row], key_dim, place(states.saves[row - 1]), to, values, count, result);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace outlast

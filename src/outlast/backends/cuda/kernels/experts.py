@@ -1,0 +1,143 @@
+"""The products of a mixture of experts, with a grid that does not depend on the routing, so that a graph can hold it.
+
+A pair is a row with one of its experts. A program takes a tile of one expert's pairs, and finds that expert's weights
+in a table of addresses. So each is loaded like any other matrix.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outlast.backends.cuda.kernels.quantized import Packed, tile_product
+
+_TILE_PAIRS, _TILE_OUTPUTS, _TILE_INPUTS = 16, 64, 64
+
+
+class Sorted(NamedTuple):
+    pairs: Tensor  # expert by expert
+    starts: Tensor  # of each expert's among them, and then their end
+
+
+class Stack(NamedTuple):
+    """The same outputs of every expert's matrix."""
+
+    outputs: slice
+    first: Packed | Tensor
+    addresses: Tensor  # a row each for the weights, groups, order, input scales and bias
+    has: tuple[bool, ...]  # the last three
+
+    @classmethod
+    def of(cls, outputs: slice, experts: Sequence[Sequence[Packed | Tensor | None]]) -> "Stack":
+        """Each is its weights, order, input scales and bias."""
+        columns = [
+            [*((weights.words, weights.groups) if isinstance(weights, Packed) else (weights, None)), *others]
+            for weights, *others in experts
+        ]
+        numbers = [[each.data_ptr() if isinstance(each, Tensor) else 0 for each in column] for column in columns]
+        first, sample = experts[0][0], columns[0][0]
+        assert first is not None
+        assert isinstance(sample, Tensor)
+        addresses = torch.tensor(numbers, device=sample.device).T.contiguous()
+        return cls(outputs, first, addresses, tuple(each is not None for each in experts[0][1:]))
+
+
+def sort_pairs(chosen: Tensor, experts: int) -> Sorted:
+    numbers, pairs = chosen.flatten().sort(stable=True)
+    return Sorted(
+        pairs, torch.searchsorted(numbers, torch.arange(experts + 1, dtype=numbers.dtype, device=pairs.device))
+    )
+
+
+@triton.jit
+def _address(table: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(tl.load(table).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def _routed_product(
+    x: tl.tensor,
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    addresses: tl.tensor,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FIRST_OUTPUT: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+    HAS_ORDER: tl.constexpr,
+    HAS_SCALES: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    BITS: tl.constexpr = 0,
+    TILES: tl.constexpr = 0,
+    GROUPS: tl.constexpr = 0,
+    GROUP: tl.constexpr = 0,
+    MXFP4: tl.constexpr = False,
+    SCALED_TOGETHER: tl.constexpr = 0,
+) -> None:
+    """Without BITS the weights are floats."""
+    every = tl.arange(0, PADDED_EXPERTS)
+    counts = tl.load(starts + every + 1, every < EXPERTS, 0) - tl.load(starts + every, every < EXPERTS, 0)
+    tiles = tl.cdiv(counts, TILE_PAIRS)
+    is_past = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(is_past.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    tile = tl.program_id(0) - tl.sum(tl.where(is_past, tiles, 0))
+    places = tl.load(starts + expert) + tile * TILE_PAIRS + tl.arange(0, TILE_PAIRS)
+    is_pair = (places < tl.load(starts + expert + 1))[None, :]
+    pair = tl.load(pairs + places[None, :], is_pair, 0)
+    rows, table = x + pair // PAIRS_PER_ROW * INPUTS, addresses + expert
+    dtype: tl.constexpr = x.dtype.element_ty
+    outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
+    sums = tl.zeros([TILE_OUTPUTS, TILE_PAIRS], tl.float32)
+    if BITS:
+        words = _address(table, tl.int16) + tl.program_id(1) * (TILES * TILE_OUTPUTS * RUN)
+        groups = _address(table + EXPERTS, tl.int32) + tl.program_id(1) * (GROUPS * TILE_OUTPUTS)
+        order = _address(table + 2 * EXPERTS, tl.int32) if HAS_ORDER else None
+        scales = _address(table + 3 * EXPERTS, tl.float32) if HAS_SCALES else None
+        for at in range(TILES):
+            sums = tile_product(
+                sums, rows, is_pair, order, scales, words, groups, at, INPUTS, BITS, GROUP, MXFP4, RUN, SCALED_TOGETHER
+            )
+    else:
+        weights = _address(table, dtype) + outputs * INPUTS
+        for start in range(0, INPUTS, RUN):
+            inputs = start + tl.arange(0, RUN)
+            left = tl.load(weights + inputs[None, :], (outputs < OUTPUTS) & (inputs < INPUTS)[None, :], 0.0)
+            right = tl.load(rows + inputs[:, None], is_pair & (inputs < INPUTS)[:, None], 0.0)
+            sums = tl.dot(left, right, sums, "ieee")
+    if HAS_BIAS:
+        sums += tl.load(_address(table + 4 * EXPERTS, dtype) + FIRST_OUTPUT + outputs, outputs < OUTPUTS, 0.0)
+    tl.store(out + pair * OUT_STRIDE + FIRST_OUTPUT + outputs, sums, (outputs < OUTPUTS) & is_pair)
+
+
+def routed_product(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Tensor:
+    """Gives a row for each pair. `x` has one too, or one for all the pairs of a row."""
+    pairs, experts = len(by_expert.pairs), len(by_expert.starts) - 1
+    out = x.new_empty(pairs, stacks[-1].outputs.stop)
+    for outputs, first, addresses, has in stacks:
+        constants = {"INPUTS": x.shape[1], "TILE_OUTPUTS": _TILE_OUTPUTS, "RUN": _TILE_INPUTS}
+        if isinstance(first, Packed):
+            constants = first.constants | {"SCALED_TOGETHER": first.scaled_together}
+        width = outputs.stop - outputs.start
+        _routed_product[pairs // _TILE_PAIRS + min(experts, pairs), math.ceil(width / constants["TILE_OUTPUTS"])](
+            *(x, *by_expert, addresses, out, experts, triton.next_power_of_2(experts), pairs // len(x)),
+            OUTPUTS=width,
+            FIRST_OUTPUT=outputs.start,
+            OUT_STRIDE=out.shape[1],
+            TILE_PAIRS=_TILE_PAIRS,
+            **dict(zip(("HAS_ORDER", "HAS_SCALES", "HAS_BIAS"), has, strict=True)),
+            **constants,
+        )
+    return out

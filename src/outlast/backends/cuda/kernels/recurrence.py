@@ -1,0 +1,129 @@
+"""The layers with state. A program takes some channels of one sequence, and goes through its rows in order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outlast.backends.batch import StateSpec
+
+_CHANNELS, _STRIP = 256, 32
+
+
+@triton.jit
+def _input(
+    x: tl.tensor,
+    state: tl.tensor,
+    channels: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    source: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """Rows before the first come from the state."""
+    in_state, in_step = tl.where((row < first) & (source >= 0), CHANNELS, 0), tl.where(row < first, 0, CHANNELS)
+    earlier = tl.load(state + (row - first + TAPS - 1) * CHANNELS + channels, channels < in_state, 0.0)
+    return earlier + tl.load(x + row.to(tl.int64) * CHANNELS + channels, channels < in_step, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolve(
+    x: tl.tensor,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    row_starts: tl.tensor,
+    sources: tl.tensor,
+    saves: tl.tensor,
+    out: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
+    channels, source = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.load(sources + first).to(tl.int64)
+    inside, state = channels < CHANNELS, slots + source * ((TAPS - 1) * CHANNELS)
+    for index in range(end - first):
+        row, total = first + index, tl.zeros([TILE], tl.float32)
+        for tap in tl.static_range(TAPS):
+            value = _input(x, state, channels, row + 1 - TAPS + tap, first, source, CHANNELS, TAPS)
+            total += value * tl.load(weights + tap * CHANNELS + channels, inside, 0.0)
+        tl.store(out + row.to(tl.int64) * CHANNELS + channels, total * tl.sigmoid(total), inside)
+        save = tl.load(saves + row).to(tl.int64)
+        if save >= 0:
+            for kept in tl.static_range(TAPS - 1):
+                value = _input(x, state, channels, row + 2 - TAPS + kept, first, source, CHANNELS, TAPS)
+                tl.debug_barrier()  # the slot may be the source
+                tl.store(slots + (save * (TAPS - 1) + kept) * CHANNELS + channels, value, inside)
+
+
+def convolve(x: Tensor, weights: Tensor, slots: Tensor, step: tuple[Tensor, Tensor, Tensor], sequences: int) -> Tensor:
+    """`step` has the row starts, the sources and the saves."""
+    out, channels = torch.empty_like(x), x.shape[1]
+    _convolve[sequences, triton.cdiv(channels, _CHANNELS)](
+        x, weights, slots, *step, out, channels, len(weights) // channels, _CHANNELS
+    )
+    return out
+
+
+@triton.jit
+def _unit(start: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.load(start, inside, 0.0).to(tl.float32)
+    return (values * tl.rsqrt(tl.sum(values * values) + 1e-6))[:, None]
+
+
+@triton.jit
+def _delta_rule(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    log_rates: tl.tensor,
+    pace_biases: tl.tensor,
+    slots: tl.tensor,
+    row_starts: tl.tensor,
+    sources: tl.tensor,
+    saves: tl.tensor,
+    out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
+    head, dims, columns = tl.program_id(1), tl.arange(0, PADDED_KEY_DIM), tl.program_id(2) * STRIP + tl.arange(0, STRIP)
+    inside = (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
+    strip = slots + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
+    source = tl.load(sources + first).to(tl.int64)
+    state = tl.zeros([PADDED_KEY_DIM, STRIP], tl.float32)
+    if source >= 0:
+        state = tl.load(strip + source * (HEADS * KEY_DIM * VALUE_DIM), inside, 0.0)
+    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(pace_biases + head)
+    for index in range(end - first):
+        row = (first + index).to(tl.int64)
+        start = qkv + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+        query_at = start + head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+        query, key = _unit(query_at, dims < KEY_DIM), _unit(query_at + KEY_HEADS * KEY_DIM, dims < KEY_DIM)
+        value = tl.load(start + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
+        strength = tl.sigmoid(tl.load(gates + 2 * row * HEADS + head).to(tl.float32))
+        pace = tl.load(gates + (2 * row + 1) * HEADS + head).to(tl.float32) + bias
+        state *= tl.exp(-rate * (tl.maximum(pace, 0.0) + tl.log(1 + tl.exp(-tl.abs(pace)))))
+        state += key * (strength * (value.to(tl.float32) - tl.sum(state * key, 0)))[None, :]
+        result = tl.sum(state * query, 0) * KEY_DIM**-0.5
+        tl.store(out + (row * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
+        save = tl.load(saves + row).to(tl.int64)
+        if save >= 0:
+            tl.store(strip + save * (HEADS * KEY_DIM * VALUE_DIM), state, inside)
+
+
+def delta_rule(
+    inputs: tuple[Tensor, ...], spec: StateSpec, slots: Tensor, step: tuple[Tensor, Tensor, Tensor], sequences: int
+) -> Tensor:
+    """`inputs` are those of the operation."""
+    out = inputs[0].new_empty(len(inputs[0]), spec.value_heads * spec.value_dim)
+    _delta_rule[sequences, spec.value_heads, triton.cdiv(spec.value_dim, _STRIP)](
+        *(*inputs, slots, *step, out, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim),
+        PADDED_KEY_DIM=triton.next_power_of_2(spec.key_dim),
+        STRIP=_STRIP,
+    )
+    return out

@@ -1,0 +1,53 @@
+"""The layers with state, token by token in plain PyTorch."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outlast.backends.batch import NO_STATE, Batch, StateSpec
+
+_Advance: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # from a state and a row, to the next and a result
+
+
+def _scan(advance: _Advance, slots: Tensor, batch: Batch, rows: int) -> Tensor:
+    results, sequence = [], 0
+    for row in range(rows):
+        if row == batch.row_starts[sequence]:
+            source, sequence = int(batch.state_sources[row]), sequence + 1
+            state = torch.zeros_like(slots[0]) if source == NO_STATE else slots[source]
+        state, result = advance(state, row)
+        results.append(result)
+        if (save := int(batch.state_saves[row])) != NO_STATE:
+            slots[save] = state
+    return torch.stack(results)
+
+
+def convolve(x: Tensor, weights: Tensor, slots: Tensor, batch: Batch) -> Tensor:
+    def advance(earlier: Tensor, row: int) -> tuple[Tensor, Tensor]:
+        window = torch.cat([earlier, x[row, None].float()])
+        return window[1:], (window * weights.view_as(window)).sum(0)
+
+    return functional.silu(_scan(advance, slots, batch, len(x))).to(x.dtype)
+
+
+def delta_rule(
+    qkv: Tensor, gates: Tensor, log_rates: Tensor, pace_biases: Tensor, spec: StateSpec, slots: Tensor, batch: Batch
+) -> Tensor:
+    rows, keys_end = len(qkv), 2 * spec.key_heads * spec.key_dim
+    both = qkv[:, :keys_end].float().view(rows, 2, spec.key_heads, 1, spec.key_dim)
+    both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = both.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
+    values = qkv[:, keys_end:].float().view(rows, spec.value_heads, 1, spec.value_dim)
+    strengths, paces = gates.float().chunk(2, dim=1)
+    decays = torch.exp(-log_rates.exp() * functional.softplus(paces + pace_biases))[..., None, None]
+    strengths = strengths.sigmoid()[..., None, None]
+
+    def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
+        state = state * decays[row]
+        state = state + keys[row].mT * strengths[row] * (values[row] - keys[row] @ state)
+        return state, (queries[row] @ state).flatten() * spec.key_dim**-0.5
+
+    return _scan(advance, slots, batch, rows).to(qkv.dtype)

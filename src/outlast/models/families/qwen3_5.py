@@ -1,0 +1,79 @@
+"""The text model of Qwen3.5: delta-net layers between those with attention, dense or with experts."""
+
+from dataclasses import replace
+
+from outlast.backends.batch import StateSpec
+from outlast.backends.weights import Matrix, Norm, Vector
+from outlast.common import checks
+from outlast.models.blocks import Attention, DeltaNet, FeedForward, Mixture
+from outlast.models.decoder import Decoder, Layer
+from outlast.models.family import Family
+
+_STATE_ENTRIES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+
+
+class Qwen35Text(Family):
+    defaults = {
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+        "full_attention_interval": 4,
+    }
+
+    def describe(self) -> Decoder:
+        checks.one_of("hidden_act in config.json", self.activation(), ("silu",))
+        return replace(super().describe(), unused_tensors=(r"^(model\.)?mtp\.",))  # it predicts several tokens at once
+
+    def layer(self, name: str, index: int) -> Layer:
+        layer, types = super().layer(name, index), self.config.get("layer_types")
+        interval = self.config.size("full_attention_interval")
+        has_state = types[index] == "linear_attention" if types else (index + 1) % interval
+        return replace(layer, attention=self.delta_net(f"{name}.linear_attn")) if has_state else layer
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm.rms(name, size or self.hidden_size, self.config.number("rms_norm_eps"), plus=1)
+
+    def attention(self, name: str, index: int) -> Attention:
+        """Each head's query is followed by its gate."""
+        dim, end, keys = self.head_dim, 2 * self.heads * self.head_dim, self.kv_heads * self.head_dim
+        modules = {f"{name}.q_proj": end, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        runs = tuple(range(start, start + dim) for start in range(0, end, dim))
+        return replace(
+            super().attention(name, index),
+            qkv=Matrix.of(modules, self.hidden_size, bool(self.config.get("attention_bias"))),
+            qkv_columns=(*runs[::2], range(end, end + 2 * keys)),
+            gate_columns=runs[1::2],
+            head_norms=self.head_norms(name),
+        )
+
+    def delta_net(self, name: str) -> DeltaNet:
+        spec = StateSpec(*(self.config.size(f"linear_{entry}") for entry in _STATE_ENTRIES))
+        if spec.value_heads % spec.key_heads:
+            checks.refuse("linear_num_value_heads in config.json", "a multiple of the key heads", spec.value_heads)
+        heads, values, hidden = spec.value_heads, spec.value_heads * spec.value_dim, self.hidden_size
+        gates = Matrix.of({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden)
+        convolution = Vector.of(f"{name}.conv1d.weight", spec.channels * spec.taps)
+        return DeltaNet(
+            qkv=Matrix.of({f"{name}.in_proj_qkv": spec.channels}, hidden),
+            convolution=replace(convolution, shape=(spec.channels, 1, spec.taps)),
+            gates=replace(gates, is_delicate=True),
+            log_rates=Vector.of(f"{name}.A_log", heads),
+            pace_biases=Vector.of(f"{name}.dt_bias", heads),
+            cache=spec,
+            head_norm=Norm.rms(f"{name}.norm", spec.value_dim, self.config.number("rms_norm_eps")),
+            output_gate=Matrix.of({f"{name}.in_proj_z": values}, hidden),
+            output=Matrix.of({f"{name}.out_proj": hidden}, values),
+        )
+
+
+class Qwen35MoeText(Qwen35Text):
+    def feed_forward(self, name: str, index: int) -> FeedForward:
+        count, top_k = self.expert_counts()
+        shared = self.mlp(f"{name}.shared_expert", self.config.size("shared_expert_intermediate_size"))
+        return Mixture(
+            self.router(f"{name}.gate", count),
+            self.experts(f"{name}.experts", count, top_k),
+            shared=(self.router(f"{name}.shared_expert_gate", 1), shared),
+        )

@@ -1,0 +1,129 @@
+"""Qwen3-VL, and Qwen3.5 with pictures: Qwen2-VL's layout, with learned positions and features from several depths."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from outlast.backends.batch import Floats
+from outlast.backends.protocol import Array, Rotary, TowerOps
+from outlast.backends.weights import Matrix, Norm
+from outlast.models.blocks import Mlp
+from outlast.models.decoder import Decoder, Tower
+from outlast.models.encoder import EncoderLayer, encode
+from outlast.models.families.qwen import Qwen3
+from outlast.models.families.qwen3_5 import Qwen35MoeText, Qwen35Text
+from outlast.models.families.qwen_vl import EPS, Qwen2Vl
+from outlast.models.family import Family
+
+
+def _interpolation(size: int, side: int) -> Floats:
+    """[size, side] weights, which stretch `side` points over `size` with their ends in place."""
+    places = np.linspace(0, side - 1, size)[:, None]
+    return np.maximum(1 - abs(places - np.arange(side)), 0).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tower:
+    frames: int
+    patch_embedding: Matrix
+    position_embedding: Matrix
+    rotary: Rotary
+    layers: tuple[EncoderLayer, ...]
+    merger: tuple[Norm, Mlp]
+    early_mergers: dict[int, int]  # by layer, a place in `deep_mergers`
+    deep_mergers: tuple[tuple[Norm, Mlp], ...]
+
+    def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
+        rows, columns, merge = pixels.shape[:3]
+        outer_row, outer_column, inner_row, inner_column = np.indices(pixels.shape[:4], np.int32).reshape(4, -1)
+        row, column = outer_row * merge + inner_row, outer_column * merge + inner_column
+        patches = pixels.reshape(len(row), 3, 1, -1).repeat(self.frames, axis=2).reshape(len(row), -1)
+        x = ops.linear(ops.array(patches), self.patch_embedding)
+        del patches
+        ops.add(x, ops.array(self._stretched_positions(ops, rows * merge, columns * merge)[row, column]))
+        angles = ops.rotary_angles(np.stack([0 * row, row, column], axis=1), self.rotary)
+        by_token = np.arange(len(row), dtype=np.int32).reshape(rows * columns, -1)
+
+        def merged(norm: Norm, mlp: Mlp) -> Array:
+            return mlp(ops, ops.add_norm(ops.gather(x, by_token), None, norm))
+
+        early = []
+        for index, layer in enumerate(self.layers):
+            yield from encode(ops, [layer], x, len(row), angles)
+            if index in self.early_mergers:
+                early.append(merged(*self.deep_mergers[self.early_mergers[index]]))
+        return ops.join([merged(*self.merger), *early])
+
+    def _stretched_positions(self, ops: TowerOps[Array], rows: int, columns: int) -> Floats:
+        side = math.isqrt(self.position_embedding.outputs)
+        table = ops.values(ops.embed(self.position_embedding, np.arange(side**2, dtype=np.int32)))
+        by_row = (_interpolation(rows, side) @ table.reshape(side, -1)).reshape(rows, side, -1)
+        return _interpolation(columns, side) @ by_row
+
+
+class _Text(Qwen3):
+    defaults = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+
+
+class Qwen3Vl(Qwen2Vl):
+    text_family: ClassVar[type[Family]] = _Text
+    vision_defaults = Qwen2Vl.vision_defaults | {
+        "depth": 27,
+        "hidden_act": "gelu_pytorch_tanh",
+        "patch_size": 16,
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+    }
+    tower_part = "visual."
+
+    def describe(self) -> Decoder:
+        return replace(super().describe(), tower_depth=1 + len(self.early_layers()))
+
+    def early_layers(self) -> dict[int, int]:
+        listed = enumerate(self.vision_config["deepstack_visual_indexes"])
+        return {layer: place for place, layer in listed if layer < self.vision_config.size("depth")}
+
+    def tower(self) -> Tower:
+        config, name, early = self.vision_config, self.prefix_before("patch_embed."), self.early_layers()
+        merged = self.width() * config.size("spatial_merge_size") ** 2
+
+        def merger(module: str, normed: int) -> tuple[Norm, Mlp]:
+            up = Matrix.of({f"{module}.linear_fc1": merged}, merged, bias=True)
+            down = Matrix.of({f"{module}.linear_fc2": self.text.hidden_size}, merged, bias=True)
+            return Norm.layer(f"{module}.norm", normed, EPS), Mlp(up, "gelu", down)
+
+        return _Tower(
+            frames=config.size("temporal_patch_size"),
+            patch_embedding=self.patch_embedding(name, bias=True),
+            position_embedding=Matrix.of({f"{name}pos_embed": config.size("num_position_embeddings")}, self.width()),
+            rotary=self.rotary(),
+            layers=tuple(self.layer(f"{name}blocks.{index}", index) for index in range(config.size("depth"))),
+            merger=merger(f"{name}merger", self.width()),
+            early_mergers=early,
+            deep_mergers=tuple(merger(f"{name}deepstack_merger_list.{at}", merged) for at in range(len(early))),
+        )
+
+    def width(self) -> int:
+        return self.vision_config.size("hidden_size")
+
+    def mlp(self, name: str) -> Mlp:
+        inner = self.vision_config.size("intermediate_size")
+        return Mlp(
+            Matrix.of({f"{name}.linear_fc1": inner}, self.width(), bias=True),
+            self.vision_config.activation("hidden_act"),
+            Matrix.of({f"{name}.linear_fc2": self.width()}, inner, bias=True),
+        )
+
+
+class Qwen35(Qwen3Vl):
+    text_family = Qwen35Text
+
+    def early_layers(self) -> dict[int, int]:
+        return {}
+
+
+class Qwen35Moe(Qwen35):
+    text_family = Qwen35MoeText
