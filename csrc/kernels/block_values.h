@@ -8,10 +8,15 @@
 namespace outlast {
 namespace {
 
+template <int Distance, int... Lane>
+OUTLAST_INLINE Floats swapped(Floats x, std::integer_sequence<int, Lane...>) {
+  return Floats{x[Lane ^ Distance]...};
+}
+
 // Lane i becomes x[i] + x[i + Distance], and lane i + Distance their difference.
 template <int Distance, int... Lane>
-OUTLAST_INLINE Floats butterfly(Floats x, std::integer_sequence<int, Lane...>) {
-  return fma(x, Floats{(Lane & Distance ? -1.f : 1.f)...}, Floats{x[Lane ^ Distance]...});
+OUTLAST_INLINE Floats butterfly(Floats x, std::integer_sequence<int, Lane...> lanes) {
+  return fma(x, Floats{(Lane & Distance ? -1.f : 1.f)...}, swapped<Distance>(x, lanes));
 }
 
 template <int Inputs>
@@ -53,6 +58,17 @@ struct BlockValues {
     Ints magnitudes{};
     OUTLAST_UNROLL
     for (int i = 0; i < kVectors; i++) magnitudes = max(magnitudes, magnitude_bits(values[i]));
+    return largest_magnitude(magnitudes);
+  }
+
+  // Of the values, and of the sums of values 2i and 2i + 1.
+  OUTLAST_INLINE float largest_with_pairs() const {
+    Ints magnitudes{};
+    OUTLAST_UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      const Floats sums = values[i] + swapped<1>(values[i], std::make_integer_sequence<int, kLanes>{});
+      magnitudes = max(magnitudes, max(magnitude_bits(values[i]), magnitude_bits(sums)));
+    }
     return largest_magnitude(magnitudes);
   }
 };

@@ -26,9 +26,9 @@ struct ActivationBlock {
     if (matrix.input_scales) floats.multiply({matrix.input_scales + first, count});
     if constexpr (Layout::kRotates) floats.rotate();
 
+    const float largest = Dot::kLimitsPairs ? floats.largest_with_pairs() : floats.largest();
     // Two bits short, so that its product with kRounder is exact.
-    const float step =
-        __builtin_bit_cast(float, __builtin_bit_cast(int32_t, floats.largest() * (1.f / Dot::kLimit)) & ~3);
+    const float step = __builtin_bit_cast(float, __builtin_bit_cast(int32_t, largest * (1.f / Dot::kLimit)) & ~3);
     const float inverse = inverse_of(step);
     Ints sums{};
     OUTLAST_UNROLL

@@ -134,8 +134,16 @@ OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
   __asm__(OUTLAST_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 #else
-// vpmaddubsw saturates. Its exact form takes as many instructions as int16 does, which is more precise.
+// vpmaddubsw saturates, unless each pair of neighbours in `b` sums to at most 128.
 constexpr bool kHasByteDot = false;
+
+OUTLAST_INLINE void dot_bytes(Ints& sum, Ints a, Ints b) {
+  static const Ints ones = 0x10001 - Ints{};  // read from memory, since a tile needs every register
+  Ints products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(products)
+          : "v"(a), "v"(b), "m"(ones));
+}
 
 OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
   Ints products;

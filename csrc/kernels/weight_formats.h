@@ -20,7 +20,7 @@ struct WordDot {
   using Activation = int16_t;
   static constexpr int kLimit = 16383;  // 2047 * 16383 * 64 < 2^31
   static constexpr int kWeightOffset = 0, kOctetOperands = 4;
-  static constexpr bool kSumsInFloatBits = false;
+  static constexpr bool kSumsInFloatBits = false, kLimitsPairs = false;
   static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_words(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return sum; }
@@ -33,11 +33,10 @@ struct ByteDot {
   static constexpr int kWeightOffset = Offset, kOctetOperands = 2;
   // A sum stays under 2^22. Begun from the bits of kRounder, it is that float plus the sum, with no conversion.
   static constexpr bool kSumsInFloatBits = kHasFma;
+  static constexpr bool kLimitsPairs =
+      !kHasByteDot && Offset == kByteOffset;  // the sums of neighbours keep to kLimit too
   static OUTLAST_INLINE int32_t correction(Ints input_sums) { return -Offset * sum_lanes(input_sums); }
-  template <class V>
-  static OUTLAST_INLINE void add(V& sum, V weights, V x) {
-    dot_bytes(sum, weights, x);
-  }
+  static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return sum; }
 };
 

@@ -110,7 +110,7 @@ struct Layout {
 
 template <class Scales, class Body>
 auto with_eight_bits(const Matrix& matrix, Body body) {
-  if constexpr (kHasByteDot)
+  if constexpr (kHasByteDot || Scales::kAreOurs)  // only rotated activations can spare the precision that pairs take
     return body(Layout<EightBitBytes, Scales>{matrix});
   else
     return body(Layout<EightBitWords, Scales>{matrix});
