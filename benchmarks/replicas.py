@@ -14,11 +14,11 @@ import httpx
 from benchmarks.launch import launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, tokens_per_second
 
-SETUPS = {
-    "no Ray, 1 core": ["--num-threads=1"],
-    "1 replica": ["--num-threads=1", "--replicas=1"],
-    "2 replicas": ["--num-threads=1", "--replicas=2"],
-    "no Ray, 2 cores": ["--num-threads=2"],
+SETUPS = {  # threads, and replicas
+    "no Ray, 1 core": (1, 0),
+    "1 replica": (1, 1),
+    "2 replicas": (1, 2),
+    "no Ray, 2 cores": (2, 0),
 }
 COMMON = ("--no-speculation", "--disable-uvicorn-access-log", "--disable-log-stats", "--kv-cache-memory-bytes=1G")
 
@@ -34,8 +34,10 @@ def shortest_request_ms(url: str) -> float:
         return statistics.median(once() for _ in range(50))
 
 
-def measure(url: str) -> dict[str, float]:
-    workloads = {"single": replace(WORKLOADS["single"], requests=1), "chat": WORKLOADS["chat"]}
+def measure(url: str, cores: int) -> dict[str, float]:
+    """Each core gets a whole `chat`."""
+    chat = replace(WORKLOADS["chat"], streams=16 * cores, requests=32 * cores)
+    workloads = {"single": replace(WORKLOADS["single"], requests=1), "chat": chat}
     rates = {f"{name}, tokens/s": asyncio.run(tokens_per_second(url, each)) for name, each in workloads.items()}
     return rates | {"one token, ms": shortest_request_ms(url)}
 
@@ -47,11 +49,12 @@ def main() -> None:
     options = parser.parse_args()
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in SETUPS}
     for _ in range(options.rounds):
-        for name, flags in SETUPS.items():
+        for name, (threads, replicas) in SETUPS.items():
+            flags = [f"--num-threads={threads}", *[f"--replicas={replicas}"] * bool(replicas)]
             # One at a time, since an idle cluster takes some of a core.
             with launch(options.model, *flags, *COMMON) as server:
                 asyncio.run(tokens_per_second(server.url, WARM_UP))
-                rounds[name].append(measure(server.url))
+                rounds[name].append(measure(server.url, max(threads, replicas)))
                 server.process.terminate()
                 server.process.wait()
     for name, results in rounds.items():
