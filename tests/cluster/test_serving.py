@@ -1,5 +1,6 @@
 """A server with two replicas, on a real Ray cluster that it starts on loopback."""
 
+import functools
 import ipaddress
 import json
 import os
@@ -12,7 +13,8 @@ import pytest
 
 from benchmarks.launch import launch
 from outlast.cluster.connection import LOCAL_ENVIRONMENT, local_cluster
-from tests.support import jobs, wait_until
+from tests.support import jobs, vision, wait_until
+from tests.support.adapters import save_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +143,18 @@ def test_prefixes_return_to_their_replicas_and_bad_requests_fail_alone(cluster, 
 def test_a_start_that_cannot_work_names_its_cause(tiny, flags, cause):
     status, said = jobs.run(tiny, "--port=0", *flags, command="serve")
     assert (status > 0, cause in said.splitlines()[-1], "Traceback" in said) == (True, True, False), said
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_and_a_picture_reach_a_replica(tiny_qwen_vl, tmp_path):
+    save_adapter(tmp_path, vision.vision_reference(tiny_qwen_vl), target_modules=["q_proj"])
+    picture = {"type": "image_url", "image_url": {"url": vision.data_url(vision.saved(vision.noise(64, 64)))}}
+    body, answers = {"messages": [{"role": "user", "content": [picture]}], "seed": 1, "max_tokens": 20}, []
+    for flags in ([], ["--replicas=1"]):
+        with launch(tiny_qwen_vl, "--served-model-name=base", f"--lora-modules=own={tmp_path}", *flags) as running:
+            ask = functools.partial(httpx.post, f"{running.url}/v1/chat/completions", timeout=60)
+            answers.append([ask(json=body | {"model": name}).json()["choices"] for name in ("base", "own")])
+    assert answers[0] == answers[1] != answers[1][::-1]
 
 
 @pytest.mark.exhaustive

@@ -34,7 +34,7 @@ def run_job_on_replicas(
             args,
             options,
             backend=plan.backend,
-            answer=lambda task, resolved, needs: _answer(plan, task, resolved, needs),
+            answer=lambda task, resolved, needs: _answer(plan.pinned_to(resolved), task, resolved, needs),
         )
 
 
@@ -73,6 +73,7 @@ def _pipeline(plan: Plan, task: Task, needed: bytes, open_chunks: int) -> Any:
             fn_constructor_args=(plan, task),
             compute=ray.data.ActorPoolStrategy(size=plan.replicas, max_tasks_in_flight_per_actor=open_chunks),
             max_concurrency=open_chunks,
+            max_task_retries=8,  # or a row that kills its replica would do so for ever
             **plan.resources,
         )
     )

@@ -45,7 +45,7 @@ def connect(address: str | None, local_cpus: int) -> Iterator[None]:
 
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address=address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(address=address, runtime_env=runtime_env, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InvalidInputError(f"The Ray cluster at {address} cannot be used: {error}", "ray_address") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there

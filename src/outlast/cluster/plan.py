@@ -14,6 +14,7 @@ from outlast.cluster.options import ClusterOptions
 from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.imports import keep_torch_out
+from outlast.common.logs import logger
 from outlast.engine import placement, settings
 from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
@@ -32,6 +33,13 @@ class Plan:
     @property
     def resources(self) -> dict[str, Any]:
         return {"num_cpus": self.cores, "num_gpus": int(self.backend == "cuda")}
+
+    def pinned_to(self, resolved: settings.Settings) -> "Plan":
+        """A replica that starts after the Hub's model has changed must still load this commit."""
+        folder = resolved.files.folder
+        if folder.parent.name != "snapshots" or os.path.exists(self.args.model):
+            return self
+        return dataclasses.replace(self, args=dataclasses.replace(self.args, revision=folder.name))
 
     def start_engine(self) -> Engine:
         """In a replica. Others may be sizing themselves on the same machine at the same moment."""
@@ -77,6 +85,9 @@ def planned(options: ClusterOptions, args: EngineArgs) -> Iterator[Plan]:
                 "replicas",
             )
         cores = args.num_threads or (min(cores, _CORES_BESIDE_A_GPU) if on_gpu else cores)
+        if (free := ray.available_resources().get("CPU", 0)) < replicas * cores:
+            message = "The replicas need %d cores and %d are free, so they may wait. --num-threads gives each fewer."
+            logger.warning(message, replicas * cores, free)
         yield Plan(replicas, cores, backend, _for_replicas(args, on_gpu=on_gpu))
 
 

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import uuid
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.messages import Add, Update
 from outlast.engine.relay import Relay
 from outlast.engine.stats import EngineStats
+from outlast.models import lora
 
 # A message through Ray costs far more than a token, so a busy replica sends several tokens in each.
 _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.004, 0.25
@@ -52,6 +54,12 @@ class Replica:
     async def run(self, prefix_keys: list[int], encoded_add: bytes) -> AsyncIterator[bytes]:
         """Yields lists of updates. It raises if the sequence should try another replica."""
         add = msgspec.msgpack.decode(encoded_add, type=Add)
+        try:
+            if adapter := add.rules.adapter:  # this machine's copy has a stamp of its own
+                add.rules = msgspec.structs.replace(add.rules, adapter=lora.stamped(Path(adapter.folder)))
+        except InvalidInputError as missing:
+            yield _failure(add, missing)
+            return
         relay = Relay(add, self._engine.tokenizer)
         self._streams += 1
         try:
@@ -65,5 +73,9 @@ class Replica:
         if isinstance(error := request.error, EngineDeadError):
             raise error
         if error:
-            failure = Update(add.sequence_id, error=str(error), input_at_fault=isinstance(error, InvalidInputError))
-            yield msgspec.msgpack.encode([failure])
+            yield _failure(add, error)
+
+
+def _failure(add: Add, error: Exception) -> bytes:
+    update = Update(add.sequence_id, error=str(error), input_at_fault=isinstance(error, InvalidInputError))
+    return msgspec.msgpack.encode([update])

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import msgspec
+from ray.exceptions import ActorDiedError
 
 from outlast.cluster.replica import Report
 from outlast.cluster.router import prefix_keys
@@ -27,6 +28,8 @@ _UPDATES = msgspec.msgpack.Decoder(list[Update])
 _REPORT_INTERVAL_S, _REPORT_TIMEOUT_S = 1.0, 5.0
 _SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 2.0
 _PATIENCE_S = 60.0  # with no word from any replica, before health says so
+_GIVE_UP_S = 900.0  # likewise, before requests fail: new replicas may have to download the model
+_MOST_LOST = 5  # replicas that may die under a sequence between two of its tokens
 _TOTALS = ("computed_prompt_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
 
 
@@ -58,7 +61,8 @@ class Replicas:
         """Its news comes as posts."""
 
     def receive(self) -> None:
-        """Its news comes as posts."""
+        if time.monotonic() - self._heard_at > _GIVE_UP_S and (error := self.error):
+            self.journal.fail_all(error)
 
     def send(self) -> None:
         for command in self.journal.take_commands():
@@ -89,6 +93,7 @@ class Replicas:
 
     def _add_up(self, living: list[Report]) -> None:
         self._reports |= {report.replica: report for report in living}
+        self.cache_tokens = min((report.cache_tokens for report in living), default=self.cache_tokens)
         stats, all_stats = self._tally.stats, [report.stats for report in self._reports.values()]
         stats.running = sum(report.stats.running for report in living)
         stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in living) / max(len(living), 1)
@@ -111,23 +116,26 @@ class Replicas:
 
     async def _gather_reports(self) -> None:
         while True:
+            living = []
             with contextlib.suppress(Exception):  # there is no replica just now, or one is frozen
                 asking = self._handle.broadcast("report")
                 answers = await asking.results_async(timeout_s=_REPORT_TIMEOUT_S, return_exceptions=True)
                 living = [answer for answer in answers if isinstance(answer, Report)]
                 self._heard_at = time.monotonic() if living else self._heard_at
-                self._post(functools.partial(self._add_up, living))
+            self._post(functools.partial(self._add_up, living))
             await asyncio.sleep(_REPORT_INTERVAL_S)
 
     async def _follow(self, add: Add) -> None:
         """Keeps `add` up to date, so that it is all that the next replica needs."""
-        backoff_s = 0.0
+        backoff_s, lost = 0.0, set[str]()
         while True:
             response = None
             try:
                 response = self._run.remote(prefix_keys(add), msgspec.msgpack.encode(add))
                 async for encoded in response:
                     updates, backoff_s, self._heard_at = _UPDATES.decode(encoded), 0.0, time.monotonic()
+                    if any(update.token_ids for update in updates):
+                        lost.clear()
                     for update in updates:
                         add.token_ids += update.token_ids
                         add.scored += len(update.prompt_scores)
@@ -140,6 +148,14 @@ class Replicas:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
             except Exception as error:
+                if isinstance(error, ActorDiedError):
+                    lost.add(str(error.actor_id))
+                if len(lost) >= _MOST_LOST:
+                    failure = Update(
+                        0, error=f"{len(lost)} replicas died in turn under this request: {last_line(error)}"
+                    )
+                    self._post(functools.partial(self._apply, add.sequence_id, [failure]))
+                    return
                 if time.monotonic() > self._quiet_until:  # each of its sequences gets the same error
                     self._quiet_until = time.monotonic() + _REPORT_TIMEOUT_S
                     logger.warning("A replica is lost, and its sequences go on elsewhere: %s", last_line(error))

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from outlast.cluster.options import ClusterOptions
 from outlast.cluster.plan import Plan, planned
-from outlast.common.errors import EngineDeadError
+from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.logs import configure_logging, logger
 from outlast.engine import settings
 from outlast.engine.args import EngineArgs
@@ -23,10 +24,10 @@ _MAX_ONGOING = 1 << 20  # the journal bounds what is sent
 @contextlib.contextmanager
 def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> Iterator[Engine]:
     configure_logging()
-    with planned(options, args) as plan:
+    name = f"outlast-{socket.gethostname()}-{port}"  # by which a server that was killed replaces what it left
+    with _claimed(name, port), planned(options, args) as plan:
         resolved = settings.resolve(args, plan.backend)
-        # By this name, a server that was killed replaces what it left on the cluster.
-        with _deployed(plan, f"outlast-{socket.gethostname()}-{port}") as handle:
+        with _deployed(plan.pinned_to(resolved), name) as handle:
             from outlast.cluster.replicas import Replicas
 
             reports = handle.broadcast("report").results()
@@ -36,6 +37,18 @@ def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> 
                 yield engine
             finally:
                 engine.shutdown()
+
+
+@contextlib.contextmanager
+def _claimed(name: str, port: int) -> Iterator[None]:
+    """Two servers can bind one port while they load, and the loser would delete the winner's replicas."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            if sys.platform == "linux":
+                claim.bind(f"\0{name}")
+        except OSError:
+            raise InvalidInputError(f"Another server with replicas has port {port}.", "port") from None
+        yield
 
 
 @contextlib.contextmanager
@@ -58,9 +71,9 @@ def _deployed(plan: Plan, name: str) -> Iterator[Any]:
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=1,  # its sequences go on elsewhere
         max_constructor_retry_count=2,
-        logging_config={"enable_access_log": False},
+        logging_config={"enable_access_log": False, "log_level": "ERROR"},
     )
-    serve.start(proxy_location="Disabled")
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     logger.info("Starting %d replicas.", plan.replicas)
     try:
         try:

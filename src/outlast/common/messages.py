@@ -92,6 +92,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     prompt_length: int
     max_length: int
+    has_max_tokens: bool = True  # or only the context limits it
     min_length: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     early_banned_ids: tuple[int, ...] = ()  # until min_length

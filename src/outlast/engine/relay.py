@@ -34,9 +34,9 @@ class Relay(Job):
 
     def __init__(self, add: Add, vocabulary: Vocabulary) -> None:
         rules, length = add.rules, add.rules.prompt_length
-        params, prompt_ids = SamplingParams(max_tokens=rules.max_length - length), add.token_ids[:length]
+        params = SamplingParams(max_tokens=rules.max_length - length if rules.has_max_tokens else None)
         wording = Wording(params, rules, vocabulary, StopStrings(()))
-        super().__init__(prompt_ids, wording, _OneBranch(Branch(rules, add.token_ids[length:])))
+        super().__init__(add.token_ids[:length], wording, _OneBranch(Branch(rules, add.token_ids[length:])))
         self.prompt_logprobs += [None] * add.scored
         self._updates: deque[Update] = deque()
 

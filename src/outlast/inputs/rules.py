@@ -100,6 +100,7 @@ class RuleBook:
             terms.rules,
             prompt_length=length,
             max_length=length + min(params.max_tokens or room, room),
+            has_max_tokens=bool(params.max_tokens),
             min_length=length + min(params.min_tokens, room),
             cache_salt=hashlib.sha256(salt.encode()).digest() + (adapter.stamp if adapter else b""),
             adapter=adapter,

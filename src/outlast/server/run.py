@@ -62,7 +62,10 @@ def serve(
         for name, path in modules:
             service.add_adapter(name, path)
         server = DrainingServer(_uvicorn_config(service), service)
-        listener.listen(_BACKLOG)
+        try:
+            listener.listen(_BACKLOG)
+        except OSError as error:  # another server was loading too
+            raise InvalidInputError(f"Cannot listen on port {options.port}: {error.strerror}.", "port") from None
         _announce(service, listener)
         gc.freeze()
         server.run(sockets=[listener])
