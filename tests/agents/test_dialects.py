@@ -56,6 +56,9 @@ def test_a_grammar_starts_after_the_reasoning(client, say, words):
     assert client.chat.completions.create(**ASK, response_format=SCHEMA_FORMAT).choices[0].message.content == ARGUMENTS
     with pytest.raises(openai.BadRequestError, match="No token is left"):
         client.chat.completions.create(**ASK, response_format=SCHEMA_FORMAT)
+    say(lead + ARGUMENTS)
+    reply = client.chat.completions.create(**ASK, response_format=SCHEMA_FORMAT, tools=tools("note"))
+    assert reply.choices[0].message.content == ARGUMENTS
 
 
 def test_a_strict_tool_allows_text_and_right_calls_only(client, say, words):
@@ -70,7 +73,8 @@ def test_a_strict_tool_allows_text_and_right_calls_only(client, say, words):
 def test_a_random_model_makes_valid_forced_calls(client):
     request = {"tools": tools("weather", "clock"), "tool_choice": "required", "n": 16, "seed": 0, "max_tokens": 300}
     choices = client.chat.completions.create(**ASK, **request).choices
-    ended = [each for each in choices if each.finish_reason == "tool_calls"]  # the others are still reasoning
+    ended = [each for each in choices if each.finish_reason != "length"]  # the others are still reasoning
     assert len(ended) > 4
+    assert {(each.finish_reason, each.message.content) for each in ended} == {("tool_calls", None)}
     for name, arguments in (call for each in ended for call in calls_of(each)):
         jsonschema.validate(json.loads(arguments), SCHEMAS[name])

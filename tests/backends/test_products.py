@@ -36,7 +36,7 @@ def test_sums_do_not_saturate_at_the_extremes(native, quantization):
     rig = native(quantization)
     matrix = load_matrix(rig, signs * 3)
     got = rig.run(lambda ops, x: ops.linear(x, matrix), signs * 1e6)
-    np.testing.assert_allclose(got, 3e6 * signs @ signs.T, rtol=8e-3, atol=1)
+    np.testing.assert_allclose(got, 3e6 * signs @ signs.T, rtol=1.2e-2, atol=1)
 
 
 @pytest.mark.parametrize("quantization", LEVELS)

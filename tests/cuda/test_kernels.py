@@ -56,8 +56,8 @@ def test_a_soft_cap_hides_no_infinity(triton_rig):
 def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
     """Sequences on scattered blocks, in a pool whose unused slots hold NaN. A step's chunks are (start, end)."""
     (heads, kv_heads, dim), rng = shape, np.random.default_rng(0)
-    norms = norm and (norm("q", dim, 1e-3), norm("k", dim, 1e-3))
-    rig.load({vector: rng.normal(size=dim) for each in norms or () for vector in (each.weight, each.bias) if vector})
+    norms = (norm("q", dim, 1e-3), norm("k", dim, 1e-3)) if norm else ()
+    rig.load({vector: rng.normal(size=dim) for each in norms for vector in (each.weight, each.bias) if vector})
     rig.backend.allocate_cache([CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, dim, window), 2)], 100)
     rig.backend._resident.caches[1][1].fill_(torch.nan)
     tables, pairs = rng.permutation(100).reshape(4, -1), dim // 2 if pairs is None else pairs

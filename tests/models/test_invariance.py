@@ -80,3 +80,10 @@ def test_requests_that_arrive_together_share_the_state_of_their_prefix(tmp_path,
     engine, shared = new_engine(save(tmp_path, "qwen3_5_text")), list(range(4, 404))
     results = run_all(engine, [(shared + [10 + at] * 40, SamplingParams(max_tokens=1)) for at in range(6)])
     assert [result.num_cached_tokens for result in results][2:] == [400] * 4
+
+
+def test_a_long_answer_leaves_the_snapshot_of_its_prompt(tmp_path, new_engine):
+    """With one sequence there are 18 slots, and the answer takes 20 snapshots."""
+    engine, prompt = new_engine(save(tmp_path, "qwen3_5_text", max_position_embeddings=8192), max_num_seqs=1), [5] * 300
+    run_all(engine, [(prompt, SamplingParams(max_tokens=20 * 256, ignore_eos=True))])
+    assert run_all(engine, [([*prompt[:-3], 9], SamplingParams(max_tokens=1))])[0].num_cached_tokens == 288

@@ -65,6 +65,10 @@ class Chat:
         if vision:
             vision.check_count(len(images))
             prompt.text, prompt.cuts = self._render_for_vision(messages, options, tokenizer, vision)
+            if prompt.text.count(vision.placeholder) < len(images):
+                raise InvalidInputError(
+                    "The chat template leaves out an image. Put it in a user's message.", "messages"
+                )
         else:
             messages = [message | {"content": _joined(message["content"])} for message in messages]
             prompt.text = tokenizer.render_chat(messages, template, **options)
@@ -90,8 +94,15 @@ class Chat:
         messages = marked(messages)
         if "image" not in (template := self.template_for(tokenizer)):  # it takes only strings
             messages = [each | {"content": _joined(each["content"], vision.placeholder_text)} for each in messages]
+        elif "is string" in template:  # it takes both, but some read only a string rightly in a system or empty message
+            messages = [each | {"content": _joined(each["content"])} if _is_plain(each) else each for each in messages]
         pieces = tokenizer.render_chat(messages, template, **marked(options)).split(seam)
         return "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
+
+
+def _is_plain(message: dict[str, Any]) -> bool:
+    parts = message["content"]
+    return all(part["type"] == "text" for part in parts) and (len(parts) == 1 or message["role"] != "user")
 
 
 def role_and_text(message: Any) -> tuple[str, str]:

@@ -52,15 +52,16 @@ def _closed(schema: Any) -> Any:
     return closed | schema | named | nested
 
 
-def _reasoning(rules: lark.Rules, tags: Tags, state: Thinking) -> str:
+def _reasoning(rules: lark.Rules, tags: Tags, state: Thinking, answer: str) -> str:
     def written(*pieces: str) -> str:
         return " ".join(rules.marker(piece) for piece in pieces if piece)
 
-    if tags is HARMONY:  # a call has a header of its own, so that of an answer is optional
+    if tags is HARMONY:
         thought = (
             f"{written(CHANNEL, tags.label, MESSAGE)} {rules.text_through(tags.close)} {written(START, 'assistant')}"
         )
-        return f"({thought})? ({written(CHANNEL, 'final', MESSAGE)})?"
+        writes_headers = written(CHANNEL) in answer  # as a grammar for calls does
+        return f"({thought})? {'' if writes_headers else lark.final_header(rules)}"
     thought = f"{rules.text_through(tags.close)} {written(tags.gap)}"
     return thought if state is Thinking.BEGUN else f"({written(tags.open, tags.label)} {thought})?"
 
@@ -99,7 +100,7 @@ class Grammars:
         if state is Thinking.OFF:
             return json.dumps({"grammars": [{"lark_grammar": answer}]})
         rules = lark.Rules(self._tokenizer)
-        opening = _reasoning(rules, self._tokenizer.thinking_tags, state)
+        opening = _reasoning(rules, self._tokenizer.thinking_tags, state, answer)
         parts = [{"lark_grammar": rules.start_at(f"{opening} @answer")}, {"name": "answer", "lark_grammar": answer}]
         return json.dumps({"grammars": parts})
 

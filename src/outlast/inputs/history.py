@@ -1,6 +1,7 @@
 """Puts an agent's conversation into the form that a chat template expects. Each content is a list of parts."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from outlast.inputs.thinking import CHANNEL
 
 Message: TypeAlias = dict[str, Any]
 
+_GEMMA_CALL = "<|tool_call>"
+_LISTS_ARGUMENTS = re.compile(r"arguments\s*[|.]\s*items")
 _TOOLS_NOTE = """You can call these tools:
 <tools>
 {}
@@ -29,7 +32,9 @@ def knows_tools(template: str) -> bool:
 
 
 def for_template(messages: list[Message], tools: Sequence[Any] | None, template: str) -> list[Message]:
-    messages = [_normal(message, template) for message in messages]
+    messages = [_normal(message, template) for message in _with_one_preamble(messages, template)]
+    if _is_harmony(template):
+        messages = _with_calls_apart(messages)
     return messages if knows_tools(template) else _with_tools_as_text(messages, tools)
 
 
@@ -48,29 +53,66 @@ def _is_harmony(template: str) -> bool:
     return CHANNEL in template
 
 
+def _with_one_preamble(messages: list[Message], template: str) -> list[Message]:
+    """Templates refuse a developer's message after the system's, or drop it."""
+    preamble = list(itertools.takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+    if len(preamble) < 2 or not (_is_harmony(template) or any(each["role"] == "developer" for each in preamble)):
+        return messages
+    return [
+        messages[0] | {"content": [part for each in preamble for part in each["content"]]},
+        *messages[len(preamble) :],
+    ]
+
+
 def _normal(given: Message, template: str) -> Message:
     message = {key: value for key, value in given.items() if key != "tool_calls"}  # templates ask whether it is there
     if message["role"] == "developer" and "developer" not in template:
         message["role"] = "system"
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        message["reasoning"] = message["reasoning_content"] = reasoning
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
     if calls := given.get("tool_calls"):
-        message["tool_calls"] = list(map(_with_parsed_arguments, checks.listed("tool_calls", calls)))
-    if reasoning and _is_harmony(template) and not (calls and any(part.get("text") for part in message["content"])):
-        message["thinking"] = reasoning  # its template refuses this beside the text of a message with calls
+        message["tool_calls"] = [_with_parsed_arguments(call, template) for call in checks.listed("tool_calls", calls)]
+    if calls and (_is_harmony(template) or _GEMMA_CALL in template):
+        # Beside calls, the first refuses text with reasoning, and the second ends the model's turn after text.
+        texts = [reasoning, *(part.get("text") for part in message["content"])]
+        reasoning, message["content"] = "\n".join(map(str, filter(None, texts))), [_text("")]
+    if reasoning:
+        message["reasoning"] = message["reasoning_content"] = reasoning
+        message |= {"thinking": reasoning} if _is_harmony(template) else {}
     return message
 
 
-def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+def _with_parsed_arguments(call: Any, template: str) -> dict[str, Any]:
     """Arguments that a model got wrong stay text, so that the conversation can go on."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         checks.refuse("tool_calls", "a list of calls that each have a function with a name", call)
-    arguments = function.get("arguments") or {}
+    arguments = given = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping) and _LISTS_ARGUMENTS.search(template):
+        arguments = {"INVALID_JSON": given}
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _with_calls_apart(messages: list[Message]) -> list[Message]:
+    """Harmony has one call in a message, and then its result."""
+    apart: list[Message] = []
+    unanswered: dict[object, Message] = {}  # by the id of its call
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1:
+            bare = {"role": message["role"], "content": [_text("")]}
+            apart += unanswered.values()
+            ids = [str(call.get("id")) for call in calls]
+            keys = ids if len(set(ids)) == len(ids) else range(len(ids))
+            unanswered = {key: (bare if at else message) | {"tool_calls": [calls[at]]} for at, key in enumerate(keys)}
+        elif message["role"] == "tool" and unanswered:
+            key = str(message.get("tool_call_id"))
+            apart += [unanswered.pop(key if key in unanswered else next(iter(unanswered))), message]
+        else:
+            apart += [*unanswered.values(), message]
+            unanswered = {}
+    return [*apart, *unanswered.values()]
 
 
 def _with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:

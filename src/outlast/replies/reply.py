@@ -52,7 +52,8 @@ class Expectation:
         if self.format.use.is_required:
             return rules.start_at(self.format.only_calls(rules, calls))
         if answer:
-            return rules.start_at(f"{self.format.only_calls(rules, calls)} | %lark {{\n{answer}\n}}")
+            answered = f"{self.format.before_answer(rules)} %lark {{\n{answer}\n}}"
+            return rules.start_at(f"{self.format.only_calls(rules, calls)} | {answered}")
         return rules.start_at(self.format.text_or_calls(rules, calls))
 
 

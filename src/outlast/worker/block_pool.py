@@ -55,12 +55,13 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, *, evict_first: bool = False) -> None:
         self._holders[block] -= 1
         if self._holders[block]:
             return
         if block in self._hashes:
             self._idle[block] = None
+            self._idle.move_to_end(block, last=not evict_first)
         else:
             self._empty.append(block)
 

@@ -41,7 +41,7 @@ class States:
         if slot != NO_STATE:
             self.pool.hold(slot)
         prompt_end = (sequence.rules.prompt_length - _TURN_OPENING) // BLOCK_TOKENS * BLOCK_TOKENS
-        sequence.state = StateSlots(self.pool.allocate(), slot, position, landmarks=(fork, prompt_end))
+        sequence.state = StateSlots(self.pool.allocate(), slot, position, landmarks=(position, fork, prompt_end))
         return True
 
     def reserve_for_guesses(self, sequence: Sequence, guesses: int) -> bool:
@@ -73,7 +73,7 @@ class States:
         assert state
         if not state.saves:
             return
-        before = state.held()
+        before, is_routine = state.held(), state.snapshot_position not in state.landmarks
         for position, slot in sorted(state.saves.items()):
             if position in state.snapshots and position <= sequence.computed:
                 self.pool.publish(slot, _name(sequence, position))
@@ -83,8 +83,8 @@ class States:
                 state.own = slot
         state.saves, state.snapshots = {}, []
         for slot in before:
-            if slot not in (state.own, state.snapshot):
-                self.pool.release(slot)
+            if slot not in (state.own, state.snapshot):  # a long answer's snapshots must not push out its prompt's
+                self.pool.release(slot, evict_first=is_routine and slot == before[0])
 
     def begin_step(self, running: list[Sequence]) -> None:
         for sequence in running:

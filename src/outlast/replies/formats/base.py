@@ -37,6 +37,9 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def text_or_calls(self, rules: lark.Rules, calls: str) -> str: ...
 
+    def before_answer(self, rules: lark.Rules) -> str:
+        return ""
+
     def new_id(self) -> str:
         return f"chatcmpl-tool-{uuid.uuid4().hex}"
 

@@ -61,4 +61,7 @@ class Harmony(Format):
         return calls
 
     def text_or_calls(self, rules: lark.Rules, calls: str) -> str:
-        return f"{rules.define('TEXT', lark.text_without(CHANNEL))} | {calls}"
+        return f"{self.before_answer(rules)} {rules.define('TEXT', lark.text_without(CHANNEL))} | {calls}"
+
+    def before_answer(self, rules: lark.Rules) -> str:
+        return lark.final_header(rules)

@@ -1,0 +1,53 @@
+"""Conversations that the templates of Qwen3.5, Gemma 4 and gpt-oss would refuse or garble as they come."""
+
+from types import SimpleNamespace
+
+import jinja2
+import pytest
+
+from outlast.inputs.chat import Chat
+
+TOKENIZER = SimpleNamespace(
+    chat_template=lambda given, with_tools: given,
+    render_chat=lambda messages, template, **options: jinja2.Template(template).render(messages=messages),
+)
+VISION = SimpleNamespace(placeholder="<image>", check_count=lambda count: None)
+SHOW = (
+    "{% for m in messages %}{{ m.role }}:{{ m.reasoning }}:{{ m.content }}:"
+    "{% for call in m.tool_calls %}{{ call.function.arguments }}{% endfor %};{% endfor %}{# tools "
+)
+
+
+def rendered(signs, *messages, vision=None):
+    return Chat(messages=messages, template=f"{SHOW}{signs} #}}").render(TOKENIZER, vision).text
+
+
+def calling(*arguments, **more):
+    calls = [{"id": each, "function": {"name": "f", "arguments": each}} for each in arguments]
+    return {"role": "assistant", "tool_calls": calls, **more}
+
+
+def test_a_developers_message_joins_the_systems():
+    assert rendered("", {"role": "system", "content": "a"}, {"role": "developer", "content": "b"}) == "system::a\nb:;"
+
+
+def test_broken_arguments_become_an_object_for_a_template_that_lists_them():
+    assert rendered("arguments|items", calling("{")) == "assistant:::{'INVALID_JSON': '{'};"
+
+
+@pytest.mark.parametrize("signs", ["<|tool_call>", "<|channel|>"])
+def test_text_before_a_call_joins_the_reasoning(signs):
+    assert rendered(signs, calling("1", reasoning="Hm.", content="So")) == "assistant:Hm.\nSo::1;"
+
+
+def test_harmony_gets_each_call_before_its_result():
+    results = ({"role": "tool", "tool_call_id": each, "content": f"for {each}"} for each in "21")
+    assert (
+        rendered("<|channel|>", calling("1", "2"), *results) == "assistant:::2;tool::for 2:;assistant:::1;tool::for 1:;"
+    )
+
+
+def test_a_vision_template_that_takes_strings_gets_them_and_may_drop_no_picture():
+    assert rendered("image is string", {"role": "system", "content": "a"}, vision=VISION) == "system::a:;"
+    with pytest.raises(ValueError, match="leaves out an image"):
+        rendered("image", {"role": "tool", "content": [{"type": "image", "image": b""}]}, vision=VISION)
