@@ -28,7 +28,7 @@ struct Patch {
   Columns out;  // from its first row on
 
   template <int Rows>
-  OUTLAST_APART void multiply_few() const {
+  void multiply_few() const {
     constexpr int kOctetAhead = kBlockStride / Layout::kBlockOctets;
     Floats sums[kFewRowsPanels][2 * Rows];
     for (int panel = 0; panel < panels; panel++) begin<2>(sums[panel], first_panel + panel);
@@ -143,9 +143,9 @@ OUTLAST_INLINE int share_holding(const Share* shares, int count, int Share::* fi
 
 // The matrices have one shape and one format. Their tasks go out together, so that threads wait for each other once.
 template <class Layout>
-void multiply_alike(ThreadPool& pool, int count, const Product* products, int blocks, int panels) {
+void multiply_alike(ThreadPool& pool, int count, const Product* products, const Layout& alike) {
   using Block = ActivationBlock<Layout>;
-  const int inputs = products->matrix->inputs;
+  const int inputs = alike.matrix.inputs, blocks = alike.blocks, panels = alike.panels;
   int all_rows = 0, all_tasks = 0;
   for (int at = 0; at < count; at++) all_rows += products[at].rows;
   // Laid out [product][band][block][row], the order in which a panel reads it.
@@ -170,7 +170,7 @@ void multiply_alike(ThreadPool& pool, int count, const Product* products, int bl
     const Share share = shares[at];
     const int rows = products[at].rows, task = among_all - share.first_task;
     const Columns& out = products[at].out;
-    const Layout layout{*products[at].matrix};
+    const Layout layout{*products[at].matrix, blocks, alike.header_blocks, alike.headers, panels, alike.panel_bytes};
     const Block* x = quantized + size_t(share.first_row) * blocks;
     if (rows <= kFewRows) {
       const int first = int(int64_t(task) * panels / share.tasks), end = int(int64_t(task + 1) * panels / share.tasks);
@@ -196,9 +196,7 @@ void products(ThreadPool& pool, int count, const Product* products) {
           next.group != matrix.group || next.is_mxfp4 != matrix.is_mxfp4)
         break;
     }
-    with_layout(matrix, [&]<class Layout>(const Layout& layout) {
-      multiply_alike<Layout>(pool, end - first, products + first, layout.blocks, layout.panels);
-    });
+    with_layout(matrix, [&](const auto& layout) { multiply_alike(pool, end - first, products + first, layout); });
   }
 }
 
