@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "../../csrc/kernels.h"
+#include "../../csrc/experts.h"
 
 namespace outlast {
 extern const Kernels tested_kernels, portable_kernels;
@@ -16,6 +16,12 @@ using namespace outlast;
 using Floats = std::vector<float>;
 
 namespace {
+
+#if defined(__x86_64__)
+constexpr float kEightBitTolerance = 2e-2f;  // without VNNI, activations are rounded in other steps
+#else
+constexpr float kEightBitTolerance = 1e-3f;
+#endif
 
 uint64_t progress;
 ThreadPool pool(2, &progress);
@@ -116,6 +122,22 @@ Floats recurrence(const Kernels& kernels, int chunk) {
   return out;
 }
 
+Floats mixture(const Kernels& kernels, int rows) {
+  constexpr int kExperts = 5, kWidth = 70, kInner = 45, kTopK = 2;
+  Experts experts{{}, {}, kWidth, kInner, kTopK, Activation::kSilu, {}};
+  std::vector<std::vector<uint8_t>> memory;
+  for (int at = 0; at < 2 * kExperts; at++) {
+    Matrix matrix{nullptr, at % 2 ? kWidth : 2 * kInner, at % 2 ? kInner : kWidth, 12, 0, nullptr, nullptr};
+    matrix.data = memory.emplace_back(kernels.matrix_bytes(matrix)).data();
+    kernels.pack(pool, matrix, 0, matrix.outputs, normal(matrix.outputs * matrix.inputs, at).data());
+    (at % 2 ? experts.down : experts.up).push_back({{{matrix, 0}}, nullptr});
+  }
+  Floats routes(rows * 2 * kTopK), out(rows * kWidth);
+  route(rows, kExperts, normal(rows * kExperts, 11).data(), kTopK, true, nullptr, routes.data());
+  ExpertRunner().run(kernels, pool, rows, normal(rows * kWidth, 12).data(), routes.data(), experts, out.data());
+  return out;
+}
+
 Floats draws(const Kernels& kernels) {
   const Floats logits = normal(517, 7);
   Floats out;
@@ -133,7 +155,8 @@ Floats draws(const Kernels& kernels) {
 int main() {
   for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}, {4, 32}}) {
     compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return product(kernels, bits, group, 0); });
-    compare("a product", 1e-3f, [=](const Kernels& kernels) { return product(kernels, bits, group, 140); });
+    compare("a product", bits == 8 ? kEightBitTolerance : 1e-3f,
+            [=](const Kernels& kernels) { return product(kernels, bits, group, 140); });
     for (int rows : {1, 3, 8, 9, 23})
       expect("a row in any batch", product(tested_kernels, bits, group, rows),
              product(tested_kernels, bits, group, 140), 0);
@@ -144,6 +167,8 @@ int main() {
       expect("attention in any chunks", attention(tested_kernels, chunk, window),
              attention(tested_kernels, 300, window), 0);
   }
+  compare("experts", 1e-3f, [](const Kernels& kernels) { return mixture(kernels, 200); });
+  expect("experts in any batch", mixture(tested_kernels, 3), mixture(tested_kernels, 200), 0);
   compare("a recurrence", 1e-5f, [](const Kernels& kernels) { return recurrence(kernels, 12); });
   expect("a recurrence token by token", recurrence(tested_kernels, 1), recurrence(tested_kernels, 12), 0);
   compare("a norm and the activations", 1e-5f, norm_and_activations);

@@ -1,4 +1,4 @@
-"""The kernels of processors that are not this one. NEON needs g++-aarch64-linux-gnu and qemu-user."""
+"""The kernels on other processors, and under the sanitizers. NEON needs g++-aarch64-linux-gnu and qemu-user."""
 
 import subprocess
 from pathlib import Path
@@ -13,8 +13,8 @@ CSRC = Path(__file__).parents[2] / "csrc"
 FLAGS = ["-std=c++20", "-O2", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-fno-math-errno"]
 
 
-def run_against_portable(folder, compiler, flags, emulator=()):
-    tables = {"tested": flags, "portable": []}
+def run_against_portable(folder, compiler, flags, emulator=(), linking="-static"):
+    tables = {"tested": [*flags, linking], "portable": []}
     builds = [
         subprocess.Popen(
             [compiler, *FLAGS, *own, f"-DOUTLAST_TABLE={name}_kernels", "-c", CSRC / "kernels/table.cpp", f"-o{name}"],
@@ -23,10 +23,10 @@ def run_against_portable(folder, compiler, flags, emulator=()):
         for name, own in tables.items()
     ]
     assert [build.wait() for build in builds] == [0, 0]
-    sources = [Path(__file__).with_name("against_portable.cpp"), CSRC / "thread_pool.cpp"]
-    subprocess.run([compiler, *FLAGS, *sources, *tables, "-static", "-pthread", "-ocheck"], cwd=folder, check=True)
+    sources = [Path(__file__).with_name("against_portable.cpp"), CSRC / "thread_pool.cpp", CSRC / "experts.cpp"]
+    subprocess.run([compiler, *FLAGS, *sources, *tables, linking, "-pthread", "-ocheck"], cwd=folder, check=True)
     result = subprocess.run([*emulator, folder / "check"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok: ")) == (0, 45), result.stdout
+    assert (result.returncode, result.stdout.count("ok: "), result.stderr) == (0, 47, ""), result.stdout
 
 
 def test_neon_under_qemu(tmp_path):
@@ -50,3 +50,12 @@ def test_avx_vnni_in_the_encoding_of_avx_512(tmp_path):
     """qemu has neither."""
     sets = ["-mavx2", "-mfma", "-mavx512vl", "-mavx512vnni"]
     run_against_portable(tmp_path, "g++", [*sets, "-DOUTLAST_VECTOR_256", "-DOUTLAST_VNNI"])
+
+
+@pytest.mark.skipif(not _native.instruction_sets().get("avx2"), reason="needs AVX2")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_under_sanitizers(tmp_path, sanitizers):
+    """ThreadSanitizer cannot start under the widest address randomization."""
+    flags = ["-mavx2", "-mfma", "-DOUTLAST_VECTOR_256", "-O1", "-Wno-error"]
+    run_against_portable(tmp_path, "g++", flags, ["setarch", "-R"], linking=f"-fsanitize={sanitizers}")
