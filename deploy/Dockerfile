@@ -9,7 +9,7 @@ RUN apt-get update \
 
 FROM python AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-dev
-COPY pyproject.toml CMakeLists.txt README.md /source/
+COPY pyproject.toml CMakeLists.txt README.md LICENSE /source/
 COPY csrc /source/csrc
 COPY src /source/src
 # Such as data,ray.

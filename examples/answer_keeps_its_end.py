@@ -1,0 +1,17 @@
+"""No main guard, a request made before any loop runs, and a stop token. The last text extends all that was streamed."""
+
+import asyncio
+
+from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+
+engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
+prompt = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+outputs = engine.generate(prompt, SamplingParams(temperature=0, max_tokens=50, stop_token_ids=[2]), "request")
+
+
+async def show() -> None:
+    async for output in outputs:
+        print(output.outputs[0].text)
+
+
+asyncio.run(show())
