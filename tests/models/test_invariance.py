@@ -39,7 +39,11 @@ def test_in_a_batch_on_a_hit_and_through_deaths(tmp_path, faults, new_engine, na
     assert engine.stats().restarts["killed"] == 2
     again = run_all(engine, JOBS)
     assert list(map(answer, again)) == alone
-    assert again[0].num_cached_tokens >= (len(again[0].prompt_token_ids) - (8 if name == "qwen3.5" else 1)) // 16 * 16
+    cached, length = again[0].num_cached_tokens, len(again[0].prompt_token_ids)
+    if name == "qwen3.5":  # its snapshot may lie a turn's opening before the end
+        assert (length - 8) // 16 * 16 <= cached < length
+    else:
+        assert cached == (length - 1) // 16 * 16
 
 
 def test_a_window_lets_a_sequence_outgrow_the_cache_and_resume_without_a_new_prefill(tmp_path, faults, new_engine):
