@@ -8,7 +8,7 @@ from outlast import LLM
 from tests.models.test_families import save
 from tests.support.checkpoints import edit_tensors, reference_model
 from tests.support.divergence import divergence
-from tests.support.quantizers import SHAPE, as_awq, as_gptq, as_mxfp4
+from tests.support.quantizers import SHAPE, as_awq, as_compressed_tensors, as_gptq, as_mxfp4
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +24,12 @@ FORMATS = {
     "awq": lambda folder: as_awq(save(folder, "qwen3_moe", **WIDE)),
     "one expert in 8 bits": lambda folder: as_gptq(
         save(folder, "qwen3_moe", **WIDE), dynamic={"+:.*experts.1.up_proj": {"bits": 8}}
+    ),
+    "compressed-tensors": lambda folder: as_compressed_tensors(
+        save(folder, "qwen3_moe", **WIDE), num_bits=4, group_size=32, symmetric=False, ignore=["re:.*experts.2.*"]
+    ),
+    "compressed-tensors with its routers": lambda folder: as_compressed_tensors(
+        save(folder, "qwen3_moe", **WIDE), strategy="channel", also=["model.layers.0.mlp.gate"]
     ),
     "mxfp4": lambda folder: as_mxfp4(save(folder, "gpt_oss", **SHAPE | {"intermediate_size": 96})),
 }

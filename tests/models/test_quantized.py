@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from outlast import LLM
 from tests.support.checkpoints import edit_config, edit_tensors, save_model
@@ -10,7 +11,13 @@ from tests.support.quantizers import SHAPE, as_awq, as_compressed_tensors, as_gp
 
 pytestmark = pytest.mark.slow
 
-MIXED = {"+:.*k_proj": {"bits": 8, "group_size": 32}, "-:.*up_proj": {}, "+:.*o_proj": {"desc_act": True}}
+MIXED = {
+    "+:.*k_proj": {"bits": 8, "group_size": 32},
+    "-:.*up_proj": {},
+    "+:.*o_proj": {"desc_act": True},
+    "+:.*down_proj": {"group_size": 128},
+}
+W4 = {"num_bits": 4, "group_size": 64}
 PER_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 FORMATS = {
     "gptq": as_gptq,
@@ -19,8 +26,16 @@ FORMATS = {
     "gptq 8 bits, per channel": partial(as_gptq, bits=8, sym=False, group_size=-1, desc_act=True),
     "gptq with overrides": partial(as_gptq, dynamic=MIXED),
     "gptq from AutoGPTQ": partial(as_gptq, separate_config=True),
+    "gptq with its head": partial(as_gptq, lm_head=True, sym=False),
     "awq": as_awq,
-    "W4A16": partial(as_compressed_tensors, num_bits=4, group_size=64),
+    "W4A16": partial(as_compressed_tensors, **W4, actorder="weight"),
+    "W4A16 with exceptions": partial(
+        as_compressed_tensors, **W4, ignore=["re:.*v_proj"], others={"re:.*up_proj": {"strategy": "channel"}}
+    ),
+    "W4A16 with its head and embedding": partial(
+        as_compressed_tensors, **W4, also=["lm_head", "model.embed_tokens"], others={"Embedding": W4}
+    ),
+    "W4A8": partial(as_compressed_tensors, activations=PER_TOKEN, **W4),
     "W4A16 asymmetric": partial(as_compressed_tensors, num_bits=4, group_size=32, symmetric=False),
     "W8A16": partial(as_compressed_tensors, num_bits=8, strategy="channel", symmetric=False),
     "W8A8": partial(as_compressed_tensors, activations=PER_TOKEN, num_bits=8, strategy="channel"),
@@ -37,7 +52,7 @@ def test_each_format_matches_its_dequantized_reference(tmp_path, name):
     assert divergence(tmp_path, reference) < 5e-4
 
 
-@pytest.mark.parametrize("name", ["gptq with overrides", "W4A16 asymmetric"])
+@pytest.mark.parametrize("name", ["gptq with overrides", "W4A16 asymmetric", "W4A16 with its head and embedding"])
 def test_the_torch_backend_reads_the_same_weights(tmp_path, name):
     reference = FORMATS[name](save_model(tmp_path, **SHAPE))
     assert divergence(tmp_path, reference, backend="torch") < 1e-9
@@ -68,3 +83,28 @@ def test_what_would_be_misread_is_refused(tmp_path, message):
     DAMAGE[message](tmp_path)
     with pytest.raises(ValueError, match=message):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("lacks .*q_proj.weight_zero_point", {f"{Q}.weight_zero_point": None}),
+        ("saved uncompressed", {f"{Q}.weight_packed": None, f"{Q}.weight": torch.ones(192, 192)}),
+    ],
+)
+def test_compressed_tensors_that_would_be_misread_are_refused(tmp_path, message, changes):
+    as_compressed_tensors(save_model(tmp_path, **SHAPE), **W4, symmetric=False)
+    edit_tensors(tmp_path, changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path)
+
+
+def test_compressed_tensors_in_act_order(tmp_path):
+    """The library no longer writes it, and many published checkpoints have it."""
+    reference = as_compressed_tensors(save_model(tmp_path, **SHAPE), **W4)
+    words = torch.randperm(192 // 8, generator=torch.Generator().manual_seed(0))
+    columns = (8 * words[:, None] + torch.arange(8)).flatten()
+    packed = load_file(tmp_path / "model.safetensors")[f"{Q}.weight_packed"]
+    edit_tensors(tmp_path, {f"{Q}.weight_packed": packed[:, words], f"{Q}.weight_g_idx": (columns // 64).int()})
+    reference.get_submodule(Q).weight[:] = reference.get_submodule(Q).weight[:, columns]
+    assert divergence(tmp_path, reference) < 5e-4

@@ -24,6 +24,7 @@ SHAPE = {
 
 def _words(values, bits, order=None):
     """Packs along the last axis."""
+    values = np.pad(values, [(0, 0), (0, -values.shape[-1] % (32 // bits))])
     fields = values.reshape(*values.shape[:-1], -1, 32 // bits).astype(np.uint32)[..., order or slice(None)]
     return torch.from_numpy((fields << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, np.uint32).view(np.int32))
 
@@ -42,30 +43,33 @@ def _round(linear, bits, group, sym, act_order, rng):
     return values, zeros, torch.from_numpy(scales.T.copy()), torch.from_numpy(index).int()
 
 
-def _linears(model):
+def _linears(model, also=()):
     """With a stand-in for each expert's, as the quantizing libraries name them."""
     linears = {name: part for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
     for name, experts in model.named_modules():
         for at, stacked in enumerate(getattr(experts, "gate_up_proj", ()) if name.endswith("experts") else ()):
             weights = zip(("gate", "up", "down"), (*stacked.chunk(2), experts.down_proj[at]), strict=True)
             linears |= {f"{name}.{at}.{part}_proj": SimpleNamespace(weight=weight) for part, weight in weights}
-    return {name: part for name, part in linears.items() if name != "lm_head"}
+    del linears["lm_head"]
+    return linears | {name: model.get_submodule(name) for name in also}
 
 
 def as_gptq(folder, *, separate_config=False, **given):
     settings = {"bits": 4, "group_size": 64, "desc_act": False, "sym": True} | given
     model, rng, tensors = reference_model(folder), np.random.default_rng(0), {}
-    for name, linear in _linears(model).items():
+    for name, linear in _linears(model, ["lm_head"] * settings.get("lm_head", 0)).items():
         rules = {pattern: own for pattern, own in settings.get("dynamic", {}).items() if name.endswith(pattern[4:])}
         if any(pattern.startswith("-:") for pattern in rules):
             continue
         own = settings | next(iter(rules.values()), {})
         values, zeros, scales, index = _round(linear, own["bits"], own["group_size"], own["sym"], own["desc_act"], rng)
-        stored_zeros = (zeros - (settings.get("checkpoint_format") != "gptq_v2")) % 2 ** own["bits"]
+        stored_zeros = _words(zeros.T, own["bits"]).contiguous()
+        if settings.get("checkpoint_format") != "gptq_v2":  # as GPTQModel does it, so a zero of 0 borrows from the next
+            stored_zeros -= {4: 0x11111111, 8: 0x01010101}[own["bits"]]
         tensors |= {
             f"{name}.weight": None,
             f"{name}.qweight": _words(values, own["bits"]).T.contiguous(),
-            f"{name}.qzeros": _words(stored_zeros.T, own["bits"]).contiguous(),
+            f"{name}.qzeros": stored_zeros,
             f"{name}.scales": scales,
             f"{name}.g_idx": index,
         }
@@ -91,28 +95,51 @@ def as_awq(folder):
     return model
 
 
-def as_compressed_tensors(folder, activations=None, **weights):
+def _as_modules(linears):
+    """Copies under the same names, since the library knows no stacks of experts."""
+    root = torch.nn.Module()
+    for name, linear in linears.items():
+        *path, last = name.split(".")
+        parent = root
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, torch.nn.Module())
+            parent = getattr(parent, step)
+        outputs, inputs = linear.weight.shape
+        is_table = isinstance(linear, torch.nn.Embedding)
+        copy = torch.nn.Embedding(outputs, inputs) if is_table else torch.nn.Linear(inputs, outputs, bias=False)
+        copy.weight = torch.nn.Parameter(linear.weight.half(), requires_grad=False)
+        parent.add_module(last, copy)
+    return root
+
+
+def as_compressed_tensors(folder, activations=None, *, also=(), ignore=(), others=None, **weights):
+    """`others` has the weights' arguments for further targets."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model, expected = reference_model(folder).half(), reference_model(folder)
-    arguments = quantization.QuantizationArgs(**weights)
-    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=arguments, input_activations=activations)
-    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for name, linear in _linears(model).items():
+    expected = reference_model(folder)
+    model = _as_modules(linears := _linears(expected, also))
+    groups = {
+        target: quantization.QuantizationScheme(targets=[target], weights=own, input_activations=activations)
+        for target, own in ({"Linear": weights} | (others or {})).items()
+    }
+    quantization.apply_quantization_config(model, quantization.QuantizationConfig(config_groups=groups, ignore=ignore))
+    for name, linear in model.named_modules():
+        if not hasattr(linear, "quantization_scheme"):
+            continue
+        arguments = linear.quantization_scheme.weights
         grouped = linear.weight.float().reshape(*torch.atleast_2d(linear.weight_scale).shape, -1)
         scales, zeros = calculate_qparams(grouped.amin(-1), grouped.amax(-1), arguments)
         linear.weight_scale.data[:], linear.weight_zero_point.data[:] = scales, zeros
         values = quantization.quantize(linear.weight, linear.weight_scale, linear.weight_zero_point, arguments)
-        dequantized = quantization.dequantize(
+        linears[name].weight[:] = quantization.dequantize(
             values.float(), linear.weight_scale.float(), linear.weight_zero_point, arguments
         )
-        expected.get_submodule(name).weight[:] = dequantized
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder)
+    edit_tensors(folder, {f"{name}.weight": None for name in linears} | model.state_dict())
     compressor.update_config(folder)
     return expected
 

@@ -1,7 +1,7 @@
 """Reads the integers of GPTQ, AWQ, compressed-tensors and MXFP4 checkpoints.
 
-Bits and groups are taken from each module's own tensors, so the overrides and exceptions that configs list need no
-reading. Packed values fill 32-bit words from the low bits up.
+Bits and groups are taken from each module's own tensors, so the patterns by which configs pick modules need no
+matching. Packed values fill 32-bit words from the low bits up.
 """
 
 from abc import ABC, abstractmethod
@@ -140,8 +140,10 @@ class QuantizedModule(ABC):
         if groups <= 1:
             return self.inputs
         candidates = (size for size in (*stated, self.inputs // groups) if isinstance(size, int) and size > 0)
-        size = next((size for size in candidates if ceil_div(self.inputs, size) == groups), 1)
-        return size if size % 32 == 0 else _refuse(f"groups of {size}, which is no multiple of 32")
+        size = next((size for size in candidates if ceil_div(self.inputs, size) == groups), None)
+        if not size or size % 32:
+            _refuse(f"groups of {size or 'an unstated number of'} inputs (in {self._module})")
+        return size
 
 
 class _Gptq(QuantizedModule):
@@ -153,6 +155,10 @@ class _Gptq(QuantizedModule):
             _refuse(f"{bits}-bit GPTQ")
         if (layout := _Gptq._layout(settings)) not in ("gptq", "gptq_v2"):
             _refuse(f"GPTQ in the {layout} format")
+        if (word := settings.get("pack_dtype") or "int32") != "int32":
+            _refuse(f"GPTQ in words of {word}")
+        if rotation := settings.get("rotation"):  # no tensor shows that activations must be rotated too
+            _refuse(f"a {rotation} rotation")
 
     @staticmethod
     def _layout(settings: Settings) -> str:
@@ -161,20 +167,22 @@ class _Gptq(QuantizedModule):
 
     def _describe(self) -> None:
         words, groups = ((*self._need(suffix).shape, 0)[0] for suffix in ("qweight", "scales"))
-        bits, group = self._bits_in(words), self._group_size(groups, [self._settings.get("group_size")])
+        overrides = [each for each in (self._settings.get("dynamic") or {}).values() if isinstance(each, Mapping)]
+        stated = [each.get("group_size") for each in (self._settings, *overrides)]
+        bits, group = self._bits_in(words), self._group_size(groups, stated)
         self._words = self._take("qweight", ("I32",), (words, self.outputs))
         self._scales = self._take("scales", FLOAT_TYPES, (max(groups, 1), self.outputs))
         self._zeros = self._take("qzeros", ("I32",), (groups, ceil_div(self.outputs * bits, 32)))
         self._take_group_index("g_idx")
-        overrides = [each for each in (self._settings.get("dynamic") or {}).values() if isinstance(each, Mapping)]
         act_order = any(each.get("desc_act") for each in (self._settings, *overrides))
         self.quantized = Quantized(bits, group, act_order and groups > 1)
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
-        bits, words = self.quantized.bits, read_stored(self._words)
-        zeros = _unpack_down_columns(read_stored(self._zeros).T, bits)
-        if self._layout(self._settings) == "gptq":  # the first version stores each zero less one
-            zeros = zeros + np.uint8(1) & np.uint8(2**bits - 1)
+        bits, words, stored = self.quantized.bits, read_stored(self._words), read_stored(self._zeros)
+        # The first version stores each zero less one. That is taken from a whole word, so a 0 borrows from the next.
+        if self._layout(self._settings) == "gptq":
+            stored += np.int32(0x11111111 if bits == 4 else 0x01010101)
+        zeros = _unpack_down_columns(stored.T, bits)
         return lambda start, end: _unpack_along_rows(words[:, start:end].T, bits), zeros, read_floats(self._scales).T
 
 
@@ -185,7 +193,8 @@ class _Awq(QuantizedModule):
     def check_settings(settings: Settings) -> None:
         if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
             _refuse(f"{bits}-bit AWQ")
-        if (layout := str(settings.get("version") or settings.get("format") or "gemm").lower()) != "gemm":
+        layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+        if (layout := "llm-awq" if settings.get("backend") == "llm-awq" else layout) != "gemm":
             _refuse(f"AWQ in the {layout} layout")
 
     def _describe(self) -> None:
@@ -216,6 +225,8 @@ class _CompressedTensors(QuantizedModule):
             _refuse("transforms around its weights")
         if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
             _refuse(f"the {sparsity} format")
+        if settings.get("format") == "marlin-24":
+            _refuse("the marlin-24 format")
         for weights in _CompressedTensors._schemes(settings):
             bits, kind = weights.get("num_bits", 8), weights.get("type", "int")
             if kind != "int" or bits not in (4, 8):
@@ -226,30 +237,34 @@ class _CompressedTensors(QuantizedModule):
     @staticmethod
     def stated(settings: Settings) -> tuple[Any, Any, Any]:
         weights = next(iter(_CompressedTensors._schemes(settings)), {})
-        return weights.get("num_bits", 8), weights.get("group_size"), weights.get("actorder") == "group"
+        return weights.get("num_bits", 8), weights.get("group_size"), weights.get("actorder") in ("group", "dynamic")
 
     @staticmethod
     def _schemes(settings: Settings) -> list[Settings]:
-        return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+        groups = (settings.get("config_groups") or {}).values()  # a preset's is only a list of targets
+        return [group["weights"] for group in groups if isinstance(group, Mapping) and group.get("weights")]
 
     def _describe(self) -> None:
         if packed := self._find("weight_packed"):
             words = (0, *packed.shape)[-1]
             bits, self._values = self._bits_in(words), self._take("weight_packed", ("I32",), (self.outputs, words))
+        elif self._need("weight").dtype in FLOAT_TYPES:
+            _refuse("compressed-tensors and saved uncompressed")
         else:
             bits, self._values = 8, self._take("weight", ("I8",), (self.outputs, self.inputs))
         groups = max((1, *self._need("weight_scale").shape)[-1], 1)
         shapes = [(self.outputs, groups), (1, 1), (1,), ()]
         self._scales, self._zeros = self._take("weight_scale", FLOAT_TYPES, *shapes), self._find("weight_zero_point")
+        schemes = self._schemes(self._settings)
         if self._zeros and self._zeros.dtype == "I32":
             self._take("weight_zero_point", ("I32",), (ceil_div(self.outputs * bits, 32), groups))
-        elif self._zeros:
+        elif self._zeros or {weights.get("symmetric") for weights in schemes} == {False}:
             self._take("weight_zero_point", ("I8",), *shapes)
         self._take_group_index("weight_g_idx")
         # Activations are scaled as they come, by blocks, which is finer than any scale that was saved for them.
         for suffix in ("weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point"):
             self._find(suffix)
-        stated = [weights.get("group_size") for weights in self._schemes(self._settings)]
+        stated = [weights.get("group_size") for weights in schemes]
         self.quantized = Quantized(bits, self._group_size(groups, stated), self._group_index is not None)
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
