@@ -6,12 +6,14 @@ import json
 
 import agents
 import anthropic
+import httpx
 import openai
+import pydantic
 import pytest
 
 from benchmarks.launch import launch
 from tests.agents.test_chat import ARGUMENTS, CALL, Forecast
-from tests.support.agents import WEATHER, tools
+from tests.support.agents import WEATHER, hermes_call, tools
 from tests.support.vision import data_url, noise, saved
 
 pytestmark = pytest.mark.slow
@@ -21,6 +23,29 @@ QUESTION = {"role": "user", "content": "Rain?"}
 RESPONSES = {"model": "m", "tools": [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]}
 MESSAGES = {"model": "m", "max_tokens": 200, "tools": [{"name": "weather", "input_schema": WEATHER}]}
 GREEDY = {"extra_body": {"temperature": 0, "max_tokens": 20, "ignore_eos": True}}
+
+
+def raw_events(client, route, kind, **body):
+    """The clients skip events that they do not know, and convert values of the wrong type."""
+    text = httpx.post(
+        f"{client.base_url}{route}", json=body | {"stream": True}, headers={"x-api-key": client.api_key}
+    ).text
+    payloads = [line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: {")]
+    return [pydantic.TypeAdapter(kind).validate_json(payload, strict=True) for payload in payloads]
+
+
+@pytest.mark.parametrize("more", [{}, {"max_tokens": 3}, {"seed": 0, "logprobs": True}], ids=str)
+def test_every_event_has_its_clients_type(client, say, more):
+    say(*[FULL_REPLY] * 3)
+    chat = {"messages": [QUESTION], "tools": tools("weather"), "stream_options": {"include_usage": True}}
+    chunks = raw_events(client, "chat/completions", openai.types.chat.ChatCompletionChunk, **chat | more)
+    responses = raw_events(
+        client, "responses", openai.types.responses.ResponseStreamEvent, **RESPONSES | more, input="Rain?"
+    )
+    messages = raw_events(
+        client, "messages", anthropic.types.RawMessageStreamEvent, **MESSAGES | more, messages=[QUESTION]
+    )
+    assert (chunks[-1].choices, responses[0].type, messages[-1].type) == ([], "response.created", "message_stop")
 
 
 def test_responses_whole_and_streamed(client, say):
@@ -44,19 +69,59 @@ def test_messages_whole_and_streamed(messages_client, say):
     for message in (streamed, messages_client.messages.create(**MESSAGES, messages=[QUESTION])):
         thought, text, call = message.content
         assert (thought.thinking, text.text, message.stop_reason) == ("Hm.", "One moment.", "tool_use")
+        assert thought.signature
         assert (call.name, call.input) == ("weather", json.loads(ARGUMENTS))
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == counted.input_tokens
 
 
+@pytest.mark.parametrize("arguments", ['{"city": Zürich}', "[1]", '"Zürich"'])
+def test_arguments_that_are_no_object_arrive_as_one(messages_client, say, arguments):
+    say(*[hermes_call("weather", arguments)] * 2)
+    with messages_client.messages.stream(**MESSAGES, messages=[QUESTION]) as stream:
+        streamed = stream.get_final_message()
+    for message in (streamed, messages_client.messages.create(**MESSAGES, messages=[QUESTION])):
+        assert list(message.content[0].input) == ["INVALID_JSON"]
+
+
+def test_an_eager_tools_arguments_come_as_they_are_written(messages_client, say):
+    say(CALL)
+    request = MESSAGES | {"tools": [MESSAGES["tools"][0] | {"eager_input_streaming": True}]}
+    events = messages_client.messages.create(**request, messages=[QUESTION], stream=True)
+    assert "".join(each.delta.partial_json for each in events if each.type == "content_block_delta") == ARGUMENTS
+
+
+def test_messages_of_one_role_make_one_turn(messages_client):
+    def size(*contents):
+        turns = [{"role": "user", "content": content} for content in contents]
+        return messages_client.messages.count_tokens(model="m", messages=turns).input_tokens
+
+    assert size("A", "B") == size([{"type": "text", "text": text} for text in "AB"])
+
+
+def test_instructions_and_a_developers_message_make_one(client):
+    def size(**fields):
+        return client.responses.create(model="m", max_output_tokens=1, **fields).usage.input_tokens
+
+    sizes = [
+        size(instructions="A", input=[{"role": role, "content": "B"}, QUESTION]) for role in ("developer", "system")
+    ]
+    assert sizes == [size(instructions="A\nB", input=[QUESTION])] * 2
+
+
 def test_each_way_to_end(client, messages_client, say):
-    say(*["One, two, three"] * 4)
+    say(*["One, two, three"] * 5)
     replies = [
         messages_client.messages.create(**MESSAGES | more, messages=[QUESTION])
         for more in ({}, {"stop_sequences": [", t"]}, {"max_tokens": 1})
     ]
     endings = [(reply.stop_reason, reply.stop_sequence) for reply in replies]
     assert endings == [("end_turn", None), ("stop_sequence", ", t"), ("max_tokens", None)]
+    full = messages_client.messages.create(
+        **MESSAGES | {"max_tokens": 2048}, messages=[QUESTION], extra_body={"ignore_eos": True}
+    )
+    assert full.stop_reason == "model_context_window_exceeded"
     *_, last = client.responses.create(model="m", input="Count", max_output_tokens=1, stream=True)
+    assert [item.status for item in last.response.output] == ["incomplete"]
     assert (last.type, last.response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
 
 

@@ -29,7 +29,7 @@ class _ChatWriter(ChoicesWriter):
     def __init__(self, service: Service, begun: Conversation, body: ChatBody) -> None:
         super().__init__(service, begun.generation, body)
         self._body, self._expected = body, begun.expected
-        self._replies: dict[int, Reply] = {}
+        self._replies: list[Reply] = []
         self._calls_sent: Counter[int] = Counter()
         last_role, last_text = role_and_text(body.messages[-1])
         continues = body.continue_final_message or body.add_generation_prompt is False
@@ -45,16 +45,16 @@ class _ChatWriter(ChoicesWriter):
         return self._common(piece, reply) | {"message": message | calls}
 
     def chunks(self, piece: Piece) -> Iterable[dict[str, Any]]:
-        echo = ""
-        if not (reply := self._replies.get(piece.index)):
-            reply = self._replies[piece.index] = Reply(self._expected)
-            echo, opening = self._echo, {"role": self._role, "content": ""}
-            yield {"index": piece.index, "delta": opening, "logprobs": None, "finish_reason": None}
+        for index in range(len(self._replies), piece.index + 1):  # OpenAI's client needs choices to open in order
+            self._replies.append(Reply(self._expected))
+            opening = {"role": self._role, "content": self._echo}
+            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+        reply = self._replies[piece.index]
         events = reply.feed(piece.output.text, last=piece.output.finished())
         content, reasoning = ("".join(e.text for e in events if e.block.kind == kind) for kind in ("text", "reasoning"))
         delta = self._reasoning(reasoning) | self._call_deltas(piece.index, events)
-        if echo or content or not delta:
-            delta["content"] = echo + content
+        if content or not delta:
+            delta["content"] = content
         yield self._common(piece, reply) | {"delta": delta}
 
     def extras(self, result: RequestOutput) -> dict[str, Any]:

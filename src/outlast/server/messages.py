@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 
@@ -12,7 +13,7 @@ from outlast.common import checks
 from outlast.common.errors import OutlastError
 from outlast.outputs.types import CompletionOutput
 from outlast.replies.reply import Reply
-from outlast.replies.transcript import Block, Change
+from outlast.replies.transcript import Block, Change, Event
 from outlast.server import conversation
 from outlast.server.conversation import Conversation
 from outlast.server.errors import anthropic_error_body
@@ -24,6 +25,7 @@ from outlast.server.service import ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
+_SIGNATURE = "unsigned"  # nothing checks it, but the format ends each thinking block with one
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -32,32 +34,42 @@ _DELTAS = {
 
 
 class _MessagesWriter:
-    def __init__(self, begun: Conversation) -> None:
-        self._generation, self._reply = begun.generation, Reply(begun.expected)
+    def __init__(self, begun: Conversation, body: MessagesBody) -> None:
+        self._generation, self._reply, self._max_tokens = begun.generation, Reply(begun.expected), body.max_tokens
+        self._eager_tools = [tool.get("name") for tool in body.tools or () if tool.get("eager_input_streaming")]
         self._has_begun = False
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         self._reply.feed(pieces[0].output.text, last=True)
-        content = [_content(block, block.text) for block in self._reply.blocks]
+        content = [_content(block, block.text, _SIGNATURE) for block in self._reply.blocks]
         return self._message() | {"content": content} | self._ending(pieces[0].output)
 
     def events(self, piece: Piece) -> Iterable[bytes]:
         if not self._has_begun:
             self._has_begun = True
             yield named_event("message_start", message=self._message())
-        for change, block, text in self._reply.feed(piece.output.text, last=piece.output.finished()):
-            if change is Change.OPENED:
-                yield named_event("content_block_start", index=block.index, content_block=_content(block, ""))
-            elif change is Change.GREW:
-                kind, field = _DELTAS[block.kind]
-                yield named_event("content_block_delta", index=block.index, delta={"type": kind, field: text})
-            else:
-                yield named_event("content_block_stop", index=block.index)
+        for change in self._reply.feed(piece.output.text, last=piece.output.finished()):
+            yield from self._events_of(change)
         if piece.output.finished():
             yield named_event("message_delta", delta=self._ending(piece.output), usage=self._message()["usage"])
 
     def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
         return [b"event: error\n" + event(anthropic_error_body(error)) if error else named_event("message_stop")]
+
+    def _events_of(self, event: Event) -> Iterable[bytes]:
+        change, block, text = event
+        # Clients raise on arguments that are no JSON, and only the whole of them tells.
+        is_held = block.kind == "call" and block.name not in self._eager_tools
+        if change is Change.OPENED:
+            yield named_event("content_block_start", index=block.index, content_block=_content(block, "", ""))
+        elif change is Change.CLOSED:
+            if is_held:
+                yield _delta(block, *_DELTAS["call"], msgspec.json.encode(_input(block.text)).decode())
+            if block.kind == "reasoning":
+                yield _delta(block, "signature_delta", "signature", _SIGNATURE)
+            yield named_event("content_block_stop", index=block.index)
+        elif not is_held:
+            yield _delta(block, *_DELTAS[block.kind], text)
 
     def _message(self) -> dict[str, Any]:
         counts = self._generation
@@ -80,13 +92,21 @@ class _MessagesWriter:
     def _ending(self, output: CompletionOutput) -> dict[str, Any]:
         if isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-        reason = "max_tokens" if output.finish_reason != "stop" else "tool_use" if self._reply.calls else "end_turn"
+        if output.finish_reason == "stop":
+            reason = "tool_use" if self._reply.calls else "end_turn"
+        else:
+            is_spent = self._generation.completion_tokens == self._max_tokens
+            reason = "max_tokens" if is_spent else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _content(block: Block, text: str) -> dict[str, Any]:
+def _delta(block: Block, kind: str, field: str, text: str) -> bytes:
+    return named_event("content_block_delta", index=block.index, delta={"type": kind, field: text})
+
+
+def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": signature}
     if block.kind == "text":
         return {"type": "text", "text": text}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
@@ -104,7 +124,7 @@ def _input(arguments: str) -> dict[str, Any]:
 async def create_message(body: MessagesBody, http: Request, service: ServiceOf) -> Response:
     checks.integer("max_tokens", body.max_tokens, 1)
     begun = await conversation.begin(service, http, await asyncio.to_thread(as_chat, body), "msg_")
-    return await begun.generation.respond(_MessagesWriter(begun))
+    return await begun.generation.respond(_MessagesWriter(begun, body))
 
 
 @router.post("/v1/messages/count_tokens")

@@ -1,5 +1,6 @@
 """A request of Anthropic's Messages API, as a chat request."""
 
+import itertools
 from typing import Any
 
 from outlast.common import checks
@@ -30,7 +31,9 @@ def as_chat(body: MessagesBody) -> ChatBody:
     if not body.messages:
         checks.refuse("messages", "at least one message", body.messages)
     messages = [{"role": "system", "content": body.system}] if body.system else []
-    messages += (each for given in checks.listed("messages", body.messages, MAX_MESSAGES) for each in _messages(given))
+    given = checks.listed("messages", body.messages, MAX_MESSAGES)
+    for role, run in itertools.groupby(given, lambda each: each.get("role")):  # a run of one role is one turn
+        messages += _messages(role, [block for each in run for block in _blocks(each.get("content"))])
     config, choice = body.output_config or {}, body.tool_choice or {}
     form = checks.mapping("output_config.format", config.get("format") or body.output_format)
     return body.as_chat(
@@ -49,6 +52,8 @@ def _template_variables(thinking: dict[str, Any] | None, config: dict[str, Any])
     variables = {"reasoning_effort": config["effort"]} if config.get("effort") else {}
     if thinking and thinking.get("budget_tokens"):
         warn_once("thinking.budget_tokens is ignored: reasoning counts toward max_tokens alone.")
+    if thinking and thinking.get("display") == "omitted":
+        warn_once("thinking.display is ignored: the next turn needs the reasoning, and no signature carries it.")
     return variables | ({"enable_thinking": thinking.get("type") != "disabled"} if thinking else {})
 
 
@@ -63,11 +68,11 @@ def _tool_choice(choice: dict[str, Any]) -> str | dict[str, Any]:
     return _CHOICES.get(kind) or {"type": "function", "function": {"name": choice.get("name")}}
 
 
-def _messages(given: dict[str, Any]) -> list[dict[str, Any]]:
+def _messages(role: object, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each result of a tool becomes a message of its own, ahead of the rest."""
-    message: dict[str, Any] = {"role": checks.one_of("role", given.get("role"), ("user", "assistant", "system"))}
+    message: dict[str, Any] = {"role": checks.one_of("role", role, ("user", "assistant", "system"))}
     parts, results = [], []
-    for block in _blocks(given.get("content")):
+    for block in blocks:
         match block.get("type"):
             case "tool_result":
                 output = ["Error:"] * bool(block.get("is_error")) + list(

@@ -33,6 +33,7 @@ class _ResponsesWriter:
         self._reply = Reply(begun.expected)
         self._token_ids: list[int] = []
         self._status = "queued"
+        self._complete: set[Block] = set()
         self._numbers = itertools.count()
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
@@ -64,7 +65,9 @@ class _ResponsesWriter:
         self._token_ids += output.token_ids
         if output.finished():
             self._status = "completed" if output.finish_reason == "stop" else "incomplete"
-        return self._reply.feed(output.text, last=output.finished())
+        events = self._reply.feed(output.text, last=self._status == "completed")
+        self._complete.update(block for change, block, _ in events if change is Change.CLOSED)
+        return events + self._reply.feed("", last=True) if self._status == "incomplete" else events
 
     def _events_of(self, event: Event) -> Iterable[bytes]:
         change, block, text = event
@@ -93,11 +96,8 @@ class _ResponsesWriter:
         return f"{_ID_PREFIXES[block.kind]}_{self._generation.id.removeprefix('resp_')}_{block.index}"
 
     def _item(self, block: Block, *, is_new: bool = False) -> dict[str, Any]:
-        is_cut = self._status != "completed" and block is self._reply.blocks[-1]
-        item = {
-            "id": self._item_id(block),
-            "status": "in_progress" if is_new else "incomplete" if is_cut else "completed",
-        }
+        status = "in_progress" if is_new else "completed" if block in self._complete else "incomplete"
+        item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             arguments = "" if is_new else block.text
             return item | {

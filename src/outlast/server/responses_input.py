@@ -75,7 +75,12 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
     for item in checks.listed("input", items, MAX_MESSAGES):
         match item.get("type") or ("message" if "role" in item else "item_reference"):
             case "message":
-                _add_message(messages, checks.text("role", item.get("role")), _parts(item.get("content")))
+                role, parts = checks.text("role", item.get("role")), _parts(item.get("content"))
+                if role == "assistant":
+                    _turn(messages)["content"] += parts
+                else:  # as a developer's, a system message joins the instructions: many templates take only one
+                    joins = role == "system" and body.instructions and len(messages) == 1
+                    messages.append({"role": "developer" if joins else role, "content": parts})
             case "function_call":
                 function = {"name": item.get("name"), "arguments": item.get("arguments")}
                 call = {"id": item.get("call_id"), "type": "function", "function": function}
@@ -98,16 +103,6 @@ def _parts(content: Any) -> list[Any]:
     if any(isinstance(part, dict) and part.get("file_id") for part in parts):
         checks.unsupported("file_id", "stored files. Send a picture as image_url")
     return parts
-
-
-def _add_message(messages: list[dict[str, Any]], role: str, parts: list[Any]) -> None:
-    """Many templates take a single system message."""
-    if role == "assistant":
-        _turn(messages)["content"] += parts
-    elif role in ("system", "developer") and len(messages) == 1 and messages[0]["role"] in ("system", "developer"):
-        messages[0]["content"] += parts
-    else:
-        messages.append({"role": role, "content": parts})
 
 
 def _turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
