@@ -9,7 +9,7 @@ from outlast.inputs.chat import Chat
 
 TOKENIZER = SimpleNamespace(
     chat_template=lambda given, with_tools: given,
-    render_chat=lambda messages, template, **options: jinja2.Template(template).render(messages=messages),
+    render_chat=lambda messages, template, **options: jinja2.Template(template).render(messages=messages, **options),
 )
 VISION = SimpleNamespace(placeholder="<image>", check_count=lambda count: None)
 SHOW = (
@@ -51,3 +51,12 @@ def test_a_vision_template_that_takes_strings_gets_them_and_may_drop_no_picture(
     assert rendered("image is string", {"role": "system", "content": "a"}, vision=VISION) == "system::a:;"
     with pytest.raises(ValueError, match="leaves out an image"):
         rendered("image", {"role": "tool", "content": [{"type": "image", "image": b""}]}, vision=VISION)
+
+
+@pytest.mark.parametrize(("default", "shown"), [(None, "null"), (2, "2"), ("a", "a")])
+def test_harmony_gets_the_default_of_a_choice_as_text(default, shown):
+    parameters = {"properties": {"x": {"enum": [None, 2, "a"], "default": default}}}
+    template = "{% set f = tools[0].function %}{{ f.description + f.parameters.properties.x.default }}{#<|channel|>#}"
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    assert Chat(messages=[{"role": "user"}], tools=tools, template=template).render(TOKENIZER).text == shown
+    assert parameters["properties"]["x"]["default"] == default

@@ -9,13 +9,12 @@ import msgspec
 import psutil
 
 from outlast import _native
-from outlast.common import machine
+from outlast.common import environment, machine
 from outlast.common.errors import EngineDeadError
 from outlast.common.logs import gib
 from outlast.common.messages import Survey, WorkerConfig
 from outlast.engine import placement, settings
 from outlast.engine.args import EngineArgs
-from outlast.engine.worker_process import worker_environment
 
 
 def doctor(args: EngineArgs) -> None:
@@ -58,8 +57,8 @@ def _rounded(estimate: float) -> str:
 
 def _survey(config: WorkerConfig) -> Survey | str:
     """Or why the model is refused."""
-    command, environment = [sys.executable, "-P", "-m", "outlast.worker.survey"], worker_environment()
-    done = subprocess.run(command, input=msgspec.msgpack.encode(config), stdout=subprocess.PIPE, env=environment)
+    command, message = [sys.executable, "-P", "-m", "outlast.worker.survey"], msgspec.msgpack.encode(config)
+    done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
     if done.returncode:
         raise EngineDeadError(f"Timing the model's layers ended with status {done.returncode}.")
     answer: Survey | str = msgspec.msgpack.decode(done.stdout, type=Survey | str)

@@ -2,8 +2,17 @@
 
 import os
 import re
+import sys
 
 from outlast.common import checks
+
+
+def for_children() -> dict[str, str]:
+    """For a Python process of ours, which must import what this one does."""
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
+    }
 
 
 def flag(name: str) -> bool:

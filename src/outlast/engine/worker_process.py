@@ -16,6 +16,7 @@ from typing import IO
 import msgspec
 import psutil
 
+from outlast.common import environment
 from outlast.common.channel import Channel
 from outlast.common.machine import memory_file, oom_kill_count
 from outlast.common.messages import Failed, Loading, Ready, Report, Step, WorkerConfig
@@ -49,13 +50,6 @@ def _inheritable(fd: int) -> IO[bytes]:
         os.close(fd)
 
 
-def worker_environment() -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
-    }
-
-
 class Estate:
     """What each worker inherits. The engine never reads the weights or the cache."""
 
@@ -63,7 +57,7 @@ class Estate:
         self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
-        self.environment = worker_environment()
+        self.environment = environment.for_children()
         self._spares: list[int] = []
         self.keep_spares()
 

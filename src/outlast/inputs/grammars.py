@@ -2,18 +2,17 @@
 
 import functools
 import json
-import os
 import subprocess
 import sys
 from typing import Any
 
-from outlast.common import checks
+from outlast.common import checks, environment
 from outlast.common.errors import EngineGenerateError, InvalidInputError
 from outlast.common.lru import Lru
 from outlast.common.messages import Vocabulary
 from outlast.common.structured import MAX_GRAMMAR_LENGTH, StructuredOutputsParams
-from outlast.inputs import grammar_check, lark
-from outlast.inputs.thinking import CHANNEL, HARMONY, MESSAGE, START, Tags, Thinking
+from outlast.inputs import grammar_check, harmony, lark
+from outlast.inputs.thinking import HARMONY, Tags, Thinking
 from outlast.inputs.tokenizer import Tokenizer
 
 _VERDICT_BYTES = 16 << 20
@@ -57,11 +56,7 @@ def _reasoning(rules: lark.Rules, tags: Tags, state: Thinking, answer: str) -> s
         return " ".join(rules.marker(piece) for piece in pieces if piece)
 
     if tags is HARMONY:
-        thought = (
-            f"{written(CHANNEL, tags.label, MESSAGE)} {rules.text_through(tags.close)} {written(START, 'assistant')}"
-        )
-        writes_headers = written(CHANNEL) in answer  # as a grammar for calls does
-        return f"({thought})? {'' if writes_headers else lark.final_header(rules)}"
+        return harmony.reasoning_before(rules, answer)
     thought = f"{rules.text_through(tags.close)} {written(tags.gap)}"
     return thought if state is Thinking.BEGUN else f"({written(tags.open, tags.label)} {thought})?"
 
@@ -72,7 +67,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, eos_token_ids
         self._verdicts: Lru[dict[str, str]] = Lru(_VERDICT_BYTES)
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._environment = environment.for_children()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

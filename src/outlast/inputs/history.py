@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs.thinking import CHANNEL
+from outlast.inputs import harmony
 
 Message: TypeAlias = dict[str, Any]
 
@@ -33,30 +33,21 @@ def knows_tools(template: str) -> bool:
 
 def for_template(messages: list[Message], tools: Sequence[Any] | None, template: str) -> list[Message]:
     messages = [_normal(message, template) for message in _with_one_preamble(messages, template)]
-    if _is_harmony(template):
-        messages = _with_calls_apart(messages)
+    if harmony.is_template(template):
+        messages = harmony.with_calls_apart(messages)
     return messages if knows_tools(template) else _with_tools_as_text(messages, tools)
 
 
 def tools_for(template: str, tools: Sequence[Any] | None) -> Sequence[Any] | None:
-    """Harmony's template fails on a function without a description."""
-
-    def described(tool: Any) -> Any:
-        if not (isinstance(tool, Mapping) and isinstance(function := tool.get("function"), Mapping)):
-            return tool
-        return {**tool, "function": {**function, "description": function.get("description") or ""}}
-
-    return list(map(described, tools)) if tools and _is_harmony(template) else tools
-
-
-def _is_harmony(template: str) -> bool:
-    return CHANNEL in template
+    return list(map(harmony.printable_tool, tools)) if tools and harmony.is_template(template) else tools
 
 
 def _with_one_preamble(messages: list[Message], template: str) -> list[Message]:
     """Templates refuse a developer's message after the system's, or drop it."""
     preamble = list(itertools.takewhile(lambda each: each["role"] in ("system", "developer"), messages))
-    if len(preamble) < 2 or not (_is_harmony(template) or any(each["role"] == "developer" for each in preamble)):
+    if len(preamble) < 2 or not (
+        harmony.is_template(template) or any(each["role"] == "developer" for each in preamble)
+    ):
         return messages
     return [
         messages[0] | {"content": [part for each in preamble for part in each["content"]]},
@@ -71,13 +62,13 @@ def _normal(given: Message, template: str) -> Message:
     reasoning = message.get("reasoning") or message.get("reasoning_content")
     if calls := given.get("tool_calls"):
         message["tool_calls"] = [_with_parsed_arguments(call, template) for call in checks.listed("tool_calls", calls)]
-    if calls and (_is_harmony(template) or _GEMMA_CALL in template):
+    if calls and (harmony.is_template(template) or _GEMMA_CALL in template):
         # Beside calls, the first refuses text with reasoning, and the second ends the model's turn after text.
         texts = [reasoning, *(part.get("text") for part in message["content"])]
         reasoning, message["content"] = "\n".join(map(str, filter(None, texts))), [_text("")]
     if reasoning:
         message["reasoning"] = message["reasoning_content"] = reasoning
-        message |= {"thinking": reasoning} if _is_harmony(template) else {}
+        message |= {"thinking": reasoning} if harmony.is_template(template) else {}
     return message
 
 
@@ -93,26 +84,6 @@ def _with_parsed_arguments(call: Any, template: str) -> dict[str, Any]:
     if not isinstance(arguments, Mapping) and _LISTS_ARGUMENTS.search(template):
         arguments = {"INVALID_JSON": given}
     return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _with_calls_apart(messages: list[Message]) -> list[Message]:
-    """Harmony has one call in a message, and then its result."""
-    apart: list[Message] = []
-    unanswered: dict[object, Message] = {}  # by the id of its call
-    for message in messages:
-        if len(calls := message.get("tool_calls", ())) > 1:
-            bare = {"role": message["role"], "content": [_text("")]}
-            apart += unanswered.values()
-            ids = [str(call.get("id")) for call in calls]
-            keys = ids if len(set(ids)) == len(ids) else range(len(ids))
-            unanswered = {key: (bare if at else message) | {"tool_calls": [calls[at]]} for at, key in enumerate(keys)}
-        elif message["role"] == "tool" and unanswered:
-            key = str(message.get("tool_call_id"))
-            apart += [unanswered.pop(key if key in unanswered else next(iter(unanswered))), message]
-        else:
-            apart += [*unanswered.values(), message]
-            unanswered = {}
-    return [*apart, *unanswered.values()]
 
 
 def _with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from outlast.inputs.thinking import CHANNEL, MESSAGE
 from outlast.inputs.tokenizer import Tokenizer
 
 # Enough for indented JSON. With no bound, a model can write blank lines until max_tokens.
@@ -61,8 +60,3 @@ class Rules:
 
     def start_at(self, body: str) -> str:
         return "\n".join([f"start: {body}", *self._lines])
-
-
-def final_header(rules: Rules) -> str:
-    """What precedes an answer in Harmony."""
-    return f'({rules.marker(CHANNEL)} "final" {rules.marker(MESSAGE)})?'

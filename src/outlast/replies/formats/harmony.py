@@ -6,6 +6,7 @@
 import re
 
 from outlast.inputs import lark
+from outlast.inputs.harmony import final_header
 from outlast.inputs.thinking import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START
 from outlast.replies.cursor import Cursor, Reading
 from outlast.replies.formats.base import Format, Schemas, arguments_of
@@ -64,4 +65,4 @@ class Harmony(Format):
         return f"{self.before_answer(rules)} {rules.define('TEXT', lark.text_without(CHANNEL))} | {calls}"
 
     def before_answer(self, rules: lark.Rules) -> str:
-        return lark.final_header(rules)
+        return final_header(rules)
