@@ -75,8 +75,8 @@ def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
 
         def function(ops, qkv, batch=batch):
             if isinstance(ops, TritonOps):
-                ops.step = StepBuffers(batch, ops._card)
-                ops.step.upload(len(qkv))
+                ops._step = StepBuffers(batch, ops._card)
+                ops._step.upload(len(qkv))
             angles = ops.rotary_angles(batch.rotary_positions, rotary) if pairs else None
             queries = ops.rotate_and_store(qkv, angles, layer, batch, norms)
             return ops.attention(queries, layer, batch, dim**-0.5, soft_cap)

@@ -80,9 +80,8 @@ class State:
     def digests_match(self, row: int, line: bytes) -> tuple[bool, bool]:
         """Whether it is the row's written line, and whether it is its held one."""
         query, arguments = "SELECT 1 FROM {} WHERE row = ? AND digest = ?", (row, xxhash.xxh3_64_digest(line))
-        return bool(self._value(query.format("written"), *arguments)), bool(
-            self._value(query.format("held"), *arguments)
-        )
+        is_written, is_held = (bool(self._value(query.format(table), *arguments)) for table in ("written", "held"))
+        return is_written, is_held
 
     def is_finished(self, row: int, *, errors_count: bool) -> bool:
         found = self._db.execute(f"SELECT error FROM ({_LATEST}) WHERE row = ?", [row]).fetchone()

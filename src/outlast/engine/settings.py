@@ -98,9 +98,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
             "quantization",
         )
     family, model = describe(files.source)
-    reader_of(
-        files.source, model, lambda share: None
-    )  # refuses a checkpoint that does not match, before any worker starts
+    reader_of(files.source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
     max_model_len = _max_model_len(args, model)
     stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
     width = _GPU_AS_THREADS if backend == "cuda" else threads

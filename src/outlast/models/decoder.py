@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from outlast.backends.batch import Batch, CacheGroup, Floats
+from outlast.backends.batch import Batch, Floats
 from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.models.blocks import Attention, DeltaNet, FeedForward, InputBlock, LayerInputs
@@ -122,9 +122,6 @@ class Decoder:
         """As many of the layers' as one token takes."""
         chosen = (each.up[: each.top_k] + each.down[: each.top_k] for each in self.experts())
         return self.dense_matrices() + [matrix for matrices in chosen for matrix in matrices]
-
-    def cache_groups(self) -> list[CacheGroup]:
-        return self.cache_layout.groups
 
 
 def _parts_of(whole: object) -> Iterator[object]:

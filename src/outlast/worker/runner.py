@@ -24,7 +24,7 @@ class Runner(Generic[Array]):
             max_sequences=config.max_sequences,
             max_blocks=blocks_for(config.max_model_len),
             max_logit_rows=backend.traits.logit_rows,
-            groups=len(model.cache_groups()),
+            groups=len(model.cache_layout.groups),
             image_width=model.embedding.inputs if model.tower else 0,
             image_depth=model.tower_depth,
         )

@@ -70,7 +70,7 @@ def _first_layers(model: Decoder, count: int) -> Decoder:
 
 def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
     """The best time of a step with each number of rows."""
-    groups, blocks = model.cache_groups(), blocks_for(max(sizes))
+    groups, blocks = model.cache_layout.groups, blocks_for(max(sizes))
     backend.allocate_cache(groups, blocks * len(groups))
     if state := model.cache_layout.state:
         backend.allocate_states(state, model.cache_layout.state_layers, 1)

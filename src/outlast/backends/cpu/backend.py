@@ -43,9 +43,8 @@ def _block_units(group: CacheGroup) -> int:
 def _state_floats(spec: StateSpec) -> tuple[int, int]:
     """For the convolution, and for the delta rule."""
     strip = _native.STATE_STRIP
-    return round_up((spec.taps - 1) * spec.channels, strip), spec.value_heads * spec.key_dim * round_up(
-        spec.value_dim, strip
-    )
+    inputs = round_up((spec.taps - 1) * spec.channels, strip)
+    return inputs, spec.value_heads * spec.key_dim * round_up(spec.value_dim, strip)
 
 
 def best_instruction_set() -> str:

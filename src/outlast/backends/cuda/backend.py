@@ -10,7 +10,7 @@ from outlast.backends.cuda import matrices
 from outlast.backends.cuda.card import Card
 from outlast.backends.cuda.graphs import GraphedRecording
 from outlast.backends.cuda.kernels.quantized import MOST_ROWS, ROW_TILES
-from outlast.backends.cuda.ops import PackedOps, Stacks, TritonOps
+from outlast.backends.cuda.ops import OnCard, PackedOps, TritonOps
 from outlast.backends.cuda.sampling import sample
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Draw, Drawn, Ops, Recording, Traits
@@ -35,8 +35,7 @@ class CudaBackend(TorchBackend):
     ) -> None:
         super().__init__(dtype=dtype, threads=threads, progress=progress, device=card)
         self._card, self._packs_floats, self._graphs = card, bool(quantization), graphs
-        self._packed: dict[Matrix, list[matrices.Part]] = {}
-        self._stacks: Stacks = {}
+        self._on_card = OnCard(card)
         self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=card.memory_bytes(memory_share))
         self.description = f"{card.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and card.is_gpu)}"
 
@@ -62,36 +61,34 @@ class CudaBackend(TorchBackend):
                 parts.append(matrices.Part(outputs, *matrices.load_packed(segment, reader, self._card)))
             else:
                 parts.append(matrices.Part(outputs, self._dense(segment.matrix, reader)))
-        self._packed[matrix] = parts
+        self._on_card.packed[matrix] = parts
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
         """Also runs each form of packed product on each class of rows, which compiles it."""
         super().load_weights(weights, reader)
         forms = {
             (matrix.inputs, *((each.matrix.outputs, each.quantized) for each in reader.segments(matrix))): matrix
-            for matrix in self._packed
+            for matrix in self._on_card.packed
         }
         for matrix in forms.values():
             for rows in (*ROW_TILES, MOST_ROWS + 1):
                 self._resident.progress.advance()
                 x = torch.zeros(rows, matrix.inputs, dtype=self._dtype, device=self._card.place)
-                matrices.product(x, self._packed[matrix], self._card)
+                matrices.product(x, self._on_card.packed[matrix], self._card)
         torch.cuda.empty_cache()  # before the KV cache takes the rest
 
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
         def compute(buffers: StepBuffers | None, rows: int) -> Tensor:
-            ops = TritonOps(self._resident, self._card, self._packed, rows, adapter_slots)
-            ops.step, ops.stacks = buffers, self._stacks
-            return function(ops)
+            return function(TritonOps(self._resident, self._on_card, rows, adapter_slots, buffers))
 
         if step is None:
             return EagerRecording(lambda rows: compute(None, rows))
         return GraphedRecording(compute, step, self._card, graphs=self._graphs)
 
     def tower_ops(self) -> PackedOps:
-        return PackedOps(self._resident, self._card, self._packed)
+        return PackedOps(self._resident, self._on_card)
 
     def sample(self, logits: Tensor, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
         return sample(self._card, logits, draws, self._resident.drawn[first : first + len(draws)])

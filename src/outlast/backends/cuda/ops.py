@@ -1,7 +1,6 @@
 """The plain operations, with the hot ones replaced."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,22 +16,24 @@ from outlast.backends.torch.ops import Resident, TorchOps
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common.errors import InvalidInputError
 
-Stacks: TypeAlias = dict[Experts, list[list[Stack]]]  # up, and down
+
+@dataclass
+class OnCard:
+    """What the backend has loaded beside its dense weights."""
+
+    card: Card
+    packed: dict[Matrix, list[matrices.Part]] = field(default_factory=dict)
+    stacks: dict[Experts, list[list[Stack]]] = field(default_factory=dict)  # up, and down
 
 
 class PackedOps(TorchOps):
     """With only the products replaced. A tower runs on these, since the start cannot foresee its pictures' shapes."""
 
     def __init__(
-        self,
-        resident: Resident,
-        card: Card,
-        packed: Mapping[Matrix, list[matrices.Part]],
-        rows: int | None = None,
-        adapter_slots: Indices | None = None,
+        self, resident: Resident, on_card: OnCard, rows: int | None = None, adapter_slots: Indices | None = None
     ) -> None:
         super().__init__(resident, rows, adapter_slots)
-        self._card, self._packed = card, packed
+        self._card, self._packed, self._stacks = on_card.card, on_card.packed, on_card.stacks
 
     def _product(self, x: Tensor, weights: Matrix) -> Tensor:
         if weights not in self._packed:
@@ -47,16 +48,20 @@ class PackedOps(TorchOps):
 
 
 class TritonOps(PackedOps):
-    step: StepBuffers | None = None  # set for the pass over the layers
-    stacks: Stacks
+    def __init__(
+        self, resident: Resident, on_card: OnCard, rows: int, adapter_slots: Indices | None, step: StepBuffers | None
+    ) -> None:
+        """`step` is for the pass over the layers."""
+        super().__init__(resident, on_card, rows, adapter_slots)
+        self._step = step
 
     def _indices(self, buffer: Indices) -> Tensor:
-        return self.step.on_device(buffer)[: self._rows] if self.step else super()._indices(buffer)
+        return self._step.on_device(buffer)[: self._rows] if self._step else super()._indices(buffer)
 
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
-        if experts not in self.stacks:
-            self.stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
-        (weights, chosen), (up, down) = routes.chunk(2, dim=1), self.stacks[experts]
+        if experts not in self._stacks:
+            self._stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
+        (weights, chosen), (up, down) = routes.chunk(2, dim=1), self._stacks[experts]
         by_expert = sort_pairs(chosen.int(), len(experts.up))
         parts = routed_product(self._gated(routed_product(x, up, by_expert), experts.activation), down, by_expert)
         return torch.bmm(weights[:, None].to(x.dtype), parts.view(len(x), experts.top_k, -1))[:, 0]
@@ -108,10 +113,10 @@ class TritonOps(PackedOps):
         sinks: Vector | None = None,
         sees_ahead: bool = False,
     ) -> Tensor:
-        assert self.step
+        assert self._step
         spec, cache = self._resident.caches[layer.group]
         return attention.attention(
-            *(queries, cache[layer.index], self.step.tables[layer.group], self.step.sequences),
+            *(queries, cache[layer.index], self._step.tables[layer.group], self._step.sequences),
             scale=scale,
             soft_cap=soft_cap,
             window=spec.window,
@@ -132,10 +137,7 @@ class TritonOps(PackedOps):
         return recurrence.delta_rule(inputs, spec, slots, *self._states_in_step(batch))
 
     def _states_in_step(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
-        assert self.step
-        sequences, sources, saves = self.step.sequences, batch.state_sources, batch.state_saves
-        return (
-            sequences.row_starts,
-            self._indices(sources),
-            self._indices(saves),
-        ), sequences.singles + sequences.prompts
+        assert self._step
+        sequences, sources, saves = self._step.sequences, batch.state_sources, batch.state_saves
+        indices = sequences.row_starts, self._indices(sources), self._indices(saves)
+        return indices, sequences.singles + sequences.prompts

@@ -15,7 +15,7 @@ from outlast.models.decoder import Decoder, Tower
 from outlast.models.encoder import EncoderLayer, encode
 from outlast.models.families.qwen import Qwen3
 from outlast.models.families.qwen3_5 import Qwen35MoeText, Qwen35Text
-from outlast.models.families.qwen_vl import EPS, Qwen2Vl
+from outlast.models.families.qwen_vl import EPS, Qwen2Vl, as_video, patch_positions
 from outlast.models.family import Family
 
 
@@ -37,14 +37,11 @@ class _Tower:
     deep_mergers: tuple[tuple[Norm, Mlp], ...]
 
     def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
-        rows, columns, merge = pixels.shape[:3]
-        outer_row, outer_column, inner_row, inner_column = np.indices(pixels.shape[:4], np.int32).reshape(4, -1)
-        row, column = outer_row * merge + inner_row, outer_column * merge + inner_column
-        patches = pixels.reshape(len(row), 3, 1, -1).repeat(self.frames, axis=2).reshape(len(row), -1)
-        x = ops.linear(ops.array(patches), self.patch_embedding)
-        del patches
+        (rows, columns, merge), positions = pixels.shape[:3], patch_positions(pixels)
+        _, row, column = positions.T
+        x = ops.linear(ops.array(as_video(pixels, self.frames)), self.patch_embedding)
         ops.add(x, ops.array(self._stretched_positions(ops, rows * merge, columns * merge)[row, column]))
-        angles = ops.rotary_angles(np.stack([0 * row, row, column], axis=1), self.rotary)
+        angles = ops.rotary_angles(positions, self.rotary)
         by_token = np.arange(len(row), dtype=np.int32).reshape(rows * columns, -1)
 
         def merged(norm: Norm, mlp: Mlp) -> Array:

@@ -1,12 +1,13 @@
 """Qwen2-VL and Qwen2.5-VL: a picture keeps its proportions, and tokens are placed by row and column."""
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from outlast.backends.batch import Floats
+from outlast.backends.batch import Floats, Indices
 from outlast.backends.protocol import Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
@@ -22,9 +23,22 @@ _MOST_PIXELS = 1 << 24
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # two names for each
 
 
+def patch_positions(pixels: Floats) -> Indices:
+    """`pixels` is [token's row, token's column, patch's row in it, patch's column, channels, height, width]."""
+    row, column, inner_row, inner_column = np.indices(pixels.shape[:4], np.int32).reshape(4, -1)
+    merge = pixels.shape[2]
+    return np.stack([0 * row, row * merge + inner_row, column * merge + inner_column], axis=1)
+
+
+def as_video(pixels: Floats, frames: int) -> Floats:
+    """A row for each patch, of a video that repeats one frame."""
+    patches = math.prod(pixels.shape[:4])
+    return pixels.reshape(patches, 3, 1, -1).repeat(frames, axis=2).reshape(patches, -1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Tower:
-    frames: int  # a picture is a video that repeats one frame
+    frames: int
     patch_embedding: Matrix
     rotary: Rotary
     window: int  # the side of a square of tokens
@@ -33,15 +47,12 @@ class _Tower:
     merger: Mlp
 
     def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
-        """`pixels` is [token's row, token's column, patch's row in it, patch's column, channels, height, width]."""
-        rows, columns, merge = pixels.shape[:3]
-        row, column, inner_row, inner_column = np.indices(pixels.shape[:4], np.int32).reshape(4, -1)
-        windows = row // self.window * columns + column // self.window
+        (rows, columns, merge), positions = pixels.shape[:3], patch_positions(pixels)
+        _, window_row, window_column = (positions // (merge * self.window)).T
+        windows = window_row * columns + window_column
         order = np.argsort(windows, kind="stable")  # so that each window is a run of rows
-        positions = np.stack([0 * row, row * merge + inner_row, column * merge + inner_column], axis=1)[order]
-        patches = pixels.reshape(len(order), 3, 1, -1)[order].repeat(self.frames, axis=2).reshape(len(order), -1)
-        x, angles = ops.linear(ops.array(patches), self.patch_embedding), ops.rotary_angles(positions, self.rotary)
-        del patches
+        x = ops.linear(ops.array(as_video(pixels, self.frames)[order]), self.patch_embedding)
+        angles = ops.rotary_angles(positions[order], self.rotary)
         yield from encode(ops, self.layers, x, len(order), angles, np.unique(windows, return_counts=True)[1].tolist())
         by_token = np.argsort(order).astype(np.int32).reshape(rows * columns, -1)
         return self.merger(ops, ops.gather(ops.add_norm(x, None, self.merger_norm), by_token))

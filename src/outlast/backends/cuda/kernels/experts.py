@@ -4,7 +4,6 @@ A pair is a row with one of its experts. A program takes a tile of one expert's 
 in a table of addresses. So each is loaded like any other matrix.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -131,7 +130,7 @@ def routed_product(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Ten
         if isinstance(first, Packed):
             constants = first.constants | {"SCALED_TOGETHER": first.scaled_together}
         width = outputs.stop - outputs.start
-        _routed_product[pairs // _TILE_PAIRS + min(experts, pairs), math.ceil(width / constants["TILE_OUTPUTS"])](
+        _routed_product[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, constants["TILE_OUTPUTS"])](
             *(x, *by_expert, addresses, out, experts, triton.next_power_of_2(experts), pairs // len(x)),
             OUTPUTS=width,
             FIRST_OUTPUT=outputs.start,

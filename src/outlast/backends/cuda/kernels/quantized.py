@@ -206,8 +206,7 @@ def _product(
     words += tl.program_id(1).to(tl.int64) * (TILES * TILE_WORDS)
     groups += tl.program_id(1) * (GROUPS * TILE_OUTPUTS)
     first, end = split * SPLIT_TILES, tl.minimum((split + 1) * SPLIT_TILES, TILES)
-    if AHEAD:
-        prefetch(words + first * TILE_WORDS, tl.minimum(end - first, AHEAD) * (2 * TILE_WORDS))
+    prefetch(words + first * TILE_WORDS, tl.minimum(end - first, AHEAD) * (2 * TILE_WORDS))
     await_inputs()
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for tile in tl.range(first, end, num_stages=STAGES):
