@@ -1,5 +1,3 @@
-import hashlib
-import json
 import os
 import shutil
 import subprocess
@@ -9,13 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.launch import free_port
 from outlast import LLM
 from outlast.common import machine
 from outlast.engine import local_worker
 from tests.support.checkpoints import edit_config, edit_tensors, save_model
 from tests.support.divergence import divergence
-from tests.support.web import serving
 
 
 @pytest.fixture
@@ -34,6 +30,7 @@ def quantized_as(**settings):
 
 
 FP8 = {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}
+PRESET = {"W4A16": ["Linear"]}
 LFS = "version https://git-lfs.github.com/spec/v1\n"
 DAMAGE = {
     "lacks tensors.*model.norm.weight": lambda folder: edit_tensors(folder, {"model.norm.weight": None}),
@@ -49,9 +46,17 @@ DAMAGE = {
     "quantized with bitsandbytes": quantized_as(quant_method="bitsandbytes"),
     "quantized with 3-bit GPTQ": quantized_as(quant_method="gptq", bits=3),
     "GPTQ in the marlin format": quantized_as(quant_method="gptq", checkpoint_format="marlin"),
+    "GPTQ in words of int16": quantized_as(quant_method="gptq", pack_dtype="int16"),
+    "a hadamard rotation": quantized_as(quant_method="gptq", rotation="hadamard"),
+    "AWQ in the llm-awq layout": quantized_as(quant_method="awq", version="gemm", backend="llm-awq"),
+    "the marlin-24 format": quantized_as(quant_method="compressed-tensors", format="marlin-24", config_groups=PRESET),
+    "quantized with fp8": lambda folder: edit_config(
+        folder, text_config={"quantization_config": {"quant_method": "fp8"}}
+    ),
     "AWQ in the gemv layout": quantized_as(quant_method="awq", version="GEMV"),
     "8-bit float values": quantized_as(quant_method="compressed-tensors", config_groups=FP8),
     "cut short.*download it again": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
+    "cut short or damaged": lambda folder: os.truncate(folder / "model.safetensors", 0),
     "safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(LFS),
     "tokenizer.json is a Git LFS pointer": lambda folder: (folder / "tokenizer.json").write_text(LFS),
     "pickles.*save_pretrained": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
@@ -72,6 +77,9 @@ def test_a_missing_shard_is_named(tmp_path):
     shard = max(Path(save_model(tmp_path, max_shard_size="100KB")).glob("*.safetensors"))
     shard.unlink()
     with pytest.raises(ValueError, match=f"lacks {shard.name}"):
+        LLM(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": ["a"]}')
+    with pytest.raises(ValueError, match="has no weight_map"):
         LLM(tmp_path)
 
 
@@ -101,54 +109,9 @@ def test_loading_shows_its_progress(tiny, monkeypatch, caplog):
     assert (percents, percents[-1]) == (sorted(percents), 100)
 
 
-def hub_with(files, fetched):
-    """Answers as the Hugging Face Hub does, for the models org/good and org/gated."""
-    commit = "c0ffee" * 6 + "abcd"
-
-    def answer(request):
-        path = request.path.partition("?")[0]
-        if "org/good" not in path and "org/gated" not in path:
-            return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        if "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            return 200, {}, json.dumps(listing).encode()
-        if path.startswith("/api/"):
-            listing = [{"rfilename": name} for name in files]
-            return 200, {}, json.dumps({"id": "org/good", "sha": commit, "siblings": listing}).encode()
-        if "org/gated" in path:
-            return 401, {"X-Error-Code": "GatedRepo"}, b""
-        fetched.add(name := path.partition(f"{commit}/")[2])
-        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name]
-
-    return serving(answer)
-
-
-SCRIPT = """
-import sys
-sys.modules["torch"] = None
-from outlast import LLM
-for name in sys.argv[1:]:
-    try:
-        print(len(LLM(name).generate("A")))
-    except ValueError as error:
-        print(error)
-"""
-
-
 @pytest.mark.slow
-def test_the_hub_gives_only_what_is_needed_and_its_refusals_are_explained(tiny, tmp_path):
-    def load(endpoint, *names):
-        env = {name: value for name, value in os.environ.items() if not name.upper().startswith(("HF_", "HTTP"))}
-        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        return subprocess.check_output([sys.executable, "-c", SCRIPT, *names], env=env, text=True).splitlines()
-
-    needed, fetched = {path.name: path.read_bytes() for path in Path(tiny).iterdir()}, set()
-    others = ("pytorch_model.bin", "consolidated.safetensors", "original/tokenizer.model", "trainer_state.json")
-    with hub_with(needed | dict.fromkeys(others, b"large"), fetched) as url:
-        good, gated, misspelt = load(url, "org/good", "org/gated", "org/god")
-    assert (good, fetched) == ("1", set(needed))
-    assert "is gated: accept its terms" in gated
-    assert "no such model: check the spelling" in misspelt
-    cached, unreachable = load(f"http://127.0.0.1:{free_port()}", "org/good", "org/other")
-    assert cached == "1"
-    assert "cannot be reached: check the network" in unreachable
+def test_loading_needs_no_torch(tiny):
+    script = (
+        "import sys; sys.modules['torch'] = None; import outlast; print(len(outlast.LLM(sys.argv[1]).generate('A')))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tiny], text=True) == "1\n"

@@ -18,6 +18,7 @@ from outlast.common.logs import logger
 from outlast.engine import placement, settings
 from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
+from outlast.inputs.repository import commit_of
 
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path")
 _CORES_BESIDE_A_GPU = 4
@@ -36,10 +37,8 @@ class Plan:
 
     def pinned_to(self, resolved: settings.Settings) -> "Plan":
         """A replica that starts after the Hub's model has changed must still load this commit."""
-        folder = resolved.files.folder
-        if folder.parent.name != "snapshots" or os.path.exists(self.args.model):
-            return self
-        return dataclasses.replace(self, args=dataclasses.replace(self.args, revision=folder.name))
+        revision = commit_of(resolved.files.folder) or self.args.revision
+        return dataclasses.replace(self, args=dataclasses.replace(self.args, revision=revision))
 
     def start_engine(self) -> Engine:
         """In a replica. Others may be sizing themselves on the same machine at the same moment."""

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.messages import ModelSource
-from outlast.inputs.repository import Repository
+from outlast.inputs.repository import Repository, commit_of
 from outlast.models.config import overridden, read_json
 from outlast.models.quantized import format_name
 from outlast.models.registry import family_path
@@ -30,6 +30,7 @@ def resolve_model(
 ) -> ModelFiles:
     """Without transformers, so that a worker can be loading during the seconds that its import takes."""
     folder = repository.folder()
+    repository = replace(repository, revision=commit_of(folder) or repository.revision)
     config = _read_config(repository, folder, overrides)
     family = family_path(config, given_family)
     format_name(config)  # these two refuse a model before its gigabytes are downloaded
@@ -47,7 +48,8 @@ def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, A
         )
         raise InvalidInputError(f"{repository.name} has no config.json: {way_out}.", "model")
     config = overridden(read_json(folder / "config.json"), overrides)
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    inner = config["text_config"].get("quantization_config") if isinstance(config.get("text_config"), dict) else None
+    settings = config.get("quantization_config") or inner or config.get("compression_config") or {}
     if not isinstance(settings, dict):
         raise InvalidInputError("quantization_config in config.json must be an object.", "model")
     for name, method in _QUANTIZATION_FILES.items():
@@ -59,15 +61,21 @@ def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, A
 def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any]) -> list[Path]:
     choices, shards = [[_SINGLE_FILE]], []
     if (folder / _INDEX).exists() and not (folder / _SINGLE_FILE).exists():  # saving again leaves an old index behind
-        shards = sorted(set(map(str, dict(read_json(folder / _INDEX).get("weight_map") or {}).values())))
-        choices.insert(0, shards)
+        files = read_json(folder / _INDEX).get("weight_map")
+        if not (files and isinstance(files, dict)):
+            raise InvalidInputError(f"{folder / _INDEX} has no weight_map: download it again.", "model")
+        choices.insert(0, shards := sorted(set(map(str, files.values()))))
     if settings := config["quantization_config"]:  # AutoGPTQ's names
         default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
         choices.append([f"{settings.get('model_file_base_name') or default}.safetensors"])
-    for names in choices:
-        if not all((folder / name).exists() for name in names):
-            folder = repository.folder(names)
-        if all((folder / name).exists() for name in names):
+
+    def is_here(names: list[str]) -> bool:
+        return all((folder / name).exists() for name in names)
+
+    for names in sorted(choices, key=is_here, reverse=True):
+        if not is_here(names):
+            repository.folder(names)
+        if is_here(names):
             return [folder / name for name in names]
     if shards:
         missing = next(name for name in shards if not (folder / name).exists())

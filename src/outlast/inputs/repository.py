@@ -3,9 +3,11 @@
 import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
+from outlast.common.logs import warn_once
 
 _DESCRIPTIONS = [
     "config.json",
@@ -17,9 +19,15 @@ _DESCRIPTIONS = [
     "vocab.*",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "*.model",
     "*.tiktoken",
 ]
+
+
+def commit_of(folder: Path) -> str | None:
+    """Of a folder in the download cache. Later downloads ask for it, since a branch may move."""
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 @dataclass(frozen=True)
@@ -39,21 +47,42 @@ class Repository:
             raise InvalidInputError(f"{self.name} is a file: name a folder of safetensors and its config.", "model")
         if environment.flag("VLLM_USE_MODELSCOPE"):
             return self._from_modelscope(names or _DESCRIPTIONS)
-        from huggingface_hub import snapshot_download
-
         try:
-            return Path(
+            return self._from_hub(names).absolute()
+        except Exception as error:  # the Hub's own errors, and its HTTP library's
+            raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
+
+    def _from_hub(self, names: list[str] | None) -> Path:
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+        access: dict[str, Any] = {"cache_dir": self.download_dir, "token": self.token}
+        patterns = names or _DESCRIPTIONS + ["*.py"] * self.trust_remote_code
+        try:
+            folder = Path(
                 snapshot_download(
                     self.name,
                     revision=self.revision,
-                    cache_dir=self.download_dir,
-                    token=self.token,
-                    allow_patterns=names or _DESCRIPTIONS + ["*.py"] * self.trust_remote_code,
-                    ignore_patterns=None if names else "*/*",
+                    allow_patterns=patterns,
+                    ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # a star matches folders too
+                    **access,
                 )
             )
-        except Exception as error:  # the Hub's own errors, and its HTTP library's
-            raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
+        except errors.LocalEntryNotFoundError as error:
+            # Another program fetches fewer of the descriptions, and its choice is usually enough.
+            partial = getattr(error, "snapshot_path", None)
+            if names or not (partial and Path(partial, "config.json").exists()):
+                raise
+            warn_once(f"Going on with what the download cache has. {error}")
+            return Path(partial)
+        # Without the Hub, a snapshot may come back as it is. This tells an uncached file from an absent one.
+        for name in names or ():
+            try:
+                if not (folder / name).exists():
+                    hf_hub_download(self.name, name, revision=folder.name, **access)
+            except errors.EntryNotFoundError as error:
+                if isinstance(error, errors.LocalEntryNotFoundError):
+                    raise
+        return folder
 
     def _explain(self, error: BaseException) -> str:
         from huggingface_hub import errors
@@ -61,6 +90,7 @@ class Repository:
         causes = [error]
         while cause := causes[-1].__cause__:
             causes.append(cause)
+        uncached = "is not a folder, nor complete in the download cache, and"
         meanings: dict[type[Exception], str] = {
             errors.HFValidationError: "is not a folder, nor a name that the Hugging Face Hub allows: check the path",
             errors.GatedRepoError: f"is gated: accept its terms at huggingface.co/{self.name}, and set HF_TOKEN",
@@ -69,20 +99,21 @@ class Repository:
                 "is not a folder, and the Hugging Face Hub has no such model: check the spelling, or set HF_TOKEN "
                 "if it is private"
             ),
-            errors.HfHubHTTPError: "",
-            errors.LocalEntryNotFoundError: (
-                "is not a folder or in the download cache, and the Hugging Face Hub cannot be reached: check the "
-                "network and HF_HUB_OFFLINE, or pass a folder"
-            ),
+            errors.OfflineModeIsEnabled: f"{uncached} HF_HUB_OFFLINE is set: unset it, or pass a folder",
         }
-        kind, meaning = next(
-            ((kind, meaning) for kind, meaning in meanings.items() if any(isinstance(each, kind) for each in causes)),
-            (Exception, ""),
-        )
-        said = " ".join(str(next((each for each in causes if isinstance(each, kind)), error)).split())[:200]
-        return meaning or (
-            f"is not a folder, and could not be fetched from the Hugging Face Hub ({said}): check the name, your "
-            "access (HF_TOKEN), the network and the free disk space"
+        for kind, meaning in meanings.items():
+            if any(isinstance(each, kind) for each in causes):
+                return meaning
+        for each in causes:
+            if (response := getattr(each, "response", None)) is not None and (status := response.status_code) >= 400:
+                said = f" ({message})" if (message := getattr(each, "server_message", None)) else ""
+                way_out = "check HF_TOKEN and what it may read" if status in (401, 403) else "try again later"
+                return f"{uncached} the Hugging Face Hub answers {status}{said}: {way_out}"
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            return f"{uncached} the Hugging Face Hub cannot be reached: check the network, or pass a folder"
+        return (
+            f"could not be fetched from the Hugging Face Hub ({' '.join(str(error).split())[:200]}): check the "
+            "network, and that the download cache has room and can be written"
         )
 
     def _from_modelscope(self, patterns: list[str]) -> Path:
