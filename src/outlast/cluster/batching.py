@@ -52,7 +52,6 @@ class _Answerer:
 def _pipeline(plan: Plan, task: Task, needed: bytes, open_chunks: int) -> Any:
     import ray
     import ray.data
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     def read(_: object) -> Iterator[dict[str, list[bytes]]]:
         yield {"rows": [pickle.dumps([])]}  # its answer shows that the model has loaded
@@ -64,15 +63,17 @@ def _pipeline(plan: Plan, task: Task, needed: bytes, open_chunks: int) -> Any:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_min_block_size = context.target_max_block_size = 1  # so that each chunk is a block, and a task
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # where the input is
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # where the input is
+    pool = ray.data.ActorPoolStrategy(
+        size=plan.replicas, max_tasks_in_flight_per_actor=open_chunks, max_concurrent_calls_per_actor=open_chunks
+    )
     return (
         ray.data.from_items([0])
-        .map_batches(read, num_cpus=0, scheduling_strategy=here)
+        .map_batches(read, num_cpus=0, label_selector=here)
         .map(
             _Answerer,
             fn_constructor_args=(plan, task),
-            compute=ray.data.ActorPoolStrategy(size=plan.replicas, max_tasks_in_flight_per_actor=open_chunks),
-            max_concurrency=open_chunks,
+            compute=pool,
             max_task_retries=8,  # or a row that kills its replica would do so for ever
             **plan.resources,
         )
