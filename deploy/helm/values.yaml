@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-# More flags of `outlast serve`, such as [--quantization=int8].
+# More flags of `outlast serve`, such as [--quantization=int8]. An IPv6 cluster needs "--host=::".
 args: []
 # More environment variables, as a container lists them.
 env: []

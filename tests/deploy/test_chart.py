@@ -79,6 +79,8 @@ def test_every_option_arrives():
     [
         ({"replicas": 2, "cache": {"persistent": True}}, "ReadWriteMany"),
         ({"gpu": {"enabled": True}, "autoscaling": {"enabled": True}}, "waitingRequests"),
+        ({"args": ["--port", 9000]}, "service.port"),
+        ({"args": ["--ssl-certfile=/cache/cert.pem"]}, "plain HTTP"),
         ({"model": ""}, "Set model"),
     ],
 )

@@ -3,6 +3,11 @@
 {{- if and $claimIsForOne (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
 {{- fail "Several pods cannot share a ReadWriteOnce cache. Set cache.accessMode=ReadWriteMany, or use no claim." }}
 {{- end }}
+{{- range .Values.args }}
+{{- if regexMatch "^--(port|ssl[-_]certfile)(=|$)" (toString .) }}
+{{- fail (printf "args has %s, and the probes speak plain HTTP to port 8000. Set service.port, or end TLS at an ingress." .) }}
+{{- end }}
+{{- end }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
