@@ -20,6 +20,7 @@ from vllm import LLM, SamplingParams
 from vllm.engine.async_llm_engine import AsyncLLMEngine, _log_task_completion
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.reasoning import ReasoningParserManager as Parsers
 from vllm.v1.engine.async_llm import AsyncLLM
 
 for module in pkgutil.walk_packages(vllm.__path__, "vllm."):
@@ -32,6 +33,10 @@ for refused in ({"sampling_params": vllm.PoolingParams()}, {"lora_request": LoRA
         llm.generate("A", **refused)
     except VLLMValidationError as error:
         print(error.parameter)
+try:
+    Parsers.get_reasoning_parser(next(iter(Parsers.reasoning_parsers)))
+except VLLMValidationError as error:
+    print(error.parameter)
 print(llm.generate("A", SamplingParams(seed=1))[0].outputs[0].token_ids)
 sys.exit(7)
 """
@@ -42,7 +47,8 @@ def test_a_program_for_vllm(tiny, llm, tmp_path):
     command = [sys.executable, "-m", "outlast", "run", "python", tmp_path / "app.py", tiny]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     expected = llm.generate("A", SamplingParams(seed=1), use_tqdm=False)[0].outputs[0].token_ids
-    assert (result.returncode, result.stdout.splitlines()) == (7, ["PoolingParams", "lora_request", str(expected)])
+    refused = ["PoolingParams", "lora_request", "vllm.reasoning"]
+    assert (result.returncode, result.stdout.splitlines()) == (7, [*refused, str(expected)])
     assert importlib.util.find_spec("vllm") is None
 
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 import transformers
 
-from outlast import AsyncEngineArgs, EngineArgs, LLMEngine, RequestOutputKind, SamplingParams
+from outlast import LLM, AsyncEngineArgs, EngineArgs, LLMEngine, RequestOutputKind, SamplingParams
 from tests.support import collect
+from tests.support.vision import IMAGE, about, noise, save_vision_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5)
 IDS = [0, 40, 41]
@@ -99,6 +100,26 @@ def test_the_synchronous_engine(tiny, llm, caplog):
     assert finished == {"a": expected[0].outputs, "b": expected[1].outputs}
     assert errors == ["The request's id is 'fails'."]
     assert caplog.text.count("tensor_parallel_size is ignored") == caplog.text.count("'The river'") == 1
+
+
+@pytest.mark.parametrize(("size", "tokens"), [((28, 28), 1), ((308, 280), 110), ((300, 290), 110)])
+def test_a_picture_that_the_caller_has_sized_keeps_its_size(seeing, size, tokens):
+    """ms-swift sends do_resize=False with every picture for Qwen. The model's own bounds are 4 and 64 tokens."""
+    options = [{"do_resize": False}, {"do_resize": False, "max_pixels": 3136}, {"do_resize": True}, None]
+    results = seeing.generate([about(noise(*size), mm_processor_kwargs=each) for each in options], GREEDY)
+    kept, unbounded, resized, plain = (result.prompt_token_ids.count(IMAGE) for result in results)
+    assert kept == unbounded == tokens != resized == plain
+
+
+def test_do_resize_is_refused_by_a_model_of_one_size(tmp_path):
+    prompt = {"prompt": "<image>", "multi_modal_data": {"image": noise(30, 30)}}
+    with LLM(save_vision_model(tmp_path, "llava")) as llm, pytest.raises(ValueError, match=r"takes.*do_resize"):
+        llm.generate(prompt | {"mm_processor_kwargs": {"do_resize": False}})
+
+
+def test_an_overlong_prompt_has_the_words_that_clients_look_for(llm):
+    with pytest.raises(ValueError, match=r"maximum context length is 2048 tokens.*prompt is too long"):
+        llm.generate({"prompt_token_ids": [5] * 3000})
 
 
 def test_stream_is_a_plain_iterator(llm):

@@ -1,9 +1,11 @@
 """Names that vLLM's clients import and that have no counterpart in Outlast's own interface."""
 
 import uuid
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
+from outlast.common import checks
 from outlast.inputs.repository import Repository
+from outlast.inputs.thinking import PARSER_NAMES
 
 
 class PoolingParams:
@@ -11,6 +13,16 @@ class PoolingParams:
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
+
+
+class ReasoningParserManager:
+    """Knows the names, so that a client gets as far as being told. Without it ms-swift asks for a newer vLLM."""
+
+    reasoning_parsers: ClassVar[dict[str, None]] = dict.fromkeys(PARSER_NAMES)
+
+    @classmethod
+    def get_reasoning_parser(cls, name: str) -> NoReturn:
+        checks.unsupported("vllm.reasoning", "parser classes for callers. Its server separates the reasoning")
 
 
 def random_uuid() -> str:

@@ -128,8 +128,9 @@ def refuse_truncating_images() -> NoReturn:
 
 
 def refuse_length(length: str, max_model_len: int, other_way: str = "") -> NoReturn:
+    """Clients know this error by its words: some by "maximum context length", LangChain by "prompt is too long"."""
     raise InvalidInputError(
         f"This model's maximum context length is {max_model_len} tokens. The prompt has {length} tokens, which "
-        f"leaves no room for an answer. Shorten it or raise max_model_len{other_way}.",
+        f"leaves no room for an answer. As the prompt is too long, shorten it or raise max_model_len{other_way}.",
         "prompt",
     )

@@ -23,6 +23,7 @@ from outlast.models.vision import Pixels, VisionFamily
 SMALLER_IMAGES = ", or make its images smaller with mm_processor_kwargs"
 _CACHE_BYTES = 64 << 20
 _IGNORED_OPTIONS = ("use_fast", "fps", "nframes", "do_sample_frames")
+_ANY_SIZE = {"min_pixels": 1, "max_pixels": 1 << 24}  # within these a picture is only rounded to whole tokens
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ class Vision:
     def _arguments(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         merged = {**self._options, **checks.mapping("mm_processor_kwargs", given)}
         options = {name: value for name, value in merged.items() if value is not None}
+        if not checks.one_of("do_resize", options.pop("do_resize", True), (True, False)):
+            # The caller has sized the picture already, and the model's own bounds would size it again.
+            options |= _ANY_SIZE if _ANY_SIZE.keys() <= set(self._family.image_options) else {"do_resize": False}
         for name in [name for name in options if name not in self._family.image_options]:
             if name not in _IGNORED_OPTIONS:
                 allowed = ", ".join(self._family.image_options) or "nothing"

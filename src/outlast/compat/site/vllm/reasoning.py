@@ -1,0 +1,3 @@
+from outlast.compat.stand_ins import ReasoningParserManager
+
+__all__ = ["ReasoningParserManager"]
