@@ -59,3 +59,8 @@ def test_a_stack_of_another_size_is_refused(tmp_path):
         edit_tensors(tmp_path, {"model.layers.0.mlp.experts.down_proj": experts.clone()})
         with pytest.raises(ValueError, match=message):
             LLM(tmp_path)
+
+
+def test_gpt_oss_in_another_format_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match=r"quant_method.*mxfp4.*gptq"):
+        LLM(save(tmp_path, "gpt_oss"), hf_overrides={"quantization_config": {"quant_method": "gptq", "bits": 4}})

@@ -8,6 +8,7 @@ from outlast.common import checks
 from outlast.models.blocks import Attention, FeedForward, Mixture
 from outlast.models.decoder import Decoder
 from outlast.models.family import Family
+from outlast.models.quantized import format_name
 
 
 class GptOss(Family):
@@ -23,6 +24,7 @@ class GptOss(Family):
     }
 
     def describe(self) -> Decoder:
+        checks.one_of("gpt-oss's quant_method", format_name(self.source.config), (None, "mxfp4"))
         return replace(super().describe(), overflows_float16=True)
 
     def attention(self, name: str, index: int) -> Attention:

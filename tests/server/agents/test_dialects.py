@@ -6,7 +6,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.agents.test_chat import ARGUMENTS, ASK, SCHEMA_FORMAT, calls_of, whole_and_streamed
+from tests.server.agents.test_chat import ARGUMENTS, ASK, SCHEMA_FORMAT, calls_of, whole_and_streamed
 from tests.support.agents import DIALECTS, SCHEMAS, tools
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("stage", DIALECTS, indirect=True)]

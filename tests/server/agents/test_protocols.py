@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from benchmarks.launch import launch
-from tests.agents.test_chat import ARGUMENTS, CALL, Forecast
+from tests.server.agents.test_chat import ARGUMENTS, CALL, Forecast
 from tests.support.agents import WEATHER, hermes_call, tools
 from tests.support.vision import data_url, noise, saved
 
