@@ -46,9 +46,7 @@ def test_as_pid_1_of_a_nameless_user_on_a_read_only_root(tiny, tmp_path):
         assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "A"}).status_code == 200
         first, worker = server.process.children(recursive=True)
         sockets = [each for process in (first, worker) for each in process.net_connections("all")]
-        assert [each.laddr for each in sockets if each.status != psutil.CONN_ESTABLISHED and each.laddr] == [
-            ("127.0.0.1", httpx.URL(server.url).port)
-        ]
+        assert {each.laddr for each in sockets if each.laddr} == {("127.0.0.1", httpx.URL(server.url).port)}
         first.terminate()
         assert server.process.wait(60) == 0
     assert "threads: 1;" in (tmp_path / "log").read_text()
