@@ -72,9 +72,17 @@ def cluster(tiny, faults):
         yield running
 
 
+def unless_ended(read):
+    try:
+        return read()
+    except psutil.NoSuchProcess:  # Ray starts helpers that end at once
+        return []
+
+
 def test_streams_outlive_a_replica(cluster, faults, expected):
     processes = [cluster.process, *cluster.process.children(recursive=True)]
-    listening = {each.laddr.ip for process in processes for each in process.net_connections() if not each.raddr}
+    sockets = [each for process in processes for each in unless_ended(process.net_connections)]
+    listening = {each.laddr.ip for each in sockets if not each.raddr}
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in listening), listening
     assert while_streaming(cluster, faults, cluster.replicas()[0].kill) == expected
     wait_until(lambda: cluster.metrics()["outlast:worker_restarts_total"] == 1)
@@ -86,7 +94,7 @@ def test_streams_outlive_a_replica(cluster, faults, expected):
 def test_streams_outlive(cluster, faults, expected, harm):
     def strike():
         replicas, processes = cluster.replicas(), cluster.process.children(recursive=True)
-        controller = [each for each in processes if "ServeController" in each.cmdline()[0]]
+        controller = [each for each in processes if "ServeController" in "".join(unless_ended(each.cmdline))]
         victims = {"every replica": replicas, "a worker": replicas[0].children(), "the controller": controller}
         assert victims.get(harm, replicas)
         for victim in victims.get(harm, replicas[:1]):
