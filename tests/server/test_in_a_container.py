@@ -6,7 +6,6 @@ import signal
 import subprocess
 
 import httpx
-import psutil
 import pytest
 
 from benchmarks.launch import launch
