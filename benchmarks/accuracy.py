@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast import EngineArgs, _native
 from outlast.backends.protocol import Traits
-from outlast.common.messages import Add, Rules
+from outlast.common.messages import Add
 from outlast.common.progress import ProgressPage
+from outlast.common.rules import Rules
 from outlast.engine import settings
 from outlast.engine.args import DEFAULT_MODEL
 from outlast.worker import startup

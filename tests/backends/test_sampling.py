@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from outlast.backends.protocol import Draw, DrawFailure
-from outlast.common.messages import Sampling
+from outlast.common.rules import Sampling
 
 VOCAB = 1003
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 3

@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outlast.backends.cuda.card import Card
-from outlast.common.messages import Add, Rules, Sampling
+from outlast.common.messages import Add
+from outlast.common.rules import Rules, Sampling
 from tests.cuda.worker import answer, build_worker
 
 

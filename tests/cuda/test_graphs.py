@@ -2,7 +2,8 @@ from unittest import mock
 
 import pytest
 
-from outlast.common.messages import Add, Rules, Sampling
+from outlast.common.messages import Add
+from outlast.common.rules import Rules, Sampling
 from tests.cuda.worker import answer, build_worker
 from tests.models.test_families import save
 from tests.support.checkpoints import save_model

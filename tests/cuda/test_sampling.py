@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from outlast.backends.protocol import Draw, DrawFailure
-from outlast.common.messages import Sampling
+from outlast.common.rules import Sampling
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,10 @@
 import pytest
 
 from outlast import SamplingParams
-from outlast.common.messages import ModelSource, Ready, Rules, Update, WorkerConfig
+from outlast.common.messages import Ready, Update
 from outlast.common.progress import Span
+from outlast.common.rules import Rules
+from outlast.common.worker_config import ModelSource, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples

@@ -1,7 +1,7 @@
 """Random requests, each with a reader that knows what an undisturbed run gives."""
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
-from outlast.common.messages import Rules, Tile
+from outlast.common.rules import Rules, Tile
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
 from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples

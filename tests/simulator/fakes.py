@@ -6,8 +6,9 @@ import numpy as np
 
 from outlast.backends.protocol import RECORD_BYTES, DrawFailure, LastingMemory
 from outlast.common.cache_geometry import CacheGeometry
-from outlast.common.messages import BLOCK_TOKENS, Score
+from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import Span
+from outlast.common.rules import Score
 from outlast.worker import draws
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.kv_cache import KvCache

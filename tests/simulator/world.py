@@ -4,7 +4,8 @@ import math
 import random
 from collections import Counter
 
-from outlast.common.messages import ModelSource, Ready, WorkerConfig
+from outlast.common.messages import Ready
+from outlast.common.worker_config import ModelSource, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from tests.simulator.clients import TILE_TOKENS, Client

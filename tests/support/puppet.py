@@ -22,7 +22,7 @@ class Puppet:
 
 
 def install():
-    from outlast.common.messages import Sampling
+    from outlast.common.rules import Sampling
     from outlast.worker import draws
 
     script, taken, own_draw = Path(os.environ[VARIABLE]), {}, draws.next_token

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices, StateSpec
 from outlast.backends.weights import LowRank, Matrix, Norm, Vector, Weight, WeightReader
-from outlast.common.messages import Sampling, Score
+from outlast.common.rules import Sampling, Score
 
 Array = TypeVar("Array")
 Array_co = TypeVar("Array_co", covariant=True)

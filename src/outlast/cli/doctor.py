@@ -12,7 +12,8 @@ from outlast import _native
 from outlast.common import environment, machine
 from outlast.common.errors import EngineDeadError
 from outlast.common.logs import gib
-from outlast.common.messages import Survey, WorkerConfig
+from outlast.common.messages import Survey
+from outlast.common.worker_config import WorkerConfig
 from outlast.engine import placement, settings
 from outlast.engine.args import EngineArgs
 

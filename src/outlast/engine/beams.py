@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from outlast.common.messages import Score, Update
+from outlast.common.messages import Update
+from outlast.common.rules import Score
 from outlast.engine.request import Branch
 from outlast.outputs.choice import Choice, Wording
 

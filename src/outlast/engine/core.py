@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 import random
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from outlast.common import checks
 from outlast.common.logs import configure_logging, logger, warn_ignored
 from outlast.common.sampling_params import SamplingParams
+from outlast.common.share import Share
 from outlast.engine import settings
 from outlast.engine.args import EngineArgs
 from outlast.engine.beams import Beams
@@ -64,7 +66,7 @@ class _Preparer:
     rule_book: RuleBook
     compute: Compute
     shares_prefixes: bool
-    cache_epoch: bytes = b""
+    cache_epochs: dict[int, bytes] = field(default_factory=dict)  # by tenant
 
     def __call__(self, request: Request) -> Job:
         if request.prepared:
@@ -72,8 +74,10 @@ class _Preparer:
         params, prompt, terms = request.params, request.prompt, request.terms
         token_ids, tiles = self.rule_book.expand(prompt, terms, self.rule_book.tokenize(prompt, terms))
         rules = self.rule_book.rules(prompt, terms, len(token_ids), self.compute.cache_tokens)
+        tenant = request.share.tenant
+        scope = tenant.to_bytes(8) + self.cache_epochs.get(tenant, bytes(16))
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
-        salt = self.cache_epoch + rules.cache_salt if self.shares_prefixes else os.urandom(16)
+        salt = scope + rules.cache_salt if self.shares_prefixes else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt, tiles=tiles)
         wording = Wording(
             params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()), terms.shown_token_ids
@@ -93,6 +97,7 @@ class Engine:
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, resolved.vocab_size)
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
         self._seeds = random.Random(None if args.seed is None else checks.integer("seed", args.seed))
+        self._calls = itertools.count(1)
         self._runtime = runtime = Runtime(resolved, Tally(logs=not args.disable_log_stats), start_compute)
         self.max_sequences = runtime.compute.max_sequences
         _runtimes.add(runtime)
@@ -175,6 +180,10 @@ class Engine:
             book.rules(checked, terms, len(token_ids), self.cache_tokens)
         return checked, token_ids
 
+    def new_share(self, tenant: int = 0) -> Share:
+        """For the prompts of one call, which together get as much of the engine as a single prompt would."""
+        return Share(tenant, next(self._calls))
+
     def submit(
         self,
         prompt: Prompt,
@@ -184,6 +193,7 @@ class Engine:
         priority: int = 0,
         arrival_time: float | None = None,
         seed: int | None = None,
+        share: Share | None = None,
     ) -> Stream:
         """Returns at once, whatever the size of the prompt or of the queue. `seed` is for parameters that have none."""
         params = terms.params
@@ -195,6 +205,7 @@ class Engine:
             checks.integer("priority", priority, -(2**63), 2**63 - 1),
             seed=self._seeds.getrandbits(64) if seed is None else seed % 2**64,
             metrics=RequestMetrics(checks.number("arrival_time", arrival_time or time.time(), 0)),
+            share=share or self.new_share(),
         )
         if self._logs_requests:
             shown = request.prompt.text if request.prompt.text is not None else request.prompt.token_ids
@@ -209,9 +220,9 @@ class Engine:
         for request_id in listed_ids(request_ids):
             self._runtime.abort_named(request_id)
 
-    def reset_prefix_cache(self) -> None:
-        """Later requests find nothing that earlier ones left."""
-        self._preparer.cache_epoch = os.urandom(16)
+    def reset_prefix_cache(self, tenant: int = 0) -> None:
+        """The tenant's later requests find nothing that its earlier ones left."""
+        self._preparer.cache_epochs[tenant] = os.urandom(16)
 
 
 def listed_ids(request_ids: object) -> list[str]:

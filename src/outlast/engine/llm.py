@@ -208,9 +208,9 @@ class LLM(EngineHandle):
                 terms.params.output_kind = RequestOutputKind.FINAL_ONLY
             ready = Prompt.of(prompt, add_special_tokens=add_special, lora_request=adapter)
             checked.append((engine.check(ready, terms), terms))
-        streams = []
+        streams, share = [], engine.new_share()
         for (prompt, terms), urgency in zip(checked, priorities, strict=True):
-            streams.append(engine.submit(prompt, terms, next(self._request_ids), priority=urgency))
+            streams.append(engine.submit(prompt, terms, next(self._request_ids), priority=urgency, share=share))
             group.add(streams[-1])
         return streams
 

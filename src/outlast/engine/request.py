@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outlast.common.messages import Rules, Update
+from outlast.common.messages import Update
+from outlast.common.rules import Rules
 from outlast.common.sampling_params import SamplingParams
+from outlast.common.share import Share
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import Terms
 from outlast.outputs.choice import Choice, Wording
@@ -70,6 +72,7 @@ class Request:
     seed: int
     metrics: RequestMetrics
     prepared: Job | None = None  # if another engine has done that
+    share: Share = field(default_factory=Share)
     job: Job | None = None
     error: Exception | None = None
     done: bool = False

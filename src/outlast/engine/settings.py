@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import WorkerConfig
 from outlast.common.sampling_params import SamplingParams
+from outlast.common.worker_config import WorkerConfig
 from outlast.engine import placement
 from outlast.engine.args import EngineArgs
 from outlast.engine.options import account_for_unused

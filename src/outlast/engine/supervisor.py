@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.common.messages import Commands, Ready, Step, WorkerConfig
+from outlast.common.messages import Commands, Ready, Step
 from outlast.common.progress import Span
+from outlast.common.worker_config import WorkerConfig
 from outlast.engine.journal import Journal
 
 _FAILURES_UNTIL_DOWN = 3

@@ -19,8 +19,9 @@ import psutil
 from outlast.common import environment
 from outlast.common.channel import Channel
 from outlast.common.machine import memory_file, oom_kill_count
-from outlast.common.messages import Failed, Loading, Ready, Report, Step, WorkerConfig
+from outlast.common.messages import Failed, Loading, Ready, Report, Step
 from outlast.common.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
+from outlast.common.worker_config import WorkerConfig
 from outlast.engine.supervisor import Cause, Death
 
 _REPORTS = msgspec.msgpack.Decoder(Report)

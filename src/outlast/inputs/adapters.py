@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Adapter
+from outlast.common.worker_config import Adapter
 from outlast.inputs.repository import Repository
 from outlast.models import lora
 from outlast.models.decoder import Decoder

@@ -9,8 +9,8 @@ from typing import Any
 from outlast.common import checks, environment
 from outlast.common.errors import EngineGenerateError, InvalidInputError
 from outlast.common.lru import Lru
-from outlast.common.messages import Vocabulary
 from outlast.common.structured import MAX_GRAMMAR_LENGTH, StructuredOutputsParams
+from outlast.common.vocabulary import Vocabulary
 from outlast.inputs import grammar_check, harmony, lark
 from outlast.inputs.thinking import HARMONY, Tags, Thinking
 from outlast.inputs.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import ModelSource
+from outlast.common.worker_config import ModelSource
 from outlast.inputs.repository import Repository, commit_of
 from outlast.models.config import overridden, read_json
 from outlast.models.quantized import format_name

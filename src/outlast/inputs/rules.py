@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored
-from outlast.common.messages import Rules, Sampling, Tile
+from outlast.common.rules import Rules, Sampling, Tile
 from outlast.common.sampling_params import SamplingParams
 from outlast.inputs.adapters import Adapters
 from outlast.inputs.grammars import Grammars, lark_of

@@ -14,7 +14,7 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored, warn_once
 from outlast.common.lru import Lru
-from outlast.common.messages import Tile
+from outlast.common.rules import Tile
 from outlast.inputs.pictures import file_bytes, open_picture
 from outlast.inputs.prompts import Prompt, refuse_length
 from outlast.inputs.tokenizer import Tokenizer

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from outlast.backends.batch import Floats, Indices
 from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import ModelSource, StoredTensor
 from outlast.common.sizes import ceil_div, round_up
+from outlast.common.worker_config import ModelSource, StoredTensor
 from outlast.models.decoder import Decoder
 from outlast.models.quantized import FORMATS, STACK_SUFFIXES, QuantizedModule, format_name
 from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored, unstacked

@@ -9,7 +9,7 @@ from outlast.backends.protocol import Activation, Experts, Rotary
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import ModelSource
+from outlast.common.worker_config import ModelSource
 from outlast.models import rotary
 from outlast.models.blocks import Attention, FeedForward, Mlp
 from outlast.models.config import Config

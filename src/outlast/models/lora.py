@@ -12,7 +12,7 @@ import numpy as np
 from outlast.backends.weights import LowRank, Matrix
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Adapter, StoredTensor
+from outlast.common.worker_config import Adapter, StoredTensor
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
 from outlast.models.tensor_files import FLOAT_TYPES, index_tensors, read_floats

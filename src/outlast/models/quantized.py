@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from outlast.backends.batch import Indices
 from outlast.backends.weights import IntegerRows, Quantized
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import StoredTensor
 from outlast.common.sizes import ceil_div, round_up
+from outlast.common.worker_config import StoredTensor
 from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored
 
 Bytes: TypeAlias = NDArray[np.uint8]

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from outlast.backends.batch import Floats
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import StoredTensor
+from outlast.common.worker_config import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}

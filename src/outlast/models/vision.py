@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from outlast.common import checks
-from outlast.common.messages import ModelSource
+from outlast.common.worker_config import ModelSource
 from outlast.models.config import Config
 from outlast.models.decoder import Decoder, Tower
 from outlast.models.families import built_in_path

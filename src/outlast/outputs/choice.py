@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from outlast.common.messages import Rules, Score
+from outlast.common.rules import Rules, Score
 from outlast.common.sampling_params import SamplingParams
 from outlast.outputs.text import StopStrings, TextStream
 from outlast.outputs.types import CompletionOutput, Logprob, PositionLogprobs

@@ -16,6 +16,7 @@ from outlast.engine.stream import Stream, next_outputs
 from outlast.inputs.prompts import Prompt, refuse_length
 from outlast.inputs.rules import Terms
 from outlast.outputs.types import CompletionOutput, RequestOutput
+from outlast.server.guards import TENANT
 from outlast.server.schemas import GenerationBody
 from outlast.server.sending import KEEP_ALIVE, EventStream, Json
 from outlast.server.service import Service
@@ -52,6 +53,7 @@ class Generation:
         self.id, self.created = f"{id_prefix}{given_id or uuid.uuid4().hex}", int(time.time())
         self.model = service.model_name(body.model)
         self._adapter = service.adapters.get(body.model or "")
+        self._share = service.engine.new_share(http.scope.get(TENANT, 0))
         self._counted: set[int] = set()
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
 
@@ -89,7 +91,9 @@ class Generation:
         with contextlib.ExitStack() as stack:
             yield [
                 stack.enter_context(
-                    contextlib.closing(engine.submit(prompt, self._terms, self.id, priority=self._priority))
+                    contextlib.closing(
+                        engine.submit(prompt, self._terms, self.id, priority=self._priority, share=self._share)
+                    )
                 )
                 for prompt in self._prompts
             ]

@@ -19,6 +19,7 @@ from outlast.server.sending import Json
 
 OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/version", "/metrics", *page.PATHS})
 HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has fetched as part of its request
+TENANT = "outlast.tenant"  # in a scope: the number of its API key, from 1
 MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
 _BODY_SILENCE_S = 30
 
@@ -49,7 +50,8 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["type"] == "lifespan" or scope.get("method") == "OPTIONS" or _route_path(scope) in OPEN_PATHS
-        app = self._app if is_open or self._has_key(Headers(scope=scope)) else self._refusal(scope)
+        scope[TENANT] = 0 if is_open else self._key_number(Headers(scope=scope))
+        app = self._app if is_open or scope[TENANT] else self._refusal(scope)
         await app(scope, receive, send)
 
     @staticmethod
@@ -58,10 +60,12 @@ class RequireKey:
         body = anthropic_error_body(HttpError(401, cause)) if is_anthropic(scope) else {"error": cause}
         return Json(body, 401, {"WWW-Authenticate": "Bearer"})
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _key_number(self, headers: Headers) -> int:
+        """0 for none."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return sum(secrets.compare_digest(each.encode("latin-1"), key) for each in given for key in self._keys) > 0
+        pairs = ((number, key, each) for number, key in enumerate(self._keys, 1) for each in given)
+        return max(number * secrets.compare_digest(each.encode("latin-1"), key) for number, key, each in pairs)
 
 
 class Admission:

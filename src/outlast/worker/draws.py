@@ -1,7 +1,7 @@
 """Says how a sequence's next token is drawn. This depends on its rules and tokens alone, so it replays."""
 
 from outlast.backends.protocol import Draw
-from outlast.common.messages import Sampling
+from outlast.common.rules import Sampling
 from outlast.worker.sequence import Sequence
 
 _MASK = 2**64 - 1

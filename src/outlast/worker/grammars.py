@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.lru import Lru
-from outlast.common.messages import Vocabulary
+from outlast.common.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

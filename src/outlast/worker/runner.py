@@ -9,7 +9,8 @@ import numpy as np
 from outlast.backends.batch import NO_STATE, Batch
 from outlast.backends.protocol import Array, Backend, Draw, DrawFailure, Drawn
 from outlast.common.cache_geometry import blocks_for
-from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
+from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker import draws
 from outlast.worker.scheduler import Chunk, ChunkResult

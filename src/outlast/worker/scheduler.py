@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from outlast.backends.protocol import DrawFailure
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Abort, Add, Commands, Load, Score, Step, Update
+from outlast.common.messages import Abort, Add, Commands, Load, Step, Update
+from outlast.common.rules import Score
 from outlast.common.sizes import ceil_div
 from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache

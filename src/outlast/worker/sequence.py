@@ -6,7 +6,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from outlast.backends.batch import NO_STATE, Floats
-from outlast.common.messages import BLOCK_TOKENS, Add, Tile
+from outlast.common.messages import BLOCK_TOKENS, Add
+from outlast.common.rules import Tile
 from outlast.worker.grammars import Matcher
 
 NO_BLOCK = -1  # in a block table, behind a window

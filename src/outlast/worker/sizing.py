@@ -7,7 +7,8 @@ from outlast.backends.weights import WeightReader
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
-from outlast.common.messages import BLOCK_TOKENS, WorkerConfig
+from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker import states
 from outlast.worker.supplies import FEATURE_CACHE_BYTES

@@ -15,8 +15,10 @@ from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
-from outlast.common.messages import Add, Ready, Rules, Sampling, WorkerConfig
+from outlast.common.messages import Add, Ready
 from outlast.common.progress import ProgressPage
+from outlast.common.rules import Rules, Sampling
+from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.models.dummy import reader_of
 from outlast.models.registry import describe

@@ -10,8 +10,9 @@ from outlast.backends.batch import Floats
 from outlast.backends.protocol import Backend
 from outlast.common.errors import InvalidInputError
 from outlast.common.lru import Lru
-from outlast.common.messages import Adapter, Tile, WorkerConfig
 from outlast.common.progress import ProgressPage
+from outlast.common.rules import Tile
+from outlast.common.worker_config import Adapter, WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.models.lora import AdapterFiles
 from outlast.worker.grammars import Compiler

@@ -17,8 +17,10 @@ from outlast.backends.weights import Matrix
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
 from outlast.common.machine import memory_file
-from outlast.common.messages import Add, Rules, Sampling, Survey, WorkerConfig
+from outlast.common.messages import Add, Survey
 from outlast.common.progress import ProgressPage
+from outlast.common.rules import Rules, Sampling
+from outlast.common.worker_config import WorkerConfig
 from outlast.models.blocks import Attention
 from outlast.models.decoder import Decoder
 from outlast.models.registry import describe

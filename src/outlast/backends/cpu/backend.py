@@ -22,8 +22,9 @@ from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import BLOCK_TOKENS, Score
+from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import ProgressPage
+from outlast.common.rules import Score
 from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)

@@ -11,7 +11,7 @@ from torch import Tensor
 from outlast.backends.cuda.kernels.choice import NONE_ALLOWED, NOT_FINITE, Choice, choose
 from outlast.backends.protocol import Draw, DrawFailure, Drawn
 from outlast.backends.torch.device import Device
-from outlast.common.messages import Sampling, Score
+from outlast.common.rules import Sampling, Score
 
 _FAILURES = {NOT_FINITE: DrawFailure.NON_FINITE_LOGITS, NONE_ALLOWED: DrawFailure.NO_TOKEN_ALLOWED}
 _LARGEST = 1e38

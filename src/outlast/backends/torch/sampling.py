@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outlast.backends.protocol import Draw, DrawFailure, Drawn
-from outlast.common.messages import Sampling, Score
+from outlast.common.rules import Sampling, Score
 
 _LARGEST = torch.finfo(torch.float32).max
 

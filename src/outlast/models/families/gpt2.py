@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from outlast.backends.batch import CacheSpec
 from outlast.backends.weights import Matrix, Norm
-from outlast.common.messages import ModelSource
+from outlast.common.worker_config import ModelSource
 from outlast.models.blocks import Attention, Mlp
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family, prefix_before

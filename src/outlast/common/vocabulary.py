@@ -1,0 +1,11 @@
+"""The tokenizer, as a worker needs it."""
+
+from msgspec import Struct
+
+
+class Vocabulary(Struct):
+    """What grammars are matched against. A worker gets it before its first grammar."""
+
+    tokenizer_json: str
+    size: int  # the larger of the model's and the tokenizer's
+    eos_token_ids: list[int]
