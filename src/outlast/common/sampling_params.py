@@ -5,7 +5,7 @@ import enum
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
@@ -65,6 +65,7 @@ class SamplingParams:
     logits_processors: list[Any] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # its older name
+    truncation_side: Literal["left", "right"] | None = None  # the end that is cut; None means left
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -94,6 +95,7 @@ class SamplingParams:
             self.output_kind = RequestOutputKind(checks.integer("output_kind", self.output_kind, 0, 2))
         if (kept := self.truncate_prompt_tokens) is not None and kept != -1:
             self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", kept, 1)
+        checks.one_of("truncation_side", self.truncation_side, (None, "left", "right"))
         if self.logits_processors:
             checks.unsupported("logits_processors", "way to replay a caller's function in a new worker")
         for name in ("structured_outputs", "guided_decoding"):

@@ -56,13 +56,13 @@ def gather_terms(params: object, tokenization_kwargs: Mapping[str, Any] | None) 
     """With the truncation that vLLM's `tokenization_kwargs` asks for, and whether to add special tokens."""
     terms, options = Terms.of(params), checks.mapping("tokenization_kwargs", tokenization_kwargs)
     add_special_tokens = options.pop("add_special_tokens", None) is not False
-    keep_last = options.pop("truncate_prompt_tokens", None)
+    cut = {name: options.pop(name, None) for name in ("truncate_prompt_tokens", "truncation_side")}
     if options.pop("truncation", False):
-        keep_last = options.pop("max_length", -1)
+        cut["truncate_prompt_tokens"] = options.pop("max_length", -1)
     if options:
         raise InvalidInputError(f"tokenization_kwargs cannot set {next(iter(options))}.", "tokenization_kwargs")
-    if keep_last is not None:
-        terms = Terms(dataclasses.replace(terms.params, truncate_prompt_tokens=keep_last))
+    if cut := {name: value for name, value in cut.items() if value is not None}:
+        terms = Terms(dataclasses.replace(terms.params, **cut))
     return terms, add_special_tokens
 
 
