@@ -1,5 +1,6 @@
 """The layout of the KV cache, and the fixed buffers that describe a step."""
 
+import itertools
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -77,6 +78,7 @@ class Batch:
         self.token_ids = zeros(max_rows)
         self.positions = zeros(max_rows)
         self.rotary_positions = zeros(max_rows, ROTARY_AXES)
+        self.is_long = zeros(max_rows)  # the row's sequence is past the model's short context
         self.sight_ends = zeros(max_rows)  # the position after the last that a row sees, in a layer that sees ahead
         self.slots = zeros(groups, max_rows)  # block * BLOCK_TOKENS + offset
         self.row_starts = zeros(max_sequences + 1)
@@ -89,3 +91,11 @@ class Batch:
         self.adapter_slots = zeros(max_rows)  # 0 for none
         self.logit_rows = zeros(max_logit_rows)  # the rows that the head is run on
         self.logit_adapter_slots = zeros(max_logit_rows)
+
+
+def adapter_runs(slots: Indices | None, rows: int | None) -> list[tuple[int, slice]]:
+    """Each run of neighbouring rows that share an adapter, with its slot."""
+    if slots is None:
+        return []
+    cuts = [0, *(np.flatnonzero(np.diff(slots[:rows])) + 1).tolist(), len(slots[:rows])]
+    return [(int(slots[start]), slice(start, end)) for start, end in itertools.pairwise(cuts) if slots[start]]

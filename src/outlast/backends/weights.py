@@ -155,3 +155,4 @@ class LowRank(NamedTuple):
     first_output: int
     down: Floats
     up: Floats
+    is_lookup: bool = False  # it adapts the matrix as an embedding: x is a token, one-hot

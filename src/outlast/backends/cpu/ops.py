@@ -1,5 +1,6 @@
 """The native `Ops`. They build a program, which either runs each at once or is replayed in one call."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast import _native
-from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec
-from outlast.backends.cpu.weight_file import PackedWeights
+from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
+from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
 from outlast.backends.protocol import Activation, ClampedGate, Experts, Ops, Rotary
-from outlast.backends.weights import Matrix, Norm, Vector
+from outlast.backends.weights import LowRank, Matrix, Norm, Vector
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
 
@@ -59,6 +60,25 @@ class Resident:
     caches: list[GroupCache] = field(default_factory=list)
     states: list[LayerStates] = field(default_factory=list)
     low_ranks: defaultdict[Matrix, _native.LowRanks] = field(default_factory=lambda: defaultdict(_native.LowRanks))
+    # By slot and embedding: a row of factors for each token, and the matrix that widens it.
+    lookups: dict[int, dict[Matrix, tuple[Floats, _native.PackedMatrix]]] = field(default_factory=dict)
+
+    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+        self.lookups[slot] = {
+            term.matrix: (term.down.T.copy(), self._packed(term.up)) for term in terms if term.is_lookup
+        }
+        for matrix, low_ranks in self.low_ranks.items():
+            own = (term for term in terms if term.matrix == matrix and not term.is_lookup)
+            low_ranks.assign(
+                slot, [(self._packed(term.down), self._packed(term.up), term.first_output) for term in own]
+            )
+
+    def _packed(self, values: Floats) -> _native.PackedMatrix:
+        (outputs, inputs), bits = values.shape, FULL_BITS
+        memory = aligned_bytes(self.device.matrix_bytes(outputs, inputs, bits, 0, False))
+        packed = _native.PackedMatrix(memory, outputs, inputs, bits)
+        self.device.pack(packed, 0, values)
+        return packed
 
 
 class _NativeOps:
@@ -217,10 +237,33 @@ class Recorder(_NativeOps):
         self, resident: Resident, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None
     ) -> None:
         super().__init__(resident, adapter_slots, eager=False)
+        self._eager = _native.Program(resident.device, eager=True)
+        self._before_run: list[Callable[[int], None]] = []
         self.output = function(self)
 
     def run(self, rows: int) -> None:
+        for prepare in self._before_run:
+            prepare(rows)
         self._program.run(rows)
+
+    def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Rows:
+        out = super().embed(table, token_ids, scale)
+        if self._adapter_slots is not None:
+            updates, is_adapted = np.zeros_like(out.buffer), np.zeros_like(token_ids)
+            self._before_run.append(functools.partial(self._adapt_lookup, table, token_ids, scale, updates, is_adapted))
+            self.overlay(out, updates, is_adapted, adds=True)
+        return out
+
+    def _adapt_lookup(
+        self, table: Matrix, token_ids: Indices, scale: float, updates: Floats, is_adapted: Indices, rows: int
+    ) -> None:
+        """Writes what each row's adapter adds to its embedding."""
+        is_adapted[:rows] = 0
+        for slot, run in adapter_runs(self._adapter_slots, rows):
+            if lookup := self._resident.lookups[slot].get(table):
+                factors, up = lookup
+                self._eager.linear(factors[token_ids[run]] * np.float32(scale), up, None, updates[run], 0)
+                is_adapted[run] = 1
 
 
 class EagerOps(_NativeOps):

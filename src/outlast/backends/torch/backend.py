@@ -91,9 +91,9 @@ class TorchBackend:
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
         adapter = self._resident.adapters[slot] = {}
-        for matrix, first_output, *factors in terms:
+        for matrix, first_output, *factors, is_lookup in terms:
             down, up = (as_tensor(factor).to(self._device.place, self._dtype) for factor in factors)
-            adapter.setdefault(matrix, []).append((first_output, down, up))
+            adapter.setdefault((matrix, is_lookup), []).append((first_output, down, up))
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         return max(math.prod(_block_shape(group)) for group in groups) * self._dtype.itemsize

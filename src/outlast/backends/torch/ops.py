@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec
+from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
 from outlast.backends.protocol import Activation, ClampedGate, Experts, Rotary
 from outlast.backends.torch import recurrence
 from outlast.backends.torch.device import Device
@@ -49,7 +49,8 @@ class Resident:
     weights: dict[Weight, Tensor] = field(default_factory=dict)
     caches: list[tuple[CacheSpec, Tensor]] = field(default_factory=list)
     states: list[LayerStates] = field(default_factory=list)
-    adapters: dict[int, dict[Matrix, list[tuple[int, Tensor, Tensor]]]] = field(default_factory=dict)
+    # By slot, and then by matrix and whether it serves as an embedding.
+    adapters: dict[int, dict[tuple[Matrix, bool], list[tuple[int, Tensor, Tensor]]]] = field(default_factory=dict)
     rotaries: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)  # axes and frequencies
     columns: dict[tuple[range, ...], Tensor] = field(default_factory=dict)
 
@@ -116,7 +117,10 @@ class TorchOps:
         return x.clamp(low, high)
 
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Tensor:
-        rows = self._rows_of(table, self._token_ids(token_ids))
+        rows = self._rows_of(table, ids := self._token_ids(token_ids))
+        for slot, run in self._adapter_runs:
+            for _, down, up in self._resident.adapters[slot].get((table, True), ()):
+                rows[run].addmm_(down.index_select(1, ids[run]).T, up.T)
         return rows if scale == 1 else rows * scale
 
     def _rows_of(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -139,7 +143,7 @@ class TorchOps:
         self._resident.progress.advance()
         out = self._product(x, weights)
         for slot, rows in self._adapter_runs:
-            for first, down, up in self._resident.adapters[slot].get(weights, ()):
+            for first, down, up in self._resident.adapters[slot].get((weights, False), ()):
                 out[rows, first : first + len(up)].addmm_(x[rows] @ down.T, up.T)
         return out
 
@@ -151,12 +155,7 @@ class TorchOps:
 
     @functools.cached_property
     def _adapter_runs(self) -> list[tuple[int, slice]]:
-        """The scheduler puts rows with the same adapter side by side."""
-        if self._adapter_slots is None:
-            return []
-        slots = self._adapter_slots[: self._rows]
-        cuts = [0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(slots)]
-        return [(int(slots[start]), slice(start, end)) for start, end in itertools.pairwise(cuts) if slots[start]]
+        return adapter_runs(self._adapter_slots, self._rows)
 
     def route(self, logits: Tensor, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Tensor:
         weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(top_k)
