@@ -260,7 +260,7 @@ class Recorder(_NativeOps):
         """Writes what each row's adapter adds to its embedding."""
         is_adapted[:rows] = 0
         for slot, run in adapter_runs(self._adapter_slots, rows):
-            if lookup := self._resident.lookups[slot].get(table):
+            if lookup := self._resident.lookups.get(slot, {}).get(table):
                 factors, up = lookup
                 self._eager.linear(factors[token_ids[run]] * np.float32(scale), up, None, updates[run], 0)
                 is_adapted[run] = 1
