@@ -4,61 +4,32 @@ Callers get the transformers object, `public`, which its own calls reconfigure. 
 """
 
 import copy
-import importlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
+from outlast.inputs.repository import Repository
 from outlast.inputs.thinking import tags_of
-from outlast.models.config import read_json
-from outlast.models.tensor_files import refuse_lfs_pointer
+from outlast.inputs.tokenizer_files import BYTE_ALPHABET, MISSING, load_tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_MISSING = "is tokenizer.json or tokenizer.model missing?"
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself and the others as U+0100 onwards."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + at): byte for at, byte in enumerate(others)}
-
-
-_ALPHABET = _byte_level_alphabet()
-
-
-def _sentencepiece_options(folder: Path) -> dict[str, Any]:
-    """transformers would put a space before each text, even where a lone tokenizer.model, such as Yi's, does not."""
-    model, config = folder / "tokenizer.model", folder / "tokenizer_config.json"
-    if (folder / "tokenizer.json").exists() or not model.exists():
-        return {}
-    if config.exists() and read_json(config).get("add_prefix_space") is not None:
-        return {}
-    pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(str(model)).encode("a", out_type=str)
-    return {"add_prefix_space": pieces[0].startswith("▁")}
+_ALPHABET = {character: byte for byte, character in BYTE_ALPHABET.items()}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer
-
-        folder = Path(folder)
-        try:
-            self.public: Any = AutoTokenizer.from_pretrained(
-                str(folder), trust_remote_code=trust_remote_code, **_sentencepiece_options(folder)
-            )
-            self._backend = copy.copy(self.public.backend_tokenizer)
-        except Exception as error:  # transformers, tokenizers and json each have their own
-            for path in folder.glob("tokenizer.*"):
-                refuse_lfs_pointer(path, path.read_bytes()[:100])
-            why = error if any((folder / name).exists() for name in _VOCABULARIES) else _MISSING
-            raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {why}", "tokenizer") from error
-        # This is a vision model's processor's. The tokenizer's own may know nothing of pictures.
-        if (folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
-            self.public.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        trust_remote_code: bool = False,
+        code_revision: str | None = None,
+        origin: Repository | None = None,
+    ) -> None:
+        """`code_revision` is a revision of `origin`, the repository that the folder came from."""
+        self.public = load_tokenizer(Path(folder), trust_remote_code, code_revision, origin)
+        self._backend = copy.copy(self.public.backend_tokenizer)
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self.public.eos_token_id
@@ -73,7 +44,7 @@ class Tokenizer:
         self.thinking_tags = tags_of(self.marker_id)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
-            raise InvalidInputError(f"{folder} has no usable tokenizer: {_MISSING}", "tokenizer")
+            raise InvalidInputError(f"{folder} has no usable tokenizer: {MISSING}", "tokenizer")
         self._bytes: dict[int, bytes] = {}
 
     @property
