@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import httpx
@@ -8,7 +10,7 @@ import pytest
 
 from benchmarks.launch import launch
 from outlast import LLM, LoRARequest, SamplingParams
-from tests.support import answer
+from tests.support import answer, wait_until
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import reference_model, save_model
 from tests.support.divergence import CHUNKED, PROMPT, SCORED, divergence_of
@@ -92,18 +94,63 @@ def test_the_prefix_cache_goes_by_an_adapters_files(adapting, requests, tmp_path
     assert first != plain
 
 
-def test_an_adapter_that_is_gone_after_a_death_fails_its_request_alone(tiny, requests, faults, tmp_path):
+def touch(folder, other):
+    for path in Path(folder).iterdir():
+        os.utime(path, (0, 0))
+
+
+def replace_with_a_copy(folder, other):
+    copy = shutil.copytree(folder, f"{folder}-copy", copy_function=shutil.copyfile)
+    shutil.rmtree(folder)
+    os.rename(copy, folder)
+
+
+def train_further(folder, other):
+    """In place, and with the size and the time that the file had."""
+    path = Path(folder, "adapter_model.safetensors")
+    stat = path.stat()
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+CHANGES = [
+    (touch, None),
+    (replace_with_a_copy, None),
+    (train_further, "has changed since the request began"),
+    (lambda folder, other: shutil.copytree(other, folder, dirs_exist_ok=True), "has changed since the request began"),
+    (lambda folder, other: shutil.rmtree(folder), r"has no readable adapter_config\.json"),
+]
+
+
+@pytest.mark.parametrize(("change", "error"), CHANGES)
+@pytest.mark.parametrize("reason", ["a death", "its slot was taken"])
+def test_an_adapter_that_is_read_again_is_the_same_or_fails_its_request_alone(
+    tiny, adapting, requests, faults, tmp_path, change, error, reason
+):
     mine = LoRARequest("mine", 1, shutil.copytree(requests[0].lora_path, tmp_path / "mine"))
-    faults.add("dawdle", times=10**6)
-    with LLM(tiny, enable_lora=True) as llm:
-        outputs = llm.stream(["A", "B"], SamplingParams(max_tokens=99, ignore_eos=True), lora_request=[mine, None])
-        next(output for output in outputs if output.lora_request)
-        shutil.rmtree(mine.lora_path)
-        os.kill(llm.stats().worker_pid, 9)
-        seen = []
-        with pytest.raises(ValueError, match=r"has no readable adapter_config\.json"):
-            seen.extend(outputs)
-    assert len(seen[-1].outputs[0].token_ids) == 99
+    both = [mine, None if reason == "a death" else requests[2]]
+    expected = list(map(answer, adapting.generate(["A", "B"], GREEDY, lora_request=both)))
+    faults.add("hang", position=10)
+    with LLM(tiny, enable_lora=True, max_loras=1) as llm:
+        if reason == "a death":
+            outputs = llm.stream(["A", "B"], GREEDY, lora_request=both)
+        else:  # it is loaded, loses its slot, and waits for it
+            llm.generate("A", SamplingParams(max_tokens=1), lora_request=mine)
+            faults.clear()
+            faults.add("dawdle", times=10**6)
+            outputs = llm.stream(["B", "A"], GREEDY, lora_request=both[::-1])
+        next(output for output in outputs if len(output.outputs[0].token_ids) > 5)
+        change(mine.lora_path, requests[1].lora_path)
+        if reason == "a death":
+            wait_until(lambda: faults.fired)
+            os.kill(llm.stats().worker_pid, signal.SIGKILL)
+        else:
+            faults.clear()
+        last = {}
+        with pytest.raises(ValueError, match=error) if error else contextlib.nullcontext():
+            last.update((output.prompt, output) for output in outputs)
+    assert answer(last["B"]) == expected[1]
+    assert error or answer(last["A"]) == expected[0]
 
 
 @pytest.mark.parametrize(

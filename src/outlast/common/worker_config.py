@@ -47,7 +47,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA adapter's folder, as it was when its stamp was taken."""
+    """A LoRA adapter: its folder, and the content that the folder must have."""
 
     folder: str
-    stamp: bytes
+    stamp: bytes  # a digest of its files

@@ -15,7 +15,7 @@ from outlast.common.sizes import ceil_div, round_up
 from outlast.common.worker_config import ModelSource, StoredTensor
 from outlast.models.decoder import Decoder
 from outlast.models.quantized import FORMATS, STACK_SUFFIXES, QuantizedModule, format_name
-from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored, unstacked
+from outlast.models.tensor_files import FLOAT_TYPES, TensorReader, check_tensor, unstacked
 
 _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
 # Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
@@ -28,13 +28,15 @@ class Checkpoint:
     `on_progress` gets the share of the weights that has been read.
     """
 
-    def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
-        weights = model.weights()
+    def __init__(
+        self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
+    ) -> None:
+        self._reader, weights = reader, model.weights()
         self._on_progress, self._size, self._size_read = on_progress, sum(weight.size for weight in weights), 0
         shapes = {name: shape for weight in weights for name, shape in weight.shapes().items()}
         stacks = {name.partition("[")[0] + suffix for name in shapes if "[" in name for suffix in STACK_SUFFIXES}
         self._tensors = tensors = unstacked(source.tensors, stacks)
-        self._modules = _quantized_modules(source.config, tensors, weights)
+        self._modules = _quantized_modules(source.config, tensors, reader, weights)
         floats = shapes.keys() - self._modules.keys()
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
         self._idle_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
@@ -76,7 +78,7 @@ class Checkpoint:
         first_row, step = 0, ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
         for name, rows in matrix.parts:
             for start in range(0, rows, step):
-                values = read_stored(self._tensors[name], start, min(step, rows - start))
+                values = self._reader.stored(self._tensors[name], start, min(step, rows - start))
                 yield first_row + start, values.reshape(-1, matrix.inputs)
                 self._count(values.size)
             first_row += rows
@@ -84,7 +86,7 @@ class Checkpoint:
     def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
         first_row = 0
         for name, rows in matrix.parts:
-            if (bias := _bias_of(name)) in self._idle_biases and read_floats(self._tensors[bias]).any():
+            if (bias := _bias_of(name)) in self._idle_biases and self._reader.floats(self._tensors[bias]).any():
                 _refuse_mismatch(f"it has an unexpected {bias}")
             for start, integers in self._modules[name].rows():
                 yield first_row + start, integers
@@ -99,14 +101,17 @@ class Checkpoint:
 
     def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
         if not isinstance(weight, Matrix):
-            stored = read_floats(self._tensors[name]).T.ravel() if name else np.zeros(rows, np.float32)
+            stored = self._reader.floats(self._tensors[name]).T.ravel() if name else np.zeros(rows, np.float32)
             yield 0, (stored + np.float32(weight.plus)) * np.float32(weight.times)
         elif weight.transposed:
-            yield 0, np.ascontiguousarray(read_floats(self._tensors[name]).T)
+            yield 0, np.ascontiguousarray(self._reader.floats(self._tensors[name]).T)
         else:
             step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
             for start in range(0, rows, step):
-                yield start, read_floats(self._tensors[name], start, min(step, rows - start)).reshape(-1, weight.inputs)
+                yield (
+                    start,
+                    self._reader.floats(self._tensors[name], start, min(step, rows - start)).reshape(-1, weight.inputs),
+                )
 
     def _count(self, size: int) -> None:
         self._size_read += size
@@ -124,7 +129,7 @@ def _refuse_mismatch(how: str) -> None:
 
 
 def _quantized_modules(
-    config: dict[str, Any], tensors: dict[str, StoredTensor], weights: list[Weight]
+    config: dict[str, Any], tensors: dict[str, StoredTensor], reader: TensorReader, weights: list[Weight]
 ) -> dict[str, QuantizedModule]:
     """By the name that each would have as floats."""
     if not (name := format_name(config)):
@@ -134,5 +139,5 @@ def _quantized_modules(
         for part, outputs in matrix.parts:
             module = part.removesuffix(".weight")
             if kind.tensor_name(module, kind.marker) in tensors:
-                modules[part] = kind(config["quantization_config"], tensors, module, outputs, matrix.inputs)
+                modules[part] = kind(config["quantization_config"], tensors, reader, module, outputs, matrix.inputs)
     return modules

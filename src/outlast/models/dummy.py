@@ -15,6 +15,7 @@ from outlast.common.worker_config import ModelSource
 from outlast.models.checkpoint import Checkpoint
 from outlast.models.decoder import Decoder
 from outlast.models.quantized import FORMATS, MXFP4, format_name
+from outlast.models.tensor_files import TensorReader
 
 _SLICE_ELEMENTS = 1 << 21
 _DEVIATION = 0.02
@@ -86,4 +87,6 @@ class DummyWeights:
 
 
 def reader_of(source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> WeightReader:
-    return (DummyWeights if source.is_dummy else Checkpoint)(source, model, on_progress)
+    if source.is_dummy:
+        return DummyWeights(source, model, on_progress)
+    return Checkpoint(source, model, on_progress, TensorReader())

@@ -1,5 +1,6 @@
 """Reads a PEFT LoRA adapter, and matches its tensors with a model's matrices."""
 
+import functools
 import hashlib
 import math
 import re
@@ -15,7 +16,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.worker_config import Adapter, StoredTensor
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
-from outlast.models.tensor_files import FLOAT_TYPES, index_tensors, read_floats
+from outlast.models.tensor_files import FLOAT_TYPES, TensorReader, index_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
@@ -33,6 +34,7 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
 )
+_REMEMBERED_FILES = 2048
 _MERGE = "merge it into the model with PEFT"
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
@@ -50,13 +52,23 @@ def _refuse(folder: object, why: str) -> NoReturn:
 
 
 def stamped(folder: Path) -> Adapter:
-    """Files that are saved again get another stamp, and so make another adapter."""
+    """The adapter that is in the folder now. Its files are hashed again only if they may have changed."""
     try:
-        facts = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in ((folder / name).stat() for name in FILES)]
+        return Adapter(str(folder), b"".join(_digest_of(folder / name) for name in FILES))
     except OSError as error:
         hint = ": save it again with safe_serialization=True" if (folder / "adapter_model.bin").exists() else ""
-        _refuse(folder, f"has no readable {Path(error.filename).name}{hint}")
-    return Adapter(str(folder), hashlib.sha256(repr((folder, facts)).encode()).digest())
+        _refuse(folder, f"has no readable {Path(error.filename or WEIGHTS_FILE).name}{hint}")
+
+
+def _digest_of(path: Path) -> bytes:
+    stat = path.stat()  # a copy may keep the time of modification, but not the time of change
+    return _digest_of_version(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _digest_of_version(path: Path, version: object) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 class AdapterFiles:
@@ -82,8 +94,9 @@ class AdapterFiles:
         self.rank = max(term.down.shape[0] for term in self._terms)
 
     def read(self) -> list[LowRank]:
+        reader = TensorReader()
         terms = [
-            LowRank(matrix, first_output, read_floats(down), read_floats(up) * np.float32(scale))
+            LowRank(matrix, first_output, reader.floats(down), reader.floats(up) * np.float32(scale))
             for matrix, first_output, down, up, scale in self._terms
         ]
         self._check_unchanged()

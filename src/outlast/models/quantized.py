@@ -16,7 +16,7 @@ from outlast.backends.weights import IntegerRows, Quantized
 from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div, round_up
 from outlast.common.worker_config import StoredTensor
-from outlast.models.tensor_files import FLOAT_TYPES, check_tensor, read_floats, read_stored
+from outlast.models.tensor_files import FLOAT_TYPES, TensorReader, check_tensor
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Settings: TypeAlias = Mapping[str, Any]
@@ -62,9 +62,15 @@ class QuantizedModule(ABC):
     quantized: Quantized
 
     def __init__(
-        self, settings: Settings, tensors: Mapping[str, StoredTensor], module: str, outputs: int, inputs: int
+        self,
+        settings: Settings,
+        tensors: Mapping[str, StoredTensor],
+        reader: TensorReader,
+        module: str,
+        outputs: int,
+        inputs: int,
     ) -> None:
-        self._settings, self._all_tensors, self._module = settings, tensors, module
+        self._settings, self._all_tensors, self._reader, self._module = settings, tensors, reader, module
         self.outputs, self.inputs = outputs, inputs
         self.tensors: dict[str, StoredTensor] = {}  # those that it accounts for
         self._group_index: StoredTensor | None = None
@@ -103,7 +109,7 @@ class QuantizedModule(ABC):
 
     def input_order(self) -> Indices:
         in_order = np.arange(self.inputs, dtype=np.int32)
-        if self._group_index is None or ((groups := read_stored(self._group_index)) == -1).all():
+        if self._group_index is None or ((groups := self._reader.stored(self._group_index)) == -1).all():
             return in_order
         order = np.argsort(groups, kind="stable").astype(np.int32)
         if (groups[order] != in_order // self.quantized.group).any():
@@ -178,12 +184,16 @@ class _Gptq(QuantizedModule):
         self.quantized = Quantized(bits, group, act_order and groups > 1)
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
-        bits, words, stored = self.quantized.bits, read_stored(self._words), read_stored(self._zeros)
+        bits, words, stored = self.quantized.bits, self._reader.stored(self._words), self._reader.stored(self._zeros)
         # The first version stores each zero less one. That is taken from a whole word, so a 0 borrows from the next.
         if self._layout(self._settings) == "gptq":
             stored += np.int32(0x11111111 if bits == 4 else 0x01010101)
         zeros = _unpack_down_columns(stored.T, bits)
-        return lambda start, end: _unpack_along_rows(words[:, start:end].T, bits), zeros, read_floats(self._scales).T
+        return (
+            lambda start, end: _unpack_along_rows(words[:, start:end].T, bits),
+            zeros,
+            self._reader.floats(self._scales).T,
+        )
 
 
 class _Awq(QuantizedModule):
@@ -206,12 +216,16 @@ class _Awq(QuantizedModule):
         self.quantized = Quantized(4, self._group_size(groups, stated), False)
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
-        words = read_stored(self._words)
+        words = self._reader.stored(self._words)
 
         def values_of(start: int, end: int) -> Bytes:
             return _unpack_down_columns(words[:, start // 8 : ceil_div(end, 8)].T, 4, _AWQ_ORDER)
 
-        return values_of, _unpack_down_columns(read_stored(self._zeros).T, 4, _AWQ_ORDER), read_floats(self._scales).T
+        return (
+            values_of,
+            _unpack_down_columns(self._reader.stored(self._zeros).T, 4, _AWQ_ORDER),
+            self._reader.floats(self._scales).T,
+        )
 
 
 class _CompressedTensors(QuantizedModule):
@@ -274,14 +288,14 @@ class _CompressedTensors(QuantizedModule):
             return signed.view(np.uint8) + np.uint8(2 ** (bits - 1))
 
         def values_of(start: int, end: int) -> Bytes:
-            stored = read_stored(self._values, start, end - start)
+            stored = self._reader.stored(self._values, start, end - start)
             return _unpack_along_rows(stored, bits) if self._values.dtype == "I32" else unsigned(stored)
 
-        stored = np.atleast_2d(read_stored(self._zeros) if self._zeros else np.int8(0))
+        stored = np.atleast_2d(self._reader.stored(self._zeros) if self._zeros else np.int8(0))
         zeros = (
             np.broadcast_to(unsigned(stored), shape) if stored.dtype == np.int8 else _unpack_down_columns(stored, bits)
         )
-        return values_of, zeros, np.broadcast_to(read_floats(self._scales), shape)
+        return values_of, zeros, np.broadcast_to(self._reader.floats(self._scales), shape)
 
 
 class _Mxfp4(QuantizedModule):
@@ -305,9 +319,9 @@ class _Mxfp4(QuantizedModule):
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
         def values_of(start: int, end: int) -> Bytes:
-            return _unpack_along_rows(read_stored(self._values, start, end - start).reshape(end - start, -1), 4)
+            return _unpack_along_rows(self._reader.stored(self._values, start, end - start).reshape(end - start, -1), 4)
 
-        exponents = read_stored(self._exponents)
+        exponents = self._reader.stored(self._exponents)
         scales = np.left_shift(exponents, 23, dtype=np.uint32).view(np.float32) / np.float32(2)
         return values_of, np.zeros_like(exponents), scales
 

@@ -6,10 +6,12 @@ ml_dtypes, whose import alone takes over a second.
 
 import json
 import math
+import os
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -66,22 +68,42 @@ def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> di
     return result
 
 
-def read_stored(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
-    """By default all of it. bfloat16 comes as its bits."""
-    shape = tensor.shape if rows is None else (rows, *tensor.shape[1:])
-    kind = np.dtype(_NUMPY_TYPES[tensor.dtype])
-    offset = tensor.offset + first_row * math.prod(shape[1:]) * kind.itemsize
-    try:
-        return np.fromfile(tensor.path, kind, math.prod(shape), offset=offset).reshape(shape)
-    except (OSError, ValueError) as error:
-        raise InvalidInputError(f"{tensor.path} has changed or gone since it was opened ({error}).", "model") from None
+def version_of(file: str | int) -> tuple[int, ...]:
+    """What the file system says of a path or a descriptor. Saving the file changes it, and so may touching it."""
+    stat = os.stat(file)
+    return stat.st_size, stat.st_mtime_ns, stat.st_ino
 
 
-def read_floats(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> Floats:
-    stored = read_stored(tensor, first_row, rows)
-    if tensor.dtype == "BF16":
-        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-    return stored.astype(np.float32, copy=False)
+class TensorReader:
+    """Reads tensors, and hashes all the bytes that it has read. A path in `descriptors` is read through that one."""
+
+    def __init__(self, descriptors: Mapping[str, int] | None = None) -> None:
+        self._descriptors, self._hash = descriptors or {}, xxhash.xxh3_128()
+
+    def digest(self) -> bytes:
+        return self._hash.digest()
+
+    def stored(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
+        """By default all of it. bfloat16 comes as its bits."""
+        values = np.empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]), _NUMPY_TYPES[tensor.dtype])
+        data, source = values.reshape(-1).view(np.uint8).data, self._descriptors.get(tensor.path, tensor.path)
+        try:
+            with open(source, "rb", closefd=source == tensor.path) as file:
+                file.seek(tensor.offset + first_row * math.prod(tensor.shape[1:]) * values.itemsize)
+                if file.readinto(data) < len(data):
+                    raise OSError("it is cut short")
+        except OSError as error:
+            raise InvalidInputError(
+                f"{tensor.path} has changed or gone since it was opened ({error}).", "model"
+            ) from None
+        self._hash.update(data)
+        return values
+
+    def floats(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> Floats:
+        stored = self.stored(tensor, first_row, rows)
+        if tensor.dtype == "BF16":
+            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return stored.astype(np.float32, copy=False)
 
 
 def check_tensor(name: str, tensor: StoredTensor, types: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
