@@ -10,7 +10,8 @@ import torch
 from outlast import LLM
 from outlast.common import machine
 from outlast.engine import local_worker
-from tests.support.checkpoints import edit_config, edit_tensors, save_model
+from tests.models import test_families as families
+from tests.support.checkpoints import edit_config, edit_tensors, reference_model, save_model
 from tests.support.divergence import divergence
 
 
@@ -25,6 +26,15 @@ def test_a_real_head_is_used_although_the_config_says_tied(copy, reference):
     assert divergence(copy, reference) < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen3", "gpt2", "gemma4_text"])
+def test_a_tied_embedding_that_is_stored_as_the_head(tmp_path, variant):
+    reference = reference_model(families.save(tmp_path, variant))
+    name = "transformer.wte.weight" if variant == "gpt2" else "model.embed_tokens.weight"
+    edit_tensors(tmp_path, {name: None, "lm_head.weight": reference.lm_head.weight})
+    assert divergence(tmp_path, reference) < 2e-5
+
+
 def quantized_as(**settings):
     return lambda folder: edit_config(folder, quantization_config=settings)
 
@@ -35,6 +45,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\n"
 DAMAGE = {
     "lacks tensors.*model.norm.weight": lambda folder: edit_tensors(folder, {"model.norm.weight": None}),
     "lacks tensors.*lm_head": lambda folder: edit_tensors(folder, {"lm_head.weight": None}),
+    "lacks tensors.*embed_tokens": lambda folder: edit_tensors(folder, {"model.embed_tokens.weight": None}),
     "unexpected tensors.*extra": lambda folder: edit_tensors(folder, {"extra": torch.ones(1)}),
     r"shape \[102, 200\]": lambda folder: edit_config(folder, intermediate_size=200),
     "vocab_size in config.json must be an integer": lambda folder: edit_config(folder, vocab_size=None),

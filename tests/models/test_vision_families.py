@@ -67,6 +67,15 @@ def test_qwen2_vl_with_a_flat_config_and_newer_tensor_names(tmp_path):
     assert divergence(tmp_path, "qwen2_vl", reference) < 2e-5
 
 
+def test_a_tied_embedding_that_is_stored_as_the_head(tmp_path):
+    """Gemma 4's vision encoder has layers of the same names as its text model's."""
+    reference = vision_reference(save_vision_model(tmp_path, "gemma4"))
+    edit_tensors(
+        tmp_path, {"model.language_model.embed_tokens.weight": None, "lm_head.weight": reference.lm_head.weight}
+    )
+    assert divergence(tmp_path, "gemma4", reference) < 2e-5
+
+
 def test_a_checkpoint_without_its_tower_runs_on_text(tmp_path):
     reference = vision_reference(save_vision_model(tmp_path, "qwen3_5"))
     edit_tensors(tmp_path, {name: None for name in reference.state_dict() if "visual" in name})

@@ -44,8 +44,8 @@ class Family:
             raise InvalidInputError("config.json has attention heads that do not divide among its KV heads.", "model")
 
     def describe(self) -> Decoder:
-        prefix = prefix_before(self.source, "embed_tokens.", "model.")
-        embedding = Matrix.of({f"{prefix}embed_tokens": self.config.size("vocab_size")}, self.hidden_size)
+        prefix = self.prefix()
+        embedding = self.embedding(f"{prefix}embed_tokens")
         indexes = range(self.layer_count())
         return Decoder(
             embedding=embedding,
@@ -55,19 +55,28 @@ class Family:
             context_length=self.context_length(),
         )
 
+    def prefix(self) -> str:
+        """What precedes the names of the embedding and the layers."""
+        of_layers = prefix_before(self.source, "layers.0.input_layernorm.", "model.")
+        return prefix_before(self.source, "embed_tokens.", of_layers)
+
     def layer_count(self) -> int:
         return checks.integer("num_hidden_layers in config.json", self.config.size("num_hidden_layers"), 1, 4096)
 
     def context_length(self) -> int:
         return rotary.context_length(self.config)
 
+    def embedding(self, name: str) -> Matrix:
+        """Where it is tied, a checkpoint may hold it under the head's name alone."""
+        if self._is_tied and not self._stores(name) and self._stores(self._head_name):
+            name = self._head_name
+        return Matrix.of({name: self.config.size("vocab_size")}, self.hidden_size)
+
     def head(self, embedding: Matrix) -> Matrix:
         """A head that is in the checkpoint is used, even if the config says that it is tied."""
-        name = f"{prefix_before(self.source, 'lm_head.', '')}lm_head"
-        tied = self.config.get("tie_word_embeddings") or self.source.config.get("tie_word_embeddings")
-        if tied and not any(tensor.startswith(f"{name}.") for tensor in self.source.tensors):
+        if self._is_tied and not self._stores(self._head_name):
             return embedding
-        return Matrix.of({name: embedding.outputs}, self.hidden_size)
+        return Matrix.of({self._head_name: embedding.outputs}, self.hidden_size)
 
     def layer(self, name: str, index: int) -> Layer:
         return Layer(
@@ -149,6 +158,17 @@ class Family:
     @property
     def max_model_len(self) -> int:
         return self.source.max_model_len or self.context_length()
+
+    @property
+    def _is_tied(self) -> bool:
+        return bool(self.config.get("tie_word_embeddings") or self.source.config.get("tie_word_embeddings"))
+
+    @functools.cached_property
+    def _head_name(self) -> str:
+        return f"{prefix_before(self.source, 'lm_head.', '')}lm_head"
+
+    def _stores(self, module: str) -> bool:
+        return any(tensor.startswith(f"{module}.") for tensor in self.source.tensors)
 
     @functools.cached_property
     def _rotary(self) -> Rotary:

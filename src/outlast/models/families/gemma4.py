@@ -8,7 +8,7 @@ from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
 from outlast.models.blocks import Attention, InputBlock, LayerInputs, Mlp
 from outlast.models.decoder import Decoder, Layer
-from outlast.models.family import Family, prefix_before
+from outlast.models.family import Family
 from outlast.models.rotary import rotary_of
 
 
@@ -63,10 +63,7 @@ class Gemma4Text(Family):
 
     def layer_inputs(self) -> LayerInputs:
         """The projection's scale is folded into its norm's epsilon, and the mean's into both of its terms."""
-        name, size = (
-            prefix_before(self.source, "embed_tokens.", "model."),
-            self.config.size("hidden_size_per_layer_input"),
-        )
+        name, size = self.prefix(), self.config.size("hidden_size_per_layer_input")
         vocab, width = self.config.size("vocab_size"), size * self.layer_count()
         tokens = checks.integer(
             "vocab_size_per_layer_input", self.config.size("vocab_size_per_layer_input", vocab), vocab

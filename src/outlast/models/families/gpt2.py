@@ -31,8 +31,8 @@ class Gpt2(Family):
         super().__init__(replace(source, config=config))
 
     def describe(self) -> Decoder:
-        prefix = prefix_before(self.source, "wte.", "transformer.")
-        embedding = Matrix.of({f"{prefix}wte": self.config.size("vocab_size")}, self.hidden_size)
+        prefix = prefix_before(self.source, "wpe.", "transformer.")
+        embedding = self.embedding(f"{prefix}wte")
         return Decoder(
             embedding=embedding,
             position_embedding=Matrix.of({f"{prefix}wpe": self.context_length()}, self.hidden_size),
