@@ -40,7 +40,10 @@ def test_an_unknown_flag_gets_a_suggestion(tmp_path, capsys):
 
 def test_dotted_keys_build_json():
     got = parse("--hf-overrides.a.b", "1", "--hf-overrides.c=x", "-O3")
-    assert (got.hf_overrides, got.compilation_config) == ({"a": {"b": 1}, "c": "x"}, "3")
+    assert (got.hf_overrides, got.optimization_level) == ({"a": {"b": 1}, "c": "x"}, 3)
+    got = parse("-cc.a+", "x,y", "--compilation_config.a+=z", "-cc.b", "true", "-ep", "--disable-prefix-caching")
+    assert got.compilation_config == {"a": ["x", "y", "z"], "b": True}
+    assert (got.enable_expert_parallel, got.enable_prefix_caching) == (True, False)
 
 
 @pytest.mark.parametrize("words", [["--api-key", "K", "model"], ["--model", "M", "--trust-remote-code", "True"]])

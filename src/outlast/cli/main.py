@@ -86,7 +86,16 @@ def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAU
             parser.error(f"--{name.replace('_', '-')} took several values and no model is named. Put MODEL first.")
     parsed.model = parsed.name or parsed.model or usual_model
     keep_torch_out()
-    return [kind(**values_of(kind, parsed)) for kind in (EngineArgs, *kinds)]
+    return _options(parsed, *kinds)
+
+
+def _options(parsed: argparse.Namespace, *kinds: Any) -> list[Any]:
+    """The engine's arguments, less the flags that one of `kinds` has taken over, and then each of those."""
+    own = [values_of(kind, parsed) for kind in kinds]
+    rest = {
+        name: value for name, value in values_of(EngineArgs, parsed).items() if not any(name in each for each in own)
+    }
+    return [EngineArgs(**rest), *(kind(**values) for kind, values in zip(kinds, own, strict=True))]
 
 
 def _serve(words: list[str], default_host: str | None) -> None:
@@ -130,7 +139,7 @@ def _batch(command: str, words: list[str]) -> None:
     keep_torch_out()
     from outlast.cli.batch import batch
 
-    options: list[Any] = [kind(**values_of(kind, parsed)) for kind in (EngineArgs, BatchOptions, ClusterOptions)]
+    options = _options(parsed, BatchOptions, ClusterOptions)
     batch(Path(parsed.input or parsed.input_file), Path(parsed.output_file), *options)
 
 

@@ -1,7 +1,6 @@
 """An argument parser with the habits of vLLM's: underscores, short forms and a config file."""
 
 import argparse
-import contextlib
 import difflib
 import functools
 import json
@@ -13,12 +12,34 @@ from typing import Any
 
 import yaml
 
-_SHORT_FORMS = {
-    "-q": "--quantization",
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
+from outlast.engine.options import json_or_text, nonblank
+
+_ALIASES = {
+    "--device-memory-utilization": "--gpu-memory-utilization",
+    "-O": "--optimization-level",
+    "-ac": "--attention-config",
+    "-asc": "--api-server-count",
+    "-cc": "--compilation-config",
+    "-dc": "--diffusion-config",
+    "-dcp": "--decode-context-parallel-size",
     "-dp": "--data-parallel-size",
-    "-O": "--compilation-config",
+    "-dpa": "--data-parallel-address",
+    "-dpb": "--data-parallel-backend",
+    "-dpe": "--data-parallel-external-lb",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpl": "--data-parallel-size-local",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-dpn": "--data-parallel-rank",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpr": "--data-parallel-start-rank",
+    "-ep": "--enable-expert-parallel",
+    "-n": "--nnodes",
+    "-pcp": "--prefill-context-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-q": "--quantization",
+    "-r": "--node-rank",
+    "-sc": "--speculative-config",
+    "-tp": "--tensor-parallel-size",
 }
 
 
@@ -27,7 +48,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         flags = self._option_string_actions
         words = [self._respell(word) for word in _fold_dotted(sys.argv[1:] if args is None else args)]
         parsed, unknown = self.parse_known_args(words, namespace)
-        if not unknown and getattr(parsed, "config", None) and "--config" in flags:
+        if not unknown and getattr(parsed, "config", None) is not None and "--config" in flags:
             from_file, unknown = self.parse_known_args(self._words_in(Path(parsed.config)))
             parsed, _ = self.parse_known_args(words, from_file)  # the command line wins
         if unknown:
@@ -40,8 +61,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         name, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         if name in self._option_string_actions:
             return word
-        name = name.replace("_", "-") if name.startswith("--") else _SHORT_FORMS.get(name, name)
-        return name + equals + value
+        name = name.replace("_", "-") if name.startswith("--") else name
+        return _ALIASES.get(name, name) + equals + value
 
     def _words_in(self, path: Path) -> list[str]:
         try:
@@ -52,34 +73,39 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             self.error(f"--config {path} must map flags' names to their values.")
         words = []
         for name, value in settings.items():
-            flag = self._respell(f"--{name}")
-            takes_several = getattr(self._option_string_actions.get(flag), "nargs", None) == "+"
-            if isinstance(value, bool):
-                words.append(flag if value else f"--no-{flag[2:]}")
-            elif isinstance(value, list) and takes_several:
-                words += [flag, *map(_as_word, value)]
-            elif value is not None:
-                words.append(f"{flag}={_as_word(value)}")
-        return words
+            words += self._words_for(f"--{name}" if "." in str(name) else self._respell(f"--{name}"), value)
+        return [self._respell(word) if word.startswith("--") else word for word in _fold_dotted(words)]
+
+    def _words_for(self, flag: str, value: object) -> list[str]:
+        action = self._option_string_actions.get(flag)
+        if action and action.type is nonblank:  # `api-key:` with nothing after it must not read as unset
+            value = ["" if each is None else each for each in value] if isinstance(value, list) else value
+            value = "" if value in (None, []) else value
+        if isinstance(value, bool) and "." not in flag:
+            opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+            return [flag if value else opposite]
+        if isinstance(value, list) and action and action.nargs == "+":
+            return [flag, *map(_as_word, value)] if value else []
+        return [] if value is None else [f"{flag}={_as_word(value)}"]
 
 
 def _fold_dotted(words: Iterable[str]) -> list[str]:
-    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`."""
+    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`, and `--flag.a+ x,y` adds to a list."""
     plain: list[str] = []
     folded: dict[str, Any] = {}
     remaining = iter(words)
     for word in remaining:
         name, equals, value = word.partition("=")
-        if not re.fullmatch(r"--[\w-]+(\.[\w-]+)+", name):
+        if not re.fullmatch(r"--?[a-zA-Z][\w-]*(\.[\w-]+)+\+?", name):
             plain.append(word)
             continue
-        *parents, key = name.split(".")
+        flag, *keys = name.removesuffix("+").split(".")
+        *parents, key = _ALIASES.get(flag, flag.replace("_", "-")), *keys
         target = functools.reduce(lambda table, parent: table.setdefault(parent, {}), parents, folded)
-        target[key] = value if equals else next(remaining, "")
-        with contextlib.suppress(ValueError):
-            target[key] = json.loads(target[key])
+        value = value if equals else next(remaining, "")
+        target[key] = [*target.get(key, ()), *value.split(",")] if name.endswith("+") else json_or_text(value)
     return plain + [f"{flag}={json.dumps(value)}" for flag, value in folded.items()]
 
 
 def _as_word(value: object) -> str:
-    return json.dumps(value) if isinstance(value, dict | list) else str(value)
+    return json.dumps(value) if isinstance(value, dict | list | bool) else str(value)

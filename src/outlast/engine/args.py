@@ -6,12 +6,14 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-from outlast.engine.options import add_flags, count, counts, ignored, length, option, refused, values_of
+from outlast.engine import vllm_flags
+from outlast.engine.options import add_flags, count, length, nonblank, option, pairs, values_of, with_vllm_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @dataclass
+@with_vllm_flags(vllm_flags.IGNORED, vllm_flags.REFUSED, vllm_flags.REFUSED_ON_GPU)
 class EngineArgs:
     """Checked when an engine is built, so fields may be assigned until then. None picks the default."""
 
@@ -22,6 +24,7 @@ class EngineArgs:
     tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, str, "A branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
+    code_revision: str | None = option(None, str, "The same for code that --trust-remote-code lets it run.")
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
     load_format: str = option("auto", str, "auto or safetensors. dummy makes up random weights, for benchmarks.")
@@ -51,6 +54,9 @@ class EngineArgs:
     max_model_len: int | None = option(None, length, "Tokens of prompt and answer. Default: the model's limit.")
     max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 128 to 256.")
     max_num_batched_tokens: int | None = option(None, count, "Tokens in a step. Default: 256 to 2048.")
+    max_num_active_seqs: int | None = option(None, count, argparse.SUPPRESS)  # a second bound on max_num_seqs
+    max_num_scheduled_tokens: int | None = option(None, count, argparse.SUPPRESS)  # and on max_num_batched_tokens
+    scheduling_policy: str = option("priority", str, "priority, or fcfs, which treats all priorities alike.")
     kv_cache_memory_bytes: int | None = option(
         None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
     )
@@ -63,8 +69,16 @@ class EngineArgs:
     )
     disable_log_stats: bool = option(False, bool, "Do not log the periodic line of statistics.")
     enable_log_requests: bool = option(False, bool, "Log each request, prompt included.")
+    max_log_len: int | None = option(None, int, "The characters or token ids of a prompt to log. Default: all.")
+    log_level: str | None = option(None, str, "DEBUG, INFO, WARNING or ERROR. Default: VLLM_LOGGING_LEVEL, or INFO.")
     disable_log_requests: bool | None = option(None, bool, "The older opposite of --enable-log-requests.")
 
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, json.loads, "JSON with variables for the chat template. A request's own override them."
+    )
+    structured_outputs_config: dict[str, Any] | None = option(
+        None, json.loads, "JSON with disable_any_whitespace or disable_additional_properties, for every schema."
+    )
     reasoning_parser: str | None = option(None, str, "qwen3 or deepseek_r1: expect <think>. Default: ask the template.")
     enable_reasoning: bool = option(False, bool, argparse.SUPPRESS)
 
@@ -72,70 +86,13 @@ class EngineArgs:
     max_loras: int | None = option(None, int, "Adapters that run in one batch, and stay in memory. Default: 8.")
     max_lora_rank: int | None = option(None, int, "Refuse adapters of a higher rank. Default: no limit.")
 
-    limit_mm_per_prompt: Any = option(None, counts, 'The most images in a prompt, as {"image": 4}. Default: 999.')
-    mm_processor_kwargs: dict[str, Any] | None = option(None, json.loads, "JSON with defaults for the image processor.")
+    language_model_only: bool = option(False, bool, "Take no images, and do not load the vision encoder.")
+    limit_mm_per_prompt: Any = option(None, pairs, 'The most images in a prompt, as {"image": 4}. Default: 999.')
+    mm_processor_kwargs: dict[str, Any] | None = option(None, pairs, "JSON with defaults for the image processor.")
     allowed_local_media_path: str | None = option(None, str, "The folder under which file: URLs may be read.")
-    allowed_media_domains: list[str] | None = option(None, str, "The only hosts to fetch images from.", nargs="+")
+    allowed_media_domains: list[str] | None = option(None, nonblank, "The only hosts to fetch images from.", nargs="+")
     allow_private_media_urls: bool = option(False, bool, "Fetch images from private and loopback addresses too.")
-
-    enable_prompt_adapter: bool = refused("prompt adapters", False, bool)
-    enable_prompt_embeds: bool = refused("prompt embeddings", False, bool)
-    skip_tokenizer_init: bool = refused("mode without a tokenizer", False, bool)
-    logits_processors: Any = refused("custom logits processors", nargs="+")
-    logprobs_mode: str = refused("logprobs other than raw_logprobs", "raw_logprobs")
-    disable_sliding_window: bool = refused("way to change a model's attention", False, bool)
-    task: str = option("auto", str, argparse.SUPPRESS)
-    convert: str = option("auto", str, argparse.SUPPRESS)
-    runner: str = option("auto", str, argparse.SUPPRESS)
-
-    async_scheduling: bool | None = ignored(None, bool)
-    block_size: int | None = ignored(16, int)
-    code_revision: str | None = ignored()
-    compilation_config: Any = ignored()
-    config_format: str = ignored("auto")
-    cpu_offload_gb: float = ignored(0, float)
-    data_parallel_size: int = ignored(1, int)
-    disable_async_output_proc: bool = ignored(False, bool)
-    disable_cascade_attn: bool = ignored(False, bool)
-    disable_custom_all_reduce: bool = ignored(False, bool)
-    disable_mm_preprocessor_cache: bool = ignored(False, bool)
-    distributed_executor_backend: Any = ignored()
-    enable_chunked_prefill: bool | None = ignored(True, bool)
-    enable_expert_parallel: bool = ignored(False, bool)
-    enable_sleep_mode: bool = ignored(False, bool)
-    engine_use_ray: bool = ignored(False, bool)
-    guided_decoding_backend: str | None = ignored()
-    image_feature_size: int | None = ignored(None, int)
-    image_input_shape: str | None = ignored()
-    image_input_type: str | None = ignored()
-    image_token_id: int | None = ignored(None, int)
-    kv_cache_dtype: str = ignored("auto")
-    lora_dtype: Any = ignored("auto")
-    max_context_len_to_capture: int | None = ignored(None, int)
-    max_cpu_loras: int | None = ignored(None, int)
-    max_log_len: int | None = ignored(None, int)
-    max_parallel_loading_workers: int | None = ignored(None, int)
-    max_seq_len_to_capture: int | None = ignored(None, int)
-    mm_processor_cache_gb: float | None = ignored(None, float)
-    model_impl: str = ignored("auto")
-    num_gpu_blocks_override: int | None = ignored(None, int)
-    num_lookahead_slots: int = ignored(0, int)
-    num_scheduler_steps: int = ignored(1, int)
-    num_speculative_tokens: int | None = ignored(None, int)
-    pipeline_parallel_size: int = ignored(1, int)
-    preemption_mode: str | None = ignored()
-    scheduler_delay_factor: float = ignored(0, float)
-    scheduling_policy: str = ignored("priority")
-    speculative_config: Any = ignored()
-    speculative_model: str | None = ignored()
-    structured_outputs_config: Any = ignored()
-    swap_space: float | None = ignored(None, float)
-    tensor_parallel_size: int = ignored(1, int)
-    tokenizer_mode: str = ignored("auto")
-    tokenizer_pool_size: int = ignored(0, int)
-    tokenizer_pool_type: str | None = ignored()
-    use_v2_block_manager: bool | None = ignored(None, bool)
-    worker_use_ray: bool = ignored(False, bool)
+    media_io_kwargs: dict[str, Any] | None = option(None, json.loads, argparse.SUPPRESS)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -1,14 +1,19 @@
 """Dataclass fields that are also command-line flags, so that each option is declared once."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from outlast.common import checks
+from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored
+
+Options = TypeVar("Options")
+
+_OPPOSITES = {"enable": "disable", "disable": "enable"}
 
 
 def count(text: str) -> int:
@@ -23,50 +28,103 @@ def length(text: str) -> int | None:
     return None if text in ("auto", "-1") else count(text)
 
 
-def counts(text: str) -> Any:
+def json_or_text(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def pairs(text: str) -> Any:
     """JSON, or the older image=4,video=0."""
     if text.lstrip().startswith("{"):
         return json.loads(text)
-    return {name.strip(): int(value) for name, _, value in (pair.partition("=") for pair in text.split(","))}
+    return {name.strip(): json_or_text(value) for name, value in (pair.split("=") for pair in text.split(","))}
+
+
+def nonblank(text: str) -> str:
+    """For an option that guards the server, which an unset shell variable must not turn off."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("is empty, as an unset variable would be. Give it a value, or leave it out.")
+    return text.strip()
+
+
+class Switch(argparse.BooleanOptionalAction):
+    """--x and --no-x. As in vLLM, --enable-x and --disable-x are each other's opposites too."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, option_string == self.option_strings[0])
 
 
 def option(default: Any, parse: Callable[[str], Any], description: str, **flag: Any) -> Any:
     """`flag` holds further arguments of argparse's `add_argument`."""
-    parsing = {"action": argparse.BooleanOptionalAction} if parse is bool else {"type": parse}
+    parsing = {"action": Switch} if parse is bool else {"type": parse}
     return dataclasses.field(default=default, kw_only=True, metadata={"flag": {"help": description, **parsing, **flag}})
 
 
-def ignored(default: Any = None, parse: Callable[[str], Any] = str, **flag: Any) -> Any:
-    """One of vLLM's options that has no meaning here. Setting it earns one line in the log."""
-    return _hidden(default, parse, flag, ignored=True)
+def with_vllm_flags(
+    ignored: str = "", refused: Mapping[str, str] = {}, refused_on_gpu: Mapping[str, str] = {}
+) -> Callable[[type[Options]], type[Options]]:
+    """Adds hidden fields to a class that is about to become a dataclass, one for each word of these tables.
+
+    `x` is a switch, `x=` takes a value, `x=...` takes several, and `x=a|b` has the default a and passes with b too.
+    The keys of the last two tables finish the sentence "Outlast has no".
+    """
+    groups: list[tuple[str, dict[str, Any]]] = [(ignored, {})]
+    groups += [(words, {"missing": missing}) for missing, words in refused.items()]
+    groups += [(words, {"missing": missing, "only_on_gpu": True}) for missing, words in refused_on_gpu.items()]
+
+    def add_fields(options: type[Options]) -> type[Options]:
+        for words, verdict in groups:
+            for word in words.split():
+                name, takes_value, values = word.partition("=")
+                passing = [] if values in ("", "...") else list(map(json_or_text, values.split("|")))
+                flag = {"nargs": "+"} if values == "..." else {}
+                field = option(None, json_or_text if takes_value else bool, argparse.SUPPRESS, **flag)
+                metadata = {**field.metadata, **verdict, "passing": passing}
+                default = next(iter(passing), None)
+                options.__annotations__[name] = Any
+                setattr(options, name, dataclasses.field(default=default, kw_only=True, repr=False, metadata=metadata))
+        return options
+
+    return add_fields
 
 
-def refused(missing: str, default: Any = None, parse: Callable[[str], Any] = str, **flag: Any) -> Any:
-    """One of vLLM's options that asks for `missing`, which Outlast does not have."""
-    return _hidden(default, parse, flag, refused=missing)
-
-
-def _hidden(default: Any, parse: Callable[[str], Any], flag: dict[str, Any], **marks: Any) -> Any:
-    metadata = option(default, parse, argparse.SUPPRESS, **flag).metadata
-    return dataclasses.field(default=default, kw_only=True, metadata={**metadata, **marks})
-
-
-def account_for_unused(options: Any) -> None:
-    changed = [
-        field for field in dataclasses.fields(options) if getattr(options, field.name) not in (None, field.default)
-    ]
-    for field in changed:
-        if "refused" in field.metadata and getattr(options, field.name):
-            checks.unsupported(field.name, field.metadata["refused"])
-    for field in changed:
-        if "ignored" in field.metadata:
-            warn_ignored(field.name)
+def account_for_unused(options: Any, *, on_gpu: bool = False) -> None:
+    """Refuses or logs each of `with_vllm_flags`'s fields that is set."""
+    ignored = []
+    for field in dataclasses.fields(options):
+        name, value, marks = field.name, getattr(options, field.name), field.metadata
+        if "passing" not in marks or value in (None, field.default):
+            continue
+        if "missing" not in marks or (marks.get("only_on_gpu") and not on_gpu):
+            ignored.append(name)
+        elif value and value not in marks["passing"]:
+            given = f"{name}={value}" if marks["passing"] else name
+            raise InvalidInputError(f"{given} is not supported: Outlast has no {marks['missing']}.", name)
+    for name in ignored:
+        warn_ignored(name)
 
 
 def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
+    """One of `with_vllm_flags`'s gives way to a flag of that name that the parser has."""
+    taken = parser._option_string_actions
     for field in dataclasses.fields(options):
-        parser.add_argument(f"--{field.name.replace('_', '-')}", default=field.default, **field.metadata["flag"])
+        if (flag := f"--{field.name.replace('_', '-')}") in taken and "passing" in field.metadata:
+            continue
+        action = parser.add_argument(flag, default=field.default, **field.metadata["flag"])
+        verb, _, rest = field.name.partition("_")
+        if isinstance(action, Switch) and verb in _OPPOSITES and not hasattr(options, f"{_OPPOSITES[verb]}_{rest}"):
+            taken[flag.replace(verb, _OPPOSITES[verb], 1)] = action  # and so stays out of the help
 
 
 def values_of(options: Any, parsed: argparse.Namespace) -> dict[str, Any]:
     return {field.name: getattr(parsed, field.name) for field in dataclasses.fields(options) if field.name in parsed}
+
+
+def ignored(default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={**option(None, str, argparse.SUPPRESS).metadata, "passing": []})
+
+
+def refused(missing: str, default: Any = None, parse: Callable[[str], Any] = str) -> Any:
+    metadata = option(None, parse, argparse.SUPPRESS).metadata
+    return dataclasses.field(default=default, metadata={**metadata, "passing": [], "missing": missing})

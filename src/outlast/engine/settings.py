@@ -1,5 +1,7 @@
 """Checks the engine's arguments, and fills in the defaults that depend on the model and the machine."""
 
+import dataclasses
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
+from outlast.common.logs import logger, warn_ignored
 from outlast.common.sampling_params import SamplingParams
 from outlast.common.worker_config import WorkerConfig
 from outlast.engine import placement
@@ -16,6 +19,7 @@ from outlast.engine.args import EngineArgs
 from outlast.engine.options import account_for_unused
 from outlast.inputs import thinking
 from outlast.inputs.adapters import Adapters
+from outlast.inputs.chat import Chat
 from outlast.inputs.media import Media
 from outlast.inputs.model_files import ModelFiles, resolve_model
 from outlast.inputs.repository import Repository
@@ -34,6 +38,8 @@ _QUANTIZATIONS = {name: name for name in (*placement.ROUNDINGS, *FORMATS)} | {
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
 }
+# Those between auto and dummy are vLLM's ways to read the same safetensors files.
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
 _SAMPLING_DEFAULTS = (
     "temperature",
     "top_k",
@@ -59,25 +65,36 @@ class Settings:
     stall_timeout_s: float
     max_logprobs: int
     sampling_defaults: dict[str, Any]
+    template_kwargs: dict[str, Any]
+    constraint_defaults: dict[str, bool]
+    reasoning_parser: str | None
+    honours_priority: bool
+    max_log_len: int | None
+
+    def with_defaults(self, chat: Chat) -> Chat:
+        variables = self.template_kwargs | checks.mapping("chat_template_kwargs", chat.template_kwargs)
+        return dataclasses.replace(chat, template_kwargs=variables)
 
 
 def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
     """What needs no model is checked before the download. `backend` is for workers on other machines."""
-    account_for_unused(args)
-    for name in ("task", "runner", "convert"):
-        if getattr(args, name) not in (None, "auto", "generate", "none"):
-            checks.unsupported(f"{name}={getattr(args, name)}", "embeddings or other pooling tasks")
-    checks.one_of("reasoning_parser", args.reasoning_parser or None, (None, *thinking.PARSER_NAMES))
-    load_format = checks.one_of("load_format", args.load_format or "auto", ("auto", "safetensors", "dummy"))
-    quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
+    if args.log_level:
+        logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
+    account_for_unused(args, on_gpu=backend == "cuda")
+    reasoning_parser, constraint_defaults = _structured_outputs(args)
+    load_format = checks.one_of("load_format", args.load_format or "auto", _LOAD_FORMATS)
+    policy = checks.one_of("scheduling_policy", args.scheduling_policy or "priority", ("priority", "fcfs"))
+    max_log_len = None if args.max_log_len is None else checks.integer("max_log_len", args.max_log_len, 0)
+    template_kwargs = checks.mapping("default_chat_template_kwargs", args.default_chat_template_kwargs)
+    quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
     gpu_share = (
         EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
     )
     gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
     threads = thread_count(args)
-    step_tokens = _positive("max_num_batched_tokens", args.max_num_batched_tokens, 1 << 20)
-    sequences = _positive("max_num_seqs", args.max_num_seqs, 1 << 16)
+    step_tokens = _lowest(args, ("max_num_batched_tokens", "max_num_scheduled_tokens"), 1 << 20)
+    sequences = _lowest(args, ("max_num_seqs", "max_num_active_seqs"), 1 << 16)
     cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
     if not cache_bytes and backend != "cuda" and (cache_gib := environment.positive_number("VLLM_CPU_KVCACHE_SPACE")):
         cache_bytes = min(int(cache_gib * 2**30), 1 << 60)
@@ -139,6 +156,11 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         stall_timeout_s=stall_timeout_s,
         max_logprobs=max_logprobs,
         sampling_defaults=_sampling_defaults(args, files),
+        template_kwargs=template_kwargs,
+        constraint_defaults=constraint_defaults,
+        reasoning_parser=reasoning_parser,
+        honours_priority=policy == "priority",
+        max_log_len=max_log_len,
     )
 
 
@@ -149,6 +171,22 @@ def thread_count(args: EngineArgs) -> int:
 
 def _positive(name: str, value: object, most: int) -> int | None:
     return None if value is None else checks.integer(name, value, 1, most)
+
+
+def _lowest(args: EngineArgs, names: tuple[str, ...], most: int) -> int | None:
+    return min(filter(None, (_positive(name, getattr(args, name), most) for name in names)), default=None)
+
+
+def _structured_outputs(args: EngineArgs) -> tuple[str | None, dict[str, bool]]:
+    """The reasoning parser, which vLLM takes here too, and the fields to set in every constraint."""
+    config = checks.mapping("structured_outputs_config", args.structured_outputs_config)
+    parser = config.pop("reasoning_parser", None) or args.reasoning_parser or None
+    if config.pop("backend", "auto") != "auto":
+        warn_ignored("structured_outputs_config.backend")
+    defaults = {name: True for name, value in config.items() if value}
+    for name in defaults.keys() - {"disable_any_whitespace", "disable_additional_properties", "disable_fallback"}:
+        checks.unsupported(f"structured_outputs_config.{name}", "such setting")
+    return checks.one_of("reasoning_parser", parser, (None, *thinking.PARSER_NAMES)), defaults
 
 
 def _repository(args: EngineArgs, name: object, revision: str | None) -> Repository:
@@ -169,11 +207,17 @@ def _stall_timeout_s(args: EngineArgs) -> float:
 
 
 def _max_images(args: EngineArgs) -> int:
+    if args.language_model_only:
+        return 0
     limit = checks.mapping("limit_mm_per_prompt", args.limit_mm_per_prompt).get("image", 999)
     return checks.integer("limit_mm_per_prompt", limit.get("count", 999) if isinstance(limit, dict) else limit, 0)
 
 
 def _media(args: EngineArgs) -> Media:
+    if checks.mapping("media_io_kwargs", args.media_io_kwargs).get("image"):
+        checks.unsupported("media_io_kwargs.image", "options for decoding images")
+    if args.media_io_kwargs:
+        warn_ignored("media_io_kwargs, for video and audio,")
     folder = Path(args.allowed_local_media_path).expanduser().resolve() if args.allowed_local_media_path else None
     if folder and not folder.is_dir():
         checks.refuse("allowed_local_media_path", "a folder", args.allowed_local_media_path)

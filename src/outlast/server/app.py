@@ -1,7 +1,5 @@
 """Puts the routes and their guards together."""
 
-import os
-
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -10,8 +8,9 @@ from starlette.middleware.cors import CORSMiddleware
 import outlast
 from outlast.common.errors import OutlastError
 from outlast.server import adapters, chat, completions, info, messages, metrics, page, responses
+from outlast.server.cross_site import RefuseOtherSites
 from outlast.server.errors import error_response
-from outlast.server.guards import Admission, RequireKey, RootPath
+from outlast.server.guards import Admission, RequestIds, RequireKey, RootPath
 from outlast.server.service import Service
 
 
@@ -37,21 +36,25 @@ def create_app(service: Service) -> FastAPI:
     # The last one added sees a request first.
     app.add_middleware(
         Admission,
-        max_requests=service.engine.max_sequences + options.max_waiting_requests,
+        max_requests=options.max_num_queued_reqs or service.engine.max_sequences + options.max_waiting_requests,
         max_bytes=options.max_waiting_bytes,
         max_body_bytes=options.max_body_bytes,
         check_open=service.check_open,
+        on_full=app.state.metrics.on_rejection,
     )
-    if keys := [key for key in options.api_key or [os.environ.get("VLLM_API_KEY", "")] if key]:
-        app.add_middleware(RequireKey, keys=keys)
+    app.add_middleware(RefuseOtherSites, options=options)
+    if options.api_key:
+        app.add_middleware(RequireKey, keys=options.api_key)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
-            allow_methods=options.allowed_methods or ["*"],
-            allow_headers=options.allowed_headers or ["*"],
+            allow_methods=["*"] if options.allowed_methods is None else options.allowed_methods,
+            allow_headers=["*"] if options.allowed_headers is None else options.allowed_headers,
             allow_credentials=options.allow_credentials,
         )
+    if options.enable_request_id_headers:
+        app.add_middleware(RequestIds)
     if options.root_path:
         app.add_middleware(RootPath, prefix=options.root_path)
     return app

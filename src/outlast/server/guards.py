@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -17,7 +18,7 @@ from outlast.server import page
 from outlast.server.errors import HttpError, anthropic_error_body, error_response, is_anthropic
 from outlast.server.sending import Json
 
-OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/version", "/metrics", *page.PATHS})
+OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/ready", "/version", "/metrics", *page.PATHS})
 HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has fetched as part of its request
 TENANT = "outlast.tenant"  # in a scope: the number of its API key, from 1
 MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
@@ -40,6 +41,26 @@ class RootPath:
             has_prefix = scope["path"].startswith(f"{self._prefix}/")
             scope.update(root_path=self._prefix, path=scope["path"] if has_prefix else self._prefix + scope["path"])
         await self._app(scope, receive, send)
+
+
+class RequestIds:
+    """Returns X-Request-Id. A request without one is given one, so that the id in its reply's body is the same."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request_id = MutableHeaders(scope=scope).setdefault("x-request-id", uuid.uuid4().hex)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = request_id
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)
 
 
 class RequireKey:
@@ -72,9 +93,15 @@ class Admission:
     """Bounds the open POST requests and their bodies, and cancels one whose client hangs up."""
 
     def __init__(
-        self, app: ASGIApp, max_requests: int, max_bytes: int, max_body_bytes: int, check_open: Callable[[], None]
+        self,
+        app: ASGIApp,
+        max_requests: int,
+        max_bytes: int,
+        max_body_bytes: int,
+        check_open: Callable[[], None],
+        on_full: Callable[[str], None],
     ) -> None:
-        self._app, self._check_open = app, check_open
+        self._app, self._check_open, self._on_full = app, check_open, on_full
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._max_body_bytes = min(max_body_bytes, max_bytes)
         self._requests = self._bytes = 0
@@ -108,6 +135,7 @@ class Admission:
     async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> None:
         self._check_open()
         if self._requests > self._max_requests:
+            self._on_full("max_num_queued_reqs")
             raise HttpError(503, f"The server is full: {self._max_requests:,} requests are open. Try again shortly.")
         self._check_size(int(Headers(scope=scope).get("content-length", 0)), held=0)
         while True:
@@ -132,6 +160,7 @@ class Admission:
 
     def _check_room(self, more: int) -> None:
         if self._bytes + more > self._max_bytes:
+            self._on_full("max_waiting_bytes")
             raise HttpError(503, f"The server is full: open requests may hold {self._max_bytes:,} bytes. Try again.")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

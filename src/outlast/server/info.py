@@ -1,6 +1,7 @@
-"""The routes that generate nothing: probes, the model's entry and its tokenizer."""
+"""The routes that generate nothing: probes, the model's entry, its tokenizer and its prefix cache."""
 
 import asyncio
+import json
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +10,8 @@ import outlast
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.prompts import Prompt
-from outlast.server.guards import BoundedJsonRoute
+from outlast.server.errors import HttpError
+from outlast.server.guards import TENANT, BoundedJsonRoute
 from outlast.server.schemas import DetokenizeBody, TokenizeBody
 from outlast.server.sending import Json
 from outlast.server.service import Service, ServiceOf
@@ -20,6 +22,7 @@ _POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"
 
 
 @router.get("/health")
+@router.get("/ready")
 @router.get("/ping")
 @router.post("/ping")
 async def health(service: ServiceOf) -> Response:
@@ -93,6 +96,27 @@ async def tokenize(body: TokenizeBody, http: Request, service: ServiceOf) -> Res
     ids, limit = await service.token_ids(http, given), service.engine.model_config.max_model_len
     pieces = await asyncio.to_thread(list, map(service.engine.tokenizer.piece, ids)) if body.return_token_strs else None
     return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: ServiceOf) -> Response:
+    """The tokenizer's config, without this machine's paths, and the chat template in use."""
+    if not service.options.enable_tokenizer_info_endpoint:
+        raise HttpError(404, "The server has --no-enable-tokenizer-info-endpoint.")
+    tokenizer = service.engine.tokenizer.public
+    config = {
+        name: value for name, value in tokenizer.init_kwargs.items() if not name.endswith(("_file", "_path", "_dir"))
+    }
+    config["tokenizer_class"] = type(tokenizer).__name__
+    config["chat_template"] = service.options.chat_template or tokenizer.chat_template
+    return Response(json.dumps(config, default=str), media_type="application/json")  # an added token gives its text
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(http: Request, service: ServiceOf) -> Response:
+    """Later requests with the caller's API key find nothing cached. Running ones, and other keys', are untouched."""
+    service.engine.reset_prefix_cache(http.scope.get(TENANT, 0))
+    return Json({"success": True})
 
 
 @router.post("/detokenize")

@@ -53,8 +53,14 @@ class Metrics(Collector):
         self._finished = {
             reason: finished.labels(**labels, finished_reason=reason) for reason in ("stop", "length", "abort", "error")
         }
+        self._rejections = Counter(
+            "vllm:admission_rejections", "Requests that found it full.", [*labels, "reason"], registry=self.registry
+        )
         self.registry.register(self)
         engine.observe(self)
+
+    def on_rejection(self, limit: str) -> None:
+        self._rejections.labels(**self._labels, reason=limit).inc()
 
     def on_first_token(self, wait_s: float) -> None:
         self._observe(time_to_first_token_seconds=wait_s)

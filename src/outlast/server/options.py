@@ -2,52 +2,97 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
-from outlast.engine.options import count, ignored, option, refused
+from outlast.engine.options import count, nonblank, option, with_vllm_flags
 
 
 @dataclass
-class ServerOptions:
-    host: str | None = option(None, str, "The address to listen on. Default: this machine only.")
-    port: int = option(8000, int, "Default: 8000. With 0 the system picks one.")
-    api_key: list[str] | None = option(None, str, "Clients must send one of these. Default: VLLM_API_KEY.", nargs="+")
-    root_path: str | None = option(None, str, "The path under which a proxy exposes the server.")
-    ssl_keyfile: str | None = option(None, str, "The private key, for HTTPS.")
-    ssl_certfile: str | None = option(None, str, "The certificate, for HTTPS.")
-    ssl_ca_certs: str | None = option(None, str, "The authorities that clients' certificates are checked against.")
-    ssl_cert_reqs: int = option(0, int, "A client's certificate is 0: not asked for, 1: optional, 2: required.")
-    ssl_ciphers: str | None = option(None, str, "An OpenSSL cipher list.")
-    allowed_origins: list[str] | None = option(None, json.loads, "CORS origins, as a JSON list. Default: none.")
-    allowed_methods: list[str] | None = option(None, json.loads, "CORS methods, as a JSON list. Default: all.")
-    allowed_headers: list[str] | None = option(None, json.loads, "CORS headers, as a JSON list. Default: all.")
-    allow_credentials: bool = option(False, bool, "Allow credentials in CORS requests.")
+@with_vllm_flags(
+    ignored="""
+        cohere_format= cohere_is_reasoning_model enable_log_deltas enable_server_load_tracking fingerprint_value=
+        log_error_stack sse_keep_alive_interval=
+    """,
+    refused={
+        "such way to rewrite a request. default_chat_template_kwargs sets a template's defaults": """
+            anthropic_disabled_thinking_effort=auto exclude_tools_when_tool_choice_none reasoning_effort_map=
+            tool_strict_level=auto
+        """,
+        "such field in its replies": "enable_per_request_metrics fingerprint_mode=none",
+        "routes for disaggregated serving": "enable_prompt_token_ids enable_scale_out",
+        "forced usage. A stream asks for it with stream_options.include_usage": "enable_force_include_usage",
+        "log of answers": "enable_log_outputs",
+        "limit in tokens for /tokenize. --max-body-bytes bounds it": "max_tokenize_tokens=",
+        "plug-in tool parsers": "tool_parser_plugin=",
+        "tools of its own": "tool_server=",
+    },
+)
+class RouteOptions:
+    """How requests are read and answered, by the server and in a batch file of them."""
 
-    lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
     chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
     trust_request_chat_template: bool = option(False, bool, "Let a request bring its own chat template.")
+    trust_request_mm_kwargs: bool = option(True, bool, "Let a request bring mm_processor_kwargs. Default: on.")
     tool_call_parser: str | None = option(
         None, str, "hermes, qwen3_xml, llama3_json or mistral. Default: the template's."
     )
     enable_auto_tool_choice: bool = option(True, bool, "Let the model choose whether to call a tool. Default: on.")
     response_role: str = option("assistant", str, "The role of a chat's reply.")
-    enable_prompt_tokens_details: bool = option(False, bool, "Report cached tokens in usage.")
     return_tokens_as_token_ids: bool = option(False, bool, "In logprobs, write tokens as token_id:N by default.")
 
+
+@dataclass
+@with_vllm_flags(
+    ignored="""
+        api_server_count=1 chat_template_content_format=auto data_parallel_supervisor_port=
+        disable_frontend_multiprocessing
+        dp_supervisor_probe_failure_threshold= dp_supervisor_probe_interval_s= dp_supervisor_probe_timeout_s=
+        enable_flash_late_interaction endpoint_plugin_stop_timeout= headless_client_handshake_address=
+    """,
+    refused={
+        "copy of the scripts that /docs loads. /openapi.json needs none": "enable_offline_docs",
+        "engine that spans machines. --replicas runs copies on a Ray cluster": "headless",
+        "gRPC server": "grpc grpc_port=",
+        "limit on the number of headers. --h11-max-incomplete-event-size bounds their size": "h11_max_header_count=",
+        "plug-in middleware": "middleware=",
+        "prompt adapters": "prompt_adapters=...",
+        "routes for disaggregated serving": "mm_tensor_refs_config=",
+        "Unix socket listener. Use --host 127.0.0.1": "uds=",
+        "way to reload a certificate. Restart the server": "enable_ssl_refresh",
+    },
+)
+class ServerOptions(RouteOptions):
+    host: str | None = option(None, nonblank, "The address to listen on. Default: this machine only.")
+    port: int = option(8000, int, "Default: 8000. With 0 the system picks one.")
+    api_key: list[str] | None = option(
+        None, nonblank, "Clients must send one of these. Default: VLLM_API_KEY.", nargs="+"
+    )
+    root_path: str | None = option(None, str, "The path under which a proxy exposes the server.")
+    ssl_keyfile: str | None = option(None, nonblank, "The private key, for HTTPS.")
+    ssl_certfile: str | None = option(None, nonblank, "The certificate, for HTTPS.")
+    ssl_ca_certs: str | None = option(None, nonblank, "The authorities that clients' certificates are checked against.")
+    ssl_cert_reqs: int = option(0, int, "A client's certificate is 0: not asked for, 1: optional, 2: required.")
+    ssl_ciphers: str | None = option(None, nonblank, "An OpenSSL cipher list.")
+    allowed_hosts: list[str] | None = option(
+        None, nonblank, "The server's public names. Default: local ones on loopback, and any elsewhere.", nargs="+"
+    )
+    allowed_origins: list[str] | None = option(None, json.loads, "Other sites that may use it, as a JSON list.")
+    allowed_methods: list[str] | None = option(None, json.loads, "CORS methods, as a JSON list. Default: all.")
+    allowed_headers: list[str] | None = option(None, json.loads, "CORS headers, as a JSON list. Default: all.")
+    allow_credentials: bool = option(False, bool, "Allow credentials in CORS requests.")
+
+    lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
+    enable_prompt_tokens_details: bool = option(False, bool, "Report cached tokens in usage.")
+    enable_request_id_headers: bool = option(False, bool, "Return X-Request-Id: the client's, or a new one.")
+    enable_tokenizer_info_endpoint: bool = option(True, bool, "Serve /tokenizer_info. Default: on.")
+
     max_waiting_requests: int = option(2048, count, "Open requests beyond --max-num-seqs. More get 503.")
+    max_num_queued_reqs: int | None = option(None, count, "Open requests in all, in place of --max-waiting-requests.")
     max_waiting_bytes: int = option(128 << 20, count, "Bodies of open requests, together. More get 503. Default: 128M.")
     max_body_bytes: int = option(16 << 20, count, "One request's body. Default: 16M.")
+    h11_max_incomplete_event_size: int = option(256 << 10, count, "One request's headers. Default: 256K.")
     shutdown_timeout: float = option(30, float, "Seconds that open requests get to finish after SIGTERM. Default: 30.")
     uvicorn_log_level: str = option("info", str, "critical, error, warning, info or debug.")
     disable_uvicorn_access_log: bool = option(False, bool, "Do not log a line for each request.")
+    disable_access_log_for_endpoints: str = option("", str, "Nor for these paths, such as /health,/metrics.")
     disable_page: bool = option(False, bool, "Do not serve the chat page at /.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
-
-    prompt_adapters: Any = refused("prompt adapters", nargs="+")
-    tool_parser_plugin: str | None = refused("plug-in tool parsers")
-    middleware: Any = refused("plug-in middleware", action="append")
-    disable_frontend_multiprocessing: bool = ignored(False, bool)
-    chat_template_content_format: str = ignored("auto")
-    enable_request_id_headers: bool = ignored(False, bool)
-    api_server_count: int = ignored(1, int)
-    trust_request_mm_kwargs: bool = ignored(False, bool)

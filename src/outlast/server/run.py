@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import json
+import logging
+import os
 import resource
 import shlex
 import socket
@@ -27,6 +29,7 @@ from outlast.server.options import ServerOptions
 from outlast.server.service import Service
 
 _BACKLOG = 4096
+_UPGRADE_ADVICE = ("Unsupported upgrade request", "No supported WebSocket library")
 _FLUSH_S = 2  # for the last events of streams that outlasted the grace period
 
 
@@ -44,15 +47,7 @@ def serve(
     options: ServerOptions,
     start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] = _engine_here,
 ) -> None:
-    account_for_unused(options)
-    checks.integer("port", options.port, 0, 65535)
-    checks.number("shutdown_timeout", options.shutdown_timeout, 0)
-    checks.integer("max_waiting_requests", options.max_waiting_requests, 0)
-    checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
-    checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
-    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
-        checks.listed(name, getattr(options, name) or [])  # a string would match any part of itself
-    options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
+    options = checked(options)
     modules = list(map(parse_module, options.lora_modules or ()))
     engine_args = dataclasses.replace(engine_args, enable_lora=engine_args.enable_lora or bool(modules))
     _raise_descriptor_limit()
@@ -66,11 +61,35 @@ def serve(
             listener.listen(_BACKLOG)
         except OSError as error:  # another server was loading too
             raise InvalidInputError(f"Cannot listen on port {options.port}: {error.strerror}.", "port") from None
+        _quieten_logs(options)
         _announce(service, listener)
         gc.freeze()
         server.run(sockets=[listener])
     if server.was_interrupted:
         raise KeyboardInterrupt
+
+
+def checked(options: ServerOptions) -> ServerOptions:
+    """With the template read, and the API key from the environment."""
+    account_for_unused(options)
+    checks.integer("port", options.port, 0, 65535)
+    checks.number("shutdown_timeout", options.shutdown_timeout, 0)
+    checks.integer("max_waiting_requests", options.max_waiting_requests, 0)
+    if options.max_num_queued_reqs is not None:
+        checks.integer("max_num_queued_reqs", options.max_num_queued_reqs, 1)
+    checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
+    checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        for each in checks.listed(name, getattr(options, name) or []):  # a string would match any part of itself
+            checks.text(name, each)
+    for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+        if getattr(options, name) and not options.ssl_certfile:
+            raise InvalidInputError(f"{name} needs ssl_certfile, or the server would speak plain HTTP.", name)
+    if options.api_key is None and (key := os.environ.get("VLLM_API_KEY")) is not None:
+        if not key.strip():
+            raise InvalidInputError("VLLM_API_KEY is empty. Give it a key, or unset it to serve anyone.", "api_key")
+        options = dataclasses.replace(options, api_key=[key.strip()])  # a secret's file often ends with a newline
+    return dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
 
 
 def _raise_descriptor_limit() -> None:
@@ -97,6 +116,8 @@ def _uvicorn_config(service: Service) -> uvicorn.Config:
     config = uvicorn.Config(
         create_app(service),
         backlog=_BACKLOG,
+        http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's client does
+        h11_max_incomplete_event_size=options.h11_max_incomplete_event_size,
         ws="none",
         log_config=None,
         log_level=options.uvicorn_log_level,
@@ -114,6 +135,17 @@ def _uvicorn_config(service: Service) -> uvicorn.Config:
     except (OSError, ssl.SSLError) as error:
         raise InvalidInputError(f"The TLS key or certificate cannot be used: {error}.", "ssl_certfile") from None
     return config
+
+
+def _quieten_logs(options: ServerOptions) -> None:
+    """Leaves out the paths that the operator names, and uvicorn's advice on each upgrade that it declines."""
+    paths = {path.strip() for path in options.disable_access_log_for_endpoints.split(",")}
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not (isinstance(record.args, tuple) and str(record.args[2]).partition("?")[0] in paths)
+
+    logging.getLogger("uvicorn.access").addFilter(is_wanted)
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
 
 
 def _announce(service: Service, listener: socket.socket) -> None:

@@ -20,7 +20,11 @@ function asHeader(text) {
 
 async function call(path, options = {}) {
   for (;;) {
-    const headers = { "Content-Type": "application/json", Authorization: `Bearer ${asHeader(keyField.value.trim())}` };
+    const headers = {
+      "Content-Type": "application/json",
+      Authorization: `Bearer ${asHeader(keyField.value.trim())}`,
+      "X-Outlast-Page": "1", // tells this page from another site's, behind a proxy that hides the server's name
+    };
     const response = await fetch(path, { ...options, headers });
     if (response.ok) return response;
     if (response.status !== 401) {
