@@ -2,25 +2,22 @@
 
 import asyncio
 import contextlib
-import importlib
 import uuid
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import ray
 
+from outlast.cluster.loopback import keep_serve_on_loopback
 from outlast.cluster.plan import Plan
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.messages import Add, Update
 from outlast.engine.relay import Relay
 from outlast.engine.stats import EngineStats
-from outlast.models import lora
 
 # A message through Ray costs far more than a token, so a busy replica sends several tokens in each.
 _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.004, 0.25
-_LISTEN = "add_port_to_grpc_server"
 
 
 class Report(NamedTuple):
@@ -30,16 +27,10 @@ class Report(NamedTuple):
     stats: EngineStats
 
 
-def _listen_where_the_node_does() -> None:
-    """Serve is about to open a port on every interface, whatever the cluster is bound to, and has no option for it."""
-    internals = importlib.import_module("ray.serve._private.replica")
-    if ray.util.get_node_ip_address() == "127.0.0.1" and (listen := getattr(internals, _LISTEN, None)):
-        setattr(internals, _LISTEN, lambda server, address: listen(server, address.replace("[::]", "127.0.0.1")))
-
-
 class Replica:
     def __init__(self, plan: Plan) -> None:
-        _listen_where_the_node_does()
+        if ray.util.get_node_ip_address() == "127.0.0.1":
+            keep_serve_on_loopback()
         self._engine, self._name, self._streams = plan.start_engine(), uuid.uuid4().hex, 0
 
     def check_health(self) -> None:
@@ -54,12 +45,6 @@ class Replica:
     async def run(self, prefix_keys: list[int], encoded_add: bytes) -> AsyncIterator[bytes]:
         """Yields lists of updates. It raises if the sequence should try another replica."""
         add = msgspec.msgpack.decode(encoded_add, type=Add)
-        try:
-            if adapter := add.rules.adapter:  # this machine's copy has a stamp of its own
-                add.rules = msgspec.structs.replace(add.rules, adapter=lora.stamped(Path(adapter.folder)))
-        except InvalidInputError as missing:
-            yield _failure(add, missing)
-            return
         relay = Relay(add, self._engine.tokenizer)
         self._streams += 1
         try:

@@ -63,7 +63,8 @@ def choose_dtype(asked: str, backend: BackendName, *, stored: object, overflows_
     if backend == "native":
         if asked != "auto":
             warn_once(
-                f"dtype={asked} is ignored: the native kernels have one 16-bit format. backend='torch' honours it."
+                f"dtype={asked} is ignored: the native kernels store weights in 12 bits with a scale. "
+                "backend='torch' honours it."
             )
         return asked
     wide = "bfloat16" if backend == "cuda" else "float32"  # most processors compute float32 faster than 16 bits

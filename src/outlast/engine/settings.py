@@ -55,6 +55,7 @@ _SAMPLING_DEFAULTS = (
 class Settings:
     files: ModelFiles
     tokenizer: Repository | None  # if it is not with the model
+    repository: Repository
     vocab_size: int
     vision_family: VisionFamily | None
     max_images: int
@@ -146,6 +147,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     return Settings(
         files=files,
         tokenizer=tokenizer,
+        repository=repository,
         vocab_size=model.vocab_size,
         vision_family=family if isinstance(family, VisionFamily) else None,
         max_images=max_images,

@@ -14,6 +14,7 @@ _DESCRIPTIONS = [
     "*_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
+    "tekken.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.*",
