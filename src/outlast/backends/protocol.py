@@ -25,6 +25,8 @@ class Rotary:
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]  # for each pair, which of a token's three positions turns it
     amplitude: float = 1.0
+    short_context: int = 0  # if not 0, all tokens of a longer sequence turn by `long_frequencies`
+    long_frequencies: tuple[float, ...] = ()
 
 
 class ClampedGate(NamedTuple):
@@ -86,8 +88,11 @@ class Ops(Protocol[Array]):
     def soft_cap(self, x: Array, cap: float) -> None:
         """cap * tanh(x / cap), in place."""
 
-    def rotary_angles(self, positions: Indices, rotary: Rotary) -> Array:
-        """From [rows, 3] positions: the cosine of position * frequency for each frequency, then the sines."""
+    def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Array:
+        """From [rows, 3] positions: the cosine of position * frequency for each frequency, then the sines.
+
+        Rows for which `is_long` is not zero take the long frequencies, if there are any.
+        """
 
     def rotate_and_store(
         self, qkv: Array, angles: Array | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()

@@ -60,6 +60,11 @@ class Decoder:
         return any(layer.attention.rotary and any(layer.attention.rotary.axes) for layer in self.layers)
 
     @property
+    def short_context(self) -> int:
+        """The longest sequence that LongRoPE's short factors serve, or 0 if the rotary frequencies never change."""
+        return max(layer.attention.rotary.short_context if layer.attention.rotary else 0 for layer in self.layers)
+
+    @property
     def sees_ahead(self) -> bool:
         return any(isinstance(layer.attention, Attention) and layer.attention.sees_ahead for layer in self.layers)
 

@@ -30,6 +30,7 @@ class Runner(Generic[Array]):
             image_depth=model.tower_depth,
         )
         self._has_grid_positions, self._picture_token_id = model.has_grid_positions, model.picture_token_id
+        self._short_context = model.short_context
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
         self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
         self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
@@ -66,6 +67,8 @@ class Runner(Generic[Array]):
         batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
         batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
         batch.adapter_slots[:rows] = [chunks[owner].sequence.adapter_slot for owner in owners]
+        if self._short_context:
+            batch.is_long[:rows] = [len(chunks[owner].sequence.token_ids) > self._short_context for owner in owners]
         batch.sight_ends[:rows] = batch.positions[:rows] + 1
         batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
         for chunk, first_row in zip(chunks, batch.row_starts[: len(chunks)].tolist(), strict=True):

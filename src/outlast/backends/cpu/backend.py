@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast import _native
-from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Floats, Indices, StateSpec
+from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, StateSpec
 from outlast.backends.cpu.ops import (
     EagerOps,
     GroupCache,
@@ -15,7 +15,6 @@ from outlast.backends.cpu.ops import (
     Recorder,
     Resident,
     Rows,
-    aligned_bytes,
     head_units,
 )
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
@@ -73,7 +72,8 @@ class CpuBackend:
         self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS)
         self._bits = _WEIGHT_BITS[quantization]
         self._weights_fd, self._cache_fd, self._cache_bytes = weights_fd, cache_fd, 0
-        self.description = f"{name} kernels at {quantization or '16-bit'} precision, threads: {threads}"
+        precision = quantization or f"{FULL_BITS} bits with a scale"
+        self.description = f"{name} kernels, float weights stored in {precision}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         return WeightLayout(self._device, weights, reader, self._bits).size
@@ -83,18 +83,7 @@ class CpuBackend:
         self._resident = Resident(self._device, layout.open(self._weights_fd))
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
-        for matrix, low_ranks in self._resident.low_ranks.items():
-            own = (term for term in terms if term.matrix == matrix)
-            low_ranks.assign(
-                slot, [(self._packed(term.down), self._packed(term.up), term.first_output) for term in own]
-            )
-
-    def _packed(self, values: Floats) -> _native.PackedMatrix:
-        (outputs, inputs), bits = values.shape, FULL_BITS
-        memory = aligned_bytes(self._device.matrix_bytes(outputs, inputs, bits, 0, False))
-        packed = _native.PackedMatrix(memory, outputs, inputs, bits)
-        self._device.pack(packed, 0, values)
-        return packed
+        self._resident.load_adapter(slot, terms)
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         return 4 * max(map(_block_units, groups))

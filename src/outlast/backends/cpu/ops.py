@@ -165,10 +165,15 @@ class _NativeOps:
     def soft_cap(self, x: Rows, cap: float) -> None:
         self._program.soft_cap(x.buffer, cap)
 
-    def rotary_angles(self, positions: Indices, rotary: Rotary) -> Rows:
-        out = self._new(len(positions), 2 * len(rotary.frequencies))
-        frequencies, axes = np.array(rotary.frequencies, np.float32), np.array(rotary.axes, np.int32)
-        self._program.rotary_angles(positions, frequencies, axes, rotary.amplitude, out.buffer)
+    def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Rows:
+        def angles(frequencies: tuple[float, ...]) -> Rows:
+            out, axes = self._new(len(positions), 2 * len(frequencies)), np.array(rotary.axes, np.int32)
+            self._program.rotary_angles(positions, np.array(frequencies, "f"), axes, rotary.amplitude, out.buffer)
+            return out
+
+        out = angles(rotary.frequencies)
+        if rotary.long_frequencies and is_long is not None:
+            self.overlay(out, angles(rotary.long_frequencies).buffer, is_long)
         return out
 
     def rotate_and_store(

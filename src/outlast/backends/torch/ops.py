@@ -205,11 +205,14 @@ class TorchOps:
     def soft_cap(self, x: Tensor, cap: float) -> None:
         x.copy_(cap * torch.tanh(x / cap) + 0 * x)  # an infinity is a fault, and the sampler must still see one
 
-    def rotary_angles(self, positions: Indices, rotary: Rotary) -> Tensor:
+    def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Tensor:
         if rotary not in self._resident.rotaries:
-            constants = np.array(rotary.axes), np.array(rotary.frequencies, np.float32)
-            self._resident.rotaries[rotary] = self._upload(constants[0]), self._upload(constants[1])
-        axes, frequencies = self._resident.rotaries[rotary]
+            both = np.array([rotary.frequencies, rotary.long_frequencies or rotary.frequencies], np.float32)
+            self._resident.rotaries[rotary] = self._upload(np.array(rotary.axes)), self._upload(both)
+        axes, choices = self._resident.rotaries[rotary]
+        frequencies = choices[0]
+        if rotary.long_frequencies and is_long is not None:
+            frequencies = choices.index_select(0, self._indices(is_long))
         angles = self._indices(positions).index_select(1, axes) * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rotary.amplitude
 
