@@ -49,3 +49,10 @@ class Thinking(enum.Enum):
         return (
             cls.BEGUN if answer_so_far.lstrip().startswith(tags.open) and tags.close not in answer_so_far else cls.OFF
         )
+
+
+class Opening(NamedTuple):
+    """How the reply to a conversation begins."""
+
+    thinking: Thinking
+    is_new_message: bool  # or it continues the last one
