@@ -104,7 +104,12 @@ class Engine:
         self.shutdown = weakref.finalize(self, runtime.shutdown)
         try:  # while the worker loads
             folder = resolved.tokenizer.folder() if resolved.tokenizer else files.folder
-            self.tokenizer = Tokenizer(folder, trust_remote_code=args.trust_remote_code)
+            self.tokenizer = Tokenizer(
+                folder,
+                trust_remote_code=args.trust_remote_code,
+                code_revision=args.code_revision,
+                origin=resolved.tokenizer or resolved.repository,
+            )
             eos_token_ids = _eos_token_ids(files, self.tokenizer, resolved.vocab_size)
             grammars = Grammars(self.tokenizer, resolved.vocab_size, eos_token_ids)
             self.rule_book = RuleBook(
@@ -116,7 +121,8 @@ class Engine:
                 adapters=resolved.adapters,
                 vision=self._vision(args),
                 grammars=grammars,
-                has_reasoning_parser=bool(args.reasoning_parser or args.enable_reasoning),
+                has_reasoning_parser=bool(resolved.reasoning_parser or args.enable_reasoning),
+                constraint_defaults=resolved.constraint_defaults,
             )
             self._preparer = _Preparer(self.rule_book, runtime.compute, args.enable_prefix_caching is not False)
             runtime.begin(self._preparer, grammars)
@@ -159,7 +165,7 @@ class Engine:
         return SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
 
     def render(self, chat: Chat) -> Prompt:
-        return chat.render(self.tokenizer, self.rule_book.vision)
+        return self.settings.with_defaults(chat).render(self.tokenizer, self.rule_book.vision)
 
     def read_urls(self, prompt: Prompt) -> Prompt:
         """Blocks until the pictures that a conversation names are here."""
@@ -202,13 +208,14 @@ class Engine:
             str(request_id),
             prompt,
             terms,
-            checks.integer("priority", priority, -(2**63), 2**63 - 1),
+            checks.integer("priority", priority, -(2**63), 2**63 - 1) if self.settings.honours_priority else 0,
             seed=self._seeds.getrandbits(64) if seed is None else seed % 2**64,
             metrics=RequestMetrics(checks.number("arrival_time", arrival_time or time.time(), 0)),
             share=share or self.new_share(),
         )
         if self._logs_requests:
             shown = request.prompt.text if request.prompt.text is not None else request.prompt.token_ids
+            shown = shown and shown[: self.settings.max_log_len]
             logger.info("Received request %r: prompt: %r, params: %r.", request.request_id, shown, params)
         return self.enter(request)
 

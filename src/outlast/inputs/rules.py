@@ -1,7 +1,9 @@
 """Checks a request against the loaded model, and turns it into the rules that the worker follows."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +12,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored
 from outlast.common.rules import Rules, Sampling, Tile
 from outlast.common.sampling_params import SamplingParams
+from outlast.common.structured import StructuredOutputsParams
 from outlast.inputs.adapters import Adapters
 from outlast.inputs.grammars import Grammars, lark_of
 from outlast.inputs.prompts import Prompt, refuse_length, refuse_truncating_images, tokenize
@@ -59,6 +62,11 @@ class RuleBook:
     vision: Vision | None
     grammars: Grammars
     has_reasoning_parser: bool
+    constraint_defaults: dict[str, Any]
+
+    def lark_of(self, constraint: StructuredOutputsParams) -> str:
+        """With the operator's structured_outputs_config."""
+        return lark_of(dataclasses.replace(constraint, **self.constraint_defaults))
 
     def tokenize(self, prompt: Prompt, terms: Terms) -> list[int]:
         """With one placeholder for each picture, at which this takes no look."""
@@ -135,7 +143,7 @@ class RuleBook:
             stop_token_ids=stop_ids if params.ignore_eos and not constraint else stop_ids | self.eos_token_ids,
             early_banned_ids=tuple(stop_ids | self.eos_token_ids) if params.min_tokens else (),
             bad_words=self._bad_words(params.bad_words or []),
-            grammar=self.grammars.check(lark_of(constraint), "structured_outputs") if constraint else None,
+            grammar=self.grammars.check(self.lark_of(constraint), "structured_outputs") if constraint else None,
             sampling=self._sampling(params),
             logprobs=self._top_count("logprobs", params.logprobs),
             prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),

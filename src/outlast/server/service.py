@@ -17,7 +17,6 @@ from outlast.common.structured import CONSTRAINT_FIELDS, StructuredOutputsParams
 from outlast.engine.core import Engine
 from outlast.inputs.adapters import LoRARequest
 from outlast.inputs.chat import Chat
-from outlast.inputs.grammars import lark_of
 from outlast.inputs.prompts import Prompt, encode
 from outlast.inputs.rules import Terms
 from outlast.server.errors import HttpError
@@ -59,7 +58,7 @@ class Service:
         if all(getattr(body, name) is None for name in CONSTRAINT_FIELDS):
             return None
         found = await asyncio.to_thread(constraint_in, vars(body))
-        return found and await self.checked(await asyncio.to_thread(lark_of, found[1]), found[0])
+        return found and await self.checked(await asyncio.to_thread(self.engine.rule_book.lark_of, found[1]), found[0])
 
     async def checked(self, grammar: str, parameter: str) -> StructuredOutputsParams:
         """New grammars have threads of their own, so that a flood of bad ones delays nothing else."""
@@ -132,6 +131,8 @@ class Service:
                 "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
                 "chat_template",
             )
+        if fields.mm_processor_kwargs and not self.options.trust_request_mm_kwargs:
+            raise InvalidInputError("The server has --no-trust-request-mm-kwargs.", "mm_processor_kwargs")
         continues, opens = bool(fields.continue_final_message), fields.add_generation_prompt
         chat = Chat(
             messages=messages,
