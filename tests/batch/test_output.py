@@ -24,10 +24,19 @@ def line(row, failed=False):
     return b'{"row": %d, "%s": ""}\n' % (row, b"error" if failed else b"response")
 
 
-def run(path, *, failing=(), computed=None, **options):
+class Upgrade:
+    """Finds the given rows stale."""
+
+    def __init__(self, *stale):
+        self.stale = lambda lines: (row for row, _ in lines if row in stale)
+        self.kept = lambda lines: (each for each in lines if each[0] not in stale)
+        self.reasoning_differs = lambda kept: False
+
+
+def run(path, *, failing=(), computed=None, stale=(), **options):
     """Rows finish out of order, two at a time."""
     with open_output(path, Path(__file__), BatchOptions(**options)) as output:
-        output.check(IDENTITY)
+        output.check(IDENTITY, Upgrade(*stale))
         output.begin(IDENTITY)
         rows = list(filter(output.needs, range(ROWS)))
         random.Random(0).shuffle(rows)
@@ -63,6 +72,10 @@ def cut_at(step):
             (State, "begin"),
             (State, "hold"),
             (State, "mark_written"),
+            (State, "drop_held"),
+            (State, "hold_again"),
+            (State, "forget_written_from"),
+            (os, "truncate"),
             (os, "fsync"),
             (Path, "replace"),
         ]:
@@ -127,8 +140,8 @@ def test_what_the_job_did_not_write_is_left_alone(tmp_path, content, has_state):
 def test_a_state_that_is_damaged_or_from_a_later_release_is_refused(tmp_path):
     run(path := tmp_path / "out.jsonl")
     with contextlib.closing(sqlite3.connect(f"{path}.state")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(InvalidInputError, match="format 2, from a later Outlast"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(InvalidInputError, match="format 3, from a later Outlast"):
         run(path)
     Path(f"{path}.state").write_text("not a database" * 100)
     with pytest.raises(InvalidInputError, match="is damaged"):
@@ -157,9 +170,26 @@ def test_the_input_and_a_device_are_no_outputs(tmp_path):
             pass
 
 
-def test_a_state_of_format_1_resumes(tmp_path):
-    (path := tmp_path / "out.jsonl").write_bytes(line(0) + line(1, failed=True))
+def begun_in_format_1(path):
+    path.write_bytes(line(0) + line(1, failed=True))
     with contextlib.closing(sqlite3.connect(f"{path}.state")) as db:
         db.executescript(Path(__file__).with_name("state_format_1.sql").read_text())
+    return path
+
+
+def test_a_state_of_format_1_resumes(tmp_path):
+    path = begun_in_format_1(tmp_path / "out.jsonl")
     assert run(path, computed=(computed := []), retry_errors=True) == (0, None)
     assert (path.read_bytes(), sorted(computed)) == (WHOLE, [1, 2, 4, 5, 6, 7, 8])
+
+
+def test_an_upgrade_cut_at_any_step_computes_just_the_stale_rows_again_and_keeps_the_old_output(tmp_path):
+    for step in range(10):
+        path, computed = begun_in_format_1(tmp_path / f"{step}.jsonl"), []
+        before = path.read_bytes()
+        with cut_at(step):
+            run(path, computed=computed, stale=(0, 3))
+        assert run(path, computed=computed, stale=(0, 3)) == (1, "bad")
+        assert path.read_bytes() == WHOLE.replace(line(1), line(1, failed=True))
+        assert sorted(computed) == [0, *range(2, ROWS)]
+        assert (tmp_path / f"{step}.format-1.jsonl").read_bytes() == before

@@ -1,9 +1,12 @@
 import csv
 import datetime
 import decimal
+import gzip
 import io
 import json
+import tracemalloc
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +23,7 @@ from outlast.batch.row import Row
 ROWS = [{"id": "007", "prompt": 'Say "é", twice'}, {"id": "8", "prompt": "one\u2028two; three"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 TABLE = 'id,prompt\n007,"Say ""é"", twice"\n8,one\u2028two; three\n'
+TSV = 'id\tprompt\r\n007\t"Say ""é"", twice"\r\n8\tone\u2028two; three\r\n'
 
 
 @pytest.fixture
@@ -57,17 +61,25 @@ def columns(rows):
         ("a.csv", 'id, prompt\n007, "Say ""é"", twice"\n8, one\u2028two; three'),
         ("a.csv", 'sep=;\n"id";"prompt"\n007;"Say ""é"", twice"\n8;"one\u2028two; three"\n'),
         ("a.tsv", 'id\tprompt\n007\tSay "é", twice\n8\tone\u2028two; three\n'),
+        ("a.txt", TSV),
+        ("a.txt", TSV.encode("utf-16")),
+        ("a.txt", f"Third set\t\r\n\t\r\n{TSV}".encode("utf-16")),
+        ("a.jsonl", LINES.encode("utf-16")),
+        ("a.JSONL.GZ", b"".join(gzip.compress(line, mtime=0) for line in LINES.encode().splitlines(True))),
+        ("a.txt.gz", gzip.compress(TSV.encode("utf-16"), mtime=0)),
     ],
+    ids=lambda value: ascii(value)[:20],
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(read, name, content):
     assert columns(read(name, content)) == ROWS
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gb18030"])
+@pytest.mark.parametrize("encoding", ["cp1252", "gb18030"])
 def test_another_encoding_is_named_and_never_guessed(read, encoding):
-    assert columns(read("a.csv", TABLE.encode(encoding), encoding=encoding)) == ROWS
+    table = "prompt\né\n".encode(encoding)
+    assert columns(read("a.csv", table, encoding=encoding)) == [{"prompt": "é"}]
     with pytest.raises(InvalidInputError, match="--encoding"):
-        read("a.csv", TABLE.encode(encoding))
+        read("a.csv", table)
 
 
 def test_a_header_keeps_its_spelling_and_is_found_in_any(read):
@@ -117,7 +129,14 @@ def test_a_list_on_the_first_of_many_lines_is_one_bad_row(read):
         ("a.csv", 'id,prompt\n1,"a\n2,b\n3,c', "quote at line 2"),
         ("a.csv", "Prompt\nid,prompt\n1,a", "line 1 or at line 2"),
         ("a.csv", "id,prompt,id\n1,a,2", "two columns named 'id'"),
-        ("a.xlsx", "PK", "--input-format"),
+        ("a.csv", "Prompt,\nid,instruction\n1,a", "line 1 or at line 2"),
+        ("a.tsv", 'prompt\n"Hello\nb\n15"', "quote at line 2.*--no-quoted-cells"),
+        ("a.tsv", 'id\tprompt\tnote\n1\t"Hello\tx\n2\t15"', "quote at line 2.*--no-quoted-cells"),
+        ("a.txt", "id\tquestion\r\n1\ta".encode("utf-16"), "question.*--prompt-column"),
+        ("a.doc", "PK", "--input-format"),
+        ("a.xlsx", "PK", "cannot be read as a workbook"),
+        ("a.jsonl.gz", LINES, "Not a gzipped file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "ended before"),
         ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
     ],
     ids=lambda value: str(value)[:20],
@@ -159,6 +178,88 @@ def test_what_the_csv_module_writes_comes_back(read, prompts, delimiter):
     writer.writeheader()
     writer.writerows(rows)
     assert columns(read("a.csv", file.getvalue())) == rows
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Hello', "between", 'a screen of 15"'],
+        ['"Hello', '15"', '"Again', 'and again"'],
+        ['"Hello', "and no end"],
+        ['"Hello" he said', '"All in quotes"', '""'],
+    ],
+)
+@pytest.mark.parametrize("names", [["id", "prompt"], ["prompt", "id"], ["id", "prompt", "label"]], ids="-".join)
+def test_stray_quotes_in_a_tsv_are_text(read, prompts, names):
+    rows = [dict.fromkeys(names, str(at)) | {"prompt": prompt} for at, prompt in enumerate(prompts)]
+    assert columns(read("a.tsv", "\n".join(map("\t".join, [names, *map(dict.values, rows)])))) == rows
+
+
+@pytest.mark.parametrize("prompt", ["two\nlines", "def f():\n\treturn 1", 'Sum "b"\na\tb', "a\tb"])
+@pytest.mark.parametrize("names", [["id", "prompt"], ["prompt", "id"], ["id", "prompt", "label"]], ids="-".join)
+def test_a_quoted_cell_in_a_tsv_keeps_its_lines_and_tabs(read, prompt, names):
+    row = dict.fromkeys(names, "1") | {"prompt": prompt}
+    csv.writer(file := io.StringIO(), delimiter="\t", lineterminator="\n").writerows([row, row.values()])
+    assert columns(read("a.tsv", file.getvalue())) == [row]
+
+
+def test_quotes_that_could_be_either_are_settled_by_a_flag_or_by_excels_line_ends(read):
+    table = 'prompt\n"Hello\n15"\n'
+    assert columns(read("a.tsv", table, quoted_cells=True)) == [{"prompt": "Hello\n15"}]
+    assert columns(read("a.tsv", table, quoted_cells=False)) == [{"prompt": '"Hello'}, {"prompt": '15"'}]
+    assert columns(read("a.txt", 'prompt\r\n"Hello\n15"\r\n'.encode("utf-16"))) == [{"prompt": "Hello\n15"}]
+
+
+def test_prompts_with_tabs_or_with_a_columns_name_are_no_header(read):
+    assert [row.get("prompt") for row in read("a.txt", "a\tb\nc\tprompt")] == ["a\tb", "c\tprompt"]
+    assert columns(read("a.csv", "prompt\nDefine table, query, index")) == [{"prompt": "Define table, query, index"}]
+
+
+def saved(book):
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_a_workbook_reads_as_its_cells_show(read):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Data")
+    for cells in (
+        ["Third set"],
+        [],
+        ["id", "system", "prompt", "max_tokens"],
+        ["007", "Be brief.", "two\nlines", 12],
+        [datetime.date(2020, 1, 2), None, 1.5, True],
+        [],
+        [3, None, "c"],
+    ):
+        sheet.append([None, *cells])
+    sheet.merge_cells("C4:C5")
+    rows = read("a.xlsx", saved(book))
+    assert [[row.place, *row.columns.values()] for row in rows] == [
+        ["Row 4", "007", "Be brief.", "two\nlines", "12"],
+        ["Row 5", "2020-01-02", "Be brief.", "1.5", "TRUE"],
+        ["Row 7", "3", "", "c", ""],
+    ]
+    more = book.create_sheet("More")
+    more["A1"], more["A2"] = "instruction", "d"
+    with pytest.raises(InvalidInputError, match=r"'Data', 'More'.*--sheet"):
+        read("a.xlsx", saved(book))
+    assert columns(read("a.xlsx", saved(book), sheet="More")) == [{"instruction": "d"}]
+    more.sheet_state = "hidden"
+    assert read("a.xlsx", saved(book)) == rows
+
+
+@pytest.mark.parametrize(("name", "row"), [("a.jsonl.gz", '{"prompt": "%s"}\n'), ("a.tsv.gz", '1\t"%s"\n')])
+def test_a_gzipped_file_is_never_held_whole(tmp_path, name, row):
+    with gzip.open(tmp_path / name, "wt", compresslevel=1) as file:
+        file.writelines(["id\tprompt\n", *[row % ("a" * 20_000)] * 500])
+    tracemalloc.start()
+    try:
+        assert Dataset(tmp_path / name, BatchOptions()).size >= 500
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_rows_own_json_is_written_as_it_came(read):

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import dataclasses
 import json
 import shutil
 
@@ -7,7 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from outlast import InvalidInputError, SamplingParams, run_batch
+from outlast import EngineArgs, InvalidInputError, SamplingParams, run_batch
+from outlast.batch.job import run_job
+from outlast.batch.options import BatchOptions
 from tests.support import vision
 from tests.support.checkpoints import edit_tensors
 from tests.support.jobs import read_rows, write_rows
@@ -68,6 +71,29 @@ def test_each_row_keeps_its_columns_and_gets_its_answer_or_its_error(tiny, llm, 
         assert cause in error
         assert got == (row if isinstance(row, dict) else {})
     assert (summary.rows, summary.failed_rows, summary.first_error[:6]) == (12, 8, "Line 5")
+
+
+def test_the_model_gets_every_column_of_the_prompt_or_the_row_fails(tiny, llm, tmp_path):
+    alpaca = {"system": "Be brief.", "instruction": "Translate to French", "input": "Good morning", "output": "Bonjour"}
+    rows = [alpaca, alpaca | {"image": "a.png"}, alpaca | {"system": None}]
+    job, options = (
+        (write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out", tiny),
+        {"temperature": 0, "max_tokens": 6},
+    )
+    run_batch(*job, **options, system_prompt="Be kind.")
+    whole, with_image, without_system = read_rows(tmp_path / "out")
+    for row, system in ((whole, "Be brief."), (without_system, "Be kind.")):
+        messages = [{"role": "system", "content": system}, user("Translate to French\nGood morning")]
+        [direct] = llm.chat(messages, GREEDY, use_tqdm=False)
+        assert (row["response"], row["prompt_tokens"]) == (direct.outputs[0].text, len(direct.prompt_token_ids))
+    assert "text only, and the row has 'image'" in with_image["error"]
+
+    run_batch(*job, **options, raw_prompts=True, ignore_columns=["image"], overwrite=True)
+    *with_system, raw = read_rows(tmp_path / "out")
+    assert all("system needs a chat template" in row["error"] for row in with_system)
+    assert (
+        raw["response"] == llm.generate("Translate to French\nGood morning", GREEDY, use_tqdm=False)[0].outputs[0].text
+    )
 
 
 def test_raw_prompts_from_another_column_with_sampling_columns_as_data(tiny, llm, tmp_path):
@@ -137,12 +163,18 @@ def test_another_job_is_refused_and_the_same_one_under_other_names_is_not(tiny, 
     moved = {"model": model, "input_file": shutil.copy(source, tmp_path / "copy.json"), "max_num_seqs": 3}
     assert run_batch(**same | moved).computed_rows == 0
 
+    later = dataclasses.make_dataclass("Later", [("mood", str, "calm")], bases=(EngineArgs,))
+    with pytest.raises(InvalidInputError, match="job: --mood was unset and is now wild\\."):  # any new option counts
+        run_job(source, output, later(tiny, "wild", max_model_len=16), BatchOptions(max_tokens=4))
+
     edit_tensors(model, {"model.norm.weight": reference.model.norm.weight.bfloat16() * 2})
     for change, cause in [
         ({"model": model}, "the model has changed"),
         ({"input_file": write_rows(tmp_path / "b.jsonl", [{"prompt": "Hullo " * 20}])}, "the input has changed"),
         ({"max_tokens": 5}, "--max-tokens was 4 and is now 5"),
         ({"temperature": 0}, "--temperature was unset and is now 0"),
+        ({"reasoning_parser": "qwen3"}, "--reasoning-parser was unset and is now qwen3"),
+        ({"ignore_columns": ["System"]}, "--ignore-columns"),
         ({"seed": 1}, "--seed"),
         ({"quantization": "int8"}, "--quantization"),
         ({"max_model_len": 512}, "--max-model-len"),

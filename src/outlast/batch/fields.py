@@ -1,18 +1,17 @@
-"""What a row's columns mean: its conversation, its pictures and its sampling."""
+"""What a row's columns mean: its images and its sampling."""
 
 import contextlib
-import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
+from outlast.batch.cells import nested
 from outlast.batch.row import Row, plain_name
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.structured import CONSTRAINT_FIELDS, constraint_in
-from outlast.inputs.chat import MAX_MESSAGES
 
 IMAGE_TAG = "<image>"
 _NUMBERS = (
@@ -42,19 +41,9 @@ SAMPLING_COLUMNS = frozenset((*_NUMBERS, *_INTEGERS, *_SWITCHES, *_LISTS, *_REQU
 _URL = re.compile(r"\s*(data:|(https?|file)://)", re.IGNORECASE)
 
 
-def nested(name: str, value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{name} is not valid JSON: {error}.", name) from None
-
-
-def sampling_of(row: Row) -> dict[str, Any]:
+def sampling_of(row: Row, ignored: Container[str] = ()) -> dict[str, Any]:
     given = {name: row.get(name) for name in map(plain_name, row.columns) if name in SAMPLING_COLUMNS}
-    fields = {name: _typed(name, value) for name, value in given.items() if value is not None}
+    fields = {name: _typed(name, value) for name, value in given.items() if value is not None and name not in ignored}
     for name in _REQUESTS_ONLY:
         if fields.pop(name, False) is not False:
             raise InvalidInputError(f"{name} is not supported as a column: use OpenAI's batch format.", name)
@@ -99,19 +88,6 @@ def locate(picture: Any, folder: Path) -> bytes | Path | str:
     if isinstance(picture, bytes) or _URL.match(picture):
         return picture
     return folder / os.path.expanduser(picture.strip())
-
-
-def without_label(messages: Any) -> list[Any]:
-    listed = checks.listed("messages", messages, MAX_MESSAGES)
-    for message in listed:
-        if not isinstance(message, Mapping):
-            checks.refuse("messages", "a list of objects that each have a role", message)
-    if listed and listed[-1].get("role") == "assistant":
-        listed.pop()
-    if not listed:
-        raise InvalidInputError("messages holds nothing to answer. A last assistant message is the label.", "messages")
-    # Parquet gives every message the keys of all, and templates ask whether a key is there.
-    return [{key: value for key, value in message.items() if value is not None} for message in listed]
 
 
 def bind_pictures(messages: list[Any], pictures: list[Any]) -> list[Any]:

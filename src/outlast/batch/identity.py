@@ -1,6 +1,6 @@
 """What makes a job the same job: everything that its answers depend on, by content and not by name or date."""
 
-import codecs
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
@@ -23,7 +23,41 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
 )
-_CONTENTS = ("input", "model", "tokenizer", "chat_template")  # digests, which would tell a reader nothing
+_PROCESSOR_FILES = ("tekken.json", "processor_config.json", "additional_chat_templates/*")
+# Digests, which would tell a reader nothing.
+_CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template")
+
+# Every other option that is set belongs to the job's identity, so a new one does until it is listed here.
+_NOT_BY_VALUE = {
+    "recorded by content, or as it was resolved": """
+        model tokenizer revision tokenizer_revision download_dir generation_config override_generation_config device
+        backend dtype quantization max_model_len input_format encoding ignore_columns structured_outputs chat_template
+        load_format served_model_name""",
+    "changes only speed and memory": """
+        instruction_set num_threads gpu_memory_utilization enforce_eager max_num_seqs max_num_batched_tokens
+        kv_cache_memory_bytes enable_prefix_caching speculation stall_timeout enable_lora max_loras max_lora_rank""",
+    "decides only whether a row or the job fails": """
+        hf_token max_logprobs limit_mm_per_prompt allowed_local_media_path allowed_media_domains
+        allow_private_media_urls task convert runner""",
+    "steers this run": "retry_errors overwrite progress disable_log_stats enable_log_requests disable_log_requests",
+}
+_SKIPPED = frozenset(" ".join(_NOT_BY_VALUE.values()).split())
+_UNRECORDED_IN_FORMAT_1 = frozenset(
+    {
+        "reasoning_parser",
+        "enable_reasoning",
+        "structured_outputs_config",
+        "served_model_name",
+        "model_family",
+        "trust_remote_code",
+        "code_revision",
+        "tokenizer_mode",
+        "load_format",
+        "processor",
+        "quoted_cells",
+        "ignore_columns",
+    }
+)
 
 
 def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
@@ -33,22 +67,21 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
     tokenizer = settings.tokenizer.folder() if settings.tokenizer else folder
     configs = [folder / name for name in ("config.json", "generation_config.json", "preprocessor_config.json")]
     template = json.dumps(options.chat_template).encode()
+    processor = sorted(path for pattern in _PROCESSOR_FILES for path in tokenizer.glob(pattern))
     identity = {
+        **_set_in(args),
+        **_set_in(options),
         "input": _digest([dataset.path]),
         "model": _digest([*weights, *filter(Path.exists, configs)]),
         "tokenizer": _digest(sorted({path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern)})),
+        "processor": _digest(processor) if processor else None,
         "chat_template": options.chat_template and xxhash.xxh3_128_hexdigest(template),
         "input_format": dataset.format,
-        "encoding": codecs.lookup(options.encoding).name.removesuffix("-sig"),
-        "prompt_column": options.prompt_column,
-        "raw_prompts": options.raw_prompts or None,
-        "system_prompt": options.system_prompt,
-        "row_sampling": None if options.row_sampling else False,
+        "encoding": dataset.encoding,
+        "ignore_columns": sorted(options.ignored()) or None,
         "seed": args.seed,
-        "hf_overrides": args.hf_overrides,
-        "rope_scaling": args.rope_scaling,
-        "rope_theta": args.rope_theta,
-        "mm_processor_kwargs": args.mm_processor_kwargs,
+        "load_format": "dummy" if args.load_format == "dummy" else None,
+        "served_model_name": args.served_model_name if dataset.holds_requests else None,
         "backend": worker.backend,
         "dtype": None if worker.backend == "native" else worker.dtype,
         "quantization": worker.quantization,
@@ -71,6 +104,21 @@ def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> 
         else f"--{name.replace('_', '-')} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
         for name in names
     ]
+
+
+def unrecorded(new: dict[str, Any]) -> dict[str, Any]:
+    """What a job of format 1 may have had too, without saying so."""
+    return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1}
+
+
+def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
+    return {
+        field.name: value
+        for field in dataclasses.fields(options)
+        if field.name not in _SKIPPED
+        and "ignored" not in field.metadata
+        and (value := getattr(options, field.name)) != field.default
+    }
 
 
 def _digest(paths: Iterable[Path]) -> str:

@@ -14,6 +14,7 @@ from outlast.batch.options import BatchOptions
 from outlast.batch.output import Output, open_output
 from outlast.batch.progress import BatchSummary, Progress
 from outlast.batch.task import TICK_S, Answerer, Answers, Task, answer_here
+from outlast.batch.upgrade import Upgrade
 from outlast.common.errors import OutputError
 from outlast.common.logs import configure_logging, logger
 from outlast.common.sampling_params import SamplingParams
@@ -55,14 +56,15 @@ def run_job(
     with open_output(output_path, input_path, options) as output, contextlib.ExitStack() as stack:
         resolved = settings.resolve(args, backend)
         identity = identify(dataset, options, args, resolved)
-        finished, failed = output.check(identity)
+        task = Task(dataset, args, options)
+        finished, failed = output.check(identity, Upgrade(task, resolved, answer))
         if options.retry_errors:
             finished, failed = finished - failed, 0
         summary = BatchSummary(rows=dataset.size, failed_rows=failed, first_error=None)
         if finished == dataset.size:
             output.begin(identity)
         else:
-            answers = answer(Task(dataset, args, options), resolved, output.needs)
+            answers = answer(task, resolved, output.needs)
             next(stack.enter_context(contextlib.closing(answers)))
             output.begin(identity)  # only now, so that a model which cannot load overwrites nothing
             if finished:

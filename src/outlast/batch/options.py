@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from outlast.batch.row import plain_name
+from outlast.common import checks
 from outlast.common.structured import StructuredOutputsParams
 from outlast.engine.options import count, ignored, option, refused
 
@@ -40,9 +42,14 @@ class SamplingOptions:
 
 @dataclass
 class BatchOptions(SamplingOptions):
-    input_format: str | None = option(None, str, "json, jsonl, csv, tsv, parquet or txt. Default: the file's suffix.")
-    encoding: str = option("utf-8", str, "The input's encoding, such as cp1252 or utf-16. Default: utf-8.")
-    prompt_column: str | None = option(None, str, "Holds the prompt or the messages. Default: messages, or prompt.")
+    input_format: str | None = option(None, str, "json, jsonl, csv, tsv, xlsx, parquet or txt. Default: the suffix.")
+    encoding: str | None = option(None, str, "The input's encoding, such as cp1252. Default: UTF-8 or UTF-16.")
+    quoted_cells: bool | None = option(
+        None, bool, "Whether quotes enclose cells in a CSV or TSV. Default: as it shows."
+    )
+    sheet: str | None = option(None, str, "A workbook's sheet. Default: the one that has prompts.")
+    prompt_column: str | None = option(None, str, "Holds the prompt or the messages. Default: a usual name for them.")
+    ignore_columns: list[str] | None = option(None, str, "Columns that are only data, such as system.", nargs="+")
     raw_prompts: bool = option(False, bool, "Give prompts to the model as they are, and not as a user's message.")
     system_prompt: str | None = option(None, str, "Opens each conversation that has no system message.")
     chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
@@ -54,3 +61,7 @@ class BatchOptions(SamplingOptions):
     response_role: str = refused("role for a batch's replies but assistant", "assistant")
     enable_metrics: bool = refused("metrics server for a batch", False, bool)
     output_tmp_dir: str | None = ignored()
+
+    def ignored(self) -> set[str]:
+        names = checks.listed("ignore_columns", self.ignore_columns or [])
+        return {plain_name(checks.text("ignore_columns", name)) for name in names}

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from outlast.batch.answer import Answer
-from outlast.batch.identity import differences
+from outlast.batch.identity import differences, unrecorded
 from outlast.batch.options import BatchOptions
 from outlast.batch.state import State
+from outlast.batch.upgrade import Upgrade
 from outlast.common.errors import InvalidInputError, OutputError
+from outlast.common.logs import logger
 
 
 @contextlib.contextmanager
@@ -54,8 +56,9 @@ class Output:
         self._path, self._state, self._options = path, state, options
         self._rows = self._bytes = 0  # of whole lines
         self._resumes = False
+        self._copy = path.with_name(f"{path.name}.state-copy")  # a file is renamed from here once it is whole
 
-    def check(self, identity: dict[str, Any]) -> tuple[int, int]:
+    def check(self, identity: dict[str, Any], upgrade: Upgrade) -> tuple[int, int]:
         """Refuses what is not this job's. Gives the rows that are finished, and those of them that failed."""
         if self._options.overwrite or not self._path.exists():
             return 0, 0
@@ -64,10 +67,14 @@ class Output:
                 return 0, 0
             if (old := self._state.identity) is None:
                 self._refuse(f"exists, and has no {self._path.name}.state to show that it is this job's")
+            if self._state.is_format_1:
+                old = unrecorded(identity) | old
             if changes := differences(old, identity, retrying=self._options.retry_errors):
                 self._refuse(f"is from another job: {'; '.join(changes)}")
             self._find_whole_lines()
             self._resumes = True
+            if self._state.is_format_1:
+                self._upgrade(identity, upgrade)
             return self._state.tally()[:2]
 
     def begin(self, identity: dict[str, Any]) -> None:
@@ -110,9 +117,39 @@ class Output:
                 self._replace_retried()
             return self._state.tally()[1:]
 
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        with self._path.open("rb") as file:
+            yield from zip(range(self._rows), file, strict=False)
+
+    def _upgrade(self, identity: dict[str, Any], upgrade: Upgrade) -> None:
+        """Forgets the rows that are now read differently. If this is cut off, the next run does it again."""
+        state = self._state
+        if upgrade.reasoning_differs(itertools.chain(upgrade.kept(self._lines()), upgrade.kept(state.held_from(0)))):
+            self._refuse("is from another job: --reasoning-parser has changed")
+        first_stale = next(upgrade.stale(self._lines()), None)
+        stale_held = list(upgrade.stale(state.held_from(0)))
+        if first_stale is not None or stale_held:
+            logger.warning("Some finished rows are now read differently, and will be answered again.")
+            self._keep_copy()
+            state.drop_held(stale_held)
+        if first_stale is not None:
+            state.hold_again((row, line) for row, line in upgrade.kept(self._lines()) if row > first_stale)
+            self._rows, self._bytes = first_stale, sum(len(line) for row, line in self._lines() if row < first_stale)
+            os.truncate(self._path, self._bytes)
+            state.forget_written_from(first_stale)
+        self.begin(identity)
+
+    def _keep_copy(self) -> None:
+        names = (self._path.with_stem(self._path.stem + ".format-1" * times) for times in itertools.count(1))
+        copy = next(name for name in names if not name.exists())
+        self._state.copy_to(copy.with_name(f"{copy.name}.state"))
+        shutil.copy(self._path, self._copy)
+        self._copy.replace(copy)
+        logger.warning("The output so far is kept as %s.", copy)
+
     def _replace_retried(self) -> None:
         """In a copy, which takes the output's place in one step."""
-        copy = self._path.with_name(f"{self._path.name}.state-copy")
+        copy = self._copy
         try:
             with self._path.open("rb") as old, copy.open("wb") as new:
                 copied = 0

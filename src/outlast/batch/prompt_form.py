@@ -9,11 +9,11 @@ from typing import Any
 from outlast.batch import fields
 from outlast.batch.answer import Answer
 from outlast.batch.dataset import ADDED_COLUMNS, Dataset
+from outlast.batch.layout import CONVERSATIONS, IGNORE_HINT, Question
 from outlast.batch.options import BatchOptions
-from outlast.batch.row import Row, find_column, plain_name
-from outlast.common import checks
+from outlast.batch.row import Row
 from outlast.common.errors import InvalidInputError
-from outlast.common.logs import logger
+from outlast.common.logs import logger, warn_once
 from outlast.common.sampling_params import RequestOutputKind
 from outlast.engine.core import Engine
 from outlast.inputs.chat import Chat
@@ -30,9 +30,9 @@ class PromptForm:
     def __init__(self, engine: Engine, dataset: Dataset, options: BatchOptions) -> None:
         self._engine, self._dataset, self._options = engine, dataset, options
         self._names = {name: dataset.free_name(name) for name in ADDED_COLUMNS}
-        self._columns = set(map(plain_name, dataset.columns))
+        self._layout, self._ignored, self._share = dataset.layout, options.ignored(), engine.new_share()
         self._is_raw = options.raw_prompts or not (options.chat_template or engine.tokenizer.public.chat_template)
-        if self._is_raw and options.system_prompt and "messages" not in self._columns:
+        if self._is_raw and options.system_prompt and self._layout.columns.isdisjoint(CONVERSATIONS):
             raise InvalidInputError("system_prompt needs a chat template, and no raw_prompts.", "system_prompt")
         self._sampling = options.sampling()
         self._shared_terms = self._terms({})
@@ -40,11 +40,11 @@ class PromptForm:
         for name, free in self._names.items():
             if free != name and name != "reasoning":
                 logger.info("The input has a column %r, so the job's own is %r.", name, free)
-        if options.row_sampling and (own := sorted(self._columns & fields.SAMPLING_COLUMNS)):
+        if options.row_sampling and (own := sorted(self._layout.columns & fields.SAMPLING_COLUMNS)):
             logger.info("Rows set their own %s. If these are data, use --no-row-sampling.", ", ".join(own))
 
     async def answer(self, row: Row, seed: int) -> Answer:
-        own = fields.sampling_of(row) if self._options.row_sampling else {}
+        own = fields.sampling_of(row, self._ignored) if self._options.row_sampling else {}
         prompt, terms = self._prompt(row), self._terms(own) if own else self._shared_terms
         tags = self._engine.tokenizer.thinking_tags if prompt.thinking else THINK  # a raw prompt gets one text
         expected = Expectation(prompt.thinking or Thinking.OFF, tags=tags)
@@ -55,7 +55,7 @@ class PromptForm:
             if any(isinstance(picture, str) for picture in prompt.images):
                 await stack.enter_async_context(self._fetching)
                 prompt.images = await self._engine.settings.media.read_all(prompt.images)
-            stream = self._engine.submit(prompt, terms, row.place, seed=seed)
+            stream = self._engine.submit(prompt, terms, row.place, seed=seed, share=self._share)
             stack.callback(stream.close)
             return self._success(row, await stream.next(), expected)
 
@@ -78,43 +78,31 @@ class PromptForm:
         given = self._sampling | own | {"output_kind": RequestOutputKind.FINAL_ONLY}
         return Terms(self._engine.default_params({"max_tokens": None}, **given))
 
-    def _optional(self, row: Row, name: str) -> Any:
-        return row.get(name) if name in self._columns else None
-
     def _prompt(self, row: Row) -> Prompt:
-        wanted = self._dataset.prompt_columns
-        name, given = next(((name, value) for name in wanted if (value := row.get(name))), ("", None))
-        if given is None or (isinstance(given, str) and not given.strip()):
-            raise InvalidInputError(f"The row has nothing in {' or '.join(map(repr, wanted))}.")
-        for medium in ("videos", "audios"):
-            if fields.nested(medium, self._optional(row, medium)):
-                checks.unsupported(medium, "video or audio input")
-        pictures = self._pictures(row)
-        if plain_name(name) == "messages":
-            given = fields.nested(name, given)
-        elif not isinstance(given, list):
-            if self._is_raw:
-                return self._raw_prompt(checks.text(name, given), pictures or [])
-            given = [{"role": "user", "content": checks.text(name, given)}]
-        messages = fields.without_label(given)
+        question = self._question(row)
+        images = self._layout.images(row, is_seen=self._engine.rule_book.vision is not None)
+        pictures = images and list(map(self._locate, images))
+        messages = question.messages
+        if self._is_raw and question.is_text:
+            if len(messages) > 1:
+                raise InvalidInputError(
+                    f"{question.columns[-1]} needs a chat template, and no raw_prompts. {IGNORE_HINT}"
+                )
+            return self._raw_prompt(messages[0]["content"], pictures or [])
         if pictures is not None:
             messages = fields.bind_pictures(messages, pictures)
         if self._options.system_prompt and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": self._options.system_prompt})
-        tools = fields.nested("tools", self._optional(row, "tools")) or None
-        chat = Chat(messages=messages, template=self._options.chat_template, tools=tools)
+        chat = Chat(messages=messages, template=self._options.chat_template, tools=self._layout.tools(row))
         prompt = self._engine.render(chat)
         prompt.thinking = Expectation.of(chat, prompt, self._engine.rule_book).thinking
         return prompt
 
-    def _pictures(self, row: Row) -> list[Any] | None:
-        """None if the row is not about pictures, so that a tag in it is text."""
-        sees = self._engine.rule_book.vision is not None
-        for name in ("images", "image") if sees else ("images",):
-            if name in self._columns and find_column(row.columns, name):
-                pictures = list(map(self._locate, fields.pictures_of(name, row.get(name))))
-                return pictures if pictures or sees else None
-        return None
+    def _question(self, row: Row) -> Question:
+        question = self._layout.question(row)
+        if unread := self._layout.unread(row, question):
+            warn_once(f"The model gets a row's {' and '.join(question.columns)}, and not its {' or '.join(unread)}.")
+        return question
 
     def _locate(self, picture: Any) -> bytes | Path | str:
         return picture if isinstance(picture, Path) else fields.locate(picture, self._dataset.path.parent)

@@ -24,7 +24,7 @@ _ROUTES = ("/v1/chat/completions", "/v1/completions")
 class RequestForm:
     def __init__(self, engine: Engine, options: BatchOptions, names: str | list[str] | None) -> None:
         """With `names`, a request must ask for one of them. Otherwise the job's model stands in for any."""
-        for name in ("system_prompt", "prompt_column", "raw_prompts"):
+        for name in ("system_prompt", "prompt_column", "ignore_columns", "raw_prompts"):
             if getattr(options, name):
                 raise InvalidInputError(f"{name} does not apply to OpenAI's batch format.", name)
         self._service = Service(

@@ -43,9 +43,9 @@ class Row:
     text: str | None = None  # its own JSON, if it came as that
 
     def get(self, name: str) -> Any:
-        """None also for an empty cell."""
+        """None also for an empty cell, which pandas may write as NaN."""
         value = self.columns.get(find_column(self.columns, name) or name)
-        return None if value == "" else value
+        return None if value == "" or value != value else value
 
     def line_with(self, added: dict[str, Any]) -> bytes:
         """Its own JSON is kept as it was written, so 1.10 and 1e400 stay what they are."""

@@ -1,5 +1,6 @@
 """A job's resume state: a SQLite file beside its output. Holding it open locks out any other job."""
 
+import contextlib
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ import xxhash
 from outlast.batch.answer import Answer
 from outlast.common.errors import InvalidInputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has the same tables: see upgrade.py
 _APPLICATION_ID = int.from_bytes(b"OUTL")
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
@@ -63,6 +64,10 @@ class State:
             self._db.close()
 
     @property
+    def is_format_1(self) -> bool:
+        return bool(self._value("PRAGMA user_version") == 1)
+
+    @property
     def identity(self) -> dict[str, Any] | None:
         identity: dict[str, Any] | None = json.loads(self._value("SELECT identity FROM job") or "null")
         return identity
@@ -72,6 +77,21 @@ class State:
             for table in ("job", "written", "held") if afresh else ("job",):
                 db.execute(f"DELETE FROM {table}")
             db.execute("INSERT INTO job VALUES (?)", [json.dumps(identity)])
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def copy_to(self, path: Path) -> None:
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
+    def hold_again(self, lines: Iterable[tuple[int, bytes]]) -> None:
+        """For written rows that are about to be cut off the output."""
+        with self._db as db:
+            query = "INSERT OR IGNORE INTO held SELECT row, error, digest, ? FROM written WHERE row = ?"
+            db.executemany(query, ((line, row) for row, line in lines))
+
+    def drop_held(self, rows: Iterable[int]) -> None:
+        with self._db as db:
+            db.executemany("DELETE FROM held WHERE row = ?", ([row] for row in rows))
 
     def forget_written_from(self, first_row: int) -> None:
         with self._db as db:
