@@ -14,7 +14,7 @@ from tests.support.divergence import PROMPT, SCORED, divergence_of
 from tests.support.quantizers import SHAPE, as_awq, as_gptq
 from tests.support.vision import FAMILIES, save_vision_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 ARGS = {"device": "cuda", "max_num_seqs": 4}
 INTERPRETED = ("qwen3", "gemma2", "phi3 long", "gpt2", "qwen2_vl")  # the interpreter takes too long for all
@@ -81,7 +81,7 @@ def test_awq(tmp_path):
 def test_an_adapter_beside_its_base_in_mixed_gptq(tmp_path):
     mixed = {"+:.*k_proj": {"bits": 8, "group_size": 32}, "-:.*up_proj": {}, "+:.*o_proj": {"desc_act": True}}
     base = as_gptq(save_model(tmp_path, **SHAPE), dynamic=mixed)
-    request, adapted = save_adapter(tmp_path / "lora", base)
+    request, adapted = save_adapter(tmp_path / "lora", base, target_modules=r".*(_proj|embed_tokens)")
     results = scored(tmp_path, 2, lora_request=[request, None], enable_lora=True)
     assert max(map(divergence_of, results, (adapted, base))) < 1e-8
 

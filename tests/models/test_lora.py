@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 
 from benchmarks.launch import launch
 from outlast import LLM, LoRARequest, SamplingParams
+from tests.models import test_families as families
 from tests.support import answer, wait_until
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import reference_model, save_model
@@ -20,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:
 
 KINDS = [
     {},
-    {"r": 70, "use_rslora": True, "target_modules": ["v_proj", "up_proj", "lm_head"]},
+    {"r": 70, "use_rslora": True, "target_modules": ["v_proj", "up_proj", "lm_head", "embed_tokens"]},
     {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"layers.1.mlp.down_proj": 9, "^model.layers.0.*o_proj": 7}},
 ]
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=2)
@@ -64,6 +66,41 @@ def test_other_bases(tmp_path, base):
         assert divergence_of(llm.generate([PROMPT], SCORED, lora_request=request)[0], adapted) < 1e-3
 
 
+EMBEDDINGS = {
+    "qwen3": ["embed_tokens"],
+    "gpt2": ["wte", "wpe"],
+    "gemma4_text": ["embed_tokens", "embed_tokens_per_layer", "per_layer_model_projection"],
+}
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "limit"), [*((name, "native", 5e-5) for name in EMBEDDINGS), ("gemma4_text", "torch", 1e-9)]
+)
+def test_adapters_of_a_tied_embedding_and_of_its_head_match_peft(tmp_path, variant, backend, limit):
+    base, own = reference_model(families.save(tmp_path, variant)), EMBEDDINGS[variant]
+    kinds = [(own, False), (["lm_head"], False), ([*own, "lm_head"], False), (own, True)]
+    adapters = [
+        save_adapter(tmp_path / str(seed), base, seed, target_modules=modules, ensure_weight_tying=ties)
+        for seed, (modules, ties) in enumerate(kinds)
+    ]
+    requests, models = zip(*adapters, (None, base), strict=True)
+    with LLM(tmp_path, enable_lora=True, backend=backend, **CHUNKED) as llm:
+        results = llm.generate([PROMPT[:45]] * 5, SCORED, lora_request=requests, use_tqdm=False)
+    assert max(map(divergence_of, results, models)) < limit
+    assert min(divergence_of(result, base) for result in results[:4]) > 1e-2
+
+
+def test_an_adapter_that_brings_new_tokens_is_refused(adapting, reference, tmp_path):
+    """PEFT would take the embedding that is saved with the adapter."""
+    base = copy.deepcopy(reference)
+    base.model.embed_tokens.weight[500] = base.model.embed_tokens.weight.mean(0)
+    with pytest.raises(ValueError, match=r"has another model\.embed_tokens than the model, as at token 500"):
+        adapting.generate("A", lora_request=save_adapter(tmp_path, base, target_modules=["embed_tokens"])[0])
+    base.resize_token_embeddings(520)
+    with pytest.raises(ValueError, match="was made for another model"):
+        adapting.generate("A", lora_request=save_adapter(tmp_path, base, target_modules=["embed_tokens"])[0])
+
+
 def test_the_same_bits_alone_with_one_slot_and_through_deaths(tiny, adapting, requests, faults):
     mixed = [*requests, None] * 2
     alone = [answer(adapting.generate([PROMPT[:70]], GREEDY, lora_request=each)[0]) for each in mixed]
@@ -100,9 +137,9 @@ def touch(folder, other):
 
 
 def replace_with_a_copy(folder, other):
-    copy = shutil.copytree(folder, f"{folder}-copy", copy_function=shutil.copyfile)
+    copied = shutil.copytree(folder, f"{folder}-copy", copy_function=shutil.copyfile)
     shutil.rmtree(folder)
-    os.rename(copy, folder)
+    os.rename(copied, folder)
 
 
 def train_further(folder, other):
@@ -159,7 +196,6 @@ def test_an_adapter_that_is_read_again_is_the_same_or_fails_its_request_alone(
         ({"use_dora": True}, "uses use_dora"),
         ({"modules_to_save": ["lm_head"]}, "uses modules_to_save"),
         ({"init_lora_weights": "pissa"}, "uses init_lora_weights=pissa"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.*only the language model's linear layers"),
         ({"r": 71}, "has rank 71: raise max_lora_rank"),
     ],
 )

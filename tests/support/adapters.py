@@ -16,5 +16,7 @@ def save_adapter(folder, base, seed=0, **settings):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.normal_(std=0.3)
+        elif "lora_embedding" in name:
+            parameter.normal_(std=0.2)
     model.save_pretrained(folder)
     return LoRARequest(f"adapter {seed}", seed + 1, str(folder)), model

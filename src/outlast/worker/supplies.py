@@ -28,6 +28,7 @@ class BackendSupplies:
         self._backend, self._model, self._progress, self._compiler = backend, model, progress, compiler
         self._max_adapters = config.max_adapters
         self._slots: OrderedDict[Adapter, int] = OrderedDict()  # the least recently admitted first
+        self._fitting: set[bytes] = set()  # the stamps of those that were trained over this model's embeddings
         # A cached prefix ends with a whole block, so a later turn may still need a picture's last features.
         self._features: Lru[Floats] = Lru(FEATURE_CACHE_BYTES)
         # Between two steps, the tower may take about as long as a full step does.
@@ -59,7 +60,11 @@ class BackendSupplies:
             if is_full and idle is None:
                 return False
             self._progress.note([(sequence.id, 0, 1)])
-            terms = AdapterFiles(adapter, self._model).read()
+            files = AdapterFiles(adapter, self._model)
+            if adapter.stamp not in self._fitting:
+                files.check_base(self._backend.tower_ops())
+                self._fitting.add(adapter.stamp)
+            terms = files.read()
             self._slots[adapter] = self._slots.pop(idle) if is_full and idle else len(self._slots) + 1
             self._backend.load_adapter(self._slots[adapter], terms)
         self._slots.move_to_end(adapter)
