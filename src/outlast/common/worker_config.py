@@ -20,6 +20,7 @@ class ModelSource(Struct, frozen=True):
     family: str = ""  # an import path
     max_model_len: int | None = None  # once it is settled; some models scale their positions by it
     is_dummy: bool = False  # its weights are random, and it has no tensors
+    is_text_only: bool = False  # it gets no images, so its vision encoder is not loaded
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

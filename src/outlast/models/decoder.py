@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -107,6 +108,12 @@ class Decoder:
         if self.logit_cap:
             ops.soft_cap(logits, self.logit_cap)
         return logits
+
+    def without_tower(self) -> "Decoder":
+        """The text model alone, which skips the vision encoder's tensors."""
+        names = {name for part in _parts_of(self.tower) if isinstance(part, Matrix | Vector) for name in part.shapes()}
+        unused = (re.escape(name.partition("[")[0].removesuffix("weight")) for name in sorted(names))
+        return dataclasses.replace(self, tower=None, tower_depth=1, unused_tensors=(*self.unused_tensors, *unused))
 
     def weights(self) -> list[Weight]:
         """Each once, in the order of use."""

@@ -58,7 +58,8 @@ def describe(source: ModelSource) -> tuple[Family | VisionFamily, Decoder]:
         family = load_family(source.family)(source)
         if isinstance(family, VisionFamily) and not family.has_tower():
             family = family.text
-        return family, family.describe()
+        model = family.describe()
+        return family, model.without_tower() if source.is_text_only else model
     except InvalidInputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
