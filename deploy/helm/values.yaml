@@ -13,7 +13,8 @@ image:
 
 # Each names a Secret that exists already, and the entry in it.
 apiKey:
-  secret: ""
+  # null serves anyone. An empty name, as from an unset variable, is refused, and so is an empty entry.
+  secret: null
   key: api-key
 huggingFaceToken:
   secret: ""

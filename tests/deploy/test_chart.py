@@ -81,6 +81,7 @@ def test_every_option_arrives():
         ({"gpu": {"enabled": True}, "autoscaling": {"enabled": True}}, "waitingRequests"),
         ({"args": ["--port", 9000]}, "service.port"),
         ({"args": ["--ssl-certfile=/cache/cert.pem"]}, "plain HTTP"),
+        ({"apiKey": {"secret": ""}}, "apiKey.secret is empty"),
         ({"model": ""}, "Set model"),
     ],
 )

@@ -1,6 +1,8 @@
 """The server as its operator sets it up and watches it."""
 
+import json
 import re
+import shutil
 import socket
 import ssl
 import subprocess
@@ -9,6 +11,7 @@ import sys
 import httpx
 import pytest
 import trustme
+from transformers import AutoTokenizer
 
 from benchmarks.launch import launch
 from outlast.server.guards import OPEN_PATHS
@@ -30,6 +33,13 @@ def test_metrics_count_what_was_served(server):
         "generation_tokens_total": 10,
         "prefix_cache_queries_total": 80,
         "prefix_cache_hits_total": 32,
+        "prompt_tokens_cached_total": 32,
+        "prompt_tokens_by_source_total": 80,
+        "request_prefill_kv_computed_tokens_sum": 48,
+        "request_max_num_generation_tokens_sum": 10,
+        "request_params_max_tokens_sum": 10,
+        "request_params_n_sum": 2,
+        "iteration_tokens_total_sum": 48 + 10,
         "request_success_total": 2,
         "request_generation_tokens_sum": 10,
         "time_to_first_token_seconds_count": 2,
@@ -102,3 +112,38 @@ def test_a_port_in_use_is_reported_before_the_model_loads():
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("outlast serve: Cannot listen on 127.0.0.1")
+
+
+JAVA_CLIENT = """
+import java.net.URI;
+import java.net.http.*;
+
+class Client {
+    public static void main(String[] words) throws Exception {
+        var client = HttpClient.newHttpClient();
+        var request = HttpRequest.newBuilder(URI.create(words[0])).POST(HttpRequest.BodyPublishers.ofString(words[1]));
+        for (int turn = 0; turn < 2; turn++)
+            System.out.println(client.send(request.build(), HttpResponse.BodyHandlers.ofString()).body());
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("client", ["curl", pytest.param("java", marks=pytest.mark.exhaustive)])
+def test_a_client_that_offers_http2_is_served(server, client, tmp_path):
+    if not shutil.which(client):
+        pytest.skip(f"needs {client}")
+    (tmp_path / "Client.java").write_text(JAVA_CLIENT)
+    url, body = f"{server.url}/v1/chat/completions", json.dumps(CHAT)
+    words = [tmp_path / "Client.java", url, body]
+    if client == "curl":
+        words = ["--http2", "--json", body, "--write-out", r"\n", url, url]
+    replies = subprocess.run([client, *words], capture_output=True, check=True).stdout.splitlines()
+    assert [json.loads(reply)["usage"]["completion_tokens"] for reply in replies] == [1, 1]
+
+
+def test_ready_and_tokenizer_info(server, tiny):
+    assert httpx.get(f"{server.url}/ready").status_code == 200
+    reply, tokenizer = httpx.get(f"{server.url}/tokenizer_info"), AutoTokenizer.from_pretrained(tiny)
+    assert (reply.json()["eos_token"], reply.json()["chat_template"]) == (tokenizer.eos_token, tokenizer.chat_template)
+    assert str(tiny) not in reply.text

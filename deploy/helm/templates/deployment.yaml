@@ -3,6 +3,9 @@
 {{- if and $claimIsForOne (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
 {{- fail "Several pods cannot share a ReadWriteOnce cache. Set cache.accessMode=ReadWriteMany, or use no claim." }}
 {{- end }}
+{{- if and (kindIs "string" .Values.apiKey.secret) (not (trim .Values.apiKey.secret)) }}
+{{- fail "apiKey.secret is empty. Name a Secret, or set it to null to serve anyone." }}
+{{- end }}
 {{- range .Values.args }}
 {{- if regexMatch "^--(port|ssl[-_]certfile)(=|$)" (toString .) }}
 {{- fail (printf "args has %s, and the probes speak plain HTTP to port 8000. Set service.port, or end TLS at an ingress." .) }}

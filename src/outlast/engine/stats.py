@@ -40,6 +40,8 @@ class EngineStats:
 class Observer(Protocol):
     """Called on the supervisor's thread, so it must be quick."""
 
+    def on_step(self, tokens: int) -> None: ...
+
     def on_first_token(self, wait_s: float) -> None: ...
 
     def on_next_token(self, gap_s: float) -> None: ...
@@ -56,8 +58,11 @@ class Tally:
         self.log_at: float | None = None  # None while idle
         self._logs = logs
         self._logged = EngineStats()
+        self._step_start: int | None = None  # `_tokens_done` before a step whose updates are still coming
 
     def on_load(self, load: Load, duration_s: float) -> None:
+        self._end_step()
+        self._step_start = self._tokens_done()
         before, parts = self.stats.step_seconds, load.kernel_seconds
         parts["rest"] = max(duration_s - sum(parts.values()), 0)
         self.stats.step_seconds = before | {part: before.get(part, 0) + seconds for part, seconds in parts.items()}
@@ -91,6 +96,7 @@ class Tally:
             observer.on_done(request)
 
     def log_if_due(self, now: float) -> None:
+        self._end_step()
         stats, before = self.stats, self._logged
         if self.log_at is not None and now >= self.log_at:
             elapsed_s = now - self.log_at + _LOG_INTERVAL_S
@@ -107,3 +113,12 @@ class Tally:
             self.log_at, self._logged = None, copy.copy(stats)
         if self._logs and self.log_at is None and (stats.running or stats.waiting):
             self.log_at = now + _LOG_INTERVAL_S
+
+    def _tokens_done(self) -> int:
+        return self.stats.computed_prompt_tokens + self.stats.generated_tokens
+
+    def _end_step(self) -> None:
+        if self._step_start is not None and (tokens := self._tokens_done() - self._step_start):
+            for observer in self.observers:
+                observer.on_step(tokens)
+        self._step_start = None

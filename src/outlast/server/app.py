@@ -36,9 +36,8 @@ def create_app(service: Service) -> FastAPI:
     # The last one added sees a request first.
     app.add_middleware(
         Admission,
-        max_requests=options.max_num_queued_reqs or service.engine.max_sequences + options.max_waiting_requests,
-        max_bytes=options.max_waiting_bytes,
-        max_body_bytes=options.max_body_bytes,
+        options=options,
+        max_sequences=service.engine.max_sequences,
         check_open=service.check_open,
         on_full=app.state.metrics.on_rejection,
     )

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -16,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.server import page
 from outlast.server.errors import HttpError, anthropic_error_body, error_response, is_anthropic
+from outlast.server.options import ServerOptions
 from outlast.server.sending import Json
 
 OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/ready", "/version", "/metrics", *page.PATHS})
@@ -89,55 +92,67 @@ class RequireKey:
         return max(number * secrets.compare_digest(each.encode("latin-1"), key) for number, key, each in pairs)
 
 
+class _Allowance:
+    """A limit that API keys share. One that has not had its even part gets it, so no key can shut the others out."""
+
+    def __init__(self, limit: int, keys: int) -> None:
+        self.limit, self._part = limit, math.ceil(limit / keys)
+        self.held: Counter[int] = Counter()
+
+    def has_room(self, tenant: int, more: int) -> bool:
+        return self.held.total() + more <= self.limit or self.held[tenant] + more <= self._part
+
+
 class Admission:
     """Bounds the open POST requests and their bodies, and cancels one whose client hangs up."""
 
     def __init__(
         self,
         app: ASGIApp,
-        max_requests: int,
-        max_bytes: int,
-        max_body_bytes: int,
+        options: ServerOptions,
+        max_sequences: int,
         check_open: Callable[[], None],
         on_full: Callable[[str], None],
     ) -> None:
         self._app, self._check_open, self._on_full = app, check_open, on_full
-        self._max_requests, self._max_bytes = max_requests, max_bytes
-        self._max_body_bytes = min(max_body_bytes, max_bytes)
-        self._requests = self._bytes = 0
+        keys = len(options.api_key or ()) or 1
+        self._requests = _Allowance(options.max_num_queued_reqs or max_sequences + options.max_waiting_requests, keys)
+        self._bytes = _Allowance(options.max_waiting_bytes, keys)
+        self._max_body_bytes = min(options.max_body_bytes, options.max_waiting_bytes)
         self._turnstile = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or _route_path(scope) in OPEN_PATHS:
             return await self._app(scope, receive, send)
-        body, fetched = bytearray(), 0
+        body, fetched, tenant = bytearray(), 0, scope.get(TENANT, 0)
 
         def hold(size: int) -> None:
             nonlocal fetched
-            if len(body) + fetched + size > self._max_bytes:
-                raise HttpError(400, f"The request's images are larger than the limit of {self._max_bytes:,} bytes.")
-            self._check_room(size)
-            self._bytes, fetched = self._bytes + size, fetched + size
+            if len(body) + fetched + size > self._bytes.limit:
+                raise HttpError(400, f"The request's images are larger than the limit of {self._bytes.limit:,} bytes.")
+            self._check_room(tenant, size)
+            self._bytes.held[tenant] += size
+            fetched += size
 
         scope[HOLD_BYTES] = hold
-        self._requests += 1
+        self._requests.held[tenant] += 1
         try:
-            await self._read(scope, receive, body)
+            await self._read(tenant, scope, receive, body)
             await self._serve(scope, bytes(body), receive, send)
         except HttpError as refusal:
             await error_response(refusal, scope)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
-            self._requests -= 1
-            self._bytes -= len(body) + fetched
+            self._requests.held[tenant] -= 1
+            self._bytes.held[tenant] -= len(body) + fetched
 
-    async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> None:
+    async def _read(self, tenant: int, scope: Scope, receive: Receive, body: bytearray) -> None:
         self._check_open()
-        if self._requests > self._max_requests:
+        if not self._requests.has_room(tenant, 0):
             self._on_full("max_num_queued_reqs")
-            raise HttpError(503, f"The server is full: {self._max_requests:,} requests are open. Try again shortly.")
-        self._check_size(int(Headers(scope=scope).get("content-length", 0)), held=0)
+            raise HttpError(503, f"The server is full: {self._requests.limit:,} requests are open. Try again shortly.")
+        self._check_size(tenant, int(Headers(scope=scope).get("content-length", 0)), held=0)
         while True:
             try:
                 async with asyncio.timeout(_BODY_SILENCE_S):
@@ -147,21 +162,21 @@ class Admission:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             part = message.get("body", b"")
-            self._check_size(len(body) + len(part), held=len(body))
+            self._check_size(tenant, len(body) + len(part), held=len(body))
             body += part
-            self._bytes += len(part)
+            self._bytes.held[tenant] += len(part)
             if not message.get("more_body"):
                 return
 
-    def _check_size(self, size: int, *, held: int) -> None:
+    def _check_size(self, tenant: int, size: int, *, held: int) -> None:
         if size > self._max_body_bytes:
             raise HttpError(400, f"The body is larger than the limit of {self._max_body_bytes:,} bytes.")
-        self._check_room(size - held)
+        self._check_room(tenant, size - held)
 
-    def _check_room(self, more: int) -> None:
-        if self._bytes + more > self._max_bytes:
+    def _check_room(self, tenant: int, more: int) -> None:
+        if not self._bytes.has_room(tenant, more):
             self._on_full("max_waiting_bytes")
-            raise HttpError(503, f"The server is full: open requests may hold {self._max_bytes:,} bytes. Try again.")
+            raise HttpError(503, f"The server is full: open requests may hold {self._bytes.limit:,} bytes. Try again.")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         MutableHeaders(scope=scope).setdefault("content-type", "application/json")

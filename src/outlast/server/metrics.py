@@ -1,12 +1,14 @@
 """GET /metrics, under vLLM's names, old and new, so that its dashboards work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from outlast.common.messages import BLOCK_TOKENS
 from outlast.engine import request as engine_request
 from outlast.engine.core import Engine
 from outlast.engine.supervisor import Cause
@@ -27,6 +29,11 @@ _HISTOGRAMS = {
     "request_decode_time_seconds": "From the first token to the last.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in an answer.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
+    "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
+    "request_params_n": "The choices that a request asks for.",
+    "request_params_max_tokens": "The tokens that a request may generate.",
+    "iteration_tokens_total": "Prompt and generated tokens in a step.",
 }
 
 
@@ -35,7 +42,7 @@ class Metrics(Collector):
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.registry = CollectorRegistry()
-        self._stats = engine.stats
+        self._engine = engine
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._histograms = {
             name: Histogram(
@@ -62,6 +69,9 @@ class Metrics(Collector):
     def on_rejection(self, limit: str) -> None:
         self._rejections.labels(**self._labels, reason=limit).inc()
 
+    def on_step(self, tokens: int) -> None:
+        self._observe(iteration_tokens_total=tokens)
+
     def on_first_token(self, wait_s: float) -> None:
         self._observe(time_to_first_token_seconds=wait_s)
 
@@ -81,6 +91,10 @@ class Metrics(Collector):
             decode_s = times.last_token_time - times.first_token_time
             self._observe(
                 request_prompt_tokens=len(job.prompt_token_ids),
+                request_prefill_kv_computed_tokens=len(job.prompt_token_ids) - (job.cached_tokens or 0),
+                request_max_num_generation_tokens=max((mark.tokens for mark in marks), default=0),
+                request_params_n=request.params.n,
+                request_params_max_tokens=job.wording.rules.max_length - len(job.prompt_token_ids),
                 e2e_request_latency_seconds=times.finished_time - times.arrival_time,
                 request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
                 request_inference_time_seconds=times.last_token_time - times.first_scheduled_time,
@@ -90,7 +104,8 @@ class Metrics(Collector):
             )
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
+        stats, worker = self._engine.stats(), self._engine.settings.worker
+        cached = stats.cached_prompt_tokens
         gauges = {
             "vllm:num_requests_running": stats.running,
             "vllm:num_requests_waiting": stats.waiting,
@@ -98,32 +113,48 @@ class Metrics(Collector):
             "vllm:kv_cache_usage_perc": stats.kv_cache_usage,
             "vllm:gpu_cache_usage_perc": stats.kv_cache_usage,
             "vllm:cpu_cache_usage_perc": 0,  # vLLM's name for its swap space
-            "vllm:gpu_prefix_cache_hit_rate": stats.cached_prompt_tokens / max(stats.prompt_tokens, 1),
+            "vllm:gpu_prefix_cache_hit_rate": cached / max(stats.prompt_tokens, 1),
         }
         counters = {
             "vllm:prompt_tokens": stats.prompt_tokens,
             "vllm:generation_tokens": stats.generated_tokens,
             "vllm:num_preemptions": stats.preemptions,
             "vllm:prefix_cache_queries": stats.prompt_tokens,
-            "vllm:prefix_cache_hits": stats.cached_prompt_tokens,
+            "vllm:prefix_cache_hits": cached,
+            "vllm:prompt_tokens_cached": cached,
+            "vllm:external_prefix_cache_queries": 0,  # the cache has no tier outside the worker
+            "vllm:external_prefix_cache_hits": 0,
             "vllm:spec_decode_num_draft_tokens": stats.drafted_tokens,
             "vllm:spec_decode_num_accepted_tokens": stats.accepted_tokens,
             "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
         }
-        names, labels = list(self._labels), list(self._labels.values())
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, value in values.items():
-                family = kind(name, name.partition(":")[2].replace("_", " "), labels=names)
-                family.add_metric(labels, value)
-                yield family
-        for name, meaning, label, totals in (
-            ("outlast:worker_restarts", "Workers replaced.", "cause", stats.restarts),
-            ("outlast:step_seconds", "The time of all steps.", "part", stats.step_seconds),
+                yield self._family(kind, name, [], {(): value})
+        sources = {"local_compute": stats.prompt_tokens - cached, "local_cache_hit": cached, "external_kv_transfer": 0}
+        sleep_states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        for kind, name, label, totals in (
+            (CounterMetricFamily, "vllm:prompt_tokens_by_source", "source", sources),
+            (CounterMetricFamily, "vllm:prompt_tokens_cached_by_source", "source", {"device": cached}),
+            (CounterMetricFamily, "outlast:worker_restarts", "cause", stats.restarts),
+            (CounterMetricFamily, "outlast:step_seconds", "part", stats.step_seconds),
+            (GaugeMetricFamily, "vllm:engine_sleep_state", "sleep_state", sleep_states),
         ):
-            family = CounterMetricFamily(name, meaning, labels=[*names, label])
-            for key, total in totals.items():
-                family.add_metric([*labels, key], total)
-            yield family
+            yield self._family(kind, name, [label], {(key,): total for key, total in totals.items()})
+        cache = {
+            "block_size": BLOCK_TOKENS,
+            "num_gpu_blocks": self._engine.cache_tokens // BLOCK_TOKENS,
+            "kv_cache_size_tokens": self._engine.cache_tokens,
+            "gpu_memory_utilization": worker.gpu_share,
+        }
+        yield self._family(GaugeMetricFamily, "vllm:cache_config_info", [*cache], {tuple(map(str, cache.values())): 1})
+
+    def _family(self, kind: Any, name: str, labels: list[str], samples: Mapping[tuple[str, ...], float]) -> Metric:
+        """`samples` go by the values of `labels`, which come after the model's own."""
+        family = kind(name, name.partition(":")[2].replace("_", " "), labels=[*self._labels, *labels])
+        for values, sample in samples.items():
+            family.add_metric([*self._labels.values(), *values], sample)
+        return cast(Metric, family)
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
