@@ -1,9 +1,7 @@
 """Turns a conversation into a prompt, the same way for every entry point."""
 
-import itertools
+import functools
 import os
-import re
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs import history
+from outlast.inputs import control_tokens, history
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.inputs.vision import Vision
@@ -29,6 +27,7 @@ _RESERVED |= {"padding", "truncation", "max_length", "return_tensors", "return_d
 class Chat:
     messages: Sequence[Mapping[str, Any]]
     template: str | None = None
+    content_format: str = "auto"  # or "string", or "openai" for lists of parts
     template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -59,45 +58,32 @@ class Chat:
         } | variables
         template = self.template_for(tokenizer)
         options["tools"] = history.tools_for(template, options["tools"])
-        messages = history.for_template(messages, options["tools"], template)
-        prompt = Prompt(add_special_tokens=False, images=images)  # the template writes its own special tokens
-        prompt.image_options = checks.mapping("mm_processor_kwargs", self.image_options)
         if vision:
             vision.check_count(len(images))
-            prompt.text, prompt.cuts = self._render_for_vision(messages, options, tokenizer, vision)
-            if prompt.text.count(vision.placeholder) < len(images):
-                raise InvalidInputError(
-                    "The chat template leaves out an image. Put it in a user's message.", "messages"
-                )
-        else:
-            messages = [message | {"content": _joined(message["content"])} for message in messages]
-            prompt.text = tokenizer.render_chat(messages, template, **options)
-        return prompt
-
-    def _render_for_vision(
-        self, messages: list[dict[str, Any]], options: dict[str, Any], tokenizer: Tokenizer, vision: Vision
-    ) -> tuple[str, list[int]]:
-        """A placeholder that somebody typed is cut in two, so that it stays text and binds no picture."""
-        seam, first, rest = secrets.token_hex(16), vision.placeholder[0], vision.placeholder[1:]
-        unfinished = "|".join(re.escape(rest[:end]) for end in range(len(rest)))  # the next part may finish it
-        typed = re.compile(rf"{re.escape(first)}(?={re.escape(rest)}|(?:{unfinished})\s*\Z)")
-
-        def marked(value: Any) -> Any:
-            if isinstance(value, str):
-                return typed.sub(lambda _: first + seam, value)
-            if isinstance(value, Mapping):
-                return {marked(key): marked(item) for key, item in value.items()}
-            return list(map(marked, value)) if isinstance(value, list | tuple) else value
-
         for message in messages:
             message["content"] = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
-        messages = marked(messages)
-        if "image" not in (template := self.template_for(tokenizer)):  # it takes only strings
-            messages = [each | {"content": _joined(each["content"], vision.placeholder_text)} for each in messages]
-        elif "is string" in template:  # it takes both, but some read only a string rightly in a system or empty message
+        text, cuts = control_tokens.of(tokenizer, template, vision and vision.placeholder).render(
+            functools.partial(self._write, tokenizer, vision), history.for_template(messages, template), options
+        )
+        if vision and text.count(vision.placeholder) < len(images):
+            raise InvalidInputError("The chat template leaves out an image. Put it in a user's message.", "messages")
+        image_options = checks.mapping("mm_processor_kwargs", self.image_options)
+        # The template writes its own special tokens.
+        return Prompt(text, add_special_tokens=False, images=images, image_options=image_options, cuts=cuts)
+
+    def _write(
+        self, tokenizer: Tokenizer, vision: Vision | None, messages: list[dict[str, Any]], options: dict[str, Any]
+    ) -> str:
+        template, form = self.template_for(tokenizer), self.content_format
+        if not history.knows_tools(template):
+            messages = history.with_tools_as_text(messages, options["tools"])
+        if form == "string" or (form == "auto" and not (vision and "image" in template)):
+            placeholder = vision.placeholder_text if vision else ""
+            messages = [each | {"content": _joined(each["content"], placeholder)} for each in messages]
+        elif form == "auto" and "is string" in template:
+            # It takes both, but some read only a string rightly in a system or empty message.
             messages = [each | {"content": _joined(each["content"])} if _is_plain(each) else each for each in messages]
-        pieces = tokenizer.render_chat(messages, template, **marked(options)).split(seam)
-        return "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
+        return tokenizer.render_chat(messages, template, **options)
 
 
 def _is_plain(message: dict[str, Any]) -> bool:

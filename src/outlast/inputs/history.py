@@ -31,11 +31,9 @@ def knows_tools(template: str) -> bool:
     return re.search(r"\btools\b", template) is not None
 
 
-def for_template(messages: list[Message], tools: Sequence[Any] | None, template: str) -> list[Message]:
+def for_template(messages: list[Message], template: str) -> list[Message]:
     messages = [_normal(message, template) for message in _with_one_preamble(messages, template)]
-    if harmony.is_template(template):
-        messages = harmony.with_calls_apart(messages)
-    return messages if knows_tools(template) else _with_tools_as_text(messages, tools)
+    return harmony.with_calls_apart(messages) if harmony.is_template(template) else messages
 
 
 def tools_for(template: str, tools: Sequence[Any] | None) -> Sequence[Any] | None:
@@ -86,8 +84,11 @@ def _with_parsed_arguments(call: Any, template: str) -> dict[str, Any]:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:
-    """In the Hermes format. The note joins the first message, since some templates refuse a system's."""
+def with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:
+    """In the Hermes format, for a template that knows no tools.
+
+    The note joins the first message, since some templates refuse a system's.
+    """
     plain: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
         parts = message["content"]

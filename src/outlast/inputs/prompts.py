@@ -1,6 +1,5 @@
 """The forms that a prompt takes, and their way to checked token ids."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, NotRequired, TypeAlias, TypedDict
@@ -12,6 +11,7 @@ from outlast.inputs.tokenizer import Tokenizer
 
 _CUT_MARGIN = 64  # tokens that may differ where a text was cut
 _SHORT_TEXT = 200_000  # characters that take a fraction of a second
+_CHUNK = 1 << 15  # characters. The tokenizer needs about 200 bytes for each.
 
 
 class _PromptExtras(TypedDict, total=False):
@@ -42,7 +42,7 @@ class Prompt:
     cache_salt: str | None = None
     images: Sequence[Any] = ()  # as the caller gave them
     image_options: Mapping[str, Any] | None = None
-    cuts: Sequence[int] = ()  # places in the text that no token may span
+    cuts: Sequence[int] = ()  # places in the text, in order, inside control tokens that are to stay text
     lora_request: Any = None
     thinking: Thinking | None = None  # set by a caller that separates the reasoning from the answer
 
@@ -85,42 +85,63 @@ def _images_in(data: object) -> Sequence[Any]:
     return () if images is None else [images]
 
 
-def tokenize(prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, *, keep_last: int | None) -> Sequence[int]:
-    """Nothing is cut unless `keep_last` asks for it; -1 keeps as much as the context holds."""
-    kept = max_model_len if keep_last == -1 else keep_last
-    ids, whole = prompt.token_ids, True
+def tokenize(
+    prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, keep_last: int | None, side: str | None = None
+) -> Sequence[int]:
+    """Cut to `keep_last` tokens if given; -1 is as many as the context holds. The left `side` is cut by default."""
+    cuts_right, may_cut = side == "right", keep_last is not None and keep_last <= max_model_len
+    limit = keep_last if keep_last and 0 < keep_last < max_model_len else max_model_len
+    ids, prefix, suffix = prompt.token_ids, list[int](), list[int]()
     if ids is None:
-        ids, whole = _encode_end(prompt, tokenizer, min(kept or max_model_len, max_model_len))
-    if kept is not None and len(ids) > kept and prompt.images:
-        refuse_truncating_images()
-    if kept is not None:
-        ids = ids[-kept:]
+        text = checks.text("prompt", prompt.text)
+        start, end, at_least = _enough_text(text, tokenizer, limit, from_start=cuts_right)
+        if at_least > limit and not may_cut:
+            refuse_length(f"at least {at_least}", max_model_len)
+        cuts = [cut - start for cut in prompt.cuts if start < cut < end]
+        ids = tokenizer.encode(text[start:end], add_special_tokens=prompt.add_special_tokens, cuts=cuts)
+        prefix, suffix = _frame(prompt, tokenizer) if len(ids) > limit else ([], [])
     if not ids:
         raise InvalidInputError("The prompt is empty.", "prompt")
-    if len(ids) > max_model_len:
-        refuse_length(str(len(ids)) if whole else f"at least {len(ids)}", max_model_len)
-    return ids
+    if len(ids) <= limit:
+        return ids
+    if not may_cut:
+        refuse_length(str(len(ids)), max_model_len)
+    if prompt.images:
+        refuse_truncating_images()
+    if len(prefix) + len(suffix) > limit:
+        prefix, suffix = [], []
+    if cuts_right:
+        return [*ids[: limit - len(suffix)], *suffix]
+    return [*prefix, *ids[len(ids) - limit + len(prefix) :]]
 
 
-def _encode_end(prompt: Prompt, tokenizer: Tokenizer, needed: int) -> tuple[list[int], bool]:
-    """More than the last `needed` tokens, or all, and which of the two. Megabytes would take seconds and gigabytes."""
-    text, size = checks.text("prompt", prompt.text), max(_SHORT_TEXT, 6 * needed)
-    while True:
-        start = max(len(text) - size, 0)
-        ids = encode(prompt, tokenizer, start)
-        if size >= len(text) or len(ids) > needed + _CUT_MARGIN:
-            return ids, size >= len(text)
-        size *= 2
+def _enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: bool) -> tuple[int, int, int]:
+    """The bounds of an end of the text with more than `limit` tokens, or of all, and the least that it has.
+
+    It is counted in chunks, since megabytes at once would take seconds and gigabytes.
+    """
+    at_least = 0
+    for size in range(_CHUNK, len(text) if len(text) > _SHORT_TEXT else 0, _CHUNK):
+        start = size - _CHUNK if from_start else len(text) - size
+        at_least += len(tokenizer.encode(text[start : start + _CHUNK], add_special_tokens=False)) - _CUT_MARGIN
+        if at_least > limit:
+            return (0, size, at_least) if from_start else (start, len(text), at_least)
+    return 0, len(text), at_least
 
 
-def encode(prompt: Prompt, tokenizer: Tokenizer, start: int = 0) -> list[int]:
-    """Its text from `start` on."""
-    bounds = itertools.pairwise([start, *(cut for cut in prompt.cuts if cut > start), None])
-    first, *others = ((prompt.text or "")[begin:end] for begin, end in bounds)
-    ids = tokenizer.encode(first, add_special_tokens=prompt.add_special_tokens)
-    for text in others:
-        ids += tokenizer.encode_continuation(text)
-    return ids
+def _frame(prompt: Prompt, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens around a text, which truncation keeps: many models write nonsense without their BOS."""
+    prefix, suffix = (tokenizer.prefix_ids, tokenizer.suffix_ids) if prompt.add_special_tokens else ([], [])
+    text, bos = prompt.text or "", tokenizer.public.bos_token
+    # A chat template writes its own, unless that token begins every turn, as in SmolLM2.
+    if not prefix and bos and text.startswith(bos) and (tokenizer.prefix_ids or text.count(bos) == 1):
+        prefix = [tokenizer.public.bos_token_id]
+    return prefix, suffix
+
+
+def encode(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    """All of its text, however long."""
+    return tokenizer.encode(prompt.text or "", add_special_tokens=prompt.add_special_tokens, cuts=prompt.cuts)
 
 
 def refuse_truncating_images() -> NoReturn:

@@ -3,11 +3,16 @@
 Callers get the transformers object, `public`, which its own calls reconfigure. The engine encodes with a copy.
 """
 
+import bisect
 import copy
+import functools
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import tokenizers
 
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.repository import Repository
@@ -16,6 +21,7 @@ from outlast.inputs.tokenizer_files import BYTE_ALPHABET, MISSING, load_tokenize
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 _ALPHABET = {character: byte for byte, character in BYTE_ALPHABET.items()}
+_STEERING = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
 
 
 class Tokenizer:
@@ -35,16 +41,18 @@ class Tokenizer:
         self.eos_token_id: int | None = self.public.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        # As llguidance sees it: these tokens are not text, and a grammar can only name them.
-        self._marker_ids = {
-            token.content: token_id
-            for token_id, token in added.items()
-            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
-        }
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        own = self.public.chat_template
+        self._marker_ids = self.markers_for("".join(own.values()) if isinstance(own, dict) else own or "")
         self.thinking_tags = tags_of(self.marker_id)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: {MISSING}", "tokenizer")
+        # What add_special_tokens puts around a text.
+        framed = self._backend.encode("a")
+        start = framed.sequence_ids.index(0)
+        self.prefix_ids: list[int] = framed.ids[:start]
+        self.suffix_ids: list[int] = framed.ids[start + len(self._anchor) :]
         self._bytes: dict[int, bytes] = {}
 
     @property
@@ -54,13 +62,72 @@ class Tokenizer:
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
+    def markers_for(self, template: str) -> dict[str, int]:
+        """The control tokens. Other added tokens, such as Gemma's HTML tags and runs of spaces, are ordinary text."""
+        return {
+            text: token_id
+            for token_id, text in self._added.items()
+            if token_id in self.special_ids
+            or _STEERING.fullmatch(text)
+            or (text[0] + text[-1] in ("<>", "[]") and text in template)
+        }
+
+    @property
+    def added_text_ids(self) -> list[int]:
+        """The added tokens that are ordinary text."""
+        return [token_id for token_id, text in self._added.items() if text not in self._marker_ids]
+
     def marker_id(self, text: str) -> int | None:
-        """For a tag such as <tool_call>, if it has a token of its own."""
+        """For a tag such as <tool_call>, if it has a control token."""
         return self._marker_ids.get(text)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, cuts: Sequence[int] = ()) -> list[int]:
+        """An added token with one of `cuts`, which are in order, inside it is read as ordinary text."""
+        if cuts:
+            ids = self._encode_with_cuts(text, cuts)
+            return self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
         # The batch form releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
+        """A tokenizer reads each run between added tokens by itself, so only those with a cut are read again."""
+
+        def has_cut(start: int, end: int) -> bool:
+            return bisect.bisect_right(cuts, start) < bisect.bisect_left(cuts, end)
+
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        ids: list[int] = []
+        run_at = run_start = 0  # in the ids, and in the text
+        for at, token_id in enumerate(encoding.ids):
+            if token_id in self._added:
+                start, end = encoding.token_to_chars(at)
+                if self._added[token_id] in text[start:end] and not has_cut(start, end):
+                    if has_cut(run_start, start):
+                        ids[run_at:] = self._encode_plain(text[run_start:start], is_first=not run_start)
+                    run_at, run_start = len(ids) + 1, end
+            ids.append(token_id)
+        if has_cut(run_start, len(text)):
+            ids[run_at:] = self._encode_plain(text[run_start:], is_first=not run_start)
+        return ids
+
+    @functools.cached_property
+    def _plain(self) -> tuple[Any, str]:
+        """The same model with no added tokens, but for one that stands for whatever precedes a run."""
+        plain, stand_in = tokenizers.Tokenizer(self._backend.model), secrets.token_hex(16)
+        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        plain.add_special_tokens([stand_in])
+        return plain, stand_in
+
+    def _encode_plain(self, text: str, *, is_first: bool) -> list[int]:
+        plain, stand_in = self._plain
+        found = plain.encode_batch_fast([text if is_first else stand_in + text])[0].ids[0 if is_first else 1 :]
+        ids, unknown = [], self.public.unk_token_id
+        for token_id in found:
+            if token_id != unknown and (piece := self._added.get(token_id, "")) in self._marker_ids:
+                # The model's own vocabulary has it too.
+                ids += [token.id for character in piece for token in plain.model.tokenize(character)]
+            else:
+                ids.append(token_id)
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:
