@@ -58,7 +58,8 @@ class Metrics(Collector):
             "vllm:request_success", "Ended choices.", [*labels, "finished_reason"], registry=self.registry
         )
         self._finished = {
-            reason: finished.labels(**labels, finished_reason=reason) for reason in ("stop", "length", "abort", "error")
+            reason: finished.labels(**labels, finished_reason=reason)
+            for reason in ("stop", "length", "repetition", "abort", "error")
         }
         self._rejections = Counter(
             "vllm:admission_rejections", "Requests that found it full.", [*labels, "reason"], registry=self.registry
