@@ -6,7 +6,7 @@ from typing import Any, NoReturn, NotRequired, TypeAlias, TypedDict
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.inputs.thinking import Thinking
+from outlast.inputs.thinking import Opening, Thinking
 from outlast.inputs.tokenizer import Tokenizer
 
 _CUT_MARGIN = 64  # tokens that may differ where a text was cut
@@ -45,6 +45,7 @@ class Prompt:
     cuts: Sequence[int] = ()  # places in the text, in order, inside control tokens that are to stay text
     lora_request: Any = None
     thinking: Thinking | None = None  # set by a caller that separates the reasoning from the answer
+    opening: Opening | None = None  # of the reply, if the prompt is a conversation
 
     @classmethod
     def of(cls, given: "PromptType | Prompt", *, add_special_tokens: bool = True, lora_request: Any = None) -> "Prompt":
