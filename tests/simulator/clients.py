@@ -3,6 +3,7 @@
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
 from outlast.common.rules import Rules, Tile
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
+from outlast.common.share import Share
 from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples
 from outlast.engine.stream import Stream
@@ -12,29 +13,37 @@ from outlast.outputs.choice import Wording
 from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
 from outlast.worker.draws import uniform
-from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, predict
+from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, logprob, predict
 
 TILE_TOKENS = 7
+POISONS = (CRASHES, HANGS, GIVES_NAN)
+
+
+def random_client(rng, stems, abort):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(1, VOCAB_SIZE), k=rng.randint(1, 6))
+    if rng.random() < 0.08:
+        prompt[rng.randrange(len(prompt))] = rng.choice(POISONS)
+    return Client(
+        rng,
+        abort,
+        prompt,
+        Share(rng.randrange(2), rng.randrange(4)),
+        priority=rng.choice([0, 0, -1, 1]),
+        n=rng.choice([1, 1, 1, 3]),
+        max_tokens=rng.randint(1, 20),
+        stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+    )
 
 
 class Client:
-    def __init__(self, rng, stems, abort):
-        stem = rng.choice(stems)
-        self.prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(1, VOCAB_SIZE), k=rng.randint(1, 6))
-        self.poison = rng.choice([CRASHES, HANGS, GIVES_NAN]) if rng.random() < 0.08 else None
-        if self.poison:
-            self.prompt[rng.randrange(len(self.prompt))] = self.poison
-        self.params = SamplingParams(
-            n=rng.choice([1, 1, 1, 3]),
-            max_tokens=rng.randint(1, 20),
-            stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
-            prompt_logprobs=rng.choice([None, None, 0]),
-            output_kind=RequestOutputKind.DELTA,
-        )
-        name, priority, seed = rng.choice("ab"), rng.choice([0, 0, -1, 1]), rng.getrandbits(32)
-        self.request = Request(
-            name, Prompt(token_ids=self.prompt), Terms(self.params), priority, seed, RequestMetrics(0)
-        )
+    def __init__(self, rng, abort, prompt, share, priority=0, **params):
+        self.prompt, self.poison = prompt, set(prompt) & set(POISONS)
+        self.params = SamplingParams(output_kind=RequestOutputKind.DELTA, **params)
+        self.stop_ids = frozenset([] if self.params.ignore_eos else [EOS])
+        name, seed, terms = rng.choice("ab"), rng.getrandbits(32), Terms(self.params)
+        self.request = Request(name, Prompt(token_ids=prompt), terms, priority, seed, RequestMetrics(0), share=share)
         self.stream = Stream(self.request, abort)
         self.aborted = False
         self.error = self.prompt_logprobs = None
@@ -46,7 +55,7 @@ class Client:
         rules = Rules(
             prompt_length=len(self.prompt),
             max_length=len(self.prompt) + self.params.max_tokens,
-            stop_token_ids=frozenset([EOS]),
+            stop_token_ids=self.stop_ids,
             seed=self.request.seed,
             prompt_logprobs=self.params.prompt_logprobs,
             priority=self.request.priority,
@@ -75,9 +84,9 @@ class Client:
         while len(ids) < self.params.max_tokens:
             ids.append(predict(values, uniform(self.request.seed + index, len(values))))
             values.append(entry(values[-1], ids[-1]))
-            if ids[-1] == EOS:
+            if ids[-1] in self.stop_ids:
                 return {"ids": ids, "text": text, "end": "stop"}
-            text += chr(97 + ids[-1])
+            text += chr(97 + ids[-1]) * (ids[-1] != EOS)
             for stop in self.params.stop:
                 if text.endswith(stop):
                     return {"ids": ids, "text": text.removesuffix(stop), "end": "stop"}
@@ -102,4 +111,4 @@ class Client:
                 assert choice == expected, "an answer ended early or has the wrong text"
         if self.params.prompt_logprobs is not None and not (self.error or self.aborted):
             got = [at[token].logprob for at, token in zip(self.prompt_logprobs[1:], self.prompt[1:], strict=True)]
-            assert got == [value % 997 for value in entries(self.prompt)[:-1]], "prompt logprobs are wrong"
+            assert got == list(map(logprob, entries(self.prompt), self.prompt[1:])), "prompt logprobs are wrong"

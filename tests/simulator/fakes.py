@@ -45,6 +45,10 @@ def predict(values, uniform=0.0):
     return hash((*values, uniform)) % VOCAB_SIZE
 
 
+def logprob(value, token_id):
+    return float(entry(value, token_id) % 997)
+
+
 def new_memory(blocks, values=BLOCK_TOKENS):
     return LastingMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
@@ -170,10 +174,10 @@ class FakeWorker:
     def sample(self):
         self.sampled, self.drawn, self.sampled_fault = [], defaultdict(int), self.forward_fault
         for chunk, values in self.computed:
-            sequence, scores = (
-                chunk.sequence,
-                [Score(float(values[at] % 997), 1, [], []) for at in chunk.positions_to_score],
-            )
+            sequence = chunk.sequence
+            scores = [
+                Score(logprob(values[at], sequence.token_ids[at + 1]), 1, [], []) for at in chunk.positions_to_score
+            ]
             assert UNKNOWN_TOKEN not in sequence.token_ids, "a draw would not see all of its history"
             self.sampled.append(result := ChunkResult(prompt_scores=scores))
             for at in chunk.positions_to_draw:

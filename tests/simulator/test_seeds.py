@@ -18,6 +18,7 @@ def test_every_request_ends_once_with_the_right_tokens():
     rare = [
         "preemption",
         "cache hit",
+        "scores reused",
         "damage",
         "isolated",
         "outage",

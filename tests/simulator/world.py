@@ -8,7 +8,7 @@ from outlast.common.messages import Ready
 from outlast.common.worker_config import ModelSource, WorkerConfig
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
-from tests.simulator.clients import TILE_TOKENS, Client
+from tests.simulator.clients import TILE_TOKENS, random_client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
 STORM_TICKS, MOST_TICKS = 40, 5000
@@ -40,6 +40,7 @@ class World:
         self.stems = [rng.choices(range(1, VOCAB_SIZE), k=90 if any(self.windows) else 50) for _ in range(2)]
         self.stems[1][16:] = self.stems[0][16:]  # the same blocks behind another beginning
         self.fault_rate = rng.choice([0, 0.05, 0.2])
+        self.storm_ticks = STORM_TICKS
         self.overlaps = seed % 3 == 0
         self.clients, self.preparing = {}, []
         self.worker = self.memory = None
@@ -48,7 +49,7 @@ class World:
 
     def run(self):
         for tick in range(MOST_TICKS):
-            self.storm = tick < STORM_TICKS
+            self.storm = tick < self.storm_ticks
             if not self.storm and all(client.stream.ended for client in self.clients.values()):
                 break
             self.now += 0.5
@@ -67,13 +68,16 @@ class World:
             assert self.worker.pool.free == self.worker.pool.size, "blocks leaked"
         return self.marks
 
+    def submit(self, client):
+        self.clients[client.request] = client
+        self.journal.submit(client.request)
+        return client
+
     def callers_act(self):
         rng = self.rng
         if self.storm and rng.random() < 0.08:
             for _ in range(rng.choice([1, 1, 3])):
-                client = Client(rng, self.stems, self.journal.abort)
-                self.clients[client.request] = client
-                self.journal.submit(client.request)
+                self.submit(random_client(rng, self.stems, self.journal.abort))
         if self.storm and self.clients and rng.random() < 0.02:
             client = rng.choice(list(self.clients.values()))
             client.aborted = True
@@ -114,6 +118,7 @@ class World:
             self.marks["wrong guess"] += report.load.drafted_tokens - report.load.accepted_tokens
             for update in report.updates:
                 self.marks["cache hit"] += update.cached_tokens > 0
+                self.marks["scores reused"] += bool(update.cached_tokens and update.prompt_scores)
                 self.journal.apply(update)
 
     def start_worker(self):

@@ -24,6 +24,9 @@ class Rig:
         self.hold(values, quantized, order)
         self.backend.load_weights(list(values), self)
 
+    def identity(self):
+        return bytes(32)
+
     def segments(self, matrix):
         return [Segment(matrix, 0, self._quantized)]
 

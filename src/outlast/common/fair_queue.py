@@ -1,56 +1,170 @@
-"""A priority queue in which nobody starves."""
+"""A queue for a limited number of places, which it divides evenly among API keys and then among a key's calls."""
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from sortedcontainers import SortedDict, SortedList
+
+from outlast.common.share import Share
 
 Item = TypeVar("Item", bound=Hashable)
 
 MAX_OVERTAKES = 16
 
 
+class _Lane(NamedTuple):
+    """The items of one call and priority. They keep their order."""
+
+    priority: int
+    tenant: int
+    call: int
+
+
+class _Head(NamedTuple):
+    """A lane's first waiting item."""
+
+    priority: int
+    places: int  # that its lane holds
+    ticket: int
+    lane: _Lane
+
+
 class FairQueue(Generic[Item]):
-    """Lower priorities go first, then earlier arrivals. The oldest is overtaken at most MAX_OVERTAKES times."""
+    """An item waits, or holds a place.
+
+    A lower priority goes first, then the key that holds the fewest places, then the call that does, then the earlier
+    arrival. So that nobody starves, the oldest item is overtaken at most MAX_OVERTAKES times, other than by
+    its equals while its call holds a place.
+    """
 
     def __init__(self) -> None:
-        self._tickets: dict[Item, int] = {}
-        self._by_age: OrderedDict[int, Item] = OrderedDict()
-        self._by_priority: list[tuple[int, int]] = []  # a heap, which may hold tickets that have left
+        self.holders: dict[Item, None] = {}  # in the order in which they got their places
+        self._tickets: dict[Item, tuple[_Lane, int]] = {}
+        self._waiting: SortedDict[int, Item] = SortedDict()
+        self._by_lane: SortedList[tuple[_Lane, int]] = SortedList()  # those that wait
+        self._heads: defaultdict[int, SortedList[_Head]] = defaultdict(SortedList)  # by tenant
+        self._head_of: dict[_Lane, _Head] = {}
+        self._lane_places: Counter[_Lane] = Counter()
+        self._tenant_places: Counter[int] = Counter()
         self._counter = itertools.count()
         self._overtakes = 0
 
-    def __len__(self) -> int:
-        return len(self._tickets)
+    def __contains__(self, item: Item) -> bool:
+        return item in self._tickets
 
-    def push(self, item: Item, priority: int) -> None:
-        ticket = self._tickets[item] = next(self._counter)
-        self._by_age[ticket] = item
-        heapq.heappush(self._by_priority, (priority, ticket))
+    def push(self, item: Item, share: Share, priority: int) -> None:
+        self._tickets[item] = _Lane(priority, *share), next(self._counter)
+        self._wait(item)
 
-    def peek(self) -> Item:
-        if self._overtakes >= MAX_OVERTAKES:
-            return self._oldest()
-        while self._by_priority[0][1] not in self._by_age:
-            heapq.heappop(self._by_priority)
-        return self._by_age[self._by_priority[0][1]]
+    def candidates(self, places: int) -> Iterator[Item]:
+        """The first of each call, in the order of their claims. With no place free, only those that have a victim.
 
-    def pop(self) -> Item:
-        item = self.peek()
-        self._overtakes += 1
-        self.discard(item)
-        return item
+        Any change to the queue ends the iterator's use.
+        """
+        if not self._waiting:
+            return
+        lines: list[Iterator[_Head]] = list(map(iter, self._heads.values()))
+        if len(self.holders) >= places:
+            lines = [itertools.takewhile(self._has_victim, line) for line in lines]
+        elif self._overtakes >= MAX_OVERTAKES:
+            yield self._waiting.peekitem(0)[1]
+        for head in heapq.merge(*lines, key=lambda head: (head.priority, self._tenant_places[head.lane.tenant], head)):
+            yield self._waiting[head.ticket]
+
+    def victims(self, item: Item) -> Iterator[Item]:
+        """The holders that a waiting item may displace, one after another.
+
+        Each is of a call or key that would still hold as many places as the item's, or of a less urgent call that
+        would still hold one. The oldest holder is never displaced, so the work always advances.
+        """
+        mine, lanes, tenants = self._tickets[item][0], self._lane_places.copy(), self._tenant_places.copy()
+
+        def has_spare(lane: _Lane) -> bool:
+            if lane.priority > mine.priority and lanes[lane] > 1:
+                return True
+            if lane.tenant != mine.tenant:
+                return lane.priority >= mine.priority and tenants[lane.tenant] > tenants[mine.tenant] + 1
+            return lane.priority == mine.priority and lanes[lane] > lanes[mine] + 1
+
+        spared = set(itertools.islice(self.holders, 1))
+        while rich := set(filter(has_spare, lanes)):
+            others = [each for each in reversed(self.holders) if self._tickets[each][0] in rich and each not in spared]
+            if not others:
+                return
+            victim = max(others, key=lambda each: _excess(self._tickets[each][0], lanes, tenants))
+            yield victim
+            spared.add(victim)
+            lane = self._tickets[victim][0]
+            lanes[lane] -= 1
+            tenants[lane.tenant] -= 1
+
+    def weakest_holder(self) -> Item:
+        """The one to give up its place if any must: the latest of the least urgent and best served. Not the oldest."""
+        others = reversed(list(self.holders)[1:])
+        return max(others, key=lambda each: _excess(self._tickets[each][0], self._lane_places, self._tenant_places))
+
+    def places_of(self, item: Item) -> int:
+        """Those that its call holds."""
+        return self._lane_places[self._tickets[item][0]]
+
+    def grant(self, item: Item) -> None:
+        oldest = self._tickets[self._waiting.peekitem(0)[1]][0]
+        self._overtakes += not self._lane_places[oldest] or self._tickets[item][0].priority < oldest.priority
+        self._stop_waiting(item)
+        self.holders[item] = None
+        self._count(item, 1)
+
+    def revoke(self, item: Item) -> None:
+        """It waits again, with its first time of arrival."""
+        self._release(item)
+        self._wait(item)
 
     def discard(self, item: Item) -> None:
-        if item not in self._tickets:
-            return
-        if item == self._oldest():
-            self._overtakes = 0
-        del self._by_age[self._tickets.pop(item)]
-        if len(self._by_priority) > 2 * len(self._by_age):
-            self._by_priority = [entry for entry in self._by_priority if entry[1] in self._by_age]
-            heapq.heapify(self._by_priority)
+        if item in self.holders:
+            self._release(item)
+        elif item in self._tickets:
+            self._stop_waiting(item)
+            self._update_head(self._tickets[item][0])
+        self._tickets.pop(item, None)
 
-    def _oldest(self) -> Item:
-        return next(iter(self._by_age.values()))
+    def _has_victim(self, head: _Head) -> bool:
+        return next(self.victims(self._waiting[head.ticket]), None) is not None
+
+    def _wait(self, item: Item) -> None:
+        lane, ticket = key = self._tickets[item]
+        self._waiting[ticket] = item
+        self._by_lane.add(key)
+        self._update_head(lane)
+
+    def _stop_waiting(self, item: Item) -> None:
+        _, ticket = key = self._tickets[item]
+        if ticket == self._waiting.peekitem(0)[0]:
+            self._overtakes = 0
+        del self._waiting[ticket]
+        self._by_lane.remove(key)
+
+    def _release(self, item: Item) -> None:
+        del self.holders[item]
+        self._count(item, -1)
+
+    def _count(self, item: Item, change: int) -> None:
+        lane = self._tickets[item][0]
+        self._tenant_places[lane.tenant] += change
+        self._lane_places[lane] += change
+        if not self._lane_places[lane]:
+            del self._lane_places[lane]
+        self._update_head(lane)
+
+    def _update_head(self, lane: _Lane) -> None:
+        if head := self._head_of.pop(lane, None):
+            self._heads[lane.tenant].remove(head)
+        if first := next(self._by_lane.irange((lane, 0), (lane, 1 << 63)), None):
+            head = self._head_of[lane] = _Head(lane.priority, self._lane_places[lane], first[1], lane)
+            self._heads[lane.tenant].add(head)
+
+
+def _excess(lane: _Lane, lanes: Counter[_Lane], tenants: Counter[int]) -> tuple[int, int, int]:
+    return lane.priority, tenants[lane.tenant], lanes[lane]

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from outlast.common.rules import Rules, Score
+from outlast.common.share import Share
 
 BLOCK_TOKENS = 16
 """Tokens in one block of the KV cache, and so the grain of prefix caching."""
@@ -18,6 +19,7 @@ class Add(Struct, tag=True):
     rules: Rules
     scored: int = 0  # prompt positions whose logprobs the engine already has
     alone_until: int = 0  # a suspect shares no step until it has computed this many tokens
+    share: Share = Share()
 
 
 class Abort(Struct, tag=True):
@@ -64,6 +66,7 @@ class Ready(Struct, tag=True, array_like=True):
     cache_blocks: int
     description: str
     windows: tuple[int, ...] = (0,)  # of its cache groups
+    identity: bytes = b""  # of the model
 
 
 class Loading(Struct, tag=True, array_like=True):

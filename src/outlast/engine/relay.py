@@ -38,12 +38,13 @@ class Relay(Job):
         wording = Wording(params, rules, vocabulary, StopStrings(()))
         super().__init__(add.token_ids[:length], wording, _OneBranch(Branch(rules, add.token_ids[length:])))
         self.prompt_logprobs += [None] * add.scored
+        self._share = add.share
         self._updates: deque[Update] = deque()
 
     def request(self) -> Request:
         prompt, rules = Prompt(token_ids=self.prompt_token_ids), self.wording.rules
         terms, metrics = Terms(self.wording.params), RequestMetrics(time.time())
-        return Request("", prompt, terms, rules.priority, rules.seed, metrics, prepared=self)
+        return Request("", prompt, terms, rules.priority, rules.seed, metrics, prepared=self, share=self._share)
 
     def note(self, update: Update) -> None:
         if self.cached_tokens is None:

@@ -31,6 +31,9 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
+
     def lists(self, block_hash: bytes) -> bool:
         """Like `find`, without the cost of checking an inherited block."""
         return block_hash in self._copies

@@ -1,5 +1,6 @@
 """Gives sequences their blocks, in every cache group at once, and with them the slots for their state."""
 
+import itertools
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,9 @@ class Prefix(NamedTuple):
     tables: list["array[int]"]
     state: int | None = NO_STATE  # None while the step that is being planned has yet to save it
     fork: int = 0  # the tokens that it could skip but for the state
+
+    def blocks(self) -> list[int]:
+        return [block for table in self.tables for block in table if block != NO_BLOCK]
 
 
 class KvCache:
@@ -46,16 +50,31 @@ class KvCache:
             if sound and (state is not None or (self.states and self.states.lists(sequence, blocks))):
                 return Prefix(blocks * BLOCK_TOKENS, tables, state, fork * BLOCK_TOKENS)
 
+    def blocks_needed(self, sequence: Sequence) -> int:
+        return self._geometry.blocks_needed(len(sequence.token_ids))
+
+    def blocks_short(self, sequence: Sequence, prefix: Prefix) -> int:
+        """How many more must be free for it to be admitted."""
+        found = prefix.blocks()
+        missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
+        return missing + len(found) - sum(map(self.pool.is_held, found)) - self.pool.free
+
+    def own_blocks(self, sequence: Sequence) -> int:
+        """At least this many are freed when it stops running."""
+
+        def is_own(block: int) -> bool:
+            return block != NO_BLOCK and not self.pool.is_shared(block)
+
+        return sum(len(list(itertools.takewhile(is_own, reversed(table)))) for table in sequence.block_tables)
+
     def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Takes room for all of its tokens, or a window's worth, or none: a long prompt seldom stops halfway."""
-        found = [block for table in prefix.tables for block in table if block != NO_BLOCK]
-        missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
-        if missing + len(found) - sum(map(self.pool.is_held, found)) > self.pool.free or prefix.state is None:
+        if self.blocks_short(sequence, prefix) > 0 or prefix.state is None:
             return False
         if self.states and not self.states.admit(sequence, prefix.tokens, prefix.state, prefix.fork):
             return False
         sequence.computed, sequence.block_tables = prefix.tokens, prefix.tables
-        for block in found:
+        for block in prefix.blocks():
             self.pool.hold(block)
         return self.grow(sequence)
 

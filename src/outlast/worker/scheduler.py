@@ -1,20 +1,22 @@
 """Decides what each step computes. Plain data in, a plan out: no tensors, no I/O and no clock.
 
-There is no prefill phase and no decode phase. A step spends a budget of tokens on whatever is not yet computed.
+A step has a budget of tokens. Each decoding sequence gets one, and the prefills take turns with the rest.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from outlast.backends.protocol import DrawFailure
-from outlast.common.errors import InvalidInputError
+from outlast.common.fair_queue import MAX_OVERTAKES
 from outlast.common.messages import Abort, Add, Commands, Load, Step, Update
 from outlast.common.rules import Score
 from outlast.common.sizes import ceil_div
+from outlast.worker.admission import Admission, Supplies
 from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache
+from outlast.worker.prompt_scores import PromptScores
 from outlast.worker.sequence import UNKNOWN_TOKEN, Sequence
-from outlast.worker.waiting_line import WaitingLine
 
 
 class Chunk(NamedTuple):
@@ -44,17 +46,6 @@ class ChunkResult:
     failure: DrawFailure | None = None  # of the draw that would have followed these tokens
 
 
-class Supplies(Protocol):
-    """What a sequence needs before it can run, beside its blocks: its adapter, grammar and pictures' features."""
-
-    def begin_step(self) -> None: ...
-
-    def are_needed(self, sequence: Sequence) -> bool: ...
-
-    def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
-        """For its tokens from `start` on. False asks for a later turn, and an InvalidInputError fails it."""
-
-
 class Scheduler:
     def __init__(
         self,
@@ -66,21 +57,27 @@ class Scheduler:
         speculative_rows: int = 0,
         drafter: Drafter = look_up,
         whole_tiles: bool = False,
+        identity: bytes = b"",
+        short_context: int = 0,
     ) -> None:
         """A step in which all sequences decode is filled up to `speculative_rows` with guesses.
 
-        With `whole_tiles`, no chunk ends within a picture.
+        With `whole_tiles`, no chunk ends within a picture. Block hashes carry the model's `identity`. A sequence that
+        grows past `short_context` gets other rotary factors, and is computed again.
         """
         self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
-        self.cache, self._supplies = cache, supplies
-        self.running: list[Sequence] = []  # oldest first
-        self._max_running = min(
-            max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30
+        self.cache, self._scores = cache, PromptScores()
+        slots = min(max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30)
+        self._admission = Admission(
+            cache, supplies, self._scores, slots=slots, step_tokens=max_step_tokens, refuse=self._refuse
         )
+        self.running = self._admission.running
         self._max_step_tokens, self._whole_tiles = max_step_tokens, whole_tiles
+        self._identity, self._short_context = identity, short_context
         self._tile_ran_alone = False
+        self._turns = 0
+        self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.turn`
         self._sequences: dict[int, Sequence] = {}
-        self._waiting = WaitingLine(supplies.are_needed)
         self._updates: list[Update] = []
         self._load = Load()
 
@@ -90,58 +87,70 @@ class Scheduler:
 
     @property
     def has_suspects(self) -> bool:
-        return any(sequence.is_suspect for sequence in self.running[-1:]) or self._waiting.has_suspects
+        return any(sequence.is_suspect for sequence in self._sequences.values())
 
     def obey(self, commands: Commands) -> None:
-        replayed = []
+        replayed, fresh = list[Sequence](), list[Sequence]()
         for command in commands:
             if isinstance(command, Abort):
                 if sequence := self._sequences.get(command.sequence_id):
                     self._remove(sequence)
-                continue
-            length = len(command.token_ids)
-            if error := self._refusal(command):
+            elif error := self._refusal(command):
                 self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
-                continue
-            sequence = self._sequences[command.sequence_id] = Sequence(command)
-            if length > command.rules.prompt_length or sequence.is_suspect:
-                replayed.append(sequence)
             else:
-                self._waiting.add_fresh(sequence)
+                length = len(command.token_ids)
+                sequence = self._sequences[command.sequence_id] = Sequence(command, self._identity_at(length))
+                (replayed if length > command.rules.prompt_length or sequence.is_suspect else fresh).append(sequence)
         # Least work first: those whose blocks survived claim them before anybody can evict them.
-        self._waiting.add_replayed(sorted(replayed, key=self.cache.tokens_to_compute))
+        for sequence in filter(self._holds, sorted(replayed, key=self.cache.tokens_to_compute) + fresh):
+            self._admission.add(sequence)
 
     def plan(self) -> list[Chunk]:
         """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
-        self._supplies.begin_step()
         if self.cache.states:
             self.cache.states.begin_step(self.running)
-        preemptions = self._load.preemptions
-        self._make_room()
-        may_admit = self._load.preemptions == preemptions  # or a victim could take every step, and never get further
-        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
-        if alone := self._suspect(may_admit=may_admit) or self._crowded_out(unfinished):
-            return [self._chunk(alone, self._max_step_tokens)]
-        self._draft()
-        chunks: list[Chunk] = []
-        budget = self._max_step_tokens
-        for at, sequence in enumerate(unfinished, 1):
-            # A prompt leaves one token of the budget for each sequence behind it.
-            if self._end_within(sequence, share := budget - (len(unfinished) - at)) > sequence.computed:
-                chunks.append(self._chunk(sequence, share))
-                budget -= chunks[-1].end - chunks[-1].start
-        while budget and may_admit and (admitted := self._admit(suspects=False)):
-            if self._end_within(admitted, budget) == admitted.computed:
-                break
-            chunks.append(self._chunk(admitted, budget))
-            budget -= chunks[-1].end - chunks[-1].start
+        self._admission.begin_step()
+        chunks = self._fill_step()
+        self._load.preemptions += len(self._admission.preempted)
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
+
+    def _fill_step(self) -> list[Chunk]:
+        admission, budget = self._admission, self._max_step_tokens
+        # A suspect has the step to itself. It is always the latest admitted.
+        if (self.running and self.running[-1].is_suspect) or admission.admit_suspect():
+            return [self._chunk(self.running[-1], budget)]
+        while admission.admit(may_preempt=True):
+            pass
+        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
+        if alone := self._crowded_out(unfinished):
+            return [self._chunk(alone, budget)]
+        self._draft()
+        prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
+        chunks = [self._chunk(sequence, budget) for sequence in unfinished if not sequence.is_prefilling]
+        budget -= sum(end - start for _, start, end in chunks)
+        decodes = len(chunks)
+        while budget and prefills:
+            prefills.remove(sequence := min(prefills, key=self._turn_order))
+            if self._end_within(sequence, budget) > sequence.computed:
+                chunks.append(self._chunk(sequence, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+            while budget and (admitted := admission.admit(may_preempt=False)):
+                prefills.append(admitted)
+        if len(chunks) > decodes:
+            first, self._turns = chunks[decodes].sequence, self._turns + 1
+            self._last_turns[first.share.tenant] = self._last_turns[first.turn] = self._turns
+        return chunks
+
+    def _turn_order(self, sequence: Sequence) -> tuple[int, ...]:
+        """The most urgent goes first, but now and then anyone does. Then whoever went first least recently."""
+        priority = sequence.rules.priority if (self._turns + 1) % (MAX_OVERTAKES + 1) else 0
+        return priority, self._last_turns[sequence.share.tenant], self._last_turns[sequence.turn]
 
     def look_past(self, chunks: list[Chunk]) -> None:
         """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
         for chunk in chunks:
             sequence = chunk.sequence
-            if chunk.positions_to_draw and self._holds(sequence) and self._room(sequence) > 1:
+            if chunk.positions_to_draw and self._holds(sequence) and self._lookahead(sequence) > 0:
                 sequence.token_ids.append(UNKNOWN_TOKEN)
 
     def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
@@ -173,12 +182,20 @@ class Scheduler:
         """The tokens that it may still get. The last one takes no place in the cache."""
         return min(sequence.rules.max_length, self.cache.capacity_tokens + 1) - len(sequence.token_ids)
 
+    def _lookahead(self, sequence: Sequence) -> int:
+        """The unconfirmed tokens that may follow its known ones. None may change its rotary factors."""
+        room, to_switch = self._room(sequence) - 1, self._short_context - len(sequence.token_ids)
+        return min(room, to_switch) if to_switch >= 0 else room
+
+    def _identity_at(self, length: int) -> bytes:
+        return self._identity + bytes([0 < self._short_context < length])
+
     def _draft(self) -> None:
         spare = self._speculative_rows - len(self.running)
         if spare <= 0 or any(each.computed != len(each.token_ids) - 1 for each in self.running):
             return
         for at, sequence in enumerate(self.running):
-            share = min(ceil_div(spare, len(self.running) - at), self._room(sequence) - 1)
+            share = min(ceil_div(spare, len(self.running) - at), self._lookahead(sequence))
             if share > 0 and not sequence.matcher and (guesses := self._drafter(sequence.token_ids, share)):
                 sequence.token_ids.extend(guesses)
                 states = self.cache.states
@@ -200,7 +217,8 @@ class Scheduler:
         sequence.token_ids.extend(token_ids)
         self._load.drafted_tokens += len(guesses)
         self._load.accepted_tokens += right
-        update = Update(sequence.id, token_ids, scores, result.prompt_scores, sequence.cached_tokens or 0)
+        prompt_scores = self._scores.take(sequence, result.prompt_scores)
+        update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
         if (failure := result.failure) and len(token_ids) == right:
             tainted = failure is DrawFailure.NON_FINITE_LOGITS
             self._remove(sequence, tainted=tainted)
@@ -214,10 +232,13 @@ class Scheduler:
         self.cache.record(sequence, start, end)
         if self.cache.states and sequence.computed == end:  # otherwise that was done before the next step's plan
             self.cache.states.settle(sequence)
-        sequence.scored += len(result.prompt_scores)
         update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._room(sequence) <= 0)
         if update.finished:
             self._remove(sequence)
+        elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # its cached keys are of no more use
+            if sequence.block_tables:
+                self._admission.preempt(sequence)
+            sequence.root_hashes_at(self._identity_at(len(sequence.token_ids)))
         elif token_ids and sequence.computed > end:  # the next step is computing it already
             self.cache.publish(sequence, end, sequence.computed)
         self._updates.append(update)
@@ -246,51 +267,10 @@ class Scheduler:
         self.cache.publish(sequence, chunk.start, min(chunk.end, sequence.known_tokens))
         return chunk
 
-    def _suspect(self, *, may_admit: bool) -> Sequence | None:
-        """The sequence that must have this step to itself. It is always the latest admitted."""
-        if self.running and self.running[-1].is_suspect:
-            return self.running[-1]
-        return self._admit(suspects=True) if may_admit else None
-
-    def _admit(self, *, suspects: bool) -> Sequence | None:
-        if len(self.running) >= self._max_running or not self._waiting:
-            return None
-        sequence = self._waiting.first()
-        if sequence.is_suspect != suspects:
-            return None
-        prefix = self.cache.find_prefix(sequence)
-        try:
-            is_supplied = self._supplies.gather(sequence, prefix.tokens, self.running)
-        except InvalidInputError as error:
-            self._remove(sequence)
-            self._updates.append(Update(sequence.id, error=str(error), input_at_fault=True))
-            return None
-        if not is_supplied:
-            if suspects or not (ready := self._waiting.first_ready()):
-                return None
-            sequence, prefix = ready, self.cache.find_prefix(ready)
-        if not self.cache.admit(sequence, prefix):
-            return None
-        self._waiting.remove(sequence)
-        self.running.append(sequence)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        return sequence
-
-    def _make_room(self) -> None:
-        """The oldest is never preempted and always fits the pool alone, so there is no livelock."""
-        for sequence in list(self.running):
-            while sequence.block_tables and not self.cache.grow(sequence):
-                victim = max(reversed(self.running[1:]), key=lambda candidate: candidate.rules.priority)
-                self.running.remove(victim)
-                self.cache.release(victim)
-                self._waiting.add_preempted(victim)
-                self._load.preemptions += 1
+    def _refuse(self, sequence: Sequence, error: str) -> None:
+        self._remove(sequence)
+        self._updates.append(Update(sequence.id, error=error, input_at_fault=True))
 
     def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
         del self._sequences[sequence.id]
-        if sequence.block_tables:
-            self.running.remove(sequence)
-            self.cache.release(sequence, tainted=tainted)
-        else:
-            self._waiting.remove(sequence)
+        self._admission.remove(sequence, tainted=tainted)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from outlast.backends.batch import NO_STATE, Floats
 from outlast.common.messages import BLOCK_TOKENS, Add
-from outlast.common.rules import Tile
+from outlast.common.rules import Score, Tile
 from outlast.worker.grammars import Matcher
 
 NO_BLOCK = -1  # in a block table, behind a window
@@ -32,11 +32,15 @@ class StateSlots:
 
 
 class Sequence:
-    def __init__(self, add: Add) -> None:
+    def __init__(self, add: Add, identity: bytes = b"") -> None:
         self.id = add.sequence_id
         self.token_ids = array("i", add.token_ids)
         self.rules = add.rules
+        self.share = add.share
+        self.length_class: int | None = None  # of what it has to compute at admission
         self.scored = add.scored
+        self.reused_scores: list[Score] = []  # counted as scored, and not yet reported
+        self.block_scores: list[Score] = []  # of the block that is being scored
         self.alone_until = min(add.alone_until, len(add.token_ids))
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
         self.drafted = 0  # the last of its tokens that are guesses, while a step checks them
@@ -47,7 +51,20 @@ class Sequence:
         self.matcher: Matcher | None = None
         self.features: dict[int, Floats] = {}  # by the start of each tile that has yet to be computed
         self.tower_runs: dict[int, Generator[float, None, Floats]] = {}  # likewise, while they are being made
-        self._hashes = [hashlib.sha256(self.rules.cache_salt).digest()]
+        self.root_hashes_at(identity)
+
+    def root_hashes_at(self, identity: bytes) -> None:
+        """`identity` stands for all else that its keys and values depend on: the model, and its rotary factors."""
+        self._hashes = [hashlib.sha256(identity + self.rules.cache_salt).digest()]
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.computed < self.known_tokens - 1
+
+    @property
+    def turn(self) -> tuple[int, int | None]:
+        """Prefills with the same value queue behind each other. The others take turns."""
+        return self.share.tenant, self.length_class
 
     @property
     def is_suspect(self) -> bool:

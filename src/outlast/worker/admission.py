@@ -1,0 +1,182 @@
+"""Decides which sequences run: who gets a slot and KV blocks next, and who is preempted for them."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from outlast.common.errors import InvalidInputError
+from outlast.common.fair_queue import FairQueue
+from outlast.common.messages import BLOCK_TOKENS
+from outlast.worker.kv_cache import KvCache, Prefix
+from outlast.worker.prompt_scores import PromptScores
+from outlast.worker.sequence import Sequence
+
+
+class Supplies(Protocol):
+    """What a sequence needs before it can run, beside its blocks: its adapter, grammar and pictures' features."""
+
+    def begin_step(self) -> None: ...
+
+    def are_needed(self, sequence: Sequence) -> bool: ...
+
+    def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
+        """For its tokens from `start` on. False asks for a later turn, and an InvalidInputError fails it."""
+
+
+class Admission:
+    def __init__(
+        self,
+        cache: KvCache,
+        supplies: Supplies,
+        scores: PromptScores,
+        *,
+        slots: int,
+        step_tokens: int,
+        refuse: Callable[[Sequence, str], None],
+    ) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.preempted: set[Sequence] = set()  # in this step, which they sit out
+        self._cache, self._supplies, self._scores, self._refuse = cache, supplies, scores, refuse
+        self._slots, self._step_tokens = slots, step_tokens
+        self._queue: FairQueue[Sequence] = FairQueue()
+
+    def add(self, sequence: Sequence) -> None:
+        self._queue.push(sequence, sequence.share, sequence.rules.priority)
+
+    def remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
+        self._queue.discard(sequence)
+        if sequence.block_tables:
+            self.running.remove(sequence)
+            self._cache.release(sequence, tainted=tainted)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._cache.release(sequence)
+        self._queue.revoke(sequence)
+        self.preempted.add(sequence)
+        sequence.length_class = None
+
+    def begin_step(self) -> None:
+        """Gives the running their next blocks. The oldest is never preempted and fits alone, so nothing livelocks."""
+        self.preempted.clear()
+        self._supplies.begin_step()
+        for sequence in list(self.running):
+            while sequence.block_tables and not self._cache.grow(sequence):
+                self.preempt(self._queue.weakest_holder())
+
+    def admit_suspect(self) -> Sequence | None:
+        """Not after a preemption, or suspects could take every step and never get further."""
+        first = next(self._queue.candidates(self._slots), None)
+        if not first or not first.is_suspect or self.preempted or not (prefix := self._supplied_prefix(first)):
+            return None
+        return first if self._start(first, prefix, may_preempt=True) else None
+
+    def admit(self, *, may_preempt: bool) -> Sequence | None:
+        """The first that can start now. One that must wait lets others pass, as long as they cannot starve it."""
+        if len(self.running) >= self._slots and not may_preempt:
+            return None
+        prefilling = [each for each in self.running if each.is_prefilling or each.unscored]
+        short_of_blocks: Sequence | None = None
+        unsupplied: list[Sequence] = []
+        for sequence in self._queue.candidates(self._slots):
+            if sequence.is_suspect:
+                break
+            if (short_of_blocks and not self._may_pass(sequence, short_of_blocks)) or self._waits(sequence, prefilling):
+                continue
+            if self._supplies.are_needed(sequence) and any(_compete(sequence, other) for other in unsupplied):
+                continue
+            if sequence in self.preempted:
+                short_of_blocks = short_of_blocks or sequence
+            elif not (prefix := self._supplied_prefix(sequence)):
+                if sequence not in self._queue:  # it was refused
+                    break
+                unsupplied.append(sequence)
+            elif self._start(sequence, prefix, may_preempt=may_preempt):
+                return sequence
+            else:
+                short_of_blocks = short_of_blocks or sequence
+        return None
+
+    def _waits(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        """Whether a prefill that is under way should end first.
+
+        One of the same call or prefix leaves it less to do. One of the same key and about the same length would only
+        end later, and this one no sooner, if the two took turns.
+        """
+        ahead = [each for each in prefilling if each.rules.priority <= sequence.rules.priority]
+        if any(self._leads(other, sequence) for other in ahead):
+            sequence.length_class = None
+            return True
+        if sequence.length_class is None:
+            self._scores.reuse(sequence)
+            sequence.length_class = self._length_class(self._cache.tokens_to_compute(sequence))
+        return any(other.is_prefilling and other.turn == sequence.turn for other in ahead)
+
+    def _leads(self, running: Sequence, waiting: Sequence) -> bool:
+        if running.is_prefilling and running.share == waiting.share:
+            return True
+        if running.unscored and waiting.unscored:  # scores come a step late, which a few tokens are not worth
+            position = max(running.scored, waiting.scored) + self._step_tokens // 8
+            ends = running.unscored.stop, waiting.unscored.stop
+        else:
+            position, ends = running.computed, (running.known_tokens, waiting.reusable_blocks * BLOCK_TOKENS)
+        block = position // BLOCK_TOKENS
+        return block < min(ends) // BLOCK_TOKENS and running.block_hash(0, block) == waiting.block_hash(0, block)
+
+    def _length_class(self, tokens: int) -> int:
+        """0 up to one step, 1 up to two, 2 up to four, and so on."""
+        return ((tokens - 1) // self._step_tokens).bit_length()
+
+    def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
+        """If it is much smaller, and all that have passed leave room for the other once the older ones have ended."""
+        needed = self._cache.blocks_needed
+        if 2 * needed(sequence) > needed(blocked):
+            return False
+        passed = sum(needed(each) for each in self.running if each.id > blocked.id)
+        return passed + needed(sequence) + needed(blocked) <= self._cache.pool.size
+
+    def _supplied_prefix(self, sequence: Sequence) -> Prefix | None:
+        self._scores.reuse(sequence)
+        prefix = self._cache.find_prefix(sequence)
+        try:
+            return prefix if self._supplies.gather(sequence, prefix.tokens, self.running) else None
+        except InvalidInputError as error:
+            self._refuse(sequence, str(error))
+            return None
+
+    def _start(self, sequence: Sequence, prefix: Prefix, *, may_preempt: bool) -> bool:
+        victims = self._victims(sequence, prefix) if may_preempt else []
+        if len(self.running) - len(victims) >= self._slots:
+            return False
+        for victim in victims:
+            self.preempt(victim)
+        if not self._cache.admit(sequence, prefix):
+            return False
+        self._queue.grant(sequence)
+        self.running.append(sequence)
+        sequence.length_class = self._length_class(len(sequence.token_ids) - sequence.computed)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return True
+
+    def _victims(self, sequence: Sequence, prefix: Prefix) -> list[Sequence]:
+        """Those that must yield for it to start, if it may displace them all. Otherwise none."""
+        short, victims = self._cache.blocks_short(sequence, prefix), list[Sequence]()
+        offered = self._queue.victims(sequence)
+        while short > 0 or len(self.running) - len(victims) >= self._slots:
+            victim = next(offered, None)
+            if not victim or (short > 0 and self._would_hold_most(sequence, victim)):
+                return []
+            victims.append(victim)
+            short -= self._cache.own_blocks(victim)
+        return victims
+
+    def _would_hold_most(self, sequence: Sequence, victim: Sequence) -> bool:
+        """Whether its key, or its call if the key is the victim's too, would hold over half of the blocks."""
+        depth = 1 + (sequence.share.tenant == victim.share.tenant)
+        side = [each for each in (sequence, *self.running) if each.share[:depth] == sequence.share[:depth]]
+        return 2 * sum(map(self._cache.blocks_needed, side)) > self._cache.pool.size
+
+
+def _compete(sequence: Sequence, unsupplied: Sequence) -> bool:
+    """Whether it could take what the other waits for: a slot for an adapter, or its turn with the encoder."""
+    return bool(sequence.rules.adapter and unsupplied.rules.adapter) or sequence.turn == unsupplied.turn
