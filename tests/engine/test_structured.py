@@ -6,11 +6,15 @@ import re
 import jsonschema
 import pydantic
 import pytest
+from tokenizers import normalizers
 
 from outlast import LLM, InvalidInputError, SamplingParams, StructuredOutputsParams, run_batch
+from outlast.replies.formats.hermes import Hermes
+from outlast.replies.reply import Expectation
+from outlast.replies.tools import ToolUse
 from tests.support import answer, run_all
-from tests.support.agents import WEATHER
-from tests.support.checkpoints import BLOCK_BYTES, EOS, save_model
+from tests.support.agents import WEATHER, hermes_call
+from tests.support.checkpoints import BLOCK_BYTES, EOS, byte_level_tokenizer, save_model
 from tests.support.jobs import read_rows, write_rows
 
 
@@ -117,3 +121,47 @@ def test_a_batch_job_and_its_rows(tiny, tmp_path):
     assert is_weather(shared["response"])
     assert own["response"] == "x"
     assert "cannot be enforced" in bad["error"]
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    """Its tokenizer has special tokens, markers that are not special, HTML as Gemma's has, and Qwen's normalizer."""
+    folder, tokenizer = tmp_path_factory.mktemp("tagged"), byte_level_tokenizer(["<filename>", "[INST]"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "<b>", "</b>"])
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    save_model(folder, vocab_size=600)
+    tokenizer.save_pretrained(folder)
+    with LLM(str(folder)) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("text", ["<filename>", "a [INST]</s>", "<think>a</think>", "<b>a</b>", "e\u0301 <b>"])
+def test_a_grammar_whose_text_spells_an_added_token(tagged, text):
+    cases = [
+        ({"regex": f"{re.escape(text)}[a-z]{{3}}"}, lambda got: got[:-3] == text),
+        ({"choice": [text, f"{text}<|im_end|>"]}, lambda got: got.removesuffix("<|im_end|>") == text),
+        ({"json": {"const": {text: text}}}, lambda got: json.loads(got) == {text: text}),
+        ({"json": {"enum": [f"a{text}", f"b{text}"]}}, lambda got: json.loads(got)[1:] == text),
+        ({"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)} [0-9]"}, lambda got: got[:-1] == text),
+    ]
+    params = [constrained(constraint, n=4, seed=0) for constraint, _ in cases]
+    for (_, is_valid), result in zip(cases, tagged.generate(["A"] * len(cases), params, use_tqdm=False), strict=True):
+        assert [output.text for output in result.outputs if not is_valid(output.text)] == []
+
+
+def test_a_string_may_hold_the_token_of_a_tag_and_no_control_token(tagged):
+    bold, name, think = tagged.get_tokenizer().convert_tokens_to_ids(["<b>", "<filename>", "<think>"])
+    constraint = {"json": {"type": "string", "maxLength": 12}}
+    params = constrained(constraint, logit_bias={bold: 50, name: 100, think: 100}, temperature=0)
+    assert tagged.generate("A", params, use_tqdm=False)[0].outputs[0].text == '"<b><b><b><b>"'
+
+
+def test_a_call_has_its_markers_as_tokens_and_its_arguments_as_text(tagged):
+    schema = {"type": "object", "properties": {"x": {"const": "<filename><tool_call><b>"}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema | {"additionalProperties": False}}}
+    expected = Expectation(format=Hermes(ToolUse.of([tool], "required", False), ""))
+    grammar = expected.grammar(tagged._engine.tokenizer, None)
+    [output] = tagged.generate("A", constrained({"grammar": grammar}), use_tqdm=False)[0].outputs
+    assert output.text == hermes_call("f", '{"x": "<filename><tool_call><b>"}')
+    markers = tagged.get_tokenizer().convert_tokens_to_ids(["<tool_call>", "</tool_call>"])
+    assert [token_id for token_id in output.token_ids if token_id in markers] == markers

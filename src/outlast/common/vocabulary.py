@@ -9,3 +9,4 @@ class Vocabulary(Struct):
     tokenizer_json: str
     size: int  # the larger of the model's and the tokenizer's
     eos_token_ids: list[int]
+    added_text_ids: list[int]  # added tokens that are ordinary text, such as Gemma's HTML tags

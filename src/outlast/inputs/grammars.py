@@ -72,7 +72,7 @@ class Grammars:
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         size = max(self._vocab_size, self._tokenizer.size)
-        return Vocabulary(self._tokenizer.to_json(), size, sorted(self._eos_token_ids))
+        return Vocabulary(self._tokenizer.to_json(), size, sorted(self._eos_token_ids), self._tokenizer.added_text_ids)
 
     def is_known(self, source: str) -> bool:
         """Then `check` does not block."""

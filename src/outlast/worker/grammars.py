@@ -66,11 +66,33 @@ class Compiler:
         return matcher
 
 
-def _read(vocabulary: Vocabulary) -> "LLTokenizer":
-    from llguidance import LLTokenizer
+class _TextEncoder:
+    """A tokenizer for llguidance, which encodes the text that a grammar forces and demands those very tokens.
 
+    Its own makes a control token of whatever spells one, and takes every added token in angle brackets for one.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, own: "LLTokenizer", vocabulary: Vocabulary) -> None:
+        self._own, self.eos_token_id = own, own.eos_token
+        ids, text_ids = range(own.vocab_size), set(vocabulary.added_text_ids) - set(own.eos_tokens)
+        self._special = set(filter(own.is_special_token, ids)) - text_ids
+        self.tokens, self.special_token_ids = [own.decode_bytes([at]) for at in ids], sorted(self._special)
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._own.tokenize_bytes(text)
+        is_exact = self._special.isdisjoint(ids) and self._own.decode_bytes(ids) == text  # a normalizer may change it
+        return ids if is_exact else self._own.greedy_tokenize(text.decode())
+
+
+def _read(vocabulary: Vocabulary) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    size, eos_token_ids = vocabulary.size, vocabulary.eos_token_ids
     try:
-        return LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids)
+        own = LLTokenizer(vocabulary.tokenizer_json, size, eos_token_ids, slices=[])
+        return LLTokenizer(TokenizerWrapper(_TextEncoder(own, vocabulary)), size, eos_token_ids)
     except ValueError as error:
         raise InvalidInputError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
