@@ -76,6 +76,7 @@ class EngineArgs:
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None, json.loads, "JSON with variables for the chat template. A request's own override them."
     )
+    chat_template_content_format: str = option("auto", str, "A message is a string, or in openai a list of parts.")
     structured_outputs_config: dict[str, Any] | None = option(
         None, json.loads, "JSON with disable_any_whitespace or disable_additional_properties, for every schema."
     )

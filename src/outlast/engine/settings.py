@@ -67,6 +67,7 @@ class Settings:
     max_logprobs: int
     sampling_defaults: dict[str, Any]
     template_kwargs: dict[str, Any]
+    content_format: str
     constraint_defaults: dict[str, bool]
     reasoning_parser: str | None
     honours_priority: bool
@@ -74,7 +75,8 @@ class Settings:
 
     def with_defaults(self, chat: Chat) -> Chat:
         variables = self.template_kwargs | checks.mapping("chat_template_kwargs", chat.template_kwargs)
-        return dataclasses.replace(chat, template_kwargs=variables)
+        form = self.content_format if chat.content_format == "auto" else chat.content_format
+        return dataclasses.replace(chat, template_kwargs=variables, content_format=form)
 
 
 def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
@@ -88,6 +90,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     policy = checks.one_of("scheduling_policy", args.scheduling_policy or "priority", ("priority", "fcfs"))
     max_log_len = None if args.max_log_len is None else checks.integer("max_log_len", args.max_log_len, 0)
     template_kwargs = checks.mapping("default_chat_template_kwargs", args.default_chat_template_kwargs)
+    content_format = args.chat_template_content_format or "auto"
+    checks.one_of("chat_template_content_format", content_format, ("auto", "string", "openai"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
     gpu_share = (
         EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
@@ -115,8 +119,9 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
         )
-    family, model = describe(files.source)
-    reader_of(files.source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
+    source = replace(files.source, is_text_only=not max_images)
+    family, model = describe(source)
+    reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
     max_model_len = _max_model_len(args, model)
     stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
     width = _GPU_AS_THREADS if backend == "cuda" else threads
@@ -126,7 +131,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     tile_tokens = model.usual_tile_tokens if model.sees_ahead else 0
     step_tokens = step_tokens or max(min(max(128 * width, 256), 2048), 2 * tile_tokens)
     worker = WorkerConfig(
-        model=replace(files.source, max_model_len=max_model_len),
+        model=replace(source, max_model_len=max_model_len),
         backend=backend,
         dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
         quantization=quantization if quantization in placement.ROUNDINGS else None,
@@ -159,6 +164,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         max_logprobs=max_logprobs,
         sampling_defaults=_sampling_defaults(args, files),
         template_kwargs=template_kwargs,
+        content_format=content_format,
         constraint_defaults=constraint_defaults,
         reasoning_parser=reasoning_parser,
         honours_priority=policy == "priority",

@@ -43,8 +43,7 @@ class RouteOptions:
 @dataclass
 @with_vllm_flags(
     ignored="""
-        api_server_count=1 chat_template_content_format=auto data_parallel_supervisor_port=
-        disable_frontend_multiprocessing
+        api_server_count=1 data_parallel_supervisor_port= disable_frontend_multiprocessing
         dp_supervisor_probe_failure_threshold= dp_supervisor_probe_interval_s= dp_supervisor_probe_timeout_s=
         enable_flash_late_interaction endpoint_plugin_stop_timeout= headless_client_handshake_address=
     """,
@@ -56,13 +55,13 @@ class RouteOptions:
         "plug-in middleware": "middleware=",
         "prompt adapters": "prompt_adapters=...",
         "routes for disaggregated serving": "mm_tensor_refs_config=",
-        "Unix socket listener. Use --host 127.0.0.1": "uds=",
         "way to reload a certificate. Restart the server": "enable_ssl_refresh",
     },
 )
 class ServerOptions(RouteOptions):
     host: str | None = option(None, nonblank, "The address to listen on. Default: this machine only.")
     port: int = option(8000, int, "Default: 8000. With 0 the system picks one.")
+    uds: str | None = option(None, nonblank, "A Unix socket to listen on, in place of the host and the port.")
     api_key: list[str] | None = option(
         None, nonblank, "Clients must send one of these. Default: VLLM_API_KEY.", nargs="+"
     )

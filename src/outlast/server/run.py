@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import gc
 import json
 import logging
@@ -10,7 +11,9 @@ import resource
 import shlex
 import socket
 import ssl
+import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import uvicorn
 
@@ -52,7 +55,8 @@ def serve(
     engine_args = dataclasses.replace(engine_args, enable_lora=engine_args.enable_lora or bool(modules))
     _raise_descriptor_limit()
     # Bound before the model loads, so that a port in use is reported at once.
-    with _bind(options) as listener, start_engine(listener.getsockname()[1], engine_args) as engine:
+    bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
+    with bound as listener, start_engine(_address(listener), engine_args) as engine:
         service = Service(engine, options, engine_args.served_model_name)
         for name, path in modules:
             service.add_adapter(name, path)
@@ -111,6 +115,27 @@ def _bind(options: ServerOptions) -> socket.socket:
     return listener
 
 
+@contextlib.contextmanager
+def _bind_file(path: Path) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as probe:
+        try:
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # a killed server left it
+                path.unlink()
+            listener.bind(str(path))
+        except OSError as error:
+            raise InvalidInputError(f"Cannot listen on {path}: {error.strerror or error}.", "uds") from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _address(listener: socket.socket) -> int:
+    """A number that no other server on this machine has: the port, or one that stands for the Unix socket's path."""
+    name = listener.getsockname()
+    return zlib.crc32(os.fsencode(os.path.abspath(name))) if isinstance(name, str) else int(name[1])
+
+
 def _uvicorn_config(service: Service) -> uvicorn.Config:
     options = service.options
     config = uvicorn.Config(
@@ -149,6 +174,9 @@ def _quieten_logs(options: ServerOptions) -> None:
 
 
 def _announce(service: Service, listener: socket.socket) -> None:
+    if service.options.uds:
+        logger.info("Serving %s at the Unix socket %s.", service.names[0], service.options.uds)
+        return
     host, port = listener.getsockname()[:2]
     scheme = "https" if service.options.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
