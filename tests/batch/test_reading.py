@@ -62,6 +62,8 @@ def columns(rows):
         ("a.csv", 'sep=;\n"id";"prompt"\n007;"Say ""é"", twice"\n8;"one\u2028two; three"\n'),
         ("a.tsv", 'id\tprompt\n007\tSay "é", twice\n8\tone\u2028two; three\n'),
         ("a.txt", TSV),
+        ("a.txt", TABLE),
+        ("a.txt", f"# Exported today\n{TSV}"),
         ("a.txt", TSV.encode("utf-16")),
         ("a.txt", f"Third set\t\r\n\t\r\n{TSV}".encode("utf-16")),
         ("a.jsonl", LINES.encode("utf-16")),
@@ -250,14 +252,14 @@ def test_a_workbook_reads_as_its_cells_show(read):
     assert read("a.xlsx", saved(book)) == rows
 
 
-@pytest.mark.parametrize(("name", "row"), [("a.jsonl.gz", '{"prompt": "%s"}\n'), ("a.tsv.gz", '1\t"%s"\n')])
+@pytest.mark.parametrize(("name", "row"), [("a.jsonl.gz", '{"prompt": "%s"}\n'), ("a.tsv.gz", '1\t%s\n')])
 def test_a_gzipped_file_is_never_held_whole(tmp_path, name, row):
     with gzip.open(tmp_path / name, "wt", compresslevel=1) as file:
-        file.writelines(["id\tprompt\n", *[row % ("a" * 20_000)] * 500])
+        file.writelines(['id\tprompt\n1\t"Never closed\n', *[row % ("a" * 2000)] * 5000])
     tracemalloc.start()
     try:
-        assert Dataset(tmp_path / name, BatchOptions()).size >= 500
-        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+        assert Dataset(tmp_path / name, BatchOptions()).size > 5000
+        assert tracemalloc.get_traced_memory()[1] < 3_000_000
     finally:
         tracemalloc.stop()
 

@@ -12,7 +12,7 @@ from outlast.batch.json_rows import read_json
 from outlast.batch.layout import Layout, prompt_columns
 from outlast.batch.options import BatchOptions
 from outlast.batch.parquet_rows import read_parquet
-from outlast.batch.row import MAX_ROW_CHARACTERS, TOO_LONG, Row, plain_name
+from outlast.batch.row import MAX_ROW_CHARACTERS, TOO_LONG, Row, either, plain_name
 from outlast.batch.table_rows import Table, is_table
 from outlast.batch.text_file import TextFile
 from outlast.common import checks
@@ -51,7 +51,7 @@ class Dataset:
         wanted = prompt_columns(options)
         if self.columns and not self.holds_requests and self.layout.columns.isdisjoint(map(plain_name, wanted)):
             self._refuse(
-                f"has no column {' or '.join(map(repr, wanted))}. It has {reprlib.repr(sorted(self.columns))}: pick "
+                f"has no column {either(wanted)}. It has {reprlib.repr(sorted(self.columns))}: pick "
                 "one with --prompt-column"
             )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from outlast.batch.header import HEADER_LINES, Header, problem_with
-from outlast.batch.row import Row
+from outlast.batch.row import Row, either
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 
@@ -24,9 +24,7 @@ def read_excel(path: Path, prompt_columns: Sequence[str], sheet_name: str | None
     elif found:
         problem = problem_with(found[0][1], prompt_columns) or ""
     else:
-        problem = (
-            f"has no header with the column {' or '.join(map(repr, prompt_columns))}: pick one with --prompt-column"
-        )
+        problem = f"has no header with the column {either(prompt_columns)}: pick one with --prompt-column"
     if problem:
         raise InvalidInputError(f"{path} {problem}.", "input")
     sheet, (header, *_) = found[0]

@@ -8,7 +8,7 @@ from typing import Any
 from outlast.batch import conversation, fields
 from outlast.batch.cells import nested
 from outlast.batch.options import BatchOptions
-from outlast.batch.row import Row, find_column, plain_name
+from outlast.batch.row import Row, either, find_column, plain_name
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.history import Message
@@ -53,7 +53,7 @@ class Layout:
                 used, given = list(parts), "\n".join(checks.text(*part) for part in parts.items())
         if not given:
             present = [each for each in self._prompts if plain_name(each) in self.columns]
-            raise InvalidInputError(f"The row has nothing in {' or '.join(map(repr, present))}.")
+            raise InvalidInputError(f"The row has nothing in {either(present)}.")
         name = used[0]
         if name in CONVERSATIONS or self._looks_like_conversation(given):
             given = nested(name, given)

@@ -12,6 +12,7 @@ from outlast.batch.header import Header
 from outlast.batch.text_file import TextFile
 from outlast.common.logs import logger
 
+_TELLING_LINES = 100  # of one cell. After a quote that is never closed, the rest of the file would be held
 _QUOTED_CELL = re.compile(r'(?<![^\t]) *"(?:[^"]|"")*+"(?![^\t\r\n])')
 
 
@@ -41,24 +42,25 @@ def is_quoted(file: TextFile, header: Header, lines: Iterator[str]) -> bool:
 
 
 def _signs(header: Header, lines: Iterator[str]) -> Iterator[tuple[int, _Sign]]:
-    taken: list[str] = []  # the lines of the row that the reader is at
+    taken: list[tuple[int, str]] = []  # the lines of the row that the reader is at
 
-    def take(line: str) -> str:
-        taken.append(line)
-        return line
+    def take() -> Iterator[str]:
+        for number, line in enumerate(lines, header.line + 1):
+            if len(taken) < _TELLING_LINES or '"' in line:
+                taken.append((number, line))
+                yield line
 
-    reader = csv.reader(map(take, lines), delimiter="\t", skipinitialspace=header.spaced, strict=True)
+    reader = csv.reader(take(), delimiter="\t", skipinitialspace=header.spaced, strict=True)
     while True:
         taken.clear()
-        number = header.line + reader.line_num + 1
         try:
-            sign = _sign_of(next(reader), taken, len(header.names))
+            sign = _sign_of(next(reader), [line for _, line in taken], len(header.names))
         except StopIteration:
             return
         except csv.Error:
             sign = _Sign.PLAIN
         if sign:
-            yield number, sign
+            yield taken[0][0], sign
 
 
 def _sign_of(cells: list[str], lines: list[str], width: int) -> _Sign | None:

@@ -22,6 +22,11 @@ def plain_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
+def either(names: Iterable[str]) -> str:
+    *others, last = list(map(repr, names)) or ["''"]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def find_column(columns: Iterable[str], name: str) -> str | None:
     alike = [column for column in columns if plain_name(column) == plain_name(name)]
     if len(alike) > 1 and name not in alike:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from outlast.batch.header import HEADER_LINES, Header, problem_with
 from outlast.batch.quoting import is_quoted
-from outlast.batch.row import MAX_ROW_CHARACTERS, TOO_LONG, Row
+from outlast.batch.row import MAX_ROW_CHARACTERS, TOO_LONG, Row, either
 from outlast.batch.text_file import TextFile
 
 _DELIMITERS = ",;\t|"
@@ -60,21 +60,30 @@ class Table:
 
 
 def is_table(file: TextFile, prompt_columns: Sequence[str]) -> bool:
-    """Whether a .txt is a sheet that Excel saved as text. Its "Unicode Text" may have a title above the header."""
-    line = next((line for _, line in file.lines() if line.strip()), "")
-    names = [name.strip().strip('"') for name in line.split("\t")]
-    return bool(Header(1, names).named(prompt_columns)) or (len(names) > 1 and file.encoding == "utf-16")
+    """Whether a .txt is a sheet that was saved as text, and not a list of prompts."""
+    lines = _first_lines(file)
+    if lines and file.encoding == "utf-16" and "\t" in lines[0][1]:  # Excel's "Unicode Text"
+        return True
+    for at, (number, line) in enumerate(lines):
+        if (header := _as_header(number, line, prompt_columns)) and not header.spaced:
+            # A title has no delimiter, and rows have.
+            has_delimiter = [header.delimiter in text for _, text in lines]
+            return not any(has_delimiter[:at]) and (at == 0 or (header.width > 1 and any(has_delimiter[at + 1 :])))
+    return False
+
+
+def _first_lines(file: TextFile) -> list[tuple[int, str]]:
+    return [(number, line) for number, line in itertools.islice(file.lines(), HEADER_LINES) if line.strip()]
 
 
 def _find_header(file: TextFile, prompt_columns: Sequence[str]) -> Header | None:
     """The first line that names the prompt's column. That also settles the delimiter. None for an empty file."""
-    lines = [(number, line) for number, line in itertools.islice(file.lines(), HEADER_LINES) if line.strip()]
-    if not lines:
+    if not (lines := _first_lines(file)):
         return None
     headers = [header for number, line in lines if (header := _as_header(number, line, prompt_columns))]
     if not headers:
         file.refuse(
-            f"has no header with the column {' or '.join(map(repr, prompt_columns))}. It begins with "
+            f"has no header with the column {either(prompt_columns)}. It begins with "
             f"{lines[0][1].strip()[:100]!r}: pick a column with --prompt-column"
         )
     if problem := problem_with(headers, prompt_columns):
