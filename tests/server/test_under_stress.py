@@ -15,13 +15,13 @@ pytestmark = pytest.mark.slow
 ENDLESS = {"prompt": "A", "max_tokens": 2000, "ignore_eos": True}
 
 
-def post_without_reading(server, body):
+def post_without_reading(server, body, headers=""):
     content = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
     )
-    connection.sendall(head.encode() + b"\r\n\r\n" + content)
+    connection.sendall(f"{head}\r\n{headers}\r\n".encode() + content)
     return connection
 
 
@@ -66,7 +66,7 @@ def test_limits_refuse_at_once_and_hanging_up_frees_everything(tiny, faults):
             reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "A", "max_tokens": 1} | fields)
             return reply.status_code, reply.headers.get("Retry-After")
 
-        with post_without_reading(server, ENDLESS | {"padding": "x" * 6000}):
+        with post_without_reading(server, ENDLESS | {"padding": "x" * 6000}, "Connection: Upgrade\r\nUpgrade: h2c\r\n"):
             wait_until(lambda: open_requests(server) == 1)
             assert (attempt(), attempt(padding="x" * 6000)) == ((200, None), (503, "1"))
         wait_until(lambda: open_requests(server) == 0)

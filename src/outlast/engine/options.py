@@ -69,9 +69,9 @@ def with_vllm_flags(
     `x` is a switch, `x=` takes a value, `x=...` takes several, and `x=a|b` has the default a and passes with b too.
     The keys of the last two tables finish the sentence "Outlast has no".
     """
-    groups: list[tuple[str, dict[str, Any]]] = [(ignored, {})]
+    groups: list[tuple[str, dict[str, Any]]] = [(ignored, {"ignored": True})]
     groups += [(words, {"missing": missing}) for missing, words in refused.items()]
-    groups += [(words, {"missing": missing, "only_on_gpu": True}) for missing, words in refused_on_gpu.items()]
+    groups += [(words, {"missing": missing, "ignored": True}) for missing, words in refused_on_gpu.items()]
 
     def add_fields(options: type[Options]) -> type[Options]:
         for words, verdict in groups:
@@ -96,7 +96,7 @@ def account_for_unused(options: Any, *, on_gpu: bool = False) -> None:
         name, value, marks = field.name, getattr(options, field.name), field.metadata
         if "passing" not in marks or value in (None, field.default):
             continue
-        if "missing" not in marks or (marks.get("only_on_gpu") and not on_gpu):
+        if "ignored" in marks and not (on_gpu and "missing" in marks):
             ignored.append(name)
         elif value and value not in marks["passing"]:
             given = f"{name}={value}" if marks["passing"] else name
@@ -122,7 +122,9 @@ def values_of(options: Any, parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def ignored(default: Any = None) -> Any:
-    return dataclasses.field(default=default, metadata={**option(None, str, argparse.SUPPRESS).metadata, "passing": []})
+    return dataclasses.field(
+        default=default, metadata={**option(None, str, argparse.SUPPRESS).metadata, "passing": [], "ignored": True}
+    )
 
 
 def refused(missing: str, default: Any = None, parse: Callable[[str], Any] = str) -> Any:

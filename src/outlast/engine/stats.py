@@ -40,6 +40,8 @@ class EngineStats:
 class Observer(Protocol):
     """Called on the supervisor's thread, so it must be quick."""
 
+    def on_arrival(self, request: Request) -> None: ...
+
     def on_step(self, tokens: int) -> None: ...
 
     def on_first_token(self, wait_s: float) -> None: ...
@@ -59,6 +61,10 @@ class Tally:
         self._logs = logs
         self._logged = EngineStats()
         self._step_start: int | None = None  # `_tokens_done` before a step whose updates are still coming
+
+    def on_arrival(self, request: Request) -> None:
+        for observer in self.observers:
+            observer.on_arrival(request)
 
     def on_load(self, load: Load, duration_s: float) -> None:
         self._end_step()

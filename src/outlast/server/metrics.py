@@ -1,5 +1,6 @@
 """GET /metrics, under vLLM's names, old and new, so that its dashboards work."""
 
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -43,6 +44,7 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self._engine = engine
+        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open requests that have one
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._histograms = {
             name: Histogram(
@@ -70,6 +72,10 @@ class Metrics(Collector):
     def on_rejection(self, limit: str) -> None:
         self._rejections.labels(**self._labels, reason=limit).inc()
 
+    def on_arrival(self, request: engine_request.Request) -> None:
+        if adapter := request.prompt.lora_request:
+            self._adapter_names[request] = adapter.lora_name
+
     def on_step(self, tokens: int) -> None:
         self._observe(iteration_tokens_total=tokens)
 
@@ -80,6 +86,7 @@ class Metrics(Collector):
         self._observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
 
     def on_done(self, request: engine_request.Request) -> None:
+        self._adapter_names.pop(request, None)
         job, times = request.job, request.metrics
         if request.error or not job:
             self._finished["error" if request.error else "abort"].inc()
@@ -149,6 +156,17 @@ class Metrics(Collector):
             "gpu_memory_utilization": worker.gpu_share,
         }
         yield self._family(GaugeMetricFamily, "vllm:cache_config_info", [*cache], {tuple(map(str, cache.values())): 1})
+        if worker.max_adapters:
+            yield self._adapters_in_use(worker.max_adapters)
+
+    def _adapters_in_use(self, most: int) -> Metric:
+        """Routers read its labels to send a request where its adapter is loaded. Its value is the time."""
+        running, waiting = set[str](), set[str]()
+        for request, name in self._adapter_names.copy().items():  # the supervisor's thread changes it
+            (running if request.metrics.first_scheduled_time else waiting).add(name)
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        values = str(most), ",".join(sorted(running)), ",".join(sorted(waiting))
+        return self._family(GaugeMetricFamily, "vllm:lora_requests_info", labels, {values: time.time()})
 
     def _family(self, kind: Any, name: str, labels: list[str], samples: Mapping[tuple[str, ...], float]) -> Metric:
         """`samples` go by the values of `labels`, which come after the model's own."""
