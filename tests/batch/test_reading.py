@@ -252,7 +252,7 @@ def test_a_workbook_reads_as_its_cells_show(read):
     assert read("a.xlsx", saved(book)) == rows
 
 
-@pytest.mark.parametrize(("name", "row"), [("a.jsonl.gz", '{"prompt": "%s"}\n'), ("a.tsv.gz", '1\t%s\n')])
+@pytest.mark.parametrize(("name", "row"), [("a.jsonl.gz", '{"prompt": "%s"}\n'), ("a.tsv.gz", "1\t%s\n")])
 def test_a_gzipped_file_is_never_held_whole(tmp_path, name, row):
     with gzip.open(tmp_path / name, "wt", compresslevel=1) as file:
         file.writelines(['id\tprompt\n1\t"Never closed\n', *[row % ("a" * 2000)] * 5000])

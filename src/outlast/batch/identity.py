@@ -35,29 +35,19 @@ _NOT_BY_VALUE = {
         load_format served_model_name""",
     "changes only speed and memory": """
         instruction_set num_threads gpu_memory_utilization enforce_eager max_num_seqs max_num_batched_tokens
-        kv_cache_memory_bytes enable_prefix_caching speculation stall_timeout enable_lora max_loras max_lora_rank""",
+        max_num_active_seqs max_num_scheduled_tokens scheduling_policy kv_cache_memory_bytes enable_prefix_caching
+        speculation stall_timeout enable_lora max_loras max_lora_rank""",
     "decides only whether a row or the job fails": """
         hf_token max_logprobs limit_mm_per_prompt allowed_local_media_path allowed_media_domains
-        allow_private_media_urls task convert runner""",
-    "steers this run": "retry_errors overwrite progress disable_log_stats enable_log_requests disable_log_requests",
+        allow_private_media_urls trust_request_chat_template trust_request_mm_kwargs""",
+    "steers this run": """
+        retry_errors overwrite progress disable_log_stats enable_log_requests disable_log_requests max_log_len
+        log_level""",
 }
 _SKIPPED = frozenset(" ".join(_NOT_BY_VALUE.values()).split())
-_UNRECORDED_IN_FORMAT_1 = frozenset(
-    {
-        "reasoning_parser",
-        "enable_reasoning",
-        "structured_outputs_config",
-        "served_model_name",
-        "model_family",
-        "trust_remote_code",
-        "code_revision",
-        "tokenizer_mode",
-        "load_format",
-        "processor",
-        "quoted_cells",
-        "ignore_columns",
-    }
-)
+_UNRECORDED_IN_FORMAT_1 = """
+    reasoning_parser enable_reasoning structured_outputs_config served_model_name model_family trust_remote_code
+    code_revision load_format processor max_new_tokens quoted_cells ignore_columns"""
 
 
 def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
@@ -86,6 +76,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
         "dtype": None if worker.backend == "native" else worker.dtype,
         "quantization": worker.quantization,
         "max_model_len": worker.max_model_len,
+        "max_new_tokens": settings.sampling_defaults.get("max_tokens"),  # which also caps a row's own
         **settings.sampling_defaults,
         **options.sampling(),
     }
@@ -108,7 +99,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> 
 
 def unrecorded(new: dict[str, Any]) -> dict[str, Any]:
     """What a job of format 1 may have had too, without saying so."""
-    return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1}
+    return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1.split()}
 
 
 def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
@@ -116,7 +107,7 @@ def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
         field.name: value
         for field in dataclasses.fields(options)
         if field.name not in _SKIPPED
-        and "ignored" not in field.metadata
+        and "passing" not in field.metadata  # one of vLLM's, which is ignored or refused
         and (value := getattr(options, field.name)) != field.default
     }
 

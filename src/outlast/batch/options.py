@@ -8,7 +8,8 @@ from typing import Any
 from outlast.batch.row import plain_name
 from outlast.common import checks
 from outlast.common.structured import StructuredOutputsParams
-from outlast.engine.options import count, ignored, option, refused
+from outlast.engine.options import count, option, with_vllm_flags
+from outlast.server.options import RouteOptions
 
 
 @dataclass
@@ -41,27 +42,33 @@ class SamplingOptions:
 
 
 @dataclass
-class BatchOptions(SamplingOptions):
+@with_vllm_flags(
+    ignored="host= max_inflight= output_tmp_dir= port= url=",
+    refused={
+        "adapters in a batch": "lora_modules=...",
+        "count of cached tokens in a batch, since a resumed run would not repeat it": "enable_prompt_tokens_details",
+        "routes to call during a batch": "enable_metrics enable_tokenizer_info_endpoint",
+    },
+)
+class BatchOptions(SamplingOptions, RouteOptions):
     input_format: str | None = option(None, str, "json, jsonl, csv, tsv, xlsx, parquet or txt. Default: the suffix.")
     encoding: str | None = option(None, str, "The input's encoding, such as cp1252. Default: UTF-8 or UTF-16.")
-    quoted_cells: bool | None = option(
-        None, bool, "Whether quotes enclose cells in a CSV or TSV. Default: as it shows."
-    )
+    quoted_cells: bool | None = option(None, bool, "Whether quotes enclose cells. Default: as a TSV shows, or yes.")
     sheet: str | None = option(None, str, "A workbook's sheet. Default: the one that has prompts.")
     prompt_column: str | None = option(None, str, "Holds the prompt or the messages. Default: a usual name for them.")
     ignore_columns: list[str] | None = option(None, str, "Columns that are only data, such as system.", nargs="+")
     raw_prompts: bool = option(False, bool, "Give prompts to the model as they are, and not as a user's message.")
     system_prompt: str | None = option(None, str, "Opens each conversation that has no system message.")
-    chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
     row_sampling: bool = option(True, bool, "Let columns such as temperature and seed set their row's sampling.")
     retry_errors: bool = option(False, bool, "Run the rows that failed again.")
     overwrite: bool = option(False, bool, "Discard the output, and start from the first row.")
     progress: bool = option(True, bool, "Show a bar on a terminal, or else log a line every 10 s.")
 
-    response_role: str = refused("role for a batch's replies but assistant", "assistant")
-    enable_metrics: bool = refused("metrics server for a batch", False, bool)
-    output_tmp_dir: str | None = ignored()
-
     def ignored(self) -> set[str]:
         names = checks.listed("ignore_columns", self.ignore_columns or [])
         return {plain_name(checks.text("ignore_columns", name)) for name in names}
+
+    def for_routes(self) -> dict[str, Any]:
+        """The options that are set and that apply to OpenAI's batch format alone."""
+        fields = [each for each in dataclasses.fields(RouteOptions) if each.repr and each.name != "chat_template"]
+        return {each.name: value for each in fields if (value := getattr(self, each.name)) != each.default}

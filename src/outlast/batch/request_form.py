@@ -13,6 +13,7 @@ from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.logs import warn_once
 from outlast.common.structured import CONSTRAINT_FIELDS
 from outlast.engine.core import Engine
+from outlast.replies import formats
 from outlast.server.app import create_app
 from outlast.server.errors import error_body
 from outlast.server.options import ServerOptions
@@ -27,10 +28,11 @@ class RequestForm:
         for name in ("system_prompt", "prompt_column", "ignore_columns", "raw_prompts"):
             if getattr(options, name):
                 raise InvalidInputError(f"{name} does not apply to OpenAI's batch format.", name)
+        checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
         self._service = Service(
             engine,
             ServerOptions(
-                api_key=[""],
+                **options.for_routes(),
                 enable_prompt_tokens_details=True,
                 chat_template=options.chat_template,
                 max_waiting_requests=1 << 20,  # the job has its own bound

@@ -11,6 +11,7 @@ from outlast.batch.options import BatchOptions
 from outlast.batch.prompt_form import PromptForm
 from outlast.batch.row import Row
 from outlast.batch.window import Window
+from outlast.common.errors import InvalidInputError
 from outlast.common.sampling_params import SamplingParams
 from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
@@ -38,6 +39,8 @@ class Task:
         if constraint := SamplingParams(structured_outputs=self.options.structured_outputs).structured_outputs:
             engine.rule_book.grammars.check(lark_of(constraint), "structured_outputs")  # or every row would fail
         if not self.dataset.holds_requests:
+            for name in self.options.for_routes():
+                raise InvalidInputError(f"{name} applies to OpenAI's batch format only.", name)
             return PromptForm(engine, self.dataset, self.options)
         from outlast.batch.request_form import RequestForm  # the server's imports take most of a second
 
