@@ -1,6 +1,7 @@
 """Says which tokens a grammar allows next. That follows from a sequence's tokens alone, so it replays."""
 
 import concurrent.futures
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -80,10 +81,14 @@ class _TextEncoder:
         self._special = set(filter(own.is_special_token, ids)) - text_ids
         self.tokens, self.special_token_ids = [own.decode_bytes([at]) for at in ids], sorted(self._special)
 
-    def __call__(self, text: bytes) -> list[int]:
-        ids = self._own.tokenize_bytes(text)
-        is_exact = self._special.isdisjoint(ids) and self._own.decode_bytes(ids) == text  # a normalizer may change it
-        return ids if is_exact else self._own.greedy_tokenize(text.decode())
+    def __call__(self, data: bytes) -> list[int]:
+        text, ids = data.decode(), self._own.tokenize_bytes(data)
+        spelled = self._own.decode_str([at for at in ids if at in self._special][:1])
+        if len(spelled) > 1 and spelled in text:
+            parts = re.split(f"(?<={re.escape(spelled[:-1])})(?={re.escape(spelled[-1])})", text)
+            return [at for part in parts for at in self(part.encode())]
+        is_exact = not spelled and self._own.decode_bytes(ids) == data  # a normalizer may have changed it
+        return ids if is_exact else self._own.greedy_tokenize(text)
 
 
 def _read(vocabulary: Vocabulary) -> "LLTokenizer":
