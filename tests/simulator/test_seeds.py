@@ -1,14 +1,18 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
+from outlast.common.messages import Add
+from outlast.common.rules import Rules
 from outlast.engine.journal import Journal
 from outlast.engine.supervisor import Cause, Supervisor
+from outlast.worker.block_hashes import BlockHashes
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.ledger import MemoryLedger
-from outlast.worker.sequence import Sequence
 from outlast.worker.states import States
-from tests.simulator.world import simulate
+from tests.simulator.fakes import FakeWorker, new_memory
+from tests.simulator.world import World, simulate
 
 SEEDS = range(300)
 
@@ -33,7 +37,19 @@ def test_every_request_ends_once_with_the_right_tokens():
 
 
 def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
-    assert 0 < simulate(44117)["preemption"] < 1000
+    config = replace(World(1).supervisor.config, max_sequences=2, max_step_tokens=8)
+    worker = FakeWorker(
+        config, (7,), new_memory(4), None, overlaps=False, whole_tiles=False, strike=lambda chunks: (None, len(chunks))
+    )
+    worker.inbox.append([Add(1, [1] * 40, Rules(prompt_length=40, max_length=47))])
+    for _ in range(5):
+        worker.step()
+    # The pool holds the suspect's first chunks beside the other, and not its later ones.
+    worker.inbox.append([Add(2, [1] * 32 + [2] * 60, Rules(prompt_length=92, max_length=93), alone_until=92)])
+    for _ in range(60):
+        worker.step()
+    assert sum(step.load.preemptions for step in worker.outbox) > 1
+    assert worker.scheduler.is_idle
 
 
 def trust_damaged_blocks(patch):
@@ -42,15 +58,15 @@ def trust_damaged_blocks(patch):
 
 def hash_blocks_without_their_prefix(patch):
     patch.setattr(
-        Sequence,
-        "block_hash",
-        lambda self, group, at: self.token_ids[16 * at : 16 * at + 16].tobytes()[:-2:2] + bytes([group]),
+        BlockHashes,
+        "at",
+        lambda self, group, at: self._token_ids[16 * at : 16 * at + 16].tobytes()[:-2:2] + bytes([group]),
     )
 
 
 def leak_shared_blocks(patch):
     hold = BlockPool.hold
-    patch.setattr(BlockPool, "hold", lambda self, block: (hold(self, block), hold(self, block)))
+    patch.setattr(BlockPool, "hold", lambda self, *blocks: hold(self, *blocks, *blocks))
 
 
 def keep_the_state_of_a_wrong_guess(patch):

@@ -12,7 +12,7 @@ from outlast.engine.request import Branch
 from outlast.outputs.choice import Choice, Wording
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Beam:
     """The last token of a path, which it shares with its siblings up to `parent`."""
 
@@ -61,7 +61,10 @@ class Beams:
         if not live or self._is_decided(live[0]):
             self.choices = [self._choice(beam) for beam in self._complete[: self._params.n]]
             return []
-        self._live = {self._branch(beam): beam for beam in live}
+        paths = {beam: branch.token_ids[: beam.length] for branch, beam in self._live.items()}
+        self._live = {
+            self._branch(beam, [*paths[beam.parent], beam.token_id] if beam.parent else []): beam for beam in live
+        }
         return list(self._live)
 
     def take(self, branch: Branch, update: Update) -> bool:
@@ -102,11 +105,11 @@ class Beams:
         hope = max(self._score(best_live.logprob, length) for length in (best_live.length, self._max_tokens))
         return hope <= self._score(self._complete[-1].logprob, self._complete[-1].length)
 
-    def _branch(self, beam: _Beam) -> Branch:
+    def _branch(self, beam: _Beam, token_ids: list[int]) -> Branch:
         rules = self._rules
         prompt_logprobs = None if beam.length else rules.prompt_logprobs
         one_token = replace(rules, max_length=rules.prompt_length + beam.length + 1, prompt_logprobs=prompt_logprobs)
-        return Branch(one_token, [step.token_id for step in beam.path()])
+        return Branch(one_token, token_ids)
 
     def _choice(self, beam: _Beam) -> Choice:
         choice, shown = Choice(self._wording), self._wording.rules.logprobs or 0

@@ -120,7 +120,7 @@ class Admission:
         else:
             position, ends = running.computed, (running.known_tokens, waiting.reusable_blocks * BLOCK_TOKENS)
         block = position // BLOCK_TOKENS
-        return block < min(ends) // BLOCK_TOKENS and running.block_hash(0, block) == waiting.block_hash(0, block)
+        return block < min(ends) // BLOCK_TOKENS and running.hashes.at(0, block) == waiting.hashes.at(0, block)
 
     def _length_class(self, tokens: int) -> int:
         """0 up to one step, 1 up to two, 2 up to four, and so on."""

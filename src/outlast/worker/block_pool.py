@@ -38,6 +38,16 @@ class BlockPool:
         """Like `find`, without the cost of checking an inherited block."""
         return block_hash in self._copies
 
+    def lists_each(self, block_hashes: list[bytes]) -> bytes:
+        """A byte for each, which is 1 if it is listed."""
+        return bytes(map(self._copies.__contains__, block_hashes))
+
+    def find_each(self, block_hashes: list[bytes]) -> list[int] | None:
+        """Of listed blocks. None if one turns out to be damaged."""
+        if self._unverified and None in list(map(self.find, block_hashes)):
+            return None
+        return [copies[-1] for copies in map(self._copies.__getitem__, block_hashes)]
+
     def find(self, block_hash: bytes) -> int | None:
         while copies := self._copies.get(block_hash):
             block = copies[-1]
@@ -47,9 +57,15 @@ class BlockPool:
             self.forget(block)
         return None
 
-    def hold(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._holders[block] += 1
+    def count_idle(self, blocks: list[int]) -> int:
+        return len(self._idle.keys() & blocks)
+
+    def hold(self, *blocks: int) -> None:
+        holders = self._holders
+        for block in blocks:
+            if not holders[block]:
+                del self._idle[block]
+            holders[block] += 1
 
     def allocate(self) -> int:
         if not self._empty:
@@ -58,15 +74,18 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def release(self, block: int, *, evict_first: bool = False) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
-            return
-        if block in self._hashes:
+    def release(self, *blocks: int, evict_first: bool = False) -> None:
+        holders = self._holders
+        for block in blocks:
+            holders[block] -= 1
+            if holders[block]:
+                continue
+            if block not in self._hashes:
+                self._empty.append(block)
+                continue
             self._idle[block] = None
-            self._idle.move_to_end(block, last=not evict_first)
-        else:
-            self._empty.append(block)
+            if evict_first:
+                self._idle.move_to_end(block, last=False)
 
     def publish(self, block: int, block_hash: bytes) -> None:
         self._hashes[block] = block_hash

@@ -18,11 +18,9 @@ class Prefix(NamedTuple):
 
     tokens: int
     tables: list["array[int]"]
+    blocks: list[int]  # all that the tables hold
     state: int | None = NO_STATE  # None while the step that is being planned has yet to save it
     fork: int = 0  # the tokens that it could skip but for the state
-
-    def blocks(self) -> list[int]:
-        return [block for table in self.tables for block in table if block != NO_BLOCK]
 
 
 class KvCache:
@@ -40,24 +38,24 @@ class KvCache:
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         while True:
-            (blocks, fork), tables, sound = self._listed_blocks(sequence), [], True
+            (blocks, fork), tables, held, sound = self._listed_blocks(sequence), [], [], True
             for group, window in enumerate(self._geometry.windows):
                 first = first_block_seen(window, blocks * BLOCK_TOKENS)
-                found = [self.pool.find(sequence.block_hash(group, index)) for index in range(first, blocks)]
-                sound &= None not in found  # a damaged block is listed no longer
-                tables.append(array("i", [NO_BLOCK] * first + [block or 0 for block in found]))
+                found = self.pool.find_each(sequence.hashes.first(group, blocks)[first:])
+                sound &= found is not None  # a damaged block is listed no longer
+                tables.append(array("i", [NO_BLOCK] * first + (found or [])))
+                held += found or []
             state = self.states.find(sequence, blocks * BLOCK_TOKENS) if self.states else NO_STATE
             if sound and (state is not None or (self.states and self.states.lists(sequence, blocks))):
-                return Prefix(blocks * BLOCK_TOKENS, tables, state, fork * BLOCK_TOKENS)
+                return Prefix(blocks * BLOCK_TOKENS, tables, held, state, fork * BLOCK_TOKENS)
 
     def blocks_needed(self, sequence: Sequence) -> int:
         return self._geometry.blocks_needed(len(sequence.token_ids))
 
     def blocks_short(self, sequence: Sequence, prefix: Prefix) -> int:
         """How many more must be free for it to be admitted."""
-        found = prefix.blocks()
         missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
-        return missing + len(found) - sum(map(self.pool.is_held, found)) - self.pool.free
+        return missing + self.pool.count_idle(prefix.blocks) - self.pool.free
 
     def own_blocks(self, sequence: Sequence) -> int:
         """At least this many are freed when it stops running."""
@@ -74,8 +72,7 @@ class KvCache:
         if self.states and not self.states.admit(sequence, prefix.tokens, prefix.state, prefix.fork):
             return False
         sequence.computed, sequence.block_tables = prefix.tokens, prefix.tables
-        for block in prefix.blocks():
-            self.pool.hold(block)
+        self.pool.hold(*prefix.blocks)
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
@@ -102,7 +99,7 @@ class KvCache:
         Others can use them in that same step, since a layer stores all of its keys before it reads any.
         """
         for group, index, block in self._filled(sequence, start, end):
-            self.pool.publish(block, sequence.block_hash(group, index))
+            self.pool.publish(block, sequence.hashes.at(group, index))
 
     def record(self, sequence: Sequence, start: int, end: int) -> None:
         for _, _, block in self._filled(sequence, start, end):
@@ -112,17 +109,15 @@ class KvCache:
         if self.states:
             self.states.release(sequence, tainted=tainted)
         tables = sequence.block_tables
-        for index in reversed(range(max(map(len, tables)))):  # the end of a prefix is evicted before its start
-            for group, table in enumerate(tables):
-                if index >= len(table):
-                    continue
-                block: int | None = table[index]
-                if tainted:
-                    block = self.pool.find(sequence.block_hash(group, index)) if block == NO_BLOCK else block
-                    if block is not None:
-                        self.pool.forget(block)
-                if table[index] != NO_BLOCK:
-                    self.pool.release(table[index])
+        for group, table in enumerate(tables) if tainted else ():
+            for index, held in enumerate(table):
+                if (
+                    block := self.pool.find(sequence.hashes.at(group, index)) if held == NO_BLOCK else held
+                ) is not None:
+                    self.pool.forget(block)
+        # The end of a prefix is evicted before its start.
+        by_position = itertools.chain.from_iterable(itertools.zip_longest(*tables, fillvalue=NO_BLOCK))
+        self.pool.release(*reversed([block for block in by_position if block != NO_BLOCK]))
         sequence.block_tables, sequence.computed = [], 0
 
     def _missing(self, tables: list["array[int]"], computed: int, tokens: int) -> list[int]:
@@ -137,17 +132,15 @@ class KvCache:
 
     def _listed_blocks(self, sequence: Sequence) -> tuple[int, int]:
         """The longest prefix from which every layer can resume, and the longest for those with attention."""
-        windows = self._geometry.windows
-        longest, fork, listed_from = 0, 0, [0] * len(windows)
-        for index in range(sequence.reusable_blocks):
-            resumes = True
-            for group, window in enumerate(windows):
-                if not self.pool.lists(sequence.block_hash(group, index)):
-                    if not window:
-                        return longest, fork
-                    listed_from[group] = index + 1
-                resumes &= listed_from[group] <= first_block_seen(window, (index + 1) * BLOCK_TOKENS)
-            if resumes:
-                fork = index + 1
-                longest = fork if not self.states or self.states.lists(sequence, fork) else longest
-        return longest, fork
+        windows, most = self._geometry.windows, sequence.reusable_blocks
+        listed = [self.pool.lists_each(sequence.hashes.first(group, most)) for group in range(len(windows))]
+        for window, flags in zip(windows, listed, strict=True):
+            most = min(most, flags.rfind(1) + 1 if window else (flags + b"\0").index(0))
+        fork = 0
+        for blocks in range(most, 0, -1):
+            seen = (first_block_seen(window, blocks * BLOCK_TOKENS) for window in windows)
+            if all(flags.find(0, first, blocks) < 0 for first, flags in zip(seen, listed, strict=True)):
+                fork = fork or blocks
+                if not self.states or self.states.lists(sequence, blocks):
+                    return blocks, fork
+        return 0, fork

@@ -20,7 +20,7 @@ def _bytes_of(scores: list[Score]) -> int:
 def _key(sequence: Sequence, block: int) -> _Key:
     """A block's last position scores the first token of the next."""
     next_token_id = sequence.token_ids[(block + 1) * BLOCK_TOKENS]
-    return sequence.block_hash(0, block), next_token_id, sequence.rules.prompt_logprobs
+    return sequence.hashes.at(0, block), next_token_id, sequence.rules.prompt_logprobs
 
 
 class PromptScores:

@@ -7,12 +7,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from outlast.backends.protocol import DrawFailure
 from outlast.common.fair_queue import MAX_OVERTAKES
 from outlast.common.messages import Abort, Add, Commands, Load, Step, Update
 from outlast.common.rules import Score
+from outlast.common.share import Share
 from outlast.common.sizes import ceil_div
 from outlast.worker.admission import Admission, Supplies
+from outlast.worker.block_hashes import BlockHashes
 from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.prompt_scores import PromptScores
@@ -78,6 +82,7 @@ class Scheduler:
         self._turns = 0
         self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.turn`
         self._sequences: dict[int, Sequence] = {}
+        self._latest_hashes: LRUCache[Share, BlockHashes] = LRUCache(8)  # of recent calls
         self._updates: list[Update] = []
         self._load = Load()
 
@@ -100,6 +105,10 @@ class Scheduler:
             else:
                 length = len(command.token_ids)
                 sequence = self._sequences[command.sequence_id] = Sequence(command, self._identity_at(length))
+                if sibling := self._latest_hashes.get(command.share):
+                    sequence.hashes.inherit(sibling)
+                sequence.hashes.first(0, sequence.reusable_blocks)
+                self._latest_hashes[command.share] = sequence.hashes
                 (replayed if length > command.rules.prompt_length or sequence.is_suspect else fresh).append(sequence)
         # Least work first: those whose blocks survived claim them before anybody can evict them.
         for sequence in filter(self._holds, sorted(replayed, key=self.cache.tokens_to_compute) + fresh):

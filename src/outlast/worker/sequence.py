@@ -1,6 +1,5 @@
 """A sequence as the worker knows it. All of this can be rebuilt from one `Add` message."""
 
-import hashlib
 from array import array
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from outlast.backends.batch import NO_STATE, Floats
 from outlast.common.messages import BLOCK_TOKENS, Add
 from outlast.common.rules import Score, Tile
+from outlast.worker.block_hashes import BlockHashes
 from outlast.worker.grammars import Matcher
 
 NO_BLOCK = -1  # in a block table, behind a window
@@ -55,7 +55,7 @@ class Sequence:
 
     def root_hashes_at(self, identity: bytes) -> None:
         """`identity` stands for all else that its keys and values depend on: the model, and its rotary factors."""
-        self._hashes = [hashlib.sha256(identity + self.rules.cache_salt).digest()]
+        self.hashes = BlockHashes(self.token_ids, self.rules.tiles, identity + self.rules.cache_salt)
 
     @property
     def is_prefilling(self) -> bool:
@@ -86,13 +86,3 @@ class Sequence:
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:
         return [tile for tile in self.rules.tiles if tile.start < end and start < tile.end]
-
-    def block_hash(self, group: int, index: int) -> bytes:
-        """Names a full block by its group, the salt, and every token and picture up to its end."""
-        while len(self._hashes) <= index + 1:
-            start = (len(self._hashes) - 1) * BLOCK_TOKENS
-            state = hashlib.sha256(self._hashes[-1] + self.token_ids[start : start + BLOCK_TOKENS].tobytes())
-            for tile in self.tiles_within(start, start + BLOCK_TOKENS):
-                state.update(tile.digest + tile.start.to_bytes(8))
-            self._hashes.append(state.digest())
-        return self._hashes[index + 1][:-1] + group.to_bytes(1)

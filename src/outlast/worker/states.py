@@ -102,4 +102,4 @@ class States:
 
 
 def _name(sequence: Sequence, position: int) -> bytes:
-    return sequence.block_hash(_GROUP, position // BLOCK_TOKENS - 1)
+    return sequence.hashes.at(_GROUP, position // BLOCK_TOKENS - 1)
