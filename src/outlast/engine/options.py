@@ -119,14 +119,3 @@ def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
 
 def values_of(options: Any, parsed: argparse.Namespace) -> dict[str, Any]:
     return {field.name: getattr(parsed, field.name) for field in dataclasses.fields(options) if field.name in parsed}
-
-
-def ignored(default: Any = None) -> Any:
-    return dataclasses.field(
-        default=default, metadata={**option(None, str, argparse.SUPPRESS).metadata, "passing": [], "ignored": True}
-    )
-
-
-def refused(missing: str, default: Any = None, parse: Callable[[str], Any] = str) -> Any:
-    metadata = option(None, parse, argparse.SUPPRESS).metadata
-    return dataclasses.field(default=default, metadata={**metadata, "passing": [], "missing": missing})
