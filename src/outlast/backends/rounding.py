@@ -32,6 +32,9 @@ class RoundingReader:
         self._rounded = {each.matrix for each in segments if not each.quantized}
         self._input_scales: dict[Matrix, Floats] = {}
 
+    def identity(self) -> bytes:
+        return self._reader.identity()
+
     def segments(self, matrix: Matrix) -> list[Segment]:
         return [
             each._replace(quantized=_FOUR_BITS, balanced=True) if each.matrix in self._rounded else each

@@ -131,6 +131,9 @@ class IntegerRows(NamedTuple):
 class WeightReader(Protocol):
     """Rows come in slices of bounded size, each with the index of its first row."""
 
+    def identity(self) -> bytes:
+        """Of the model, once all of its weights have been read."""
+
     def segments(self, matrix: Matrix) -> list[Segment]:
         """Reads no file."""
 

@@ -20,6 +20,7 @@ class ModelSource(Struct, frozen=True):
     family: str = ""  # an import path
     max_model_len: int | None = None  # once it is settled; some models scale their positions by it
     is_dummy: bool = False  # its weights are random, and it has no tensors
+    versions: dict[str, tuple[int, ...]] = {}  # of each file, when its tensors were listed
     is_text_only: bool = False  # it gets no images, so its vision encoder is not loaded
 
 
@@ -43,6 +44,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     speculates: bool = True
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # settled by the first worker, and then kept
+    identity: bytes = b""  # of the model; likewise
+    weight_files: dict[str, int] = {}  # by path: inherited descriptors, which outlast a file's being replaced
     state_share: float = 1.0  # of the slots that would fit; less once memory has run out
     least_step_tokens: int = 1  # what max_step_tokens may shrink to then
 

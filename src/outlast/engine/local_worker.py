@@ -25,7 +25,7 @@ class LocalWorker:
         self.grammars: Grammars | None = None
         self._tally = tally
         self._watch = StallWatch(settings.stall_timeout_s)
-        self._estate = Estate(self.max_sequences)
+        self._estate = Estate(self.max_sequences, settings.worker.model.versions)
         self._worker: WorkerProcess | None = None
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S
 
@@ -122,6 +122,8 @@ class LocalWorker:
         elif not self.supervisor.has_served:
             logger.info("Ready: %s.", ready.description)
         self.supervisor.on_ready(ready, time.monotonic())
+        if self.supervisor.config.backend == "native":  # its packed weights outlive the worker
+            self._estate.close_weight_files()
 
     def _on_step(self, step: Step) -> None:
         self.supervisor.on_step(step)

@@ -90,7 +90,7 @@ class Supervisor:
         self.start_at = None
 
     def on_ready(self, ready: Ready, now: float) -> None:
-        self._windows = ready.windows
+        self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity)
         self._resize(self.config.max_step_tokens, ready.cache_blocks)
         self.ready_at, self._awaits_report = now, False
         self.error = self.ailment = None

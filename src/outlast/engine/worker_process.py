@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import msgspec
@@ -43,10 +43,10 @@ def _faults_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _inheritable(fd: int) -> IO[bytes]:
+def _inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
     """Takes over the descriptor, and moves it clear of the standard streams, which a daemon may have closed."""
     try:
-        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3), "r+b", buffering=0)
+        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3), mode, buffering=0)
     finally:
         os.close(fd)
 
@@ -54,17 +54,30 @@ def _inheritable(fd: int) -> IO[bytes]:
 class Estate:
     """What each worker inherits. The engine never reads the weights or the cache."""
 
-    def __init__(self, max_sequences: int) -> None:
+    def __init__(self, max_sequences: int, weight_paths: Iterable[str]) -> None:
         self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
         self.environment = environment.for_children()
+        # Held open, so that a later worker reads the same files although they have been replaced or deleted.
+        self._weight_files: dict[str, IO[bytes]] = {}
+        for path in weight_paths:
+            with contextlib.suppress(OSError):  # the worker then goes by the path, and says what is wrong
+                self._weight_files[path] = _inheritable(os.open(path, os.O_RDONLY), "rb")
         self._spares: list[int] = []
         self.keep_spares()
 
     @property
     def descriptors(self) -> list[int]:
         return [file.fileno() for file in self._files.values()]
+
+    @property
+    def weight_files(self) -> dict[str, int]:
+        return {path: file.fileno() for path, file in self._weight_files.items()}
+
+    def close_weight_files(self) -> None:
+        while self._weight_files:
+            self._weight_files.popitem()[1].close()
 
     def drop_cache(self) -> None:
         self._files["cache"].truncate(0)
@@ -89,6 +102,7 @@ class Estate:
 
     def close(self) -> None:
         self.free_spares()
+        self.close_weight_files()
         self.progress.close()
         for file in self._files.values():
             file.close()
@@ -112,7 +126,7 @@ class WorkerProcess:
                 # Not multiprocessing, which would run the caller's script again. Its own group keeps Ctrl-C away.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
-                    pass_fds=descriptors,
+                    pass_fds=[*descriptors, *estate.weight_files.values()],
                     env=estate.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -121,7 +135,7 @@ class WorkerProcess:
             on_failure.pop_all()
         self.pid = self._process.pid
         self.channel = Channel(ours)
-        self.channel.send(config)
+        self.channel.send(msgspec.structs.replace(config, weight_files=estate.weight_files))
 
     def reports(self) -> Iterator[Step | Loading | Ready]:
         while (report := self.channel.take(_REPORTS)) is not None:

@@ -12,7 +12,7 @@ from outlast.inputs.repository import Repository, commit_of
 from outlast.models.config import overridden, read_json
 from outlast.models.quantized import format_name
 from outlast.models.registry import family_path
-from outlast.models.tensor_files import index_tensors
+from outlast.models.tensor_files import index_tensors, version_of
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json had it
@@ -34,8 +34,9 @@ def resolve_model(
     config = _read_config(repository, folder, overrides)
     family = family_path(config, given_family)
     format_name(config)  # these two refuse a model before its gigabytes are downloaded
-    tensors = {} if dummy else index_tensors(map(os.fspath, _weight_files(repository, folder, config)))
-    source = ModelSource(config, tensors, family, is_dummy=dummy)
+    paths = [] if dummy else map(os.fspath, _weight_files(repository, folder, config))
+    versions = {path: version_of(path) for path in paths}
+    source = ModelSource(config, index_tensors(versions), family, is_dummy=dummy, versions=versions)
     generation = folder / "generation_config.json"
     return ModelFiles(folder, source, read_json(generation) if generation.exists() else {})
 

@@ -49,6 +49,9 @@ class Checkpoint:
         for name in sorted(floats):
             check_tensor(name, tensors[name], FLOAT_TYPES, shapes[name])
 
+    def identity(self) -> bytes:
+        return self._reader.identity()
+
     def segments(self, matrix: Matrix) -> list[Segment]:
         segments: list[Segment] = []
         first_output = 0

@@ -82,7 +82,7 @@ class Decoder:
             return residual
 
         rotaries = dict.fromkeys(layer.attention.rotary for layer in self.layers)
-        angles = {rotary: ops.rotary_angles(batch.rotary_positions, rotary) for rotary in rotaries if rotary}
+        angles = {each: ops.rotary_angles(batch.rotary_positions, each, batch.is_long) for each in rotaries if each}
         residual = ops.embed(self.embedding, batch.token_ids, self.embedding_scale)
         if self.tower:
             ops.overlay(residual, batch.image_features[0], batch.is_image)
@@ -114,6 +114,11 @@ class Decoder:
         names = {name for part in _parts_of(self.tower) if isinstance(part, Matrix | Vector) for name in part.shapes()}
         unused = (re.escape(name.partition("[")[0].removesuffix("weight")) for name in sorted(names))
         return dataclasses.replace(self, tower=None, tower_depth=1, unused_tensors=(*self.unused_tensors, *unused))
+
+    def outline(self) -> str:
+        """Its names, shapes and constants, written alike in every process."""
+        plain = Matrix | Vector | Rotary | range | str | float | int | None
+        return repr([part for part in _parts_of(self) if isinstance(part, plain)])
 
     def weights(self) -> list[Weight]:
         """Each once, in the order of use."""

@@ -36,8 +36,10 @@ def _quantized(config: dict[str, Any]) -> Quantized | None:
 class DummyWeights:
     """A `WeightReader` that gives every worker the same values. Drawing billions would take minutes, so they repeat."""
 
-    def __init__(self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> None:
-        self._quantized = _quantized(source.config)
+    def __init__(
+        self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
+    ) -> None:
+        self._reader, self._quantized = reader, _quantized(source.config)
         self._packed = {matrix for matrix in model.layer_matrices() if not matrix.is_delicate}
         if self._quantized == MXFP4:
             self._packed -= set(model.dense_matrices())
@@ -47,6 +49,9 @@ class DummyWeights:
         self._bfloats = (self._floats.view(np.uint32) >> 16).astype(np.uint16)
         top = 2 ** (self._quantized.bits if self._quantized else 8)
         self._integers = self._random.integers(1, top, 2 * _SLICE_ELEMENTS, np.uint8)
+
+    def identity(self) -> bytes:
+        return self._reader.identity()
 
     def segments(self, matrix: Matrix) -> list[Segment]:
         if not (self._quantized and matrix in self._packed):
@@ -86,7 +91,7 @@ class DummyWeights:
             self._on_progress(self._size_read / self._size)
 
 
-def reader_of(source: ModelSource, model: Decoder, on_progress: Callable[[float], None]) -> WeightReader:
-    if source.is_dummy:
-        return DummyWeights(source, model, on_progress)
-    return Checkpoint(source, model, on_progress, TensorReader())
+def reader_of(
+    source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader | None = None
+) -> WeightReader:
+    return (DummyWeights if source.is_dummy else Checkpoint)(source, model, on_progress, reader or TensorReader())

@@ -40,9 +40,17 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
     if dim % 2 or not 0 < dim <= head_dim:
         raise InvalidInputError(f"config.json has {dim} rotary dimensions, which must pair up within a head.", "model")
     frequencies, amplitude = theta ** (-np.arange(0, dim, 2) / dim), 1.0
+    short_context, long_frequencies = 0, frequencies[:0]
     match kind:
-        case "default" | "mrope" | "dynamic":  # the last scales only past the stated length
+        case "default" | "mrope":
             pass
+        case "dynamic":  # it scales only past the stated length
+            if max_model_len > (stated := config.size("max_position_embeddings")):
+                raise InvalidInputError(
+                    f"max_model_len is {max_model_len}, and past {stated} tokens the model's dynamic rotary scaling "
+                    "changes with every token, which Outlast does not support: lower it, or use yarn.",
+                    "max_model_len",
+                )
         case "linear":
             frequencies /= scaling.number("factor")
         case "proportional":
@@ -55,15 +63,18 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
             factors, amplitude = _yarn(config, scaling, dim, theta)
             frequencies *= factors
         case "longrope":
-            factors, amplitude = _longrope(config, scaling, max_model_len)
-            frequencies /= factors
+            original, amplitude = _longrope(config, scaling)
+            if max_model_len > original:
+                short_context, long_frequencies = original, frequencies / scaling["long_factor"]
+            frequencies /= scaling["short_factor"]
         case _:
             raise InvalidInputError(
                 f"The model uses {kind!r} rotary scaling, and Outlast has only linear, llama3, yarn, longrope and "
                 "proportional: set one of those with rope_scaling.",
                 "model",
             )
-    return Rotary(tuple(frequencies.tolist()), _axes(config.new_child(scaling), dim // 2), amplitude)
+    axes = _axes(config.new_child(scaling), dim // 2)
+    return Rotary(tuple(frequencies.tolist()), axes, amplitude, short_context, tuple(long_frequencies.tolist()))
 
 
 def _axes(config: Config, pairs: int) -> tuple[int, ...]:
@@ -95,10 +106,9 @@ def _yarn(config: Config, scaling: Config, dim: int, theta: float) -> tuple[NDAr
     return 1 - scaled + scaled / factor, scaling.number("attention_factor", amplitude)
 
 
-def _longrope(config: Config, scaling: Config, max_model_len: int) -> tuple[NDArray[Any], float]:
-    """Keys in the cache cannot change their factors halfway, so the longest allowed request settles them for all."""
+def _longrope(config: Config, scaling: Config) -> tuple[int, float]:
+    """The longest sequence that takes the short factors, and the amplitude."""
     original = _original_length(config, scaling)
     factor = scaling.number("factor", config.size("max_position_embeddings") / original)
     amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-    factors = scaling["long_factor" if max_model_len > original else "short_factor"]
-    return np.array(factors, float), scaling.number("attention_factor", amplitude)
+    return original, scaling.number("attention_factor", amplitude)

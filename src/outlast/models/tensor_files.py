@@ -69,19 +69,23 @@ def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> di
 
 
 def version_of(file: str | int) -> tuple[int, ...]:
-    """What the file system says of a path or a descriptor. Saving the file changes it, and so may touching it."""
-    stat = os.stat(file)
+    """What the file system says of a path or a descriptor. Saving the file changes it, and so does touching it."""
+    try:
+        stat = os.stat(file)
+    except OSError:
+        return ()
     return stat.st_size, stat.st_mtime_ns, stat.st_ino
 
 
 class TensorReader:
-    """Reads tensors, and hashes all the bytes that it has read. A path in `descriptors` is read through that one."""
+    """Reads tensors, and hashes the bytes as it goes. A path in `descriptors` is read through that descriptor."""
 
-    def __init__(self, descriptors: Mapping[str, int] | None = None) -> None:
-        self._descriptors, self._hash = descriptors or {}, xxhash.xxh3_128()
+    def __init__(self, descriptors: Mapping[str, int] | None = None, recipe: bytes = b"") -> None:
+        self._descriptors, self._recipe, self._hash = descriptors or {}, recipe, xxhash.xxh3_128()
 
-    def digest(self) -> bytes:
-        return self._hash.digest()
+    def identity(self) -> bytes:
+        """The recipe, and then a digest of all that has been read."""
+        return self._recipe + self._hash.digest()
 
     def stored(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
         """By default all of it. bfloat16 comes as its bits."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
+from outlast.backends.cpu.weight_file import packed_identity
 from outlast.backends.protocol import Backend, LastingMemory
 from outlast.backends.rounding import RoundingReader
 from outlast.backends.weights import WeightReader
@@ -22,9 +23,11 @@ from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.models.dummy import reader_of
 from outlast.models.registry import describe
+from outlast.models.tensor_files import TensorReader
 from outlast.worker import sizing
 from outlast.worker.block_pool import BlockPool
 from outlast.worker.grammars import Compiler
+from outlast.worker.identity import check_weights, recipe_of
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
 from outlast.worker.runner import Runner
@@ -49,9 +52,12 @@ def build(
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
     backend = create_backend(config, progress, weights_fd, cache_fd)
-    checkpoint = create_reader(config, model, progress, on_loaded)
+    tensors = TensorReader(config.weight_files, recipe_of(config, model, backend.description))
+    checkpoint = create_reader(config, model, progress, on_loaded, tensors)
     sizes, layout = sizing.sizes_of(model, config, backend, checkpoint), model.cache_layout
     backend.load_weights(model.weights(), checkpoint)
+    identity = packed_identity(weights_fd) or checkpoint.identity()
+    check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
     if layout.state:
@@ -69,6 +75,8 @@ def build(
         max_step_tokens=config.max_step_tokens,
         speculative_rows=backend.traits.free_rows if config.speculates else 0,
         whole_tiles=model.sees_ahead,
+        identity=identity,
+        short_context=model.short_context,
     )
     description = (
         f"{backend.description}; weights: {gib(sizes.weight_bytes)}; "
@@ -76,17 +84,21 @@ def build(
     )
     if states:
         description += f", with states for {states.most_sequences} requests at a time"
-    return Parts(scheduler, runner, compiler, Ready(sizes.blocks, description, sizes.geometry.windows))
+    return Parts(scheduler, runner, compiler, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
 
 
 def create_reader(
-    config: WorkerConfig, model: Decoder, progress: ProgressPage, on_loaded: Callable[[float], None]
+    config: WorkerConfig,
+    model: Decoder,
+    progress: ProgressPage,
+    on_loaded: Callable[[float], None],
+    tensors: TensorReader | None = None,
 ) -> WeightReader:
-    reader = reader_of(config.model, model, on_loaded)
+    reader = reader_of(config.model, model, on_loaded, tensors)
     if config.quantization != "int4":
         return reader
     device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
-    sampler = reader_of(config.model, model, lambda share: progress.advance())
+    sampler = reader_of(config.model, model, lambda share: progress.advance(), tensors)
     return RoundingReader(reader, sampler, model.layer_matrices(), device)
 
 

@@ -1,7 +1,8 @@
 """Packed weights, in a memory file that outlives the worker.
 
-The layout follows from the model's list of weights. A fingerprint of it is written last, so a file without
-one is packed again. A finished file is sealed and mapped read-only: no stray write can damage it.
+The layout follows from the model's list of weights. The file begins with the model's identity and a fingerprint of that
+and the layout. Those are written last, so a file without them is packed again.
+A finished file is sealed and mapped read-only: no stray write can damage it.
 """
 
 import hashlib
@@ -18,8 +19,14 @@ from outlast.backends.batch import Floats
 from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
-FULL_BITS = 12  # of a weight at 16-bit precision
-_ALIGNMENT = 64  # also the room for the fingerprint
+FULL_BITS = 12  # of a weight that `quantization` leaves alone, beside a scale for each 64
+_IDENTITY_BYTES = 32
+_ALIGNMENT = 64  # also the room for the identity and the fingerprint
+
+
+def packed_identity(fd: int) -> bytes:
+    """Of the model that a finished file holds. Empty if the backend keeps no such file."""
+    return os.pread(fd, _IDENTITY_BYTES, 0)
 
 
 class _Place(NamedTuple):
@@ -51,13 +58,15 @@ class WeightLayout:
         self.size = round_up(self.size, _native.HUGE_PAGE_BYTES)
 
     def open(self, fd: int) -> "PackedWeights":
-        fingerprint = hashlib.sha256(repr((self.vectors, self.matrices)).encode()).digest()
-        if os.pread(fd, len(fingerprint), 0) != fingerprint:
+        if os.pread(fd, _ALIGNMENT, 0) != self._header(packed_identity(fd)):
             self._pack(fd)
-            os.pwrite(fd, fingerprint, 0)
+            os.pwrite(fd, self._header(self._reader.identity()), 0)
         if sys.platform == "linux":
             _native.seal_memory_file(fd)
         return PackedWeights(_native.map_file(fd, self.size, writable=False), self)
+
+    def _header(self, identity: bytes) -> bytes:
+        return identity + hashlib.sha256(identity + repr((self.vectors, self.matrices)).encode()).digest()
 
     def _reserve(self, size: int) -> slice:
         start, self.size = self.size, self.size + round_up(size, _ALIGNMENT)
