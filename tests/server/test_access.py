@@ -8,9 +8,13 @@ import subprocess
 
 import httpx
 import pytest
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
 from benchmarks.launch import free_port, launch
 from outlast.cli.main import main
+from outlast.server.cross_site import RefuseOtherSites
+from outlast.server.options import ServerOptions
 from tests.support import wait_until
 
 pytestmark = pytest.mark.slow
@@ -64,6 +68,21 @@ def test_other_sites_are_refused(server, headers, status):
 def test_a_foreign_host_is_told_the_way_in(server, path):
     reply = httpx.get(server.url + path, headers={"Host": "other.example"})
     assert (reply.status_code, "--allowed-hosts" in reply.text) == (403, True)
+
+
+@pytest.mark.parametrize(
+    ("interface", "allowed", "status"),
+    [("10.0.0.7", None, 200), ("10.0.0.7", ["llm.example"], 403), ("::ffff:127.0.0.1", None, 403), ("::1", ["*"], 200)],
+)
+def test_a_server_on_every_interface_goes_by_the_one_that_was_reached(interface, allowed, status):
+    guard = RefuseOtherSites(Response(), ServerOptions(host="0.0.0.0", allowed_hosts=allowed))
+
+    async def reached(scope, receive, send):
+        await guard(scope | {"server": (interface, 8000)}, receive, send)
+
+    client = TestClient(reached)
+    assert client.get("/", headers={"Host": "demo-outlast.default.svc"}).status_code == status
+    assert client.post("/", headers={"Origin": "https://other.example"}).status_code == 403
 
 
 def test_the_operator_names_hosts_and_origins(tiny):

@@ -22,6 +22,7 @@ class EngineArgs:
     )
     served_model_name: str | list[str] | None = option(None, str, "The model's names in the API.", nargs="+")
     tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
+    tokenizer_mode: str = option("auto", str, argparse.SUPPRESS)
     revision: str | None = option(None, str, "A branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
     code_revision: str | None = option(None, str, "The same for code that --trust-remote-code lets it run.")

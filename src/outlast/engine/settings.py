@@ -86,6 +86,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
     account_for_unused(args, on_gpu=backend == "cuda")
     reasoning_parser, constraint_defaults = _structured_outputs(args)
+    if checks.one_of("tokenizer_mode", args.tokenizer_mode or "auto", ("auto", "hf", "slow")) == "slow":
+        warn_ignored("tokenizer_mode=slow")
     load_format = checks.one_of("load_format", args.load_format or "auto", _LOAD_FORMATS)
     policy = checks.one_of("scheduling_policy", args.scheduling_policy or "priority", ("priority", "fcfs"))
     max_log_len = None if args.max_log_len is None else checks.integer("max_log_len", args.max_log_len, 0)

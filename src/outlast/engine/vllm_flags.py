@@ -77,7 +77,7 @@ REFUSED_ON_GPU = {
     "such choice of GPU. Set CUDA_VISIBLE_DEVICES": "device_ids=",
     "NUMA binding. VLLM_CPU_OMP_THREADS_BIND pins the worker": "numa_bind numa_bind_cpus=... numa_bind_nodes=...",
     "offloading to the CPU's memory": "cpu_offload_gb=0 kv_offloading_size= offload_group_size=0",
-    "quantized KV cache on a GPU. Leave it out": "kv_cache_dtype=auto|bfloat16|float16",
+    "KV cache in another type than the model's dtype. Leave it out": "kv_cache_dtype=auto",
 }
 
 REFUSED = {
@@ -94,9 +94,7 @@ REFUSED = {
     "embeddings or other pooling tasks": """
         convert=auto|generate|none pooler_config= runner=auto|generate|none task=auto|generate|none
     """,
-    "reader for that format. Leave it out to read the model's Hugging Face files": """
-        config_format=auto|hf tokenizer_mode=auto|hf|slow
-    """,
+    "reader for that format. Leave it out to read the model's Hugging Face files": "config_format=auto|hf",
     "config or weights apart from the model's folder. hf_overrides changes config.json": """
         hf_config_path= model_weights=
     """,
