@@ -14,6 +14,7 @@ from typing import Any
 
 import tokenizers
 
+from outlast.common.allocator import release_free_memory
 from outlast.common.errors import InvalidInputError
 from outlast.inputs.repository import Repository
 from outlast.inputs.thinking import tags_of
@@ -21,6 +22,7 @@ from outlast.inputs.tokenizer_files import BYTE_ALPHABET, MISSING, load_tokenize
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 _ALPHABET = {character: byte for byte, character in BYTE_ALPHABET.items()}
+_LONG_TEXT = 100_000  # characters, for which the tokenizer takes about 20 MB in small blocks
 _STEERING = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
 
 
@@ -85,9 +87,12 @@ class Tokenizer:
         """An added token with one of `cuts`, which are in order, inside it is read as ordinary text."""
         if cuts:
             ids = self._encode_with_cuts(text, cuts)
-            return self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
-        # The batch form releases the GIL.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+            ids = self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
+        else:  # the batch form releases the GIL
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if len(text) > _LONG_TEXT:
+            release_free_memory()
+        return ids
 
     def _encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
         """A tokenizer reads each run between added tokens by itself, so only those with a cut are read again."""
