@@ -7,7 +7,12 @@ if TYPE_CHECKING:
     from outlast.batch.job import run_batch
     from outlast.batch.progress import BatchSummary
     from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError, OutputError
-    from outlast.common.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from outlast.common.sampling_params import (
+        BeamSearchParams,
+        RepetitionDetectionParams,
+        RequestOutputKind,
+        SamplingParams,
+    )
     from outlast.common.structured import StructuredOutputsParams
     from outlast.engine.args import AsyncEngineArgs, EngineArgs
     from outlast.engine.async_engine import AsyncLLMEngine
@@ -37,6 +42,7 @@ __all__ = [
     "Logprob",
     "OutputError",
     "PromptType",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -113,3 +113,12 @@ def test_failures_are_reported_for_their_own_row(native, plain):
     for rig in (native(), plain):
         got = rig.backend.sample(rig.array(rows), [Draw(Sampling()), Draw(Sampling()), masked, Draw(Sampling())])
         assert got == [*[DrawFailure.NON_FINITE_LOGITS] * 2, DrawFailure.NO_TOKEN_ALLOWED, (BEST[0], None)]
+
+
+def test_chosen_tokens_are_scored_as_the_model_gave_them(native, plain):
+    asked, expected = [BEST[500], BEST[0], VOCAB - 1], torch.tensor(LOGITS).double().log_softmax(0)
+    draw = Draw(Sampling(allowed_token_ids=(7,), logit_bias={BEST[0]: 5.0}), logprobs=0, scored_token_ids=asked)
+    for rig in (native(), plain):
+        [(token, score)] = sample(rig, [draw])
+        assert (token, score.top_ids) == (7, asked)
+        np.testing.assert_allclose(score.top_logprobs, expected[asked], atol=1e-5)

@@ -93,11 +93,12 @@ def test_unseeded_requests_draw_from_the_models_distribution(llm, reference):
     assert ((counts - expected) ** 2 / expected).sum() < 21  # chi-squared, three degrees, p = 0.0001
 
 
-def test_truncation_keeps_the_end(llm):
+def test_truncation_keeps_the_bos_and_one_end(llm):
     ids = llm.get_tokenizer().encode(PROSE * 2)
-    assert ours(llm, PROSE * 2, truncate_prompt_tokens=7).prompt_token_ids == ids[-7:]
-    assert ours(llm, PROSE * 2, truncate_prompt_tokens=-1).prompt_token_ids == ids[-2048:]
-    assert ours(llm, PROSE * 1000, truncate_prompt_tokens=2000).prompt_token_ids == ids[-2000:]
+    assert ours(llm, PROSE * 2, truncate_prompt_tokens=7).prompt_token_ids == ids[:1] + ids[-6:]
+    assert ours(llm, PROSE * 2, truncate_prompt_tokens=-1).prompt_token_ids == ids[:1] + ids[-2047:]
+    assert ours(llm, PROSE * 1000, truncate_prompt_tokens=2000).prompt_token_ids == ids[:1] + ids[-1999:]
+    assert ours(llm, PROSE * 2, truncate_prompt_tokens=7, truncation_side="right").prompt_token_ids == ids[:7]
 
 
 def test_chat_has_the_prompt_ids_of_transformers(llm):

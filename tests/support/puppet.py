@@ -34,6 +34,7 @@ def install():
             if taken[sequence.id]:
                 script.write_text(json.dumps(rest))
         token = taken.get(sequence.id, [])[position + 1 - sequence.rules.prompt_length :][:1]
-        return replace(draw, settings=Sampling(allowed_token_ids=tuple(token))) if token else draw
+        is_forced = draw.settings is not sequence.rules.sampling
+        return replace(draw, settings=Sampling(allowed_token_ids=tuple(token))) if token and not is_forced else draw
 
     draws.next_token = next_token

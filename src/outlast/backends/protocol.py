@@ -170,6 +170,7 @@ class Draw:
     logprobs: int | None = None  # how many of the best tokens to score beside the drawn one
     given_token_id: int | None = None  # scored in place of a draw
     mask: bytes | None = None  # token i is allowed if bit i % 8 of byte i // 8 is set
+    scored_token_ids: Sequence[int] = ()  # in place of the best tokens; `logprobs` is then 0
 
 
 class DrawFailure(Enum):

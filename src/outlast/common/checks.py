@@ -1,16 +1,18 @@
 """Checks on single values from callers. Each returns the value as a plain Python one, or names what is wrong."""
 
+import inspect
 import math
 import numbers
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from outlast.common.errors import InvalidInputError
 
 # The built-in types come first because they are quick to test. NumPy's scalars match the others.
 _INTEGERS: Any = (int, numbers.Integral)
 _REALS: Any = (float, int, numbers.Real)
+Record = TypeVar("Record")
 
 
 def refuse(name: str, rule: str, value: object) -> NoReturn:
@@ -62,6 +64,16 @@ def mapping(name: str, value: Any) -> dict[Any, Any]:
     if value is not None and not isinstance(value, Mapping):
         refuse(name, "a dict", value)
     return dict(value or {})
+
+
+def record(name: str, value: Any, kind: type[Record]) -> Record:
+    """A checked copy of a dataclass, from one of them or from a dict of its fields."""
+    given = vars(value) if isinstance(value, kind) else mapping(name, value)
+    known = tuple(inspect.signature(kind).parameters)
+    try:
+        return kind(**{one_of("a key", key, known): each for key, each in given.items()})
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{name}: {error}", name) from None
 
 
 def token_ids(name: str, value: Any, vocab_size: float = 2**31, max_length: float = math.inf) -> list[int]:

@@ -20,6 +20,15 @@ class Sampling(Struct, frozen=True):
     scores_adjusted: bool = False  # logprobs follow bias, penalties and masks; for temperature 0 only
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """How long the reasoning may run before its closing token is forced."""
+
+    opening: tuple[int, ...]
+    closing: int
+    tokens: int  # counted from the start of `opening`
+    may_be_open: bool  # at the end of the prompt
+
+
 class Tile(Struct, frozen=True, kw_only=True):
     """What a vision tower takes in one pass: a picture or a part of one. Its features stand in for some tokens."""
 
@@ -47,9 +56,12 @@ class Rules(Struct, frozen=True, kw_only=True):
     early_banned_ids: tuple[int, ...] = ()  # until min_length
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # as llguidance reads it, and known to compile
+    thinking_budget: ThinkingBudget | None = None
+    penalty_window: int | None = None  # all penalties count only the last tokens, a prompt's too, as in llama.cpp
     sampling: Sampling = Sampling()
     seed: int = 0
     logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()
     prompt_logprobs: int | None = None
     priority: int = 0
     cache_salt: bytes = b""  # covers the adapter too
@@ -58,7 +70,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class Score(Struct, array_like=True):
-    """A token's logprob and rank, and the most likely tokens, best first."""
+    """A token's logprob and rank, and the most likely tokens, best first, or else the ones that were asked for."""
 
     logprob: float
     rank: int

@@ -1,6 +1,5 @@
 """`StructuredOutputsParams`, and the other spellings of it that requests use."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +11,11 @@ from outlast.common.logs import warn_ignored
 
 MAX_GRAMMAR_LENGTH = 1_000_000
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_ANY_OBJECT = {"json_object": True}
 _GUIDED = ("json", "regex", "choice", "grammar")
 CONSTRAINT_FIELDS = ("response_format", "structured_outputs", *(f"guided_{kind}" for kind in _GUIDED))
+# With llama.cpp's, which are too likely as the names of a dataset's own columns.
+REQUEST_CONSTRAINT_FIELDS = (*CONSTRAINT_FIELDS, "json_schema", "grammar")
 
 
 @dataclass
@@ -39,13 +41,7 @@ class StructuredOutputsParams:
 
     @classmethod
     def of(cls, name: str, given: object) -> Self:
-        """A checked copy, from one of these or from a dict of its fields."""
-        fields = vars(given) if isinstance(given, cls) else checks.mapping(name, given)
-        known = tuple(field.name for field in dataclasses.fields(cls))
-        try:
-            return cls(**{checks.one_of("a key", key, known): value for key, value in fields.items()})
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{name}: {error}", name) from None
+        return checks.record(name, given, cls)
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
@@ -84,27 +80,48 @@ def _own_schema(given: Any) -> dict[str, Any]:
 
 def constraint_in(fields: Mapping[str, Any]) -> tuple[str, StructuredOutputsParams] | None:
     """The one constraint among a request's fields, and the field that holds it."""
-    given = {name: fields[name] for name in CONSTRAINT_FIELDS if fields.get(name) is not None}
+    given = {name: fields[name] for name in REQUEST_CONSTRAINT_FIELDS if fields.get(name) is not None}
     found = [(name, meant) for name, value in given.items() if (meant := _meaning(name, value)) is not None]
+    if "json_schema" in given:  # it says which object json_object is to be
+        found = [each for each in found if each != ("response_format", _ANY_OBJECT)]
     if not found:
         return None
     (name, meant), *others = found
     if others:
         raise InvalidInputError(f"{name} and {others[0][0]} each constrain the answer. Give one.", name)
-    constraint = StructuredOutputsParams.of(name, meant)
+    constraint = checks.record(name, meant, StructuredOutputsParams)
     constraint.whitespace_pattern = constraint.whitespace_pattern or fields.get("guided_whitespace_pattern")
     return name, constraint
 
 
+def guided_constraint(request: object) -> StructuredOutputsParams | None:
+    """From the `guided_options_request` of vLLM 0.5 and 0.6: a dict, or an object with such attributes."""
+    name, known = "guided_options_request", (*_KINDS, "decoding_backend", "whitespace_pattern")
+    given = checks.mapping(name, getattr(request, "__dict__", None) or request)
+    keys = {f"guided_{kind}": kind.removeprefix("decoding_") for kind in known}
+    fields = {keys[checks.one_of(name, key, tuple(keys))]: value for key, value in given.items() if value is not False}
+    return StructuredOutputsParams.from_optional(**fields)
+
+
 def _meaning(name: str, value: Any) -> Any:
-    if name == "structured_outputs":
-        return value
-    if name != "response_format":
-        return {name.removeprefix("guided_"): value}
-    form = checks.mapping(name, value)
-    if (kind := form.get("type")) in ("text", "json_object"):
-        return None if kind == "text" else {"json_object": True}
-    schema = checks.mapping(name, form.get("json_schema")).get("schema")
-    if kind != "json_schema" or schema is None:
-        checks.refuse(name, "of type text, json_object, or json_schema with a json_schema.schema", value)
+    match name:
+        case "structured_outputs":
+            return value
+        case "response_format":
+            return _response_format(checks.mapping(name, value))
+        case "json_schema":
+            return _ANY_OBJECT if value == {} else {"json": value}
+        case "grammar" if value == "":
+            return None
+    return {name.removeprefix("guided_"): value}
+
+
+def _response_format(form: dict[str, Any]) -> dict[str, Any] | None:
+    if (kind := form.get("type")) == "text":
+        return None
+    schema = checks.mapping("response_format", form.get("json_schema")).get("schema", form.get("schema"))
+    if kind == "json_object" and schema in (None, {}):
+        return _ANY_OBJECT
+    if kind not in ("json_object", "json_schema") or schema is None:
+        checks.refuse("response_format", "of type text, json_object, or json_schema with a json_schema.schema", form)
     return {"json": schema}

@@ -27,6 +27,7 @@ from outlast.engine.runtime import Runtime
 from outlast.engine.samples import Samples
 from outlast.engine.stats import EngineStats, Observer, Tally
 from outlast.engine.stream import Stream
+from outlast.engine.wording import wording_for
 from outlast.inputs.chat import Chat
 from outlast.inputs.grammars import Grammars
 from outlast.inputs.model_files import ModelFiles
@@ -34,8 +35,6 @@ from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import RuleBook, Terms
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.inputs.vision import Vision
-from outlast.outputs.choice import Wording
-from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -77,11 +76,10 @@ class _Preparer:
         tenant = request.share.tenant
         scope = tenant.to_bytes(8) + self.cache_epochs.get(tenant, bytes(16))
         # A salt of its own keeps a request's blocks from others, and still lets it find them after a restart.
-        salt = scope + rules.cache_salt if self.shares_prefixes else os.urandom(16)
+        shares = self.shares_prefixes and not params.skip_reading_prefix_cache
+        salt = scope + rules.cache_salt if shares else os.urandom(16)
         rules = replace(rules, seed=request.seed, priority=request.priority, cache_salt=salt, tiles=tiles)
-        wording = Wording(
-            params, rules, self.rule_book.tokenizer, StopStrings(params.stop or ()), terms.shown_token_ids
-        )
+        wording = wording_for(prompt, terms, rules, self.rule_book)
         return Job(token_ids, wording, Beams(wording) if params.use_beam_search else Samples(wording))
 
 
@@ -97,6 +95,7 @@ class Engine:
         self.model_config = ModelConfig(os.fspath(args.model), worker.max_model_len, resolved.vocab_size)
         self._logs_requests = args.enable_log_requests or args.disable_log_requests is False
         self._seeds = random.Random(None if args.seed is None else checks.integer("seed", args.seed))
+        self._max_tokens_cap = resolved.sampling_defaults.get("max_tokens") if _sets_max_tokens(args) else None
         self._calls = itertools.count(1)
         self._runtime = runtime = Runtime(resolved, Tally(logs=not args.disable_log_stats), start_compute)
         self.max_sequences = runtime.compute.max_sequences
@@ -160,12 +159,17 @@ class Engine:
         self._runtime.tally.observers.append(observer)
 
     def default_params(self, fallbacks: Mapping[str, Any] | None = None, **given: Any) -> SamplingParams:
-        """What is given and not None, over the model's own defaults, over `fallbacks`."""
+        """What is given and not None, over the model's own defaults, over `fallbacks`. The operator's cap holds."""
         chosen = {name: value for name, value in given.items() if value is not None}
-        return SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
+        params = SamplingParams(**{**(fallbacks or {}), **self.settings.sampling_defaults, **chosen})
+        if cap := self._max_tokens_cap:
+            params.max_tokens, params.min_tokens = min(params.max_tokens or cap, cap), min(params.min_tokens, cap)
+        return params
 
     def render(self, chat: Chat) -> Prompt:
-        return self.settings.with_defaults(chat).render(self.tokenizer, self.rule_book.vision)
+        prompt = self.settings.with_defaults(chat).render(self.tokenizer, self.rule_book.vision)
+        prompt.opening = self.rule_book.opening(chat, prompt)
+        return prompt
 
     def read_urls(self, prompt: Prompt) -> Prompt:
         """Blocks until the pictures that a conversation names are here."""
@@ -237,6 +241,12 @@ def listed_ids(request_ids: object) -> list[str]:
     if isinstance(request_ids, Iterable) and not isinstance(request_ids, str):
         return list(map(str, request_ids))
     return [str(request_ids)]
+
+
+def _sets_max_tokens(args: EngineArgs) -> bool:
+    """Whether max_new_tokens is the operator's, which makes it a cap. The model's own is only a default."""
+    has_own_config = args.generation_config not in (None, "auto", "vllm")
+    return has_own_config or "max_new_tokens" in (args.override_generation_config or {})
 
 
 def _eos_token_ids(files: ModelFiles, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.sampling_params import MAX_BEAM_WIDTH, BeamSearchParams, RequestOutputKind, SamplingParams
+from outlast.common.structured import StructuredOutputsParams, guided_constraint
 from outlast.engine.args import DEFAULT_MODEL, EngineArgs
 from outlast.engine.base import EngineHandle, gather_prompt, gather_terms, ignore, refuse_prompt_adapter
 from outlast.engine.stream import Stream, StreamGroup
@@ -54,18 +55,18 @@ class LLM(EngineHandle):
         use_tqdm: ProgressBar = True,
         lora_request: Any = None,
         prompt_adapter_request: Any = None,
+        guided_options_request: Any = None,
         *,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        guided_options_request: Any = None,
     ) -> list[RequestOutput]:
         """Results come in the prompts' order. Every prompt is checked before any is run, but for its pictures.
 
         If one fails later, the others finish, and the error's `outputs` holds their results.
         """
         refuse_prompt_adapter(prompt_adapter_request)
-        if guided_options_request:
-            checks.unsupported("guided_options_request", "structured output")
+        if constraint := guided_constraint(guided_options_request):
+            sampling_params = _guided(sampling_params or self._engine.default_params(), constraint)
         if prompt_token_ids is None:
             given = _listed(prompts)
         else:
@@ -121,6 +122,7 @@ class LLM(EngineHandle):
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
+                content_format=chat_template_content_format,
                 image_options=mm_processor_kwargs,
             )
             for conversation in conversations
@@ -149,7 +151,10 @@ class LLM(EngineHandle):
             ignore_eos=params.ignore_eos,
             length_penalty=params.length_penalty,
             include_stop_str_in_output=params.include_stop_str_in_output,
-            skip_special_tokens=False,
+            skip_special_tokens=params.skip_special_tokens,
+            structured_outputs=params.structured_outputs,
+            watermarking=params.watermarking,
+            allowed_token_ids=params.allowed_token_ids,
             logprobs=0,
         )
         results = []
@@ -221,6 +226,18 @@ def _listed(prompts: Any) -> list[Any]:
         return [prompts]
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], numbers.Integral) else prompts
+
+
+def _guided(params: Any, constraint: StructuredOutputsParams) -> Any:
+    """Copies, since the caller may use the parameters again without the constraint."""
+    if isinstance(params, list | tuple):
+        return [_guided(each, constraint) for each in params]
+    guided = Terms.of(params).params
+    if guided.structured_outputs or guided.guided_decoding:
+        name = "guided_options_request"
+        raise InvalidInputError(f"{name} and sampling_params each constrain the answer. Give one.", name)
+    guided.structured_outputs = constraint
+    return guided
 
 
 def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Value]:

@@ -78,6 +78,8 @@ class Stream:
         finished = bool(marks) and all(mark.finish_reason for mark in marks)
         if marks == seen or (finished and not done):
             return None
+        if self._marks and _is_early(marks, seen, request.params.stream_interval):
+            return None
         grew = any(mark.pieces > old.pieces for mark, old in zip(marks, seen, strict=True))
         if finished and grew and kind is RequestOutputKind.CUMULATIVE:
             # Many programs print nothing of the finished output, so all of the text comes before it.
@@ -98,14 +100,16 @@ class Stream:
         return self._output(job, outputs, with_prompt_logprobs=with_prompt_logprobs)
 
     def _output(self, job: Job, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
-        request = self.request
+        request, unscored = self.request, self.request.params.prompt_logprob_start or 0
         for output in outputs:
             output.lora_request = request.prompt.lora_request
         return RequestOutput(
             request.request_id,
             request.prompt.text,
             list(job.prompt_token_ids),
-            list(job.prompt_logprobs) if with_prompt_logprobs else None,
+            [None if at <= unscored else each for at, each in enumerate(job.prompt_logprobs)]
+            if with_prompt_logprobs
+            else None,
             outputs,
             self.ended,
             copy.copy(request.metrics),
@@ -120,6 +124,14 @@ class Stream:
         return RequestOutput(
             request.request_id, request.prompt.text, prompt_token_ids, None, outputs, True, request.metrics
         )
+
+
+def _is_early(marks: list[Mark], seen: list[Mark], interval: int | None) -> bool:
+    """Whether no choice has ended, or has grown by `interval` tokens."""
+    return interval is not None and all(
+        mark.finish_reason == old.finish_reason and mark.tokens - old.tokens < interval
+        for mark, old in zip(marks, seen, strict=True)
+    )
 
 
 async def next_outputs(streams: Collection[Stream]) -> dict[Stream, RequestOutput]:

@@ -1,6 +1,7 @@
 """Checks a request against the loaded model, and turns it into the rules that the worker follows."""
 
 import dataclasses
+import functools
 import hashlib
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,14 @@ from msgspec.structs import replace
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored
-from outlast.common.rules import Rules, Sampling, Tile
+from outlast.common.rules import Rules, Sampling, ThinkingBudget, Tile
 from outlast.common.sampling_params import SamplingParams
 from outlast.common.structured import StructuredOutputsParams
 from outlast.inputs.adapters import Adapters
+from outlast.inputs.chat import Chat, role_and_text
 from outlast.inputs.grammars import Grammars, lark_of
 from outlast.inputs.prompts import Prompt, refuse_length, refuse_truncating_images, tokenize
-from outlast.inputs.thinking import Thinking
+from outlast.inputs.thinking import HARMONY, START, Opening, Thinking
 from outlast.inputs.tokenizer import Tokenizer
 from outlast.inputs.vision import SMALLER_IMAGES, Vision
 
@@ -24,7 +26,7 @@ MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
 
 
 def logprob_entries(params: SamplingParams, prompt_tokens: int, output_tokens: int) -> int:
-    counts = ((params.prompt_logprobs, prompt_tokens), (params.logprobs, output_tokens))
+    counts = ((params.prompt_logprobs, prompt_tokens), (params.num_logprobs, output_tokens))
     return sum((abs(top) + 1) * tokens for top, tokens in counts if top is not None)
 
 
@@ -35,6 +37,8 @@ class Terms:
     params: SamplingParams
     rules: Rules | None = None  # the part that no prompt changes, once it has been worked out
     shown_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    allows_any_text: bool = False  # its grammar constrains tool calls only
+    penalty_window: int | None = None  # see Rules
 
     @classmethod
     def of(cls, params: object) -> "Terms":
@@ -68,9 +72,27 @@ class RuleBook:
         """With the operator's structured_outputs_config."""
         return lark_of(dataclasses.replace(constraint, **self.constraint_defaults))
 
+    @functools.cached_property
+    def has_space_prefix(self) -> bool:
+        """Whether a space before a text's first word is the tokenizer's own, which decoding takes away."""
+        return self.tokenizer.decode(self.tokenizer.encode_continuation(" a")) == "a"
+
+    def opening(self, chat: Chat, prompt: Prompt) -> Opening:
+        tokenizer, tags = self.tokenizer, self.tokenizer.thinking_tags
+        if not (
+            self.has_reasoning_parser or "think>" in chat.template_for(tokenizer) or tokenizer.marker_id(tags.open)
+        ):
+            state = Thinking.OFF
+        elif chat.continue_final_message:
+            state = Thinking.within(role_and_text(chat.messages[-1])[1], tags)
+        else:
+            state = Thinking.after(prompt.text or "", tags)
+        return Opening(state, is_new_message=not chat.continue_final_message)
+
     def tokenize(self, prompt: Prompt, terms: Terms) -> list[int]:
         """With one placeholder for each picture, at which this takes no look."""
-        given = tokenize(prompt, self.tokenizer, self.max_model_len, keep_last=terms.params.truncate_prompt_tokens)
+        keep, side = terms.params.truncate_prompt_tokens, terms.params.truncation_side
+        given = tokenize(prompt, self.tokenizer, self.max_model_len, keep, side)
         ids = checks.token_ids("prompt", given, self.vocab_size)
         if self.vision:
             self.vision.check(prompt, ids)
@@ -103,6 +125,8 @@ class RuleBook:
             )
         # The last token of an answer needs no position and no cache, so a prompt that fills either gets one.
         room = min(max(self.max_model_len - length, 1), cache_tokens + 1 - length)
+        if not params.max_tokens:
+            room = min(room, max(self._room_for_logprobs(params, length), 1))
         salt = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
         rules = replace(
             terms.rules,
@@ -112,8 +136,11 @@ class RuleBook:
             min_length=length + min(params.min_tokens, room),
             cache_salt=hashlib.sha256(salt.encode()).digest() + (adapter.stamp if adapter else b""),
             adapter=adapter,
-            grammar=terms.rules.grammar and self.grammars.after_reasoning(terms.rules.grammar, self._thinking(prompt)),
+            grammar=terms.rules.grammar and self.grammars.after_reasoning(terms.rules.grammar, self.thinking(prompt)),
+            penalty_window=terms.penalty_window,
         )
+        if (budget := params.thinking_token_budget) is not None and budget < rules.max_length:
+            rules = self._with_thinking_budget(rules, prompt, budget)
         self.check_logprob_entries(params, prompt_tokens=length, output_tokens=rules.max_length - length)
         return rules
 
@@ -127,12 +154,39 @@ class RuleBook:
                 "logprobs",
             )
 
-    def _thinking(self, prompt: Prompt) -> Thinking:
+    def thinking(self, prompt: Prompt) -> Thinking:
         """Where the caller gets one text, all of it is constrained, unless the engine was told to expect reasoning."""
         if prompt.thinking or not self.has_reasoning_parser:
             return prompt.thinking or Thinking.OFF
         end = prompt.text or self.tokenizer.decode((prompt.token_ids or ())[-16:])
         return Thinking.after(end, self.tokenizer.thinking_tags)
+
+    def _room_for_logprobs(self, params: SamplingParams, prompt_tokens: int) -> int:
+        """The longest answer whose results stay within the limit."""
+        if self.max_logprobs == -1 or params.num_logprobs is None:
+            return self.max_model_len
+        spare = MAX_LOGPROB_ENTRIES - logprob_entries(params, prompt_tokens, 0)
+        return spare // logprob_entries(params, 0, params.width)
+
+    def _with_thinking_budget(self, rules: Rules, prompt: Prompt, budget: int) -> Rules:
+        state, tags = prompt.opening and prompt.opening.thinking, self.tokenizer.thinking_tags
+        if state is Thinking.OFF:
+            return rules
+        opener, closer = map(self.tokenizer.marker_id, (tags.open, tags.close))
+        if opener is None or closer is None:
+            raise InvalidInputError(
+                f"thinking_token_budget needs a model with tokens of its own for {tags.open} and {tags.close}.",
+                "thinking_token_budget",
+            )
+        spell, bad_words = self.tokenizer.encode_continuation, rules.bad_words
+        opening, header = (opener,), 1 + len(spell(tags.label))
+        if tags is HARMONY:  # its other messages open with the same token, and it could begin a second analysis
+            opening, header = (opener, *spell(tags.label)), header + 1
+            bad_words += ((*spell(f"{START}assistant"), *opening),)
+        limit = ThinkingBudget(
+            opening=opening, closing=closer, tokens=header + budget, may_be_open=state is not Thinking.OPTIONAL
+        )
+        return replace(rules, thinking_budget=limit, bad_words=bad_words)
 
     def _for_any_prompt(self, params: SamplingParams) -> Rules:
         constraint = params.structured_outputs or params.guided_decoding
@@ -145,14 +199,15 @@ class RuleBook:
             bad_words=self._bad_words(params.bad_words or []),
             grammar=self.grammars.check(self.lark_of(constraint), "structured_outputs") if constraint else None,
             sampling=self._sampling(params),
-            logprobs=self._top_count("logprobs", params.logprobs),
+            logprobs=0 if params.logprob_token_ids else self._top_count("logprobs", params.logprobs),
+            logprob_token_ids=tuple(dict.fromkeys(self._ids("logprob_token_ids", params.logprob_token_ids))),
             prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),
         )
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         self._ids("logit_bias", list(params.logit_bias or ()))
         return Sampling(
-            temperature=params.temperature,
+            temperature=params.temperature if params.top_p else 0.0,
             top_k=min(max(params.top_k, 0), self.vocab_size),
             top_p=params.top_p,
             min_p=params.min_p,

@@ -4,7 +4,7 @@ import bisect
 import codecs
 from collections.abc import Iterable
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+from outlast.outputs.sections import Splitter
 
 
 class StopStrings:
@@ -31,15 +31,37 @@ class StopStrings:
 
 
 class TextStream:
-    def __init__(self, stops: StopStrings, *, include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
-        self._decoder = _Utf8Decoder("replace")
-        self._undecided = ""
+    """Its fields are immutable values, so a shallow copy can go on by itself."""
 
-    def push(self, data: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text to release, and the stop string that ends the stream, if any."""
-        seen = len(self._undecided)
-        text = self._undecided + self._decoder.decode(data)
+    def __init__(self, stops: StopStrings, *, include_stop: bool, splitter: Splitter | None = None) -> None:
+        self._stops, self._include_stop, self._splitter = stops, include_stop, splitter
+        self._unfinished, self._undecided = b"", ""
+
+    def push(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
+        """The text to release, and the stop string that ends the stream, if any. `hidden` data is only split on."""
+        waiting = self._unfinished + data
+        text, used = codecs.utf_8_decode(waiting, "replace", False)
+        self._unfinished, pieces = waiting[used:], [(text, True)]
+        if self._splitter:
+            self._splitter, pieces = self._splitter.split(text)
+        released, stop = "", None
+        for piece, is_answer in pieces:
+            shown = piece.replace(data.decode(), "") if hidden else piece
+            more, stop = self._search(shown, may_stop) if is_answer else (self._give_up() + shown, None)
+            released += more
+            if stop:
+                self._splitter = None  # with the text that it holds
+                break
+        return released, stop
+
+    def flush(self) -> str:
+        """What was held back for a marker or a stop that never came. An unfinished character is dropped."""
+        splitter, self._splitter = self._splitter, None
+        text = self._search(splitter.held, splitter.in_answer)[0] if splitter else ""
+        return text + self._give_up()
+
+    def _search(self, more: str, may_stop: bool) -> tuple[str, str | None]:
+        seen, text = len(self._undecided), self._undecided + more
         if may_stop and (match := self._stops.first_match(text, seen)):
             start, stop = match
             self._undecided = ""
@@ -48,7 +70,6 @@ class TextStream:
         self._undecided = text[decided:]
         return text[seen:] if self._include_stop else text[:decided], None
 
-    def flush(self) -> str:
-        """What was held back for a stop that never came. An unfinished character is dropped."""
+    def _give_up(self) -> str:
         held, self._undecided = self._undecided, ""
         return "" if self._include_stop else held

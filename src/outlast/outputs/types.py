@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 @dataclass
 class Logprob:
     logprob: float
-    rank: int | None = None
+    rank: int | None = None  # None for a token that is scored only because logprob_token_ids names it
     decoded_token: str | None = None
 
 

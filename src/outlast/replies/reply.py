@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outlast.common.errors import InvalidInputError
 from outlast.inputs import lark
-from outlast.inputs.chat import Chat, role_and_text
+from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt
 from outlast.inputs.rules import RuleBook
 from outlast.inputs.thinking import HARMONY, THINK, Tags, Thinking
@@ -30,13 +30,7 @@ class Expectation:
         cls, chat: Chat, prompt: Prompt, book: RuleBook, use: ToolUse | None = None, parser: str | None = None
     ) -> "Expectation":
         template, tags = chat.template_for(book.tokenizer), book.tokenizer.thinking_tags
-        if not (book.has_reasoning_parser or "think>" in template or book.tokenizer.marker_id(tags.open)):
-            state = Thinking.OFF
-        elif chat.continue_final_message:
-            state = Thinking.within(role_and_text(chat.messages[-1])[1], tags)
-        else:
-            state = Thinking.after(prompt.text or "", tags)
-        return cls(state, _format(use, template, parser) if use else None, tags)
+        return cls(book.opening(chat, prompt).thinking, _format(use, template, parser) if use else None, tags)
 
     def marker_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         markers = () if self.thinking is Thinking.OFF and self.tags is not HARMONY else self.tags.markers
@@ -69,10 +63,12 @@ def _format(use: ToolUse, template: str, parser: str | None) -> Format:
 
 
 class Reply:
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: Expectation, *, keeps_reasoning: bool = True) -> None:
         self._cursor, self._format = Cursor(), expected.format
         is_parallel = not self._format or self._format.use.is_parallel
-        self._out = Transcript(may_call=self._format is not None, is_parallel=is_parallel)
+        self._out = Transcript(
+            may_call=self._format is not None, is_parallel=is_parallel, keeps_reasoning=keeps_reasoning
+        )
         self._reading = self._read(expected.thinking, expected.tags)
 
     @classmethod
@@ -88,6 +84,10 @@ class Reply:
     @property
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind == "call"]
+
+    @property
+    def has_reasoned(self) -> bool:
+        return self._out.has_reasoned
 
     def joined(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)

@@ -36,9 +36,11 @@ class Event(NamedTuple):
 class Transcript:
     """The blank space around reasoning and calls is the template's, which puts it back in the next turn's prompt."""
 
-    def __init__(self, *, may_call: bool, is_parallel: bool = True) -> None:
+    def __init__(self, *, may_call: bool, is_parallel: bool = True, keeps_reasoning: bool = True) -> None:
         self.blocks: list[Block] = []
         self._may_call, self._is_parallel = may_call, is_parallel
+        self._keeps_reasoning = keeps_reasoning
+        self.has_reasoned = False
         self._events: list[Event] = []
         self._open: Block | None = None
         self._held: list[str] = []  # blank space that may turn out to be a separator
@@ -49,7 +51,9 @@ class Transcript:
         return events
 
     def reasoning(self, text: str) -> None:
-        self._write_trimmed("reasoning", text if self._open else text.lstrip())
+        self.has_reasoned |= bool(text.strip())
+        if self._keeps_reasoning:
+            self._write_trimmed("reasoning", text if self._open else text.lstrip())
 
     def text(self, text: str) -> None:
         if not self._may_call:

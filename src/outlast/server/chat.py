@@ -22,9 +22,12 @@ from outlast.server.service import Service, ServiceOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
+_NULL_MESSAGE_FIELDS = ("refusal", "annotations", "audio", "function_call", "reasoning")
+
 
 class _ChatWriter(ChoicesWriter):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    null_fields = (*ChoicesWriter.null_fields, "prompt_logprobs", "prompt_token_ids", "prompt_text")
 
     def __init__(self, service: Service, begun: Conversation, body: ChatBody) -> None:
         super().__init__(service, begun.generation, body)
@@ -40,7 +43,7 @@ class _ChatWriter(ChoicesWriter):
         reply = Reply.whole(self._expected, piece.output.text)
         content = self._echo + reply.joined("text")
         message = {"role": self._role, "content": content or (None if reply.blocks else "")}
-        message |= self._reasoning(reply.joined("reasoning"))
+        message |= dict.fromkeys(_NULL_MESSAGE_FIELDS) | self._reasoning(reply.joined("reasoning"))
         calls = {"tool_calls": [_call(block, block.text) for block in reply.calls]} if reply.calls else {}
         return self._common(piece, reply) | {"message": message | calls}
 
@@ -63,6 +66,8 @@ class _ChatWriter(ChoicesWriter):
             extras["prompt_logprobs"] = result.prompt_logprobs
         if self._body.return_token_ids:
             extras["prompt_token_ids"] = result.prompt_token_ids
+        if self._body.return_prompt_text:
+            extras["prompt_text"] = result.prompt
         return extras
 
     def _reasoning(self, text: str) -> dict[str, Any]:
@@ -90,7 +95,8 @@ class _ChatWriter(ChoicesWriter):
             "stop_reason": output.stop_reason,
         }
         if output.logprobs is not None:
-            choice["logprobs"] = self.logprobs.for_chat(output.token_ids, output.logprobs, self._body.top_logprobs or 0)
+            top = -1 if self._body.logprob_token_ids else self._body.top_logprobs or 0
+            choice["logprobs"] = self.logprobs.for_chat(output.token_ids, output.logprobs, top)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
@@ -102,12 +108,8 @@ def _call(block: Block, arguments: str) -> dict[str, Any]:
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, http: Request, service: ServiceOf) -> Response:
-    if body.functions:
-        checks.unsupported("functions", "older form of tools")
     if body.top_logprobs and not body.logprobs:
         raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if body.max_completion_tokens is not None:
-        body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
     most = service.engine.settings.max_logprobs
     top = checks.integer("top_logprobs", body.top_logprobs or 0, *([-1] if most == -1 else [0, most]))
     begun = await conversation.begin(service, http, body, "chatcmpl-", top if body.logprobs else None)

@@ -17,6 +17,15 @@ from outlast.server.service import Service
 class ChoicesWriter(abc.ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # Clients of vLLM index these, which a whole reply has even when they are null.
+    null_fields: ClassVar[tuple[str, ...]] = (
+        "service_tier",
+        "system_fingerprint",
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "metrics",
+    )
+    null_choice_fields: ClassVar[tuple[str, ...]] = ("token_ids", "routed_experts", "weight_versions")
 
     def __init__(self, service: Service, generation: Generation, body: GenerationBody) -> None:
         self.logprobs = LogprobWriter(service.engine.tokenizer, service.tokens_as_ids(body))
@@ -40,8 +49,9 @@ class ChoicesWriter(abc.ABC):
         return {}
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
-        choices = list(map(self.choice, pieces))
-        return self._head | {"choices": choices, "usage": self._usage()} | self.extras(pieces[0].result)
+        choices = [dict.fromkeys(self.null_choice_fields) | self.choice(piece) for piece in pieces]
+        reply = self._head | {"choices": choices, "usage": self._usage()}
+        return reply | dict.fromkeys(self.null_fields) | self.extras(pieces[0].result)
 
     def events(self, piece: Piece) -> Iterable[bytes]:
         for choice in self.chunks(piece):
@@ -65,4 +75,5 @@ class ChoicesWriter(abc.ABC):
             "completion_tokens": counts.completion_tokens,
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": counts.cached_tokens} if self._reports_cache else None,
+            "completion_tokens_details": None,
         }

@@ -21,6 +21,7 @@ router = APIRouter(route_class=BoundedJsonRoute)
 
 class _CompletionWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
+    null_choice_fields = (*ChoicesWriter.null_choice_fields, "prompt_logprobs", "prompt_token_ids")
 
     def __init__(self, service: Service, generation: Generation, body: CompletionBody) -> None:
         super().__init__(service, generation, body)
@@ -71,8 +72,6 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, http: Request, service: ServiceOf) -> Response:
-    if body.suffix:
-        checks.unsupported("suffix", "fill-in-the-middle")
     if body.max_tokens == 0 and not body.echo:
         raise InvalidInputError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
     own: dict[str, Any] = {"logprobs": body.logprobs, "structured_outputs": await service.constraint(body)}

@@ -24,9 +24,6 @@ class Conversation:
 
 
 def render(service: Service, body: ChatBody) -> tuple[Chat, Prompt]:
-    if effort := body.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        body.chat_template_kwargs = variables | (body.chat_template_kwargs or {})
     return service.render_chat(body.messages, body, body.add_special_tokens)
 
 
@@ -46,6 +43,7 @@ async def begin(
     terms, generation, prompt, expected, grammar = await asyncio.to_thread(prepare)
     terms.params.structured_outputs = await service.checked(grammar, "tools") if grammar and expected.format else answer
     terms.shown_token_ids, prompt.thinking = expected.marker_ids(book.tokenizer), expected.thinking
+    terms.allows_any_text = answer is None
     await service.with_pictures(http, prompt, lambda ready: generation.check([ready]))
     return Conversation(generation, expected)
 

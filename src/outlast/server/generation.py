@@ -54,6 +54,7 @@ class Generation:
         self.model = service.model_name(body.model)
         self._adapter = service.adapters.get(body.model or "")
         self._share = service.engine.new_share(http.scope.get(TENANT, 0))
+        self.max_tokens = terms.params.max_tokens
         self._counted: set[int] = set()
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
 
@@ -73,7 +74,8 @@ class Generation:
         if limit in sizes and self._body.max_tokens != 0 and params.truncate_prompt_tokens is None:
             refuse_length(str(limit), limit)
         # The reply holds every prompt's results at once, and repeats the prompt's for each choice.
-        answers = sum(min(params.max_tokens or limit, limit - size) for size in sizes)
+        # A lone prompt with no max_tokens is answered as far as its results fit.
+        answers = sum(min(params.max_tokens or (limit if len(sizes) > 1 else 1), limit - size) for size in sizes)
         engine.rule_book.check_logprob_entries(params, prompt_tokens=sum(sizes) * params.n, output_tokens=answers)
 
     async def respond(self, writer: Writer) -> Response:

@@ -15,6 +15,10 @@ def _finite(entry: Logprob) -> float:
     return max(entry.logprob, _FLOOR)
 
 
+def _place(entry: Logprob) -> tuple[float, int]:
+    return -entry.logprob, entry.rank or 0
+
+
 class TextOffsets:
     """Where in one choice's text each token begins. The parts of a character all begin where it does."""
 
@@ -58,7 +62,7 @@ class LogprobWriter:
     def for_chat(self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs], top: int) -> dict[str, Any]:
         content = []
         for token_id, position in zip(token_ids, positions, strict=True):
-            ranked = sorted(position.items(), key=lambda item: item[1].rank or 0)[: None if top == -1 else top]
+            ranked = sorted(position.items(), key=lambda item: _place(item[1]))[: None if top == -1 else top]
             others = [self._entry(*item) for item in ranked]
             content.append(self._entry(token_id, position[token_id]) | {"top_logprobs": others})
         return {"content": content}

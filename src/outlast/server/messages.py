@@ -35,7 +35,7 @@ _DELTAS = {
 
 class _MessagesWriter:
     def __init__(self, begun: Conversation, body: MessagesBody) -> None:
-        self._generation, self._reply, self._max_tokens = begun.generation, Reply(begun.expected), body.max_tokens
+        self._generation, self._reply = begun.generation, Reply(begun.expected)
         self._eager_tools = [tool.get("name") for tool in body.tools or () if tool.get("eager_input_streaming")]
         self._has_begun = False
 
@@ -90,12 +90,13 @@ class _MessagesWriter:
         }
 
     def _ending(self, output: CompletionOutput) -> dict[str, Any]:
-        if isinstance(output.stop_reason, str):
+        counts = self._generation
+        if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         if output.finish_reason == "stop":
             reason = "tool_use" if self._reply.calls else "end_turn"
         else:
-            is_spent = self._generation.completion_tokens == self._max_tokens
+            is_spent = output.finish_reason == "repetition" or counts.completion_tokens == counts.max_tokens
             reason = "max_tokens" if is_spent else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 

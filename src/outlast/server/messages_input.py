@@ -20,14 +20,9 @@ class MessagesBody(TranslatedBody):
     thinking: dict[str, Any] | None = None
     output_config: dict[str, Any] | None = None
     output_format: dict[str, Any] | None = None
-    mcp_servers: Any = None
-    container: Any = None
 
 
 def as_chat(body: MessagesBody) -> ChatBody:
-    for name in ("mcp_servers", "container"):
-        if getattr(body, name):
-            checks.unsupported(name, "tools that run on the server")
     if not body.messages:
         checks.refuse("messages", "at least one message", body.messages)
     messages = [{"role": "system", "content": body.system}] if body.system else []
@@ -40,6 +35,7 @@ def as_chat(body: MessagesBody) -> ChatBody:
         messages=messages,
         continue_final_message=messages[-1]["role"] == "assistant",
         stop=body.stop_sequences,
+        thinking_token_budget=(body.thinking or {}).get("budget_tokens"),
         tools=list(map(_tool, body.tools or ())),
         tool_choice=_tool_choice(choice) if choice else None,
         parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
@@ -50,8 +46,6 @@ def as_chat(body: MessagesBody) -> ChatBody:
 
 def _template_variables(thinking: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
     variables = {"reasoning_effort": config["effort"]} if config.get("effort") else {}
-    if thinking and thinking.get("budget_tokens"):
-        warn_once("thinking.budget_tokens is ignored: reasoning counts toward max_tokens alone.")
     if thinking and thinking.get("display") == "omitted":
         warn_once("thinking.display is ignored: the next turn needs the reasoning, and no signature carries it.")
     return variables | ({"enable_thinking": thinking.get("type") != "disabled"} if thinking else {})

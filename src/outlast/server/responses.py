@@ -24,13 +24,39 @@ router = APIRouter(route_class=BoundedJsonRoute)
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "reasoning",
+    "temperature",
+    "text",
+    "top_p",
+    "top_logprobs",
+    "presence_penalty",
+    "frequency_penalty",
+)
+_NULL_FIELDS = (
+    "max_tool_calls",
+    "previous_response_id",
+    "prompt",
+    "prompt_cache_options",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "user",
+    "metrics",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "input_messages",
+    "output_messages",
+)
 
 
 class _ResponsesWriter:
     def __init__(self, service: Service, begun: Conversation, body: ResponsesBody) -> None:
         self._tokenizer, self._generation, self._body = service.engine.tokenizer, begun.generation, body
-        self._reply = Reply(begun.expected)
+        self._reply = Reply(begun.expected, keeps_reasoning=body.include_reasoning is not False)
         self._token_ids: list[int] = []
         self._status = "queued"
         self._complete: set[Block] = set()
@@ -112,6 +138,7 @@ class _ResponsesWriter:
     def _response(self) -> dict[str, Any]:
         body, counts = self._body, self._generation
         return {name: getattr(body, name) for name in _ECHOED} | {
+            **dict.fromkeys(_NULL_FIELDS),
             "id": counts.id,
             "object": "response",
             "created_at": counts.created,
@@ -124,6 +151,9 @@ class _ResponsesWriter:
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
+            "background": False,
+            "service_tier": "auto",
+            "truncation": "disabled",
             "usage": {
                 "input_tokens": counts.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
@@ -134,7 +164,7 @@ class _ResponsesWriter:
         }
 
     def _reasoning_tokens(self) -> int:
-        if not self._reply.joined("reasoning"):
+        if not self._reply.has_reasoned:
             return 0
         tail, closer = b"", self._tokenizer.thinking_tags.close.encode()
         for count, token_id in enumerate(self._token_ids, 1):

@@ -22,6 +22,7 @@ class ResponsesBody(TranslatedBody):
     metadata: dict[str, Any] | None = None
     truncation: str | None = None
     include: list[str] | None = None
+    include_reasoning: bool | None = None
     top_logprobs: int | None = None
     previous_response_id: Any = None
     conversation: Any = None

@@ -1,10 +1,11 @@
-"""Request bodies. Null means unset and unknown fields are ignored. `SamplingParams` checks the ranges."""
+"""Request bodies. Null means unset. `SamplingParams` checks the ranges, and unused_fields.py the other fields."""
 
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from outlast.common.sampling_params import MAX_TOKEN_IDS
+from outlast.server.unused_fields import account_for_unused
 
 Item = TypeVar("Item")
 ListOf: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
@@ -12,7 +13,16 @@ TokenIds: TypeAlias = ListOf[StrictInt]
 Objects: TypeAlias = ListOf[dict[str, Any]]
 
 
+def _as_biases(given: Any) -> Any:
+    """llama.cpp also takes a list of pairs, and false to ban a token."""
+    if isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+        given = {str(token): bias for token, bias in given}
+    return {key: -100 if bias is False else bias for key, bias in given.items()} if isinstance(given, dict) else given
+
+
 class ModelBody(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     model: str | None = None
 
 
@@ -36,7 +46,7 @@ class SamplingFields(BaseModel):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_TOKEN_IDS)] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_TOKEN_IDS), BeforeValidator(_as_biases)] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: ListOf[str] | None = None
     prompt_logprobs: int | None = None
@@ -45,7 +55,18 @@ class SamplingFields(BaseModel):
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
-    logits_processors: ListOf[Any] | None = None
+    logprob_token_ids: TokenIds | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: dict[str, Any] | None = None
+    stream_interval: int | None = None
+
+
+class LlamaCppFields(BaseModel):
+    n_predict: int | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget_tokens: int | None = None
 
 
 class ConstraintFields(BaseModel):
@@ -56,6 +77,8 @@ class ConstraintFields(BaseModel):
     guided_choice: Any = None
     guided_grammar: Any = None
     guided_whitespace_pattern: str | None = None
+    json_schema: Any = None
+    grammar: Any = None
 
 
 class StreamOptions(BaseModel):
@@ -63,7 +86,8 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(SamplingFields, ConstraintFields, ModelBody):
+class GenerationBody(SamplingFields, LlamaCppFields, ConstraintFields, ModelBody):
+    max_completion_tokens: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
@@ -71,7 +95,6 @@ class GenerationBody(SamplingFields, ConstraintFields, ModelBody):
     priority: int | None = None
     request_id: str | None = None
     cache_salt: str | None = None
-    prompt_embeds: Any = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -79,7 +102,6 @@ class GenerationBody(SamplingFields, ConstraintFields, ModelBody):
 class CompletionBody(GenerationBody):
     prompt: str | TokenIds | ListOf[str] | ListOf[TokenIds] | None = None
     logprobs: int | None = None
-    suffix: str | None = None
 
 
 class TemplateFields(BaseModel):
@@ -89,19 +111,18 @@ class TemplateFields(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     tools: Objects | None = None
     documents: Objects | None = None
+    reasoning_effort: str | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class ChatBody(GenerationBody, TemplateFields):
     messages: Objects
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
     include_reasoning: bool | None = None
-    functions: Any = None
+    return_prompt_text: bool | None = None
 
 
 class TranslatedBody(GenerationBody):
@@ -112,6 +133,7 @@ class TranslatedBody(GenerationBody):
     mm_processor_kwargs: dict[str, Any] | None = None
 
     def as_chat(self, **fields: Any) -> ChatBody:
+        account_for_unused(self)
         shared = {name: getattr(self, name) for name in TranslatedBody.model_fields}
         return ChatBody.model_construct(**shared | {name: value for name, value in fields.items() if value is not None})
 
@@ -121,6 +143,7 @@ class TokenizeBody(TemplateFields, ModelBody):
     messages: Objects | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    response_format: dict[str, Any] | None = None  # as in a chat request, it leaves the prompt as it is
 
 
 class DetokenizeBody(ModelBody):

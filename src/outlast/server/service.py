@@ -13,16 +13,18 @@ from fastapi import Depends, Request
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.sampling_params import RequestOutputKind
-from outlast.common.structured import CONSTRAINT_FIELDS, StructuredOutputsParams, constraint_in
+from outlast.common.structured import REQUEST_CONSTRAINT_FIELDS, StructuredOutputsParams, constraint_in
 from outlast.engine.core import Engine
 from outlast.inputs.adapters import LoRARequest
 from outlast.inputs.chat import Chat
 from outlast.inputs.prompts import Prompt, encode
 from outlast.inputs.rules import Terms
+from outlast.server import llama_cpp
 from outlast.server.errors import HttpError
 from outlast.server.guards import HOLD_BYTES
 from outlast.server.options import ServerOptions
 from outlast.server.schemas import ConstraintFields, GenerationBody, SamplingFields, TemplateFields
+from outlast.server.unused_fields import account_for_unused
 
 Result = TypeVar("Result")
 _MAX_TOKENIZE_BYTES = 2_000_000
@@ -55,7 +57,7 @@ class Service:
 
     async def constraint(self, body: ConstraintFields) -> StructuredOutputsParams | None:
         """The body's own, as a grammar that has been checked."""
-        if all(getattr(body, name) is None for name in CONSTRAINT_FIELDS):
+        if all(getattr(body, name) is None for name in REQUEST_CONSTRAINT_FIELDS):
             return None
         found = await asyncio.to_thread(constraint_in, vars(body))
         return found and await self.checked(await asyncio.to_thread(self.engine.rule_book.lark_of, found[1]), found[0])
@@ -106,25 +108,30 @@ class Service:
 
     def terms(self, body: GenerationBody, *, default_max_tokens: int | None, **own: Any) -> Terms:
         """`own` holds the fields that the route spells in its own way."""
-        if body.prompt_embeds is not None:
-            checks.unsupported("prompt_embeds", "prompt embeddings")
+        account_for_unused(body)
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
-        given = {name: getattr(body, name) for name in SamplingFields.model_fields} | own
+        given = {name: getattr(body, name) for name in SamplingFields.model_fields}
+        if body.max_completion_tokens is not None:
+            given["max_tokens"] = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
+        given |= llama_cpp.sampling_fields(body) | own
+        if given["logprob_token_ids"]:
+            if given["logprobs"] is None:
+                raise InvalidInputError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+            given["logprobs"] = None
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         params = self.engine.default_params({"max_tokens": default_max_tokens}, output_kind=kind, **given)
-        limit = self.engine.model_config.max_model_len
-        if (given["max_tokens"] or 0) > limit:
-            name = "max_completion_tokens" if getattr(body, "max_completion_tokens", None) else "max_tokens"
-            raise InvalidInputError(
-                f"This model's maximum context length is {limit} tokens, and {name} asks for more.", name
-            )
-        return Terms(params)
+        if (params.max_tokens or 0) >= self.engine.model_config.max_model_len:
+            params.max_tokens = None  # only the context limits it
+        return Terms(params, penalty_window=llama_cpp.penalty_window(body))
 
     def render_chat(
         self, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None
     ) -> tuple[Chat, Prompt]:
-        variables = dict(fields.chat_template_kwargs or {})
+        account_for_unused(fields)
+        effort = fields.reasoning_effort
+        variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        variables |= fields.chat_template_kwargs or {}
         template = variables.pop("chat_template", fields.chat_template)
         if template is not None and not self.options.trust_request_chat_template:
             raise InvalidInputError(

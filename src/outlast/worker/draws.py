@@ -1,11 +1,16 @@
 """Says how a sequence's next token is drawn. This depends on its rules and tokens alone, so it replays."""
 
+from array import array
+
+import numpy as np
+
 from outlast.backends.protocol import Draw
-from outlast.common.rules import Sampling
+from outlast.common.rules import Sampling, ThinkingBudget
 from outlast.worker.sequence import Sequence
 
 _MASK = 2**64 - 1
 _UNUSED = Sampling()
+_MOST_BLANKS = 2  # tokens that a model may write before it opens its reasoning
 
 
 def _mix(value: int) -> int:
@@ -32,8 +37,31 @@ def next_token(sequence: Sequence, position: int) -> Draw:
         start = len(tokens) - len(word) + 1
         if start >= rules.prompt_length and tuple(tokens[start:]) == word[:-1]:
             banned.append(word[-1])
-    place = uniform(rules.seed, len(tokens))
-    return Draw(rules.sampling, place, tokens, rules.prompt_length, banned, rules.logprobs, mask=mask)
+    settings, budget = rules.sampling, rules.thinking_budget
+    # A grammar refuses the closing token in the middle of a character, so it may have to wait.
+    if budget and _allows(mask, budget.closing) and _is_spent(budget, tokens, rules.prompt_length):
+        settings, banned = Sampling(allowed_token_ids=(budget.closing,), scores_adjusted=settings.scores_adjusted), []
+    window = rules.penalty_window
+    history, prompt_length = (tokens, rules.prompt_length) if window is None else (tokens[-window:], 0)
+    place, scored = uniform(rules.seed, len(tokens)), rules.logprob_token_ids
+    return Draw(settings, place, history, prompt_length, banned, rules.logprobs, mask=mask, scored_token_ids=scored)
+
+
+def _allows(mask: bytes | None, token_id: int) -> bool:
+    return mask is None or bool(mask[token_id // 8] >> token_id % 8 & 1)
+
+
+def _is_spent(budget: ThinkingBudget, tokens: "array[int]", prompt_length: int) -> bool:
+    """Whether the reasoning is still open, and has had its tokens. Those in the prompt count too."""
+    ids = np.frombuffer(tokens, np.int32)
+    first = 0 if budget.may_be_open else prompt_length
+    starts = first + np.flatnonzero(ids[first : prompt_length + _MOST_BLANKS + 1] == budget.opening[0])
+    return any(
+        len(ids) - start >= budget.tokens
+        and tuple(tokens[start : start + len(budget.opening)]) == budget.opening
+        and budget.closing not in ids[start:]
+        for start in starts[-1:].tolist()
+    )
 
 
 def prompt_token(sequence: Sequence, position: int) -> Draw:

@@ -129,7 +129,11 @@ class CpuBackend:
         return EagerOps(self._resident)
 
     def sample(self, logits: Rows, draws: list[Draw], first: int = 0) -> list[Drawn]:
-        return [
-            _FAILURES.get(token_id) or (token_id, Score(*score) if score else None)
-            for token_id, score in self._device.sample(logits.buffer, draws)
-        ]
+        drawn: list[Drawn] = []
+        for row, (token_id, found) in enumerate(self._device.sample(logits.buffer, draws)):
+            score = Score(*found) if found else None
+            if score and (ids := list(draws[row].scored_token_ids)):  # logprobs differ as their logits do
+                values = logits.buffer[row]
+                score.top_ids, score.top_logprobs = ids, (values[ids] - values[token_id] + score.logprob).tolist()
+            drawn.append(_FAILURES.get(token_id) or (token_id, score))
+        return drawn

@@ -37,7 +37,7 @@ def sample(device: Device, logits: Tensor, draws: list[Draw], token_ids: Tensor)
         for at, row in enumerate(rows):
             if draws[row].settings.scores_adjusted and row in places:
                 values[at] = adjusted[places[row]]
-        scores += _scores(values, token_ids.index_select(0, indexes), max(draws[row].logprobs or 0 for row in rows))
+        scores += _scores(device, values, token_ids.index_select(0, indexes), [draws[row] for row in rows])
     fetch = device.download(chosen, *scores)
 
     def read() -> Iterator[Drawn]:
@@ -45,7 +45,8 @@ def sample(device: Device, logits: Tensor, draws: list[Draw], token_ids: Tensor)
         found = (each for at in range(0, len(columns), 4) for each in zip(*columns[at : at + 4], strict=True))
         for token_id, draw in zip(tokens, draws, strict=True):
             score = None
-            if (count := draw.logprobs) is not None:
+            if draw.logprobs is not None:
+                count = len(draw.scored_token_ids) or draw.logprobs
                 logprob, rank, top_ids, top_logprobs = next(found)
                 score = Score(logprob, rank, top_ids[:count], top_logprobs[:count])
             yield _FAILURES.get(token_id) or (token_id, score)
@@ -120,9 +121,14 @@ def _adjusted(device: Device, logits: Tensor, rows: list[int], all_draws: list[D
     return out
 
 
-def _scores(logits: Tensor, token_ids: Tensor, top_count: int) -> list[Tensor]:
+def _scores(device: Device, logits: Tensor, token_ids: Tensor, draws: list[Draw]) -> list[Tensor]:
     """The fields of `Score`. Logits of 16 bits often tie, so each is ranked by a key that ends with its id."""
     bits, vocab = (logits + 0.0).view(torch.int32), logits.shape[1]  # the sum turns -0 into 0
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() * vocab - torch.arange(vocab, device=logits.device)
-    logprobs, chosen, top = logits.log_softmax(1), token_ids.long()[:, None], keys.topk(top_count).indices
+    count = max(len(draw.scored_token_ids) or draw.logprobs or 0 for draw in draws)
+    logprobs, chosen, top = logits.log_softmax(1), token_ids.long()[:, None], keys.topk(count).indices
+    if any(draw.scored_token_ids for draw in draws):
+        padded = [[*draw.scored_token_ids, *[-1] * (count - len(draw.scored_token_ids))] for draw in draws]
+        asked = device.upload(np.array(padded, np.int64))
+        top = torch.where(asked < 0, top, asked)
     return [logprobs.gather(1, chosen)[:, 0], (keys >= keys.gather(1, chosen)).sum(1), top, logprobs.gather(1, top)]

@@ -23,7 +23,7 @@ def sample_row(logits: Tensor, draw: Draw) -> Drawn:
         token_id = _choose(adjusted, draw.settings, draw.uniform)
         if draw.settings.scores_adjusted:
             logits = adjusted
-    return token_id, None if draw.logprobs is None else _score(logits, token_id, draw.logprobs)
+    return token_id, None if draw.logprobs is None else _score(logits, token_id, draw)
 
 
 def _adjust(logits: Tensor, draw: Draw) -> Tensor:
@@ -59,9 +59,9 @@ def _choose(logits: Tensor, settings: Sampling, uniform: float) -> int:
     return int(torch.searchsorted(mass, uniform * mass[-1], right=True))
 
 
-def _score(logits: Tensor, token_id: int, top_count: int) -> Score:
+def _score(logits: Tensor, token_id: int, draw: Draw) -> Score:
     logprobs = logits.float().log_softmax(0)
     order = logits.argsort(descending=True, stable=True)
     rank = int((order == token_id).nonzero()) + 1
-    top = order[:top_count]
-    return Score(float(logprobs[token_id]), rank, top.tolist(), logprobs[top].tolist())
+    top = list(draw.scored_token_ids) or order[: draw.logprobs].tolist()
+    return Score(float(logprobs[token_id]), rank, top, logprobs[top].tolist())
