@@ -30,7 +30,7 @@ _SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 2.0
 _PATIENCE_S = 60.0  # with no word from any replica, before health says so
 _GIVE_UP_S = 900.0  # likewise, before requests fail: new replicas may have to download the model
 _MOST_LOST = 5  # replicas that may die under a sequence between two of its tokens
-_TOTALS = ("computed_prompt_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
+_TOTALS = ("computed_prompt_tokens", "drafts", "drafted_tokens", "accepted_tokens", "preemptions")
 
 
 class Replicas:
@@ -96,6 +96,7 @@ class Replicas:
         self.cache_tokens = min((report.cache_tokens for report in living), default=self.cache_tokens)
         stats, all_stats = self._tally.stats, [report.stats for report in self._reports.values()]
         stats.running = sum(report.stats.running for report in living)
+        stats.deferred = sum(report.stats.deferred for report in living)
         stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in living) / max(len(living), 1)
         for name in _TOTALS:
             setattr(stats, name, sum(getattr(each, name) for each in all_stats))

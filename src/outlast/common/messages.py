@@ -40,6 +40,7 @@ class Update(Struct, array_like=True):
     finished: bool = False
     error: str | None = None
     input_at_fault: bool = False
+    preemptions: int = 0  # since its last update
 
 
 class Load(Struct, array_like=True):
@@ -51,6 +52,8 @@ class Load(Struct, array_like=True):
     prompt_tokens: int = 0  # computed, so without cache hits
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those
+    drafts: int = 0  # one for each sequence that had draft tokens
+    deferred: int = 0  # sequences that wait for their adapter, grammar or vision encoder
     kernel_seconds: dict[str, float] = {}  # by kind, where the backend times them
 
 

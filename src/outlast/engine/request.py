@@ -76,6 +76,7 @@ class Request:
     job: Job | None = None
     error: Exception | None = None
     done: bool = False
+    preemptions: int = 0
     waiter: asyncio.Future[None] | Callable[[], None] | None = None  # the reader's to set
 
     @property

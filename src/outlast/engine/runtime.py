@@ -58,6 +58,7 @@ class Runtime:
         return self.closed or self.compute.error
 
     def submit(self, request: Request) -> None:
+        self.tally.on_arrival(request)
         self._post(functools.partial(self.journal.submit, request))
         if self.closed:  # checked afterwards, or a request could slip in behind the last turn
             raise EngineDeadError(str(self.closed))

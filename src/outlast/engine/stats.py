@@ -35,10 +35,14 @@ class EngineStats:
     """The time of all steps: in the native `products`, `attention`, `sampling` and `other_kernels`, and the `rest`."""
     preemptions: int = 0
     restarts: dict[str, int] = field(default_factory=lambda: {cause.value: 0 for cause in Cause})
+    drafts: int = 0
+    """The times that a sequence had draft tokens in a step."""
+    deferred: int = 0
+    """The waiting sequences that need their adapter, grammar or vision encoder first."""
 
 
 class Observer(Protocol):
-    """Called on the supervisor's thread, so it must be quick."""
+    """Called on the supervisor's thread, so it must be quick. `on_arrival` is called on the caller's."""
 
     def on_arrival(self, request: Request) -> None: ...
 
@@ -72,6 +76,8 @@ class Tally:
         before, parts = self.stats.step_seconds, load.kernel_seconds
         parts["rest"] = max(duration_s - sum(parts.values()), 0)
         self.stats.step_seconds = before | {part: before.get(part, 0) + seconds for part, seconds in parts.items()}
+        self.stats.drafts += load.drafts
+        self.stats.deferred = load.deferred
         self.stats.drafted_tokens += load.drafted_tokens
         self.stats.accepted_tokens += load.accepted_tokens
         self.stats.running, self.stats.kv_cache_usage = load.running, load.cache_usage
@@ -80,6 +86,7 @@ class Tally:
 
     def on_update(self, request: Request, update: Update, step_start: float, now: float) -> None:
         times = request.metrics
+        request.preemptions += update.preemptions
         if times.first_scheduled_time is None:
             times.first_scheduled_time = max(step_start, times.arrival_time)
         if not update.token_ids or not request.job:

@@ -32,6 +32,7 @@ _HISTOGRAMS = {
     "request_generation_tokens": "Tokens in an answer.",
     "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
     "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
+    "request_num_preemptions": "The times that a request's sequences were preempted.",
     "request_params_n": "The choices that a request asks for.",
     "request_params_max_tokens": "The tokens that a request may generate.",
     "iteration_tokens_total": "Prompt and generated tokens in a step.",
@@ -101,6 +102,7 @@ class Metrics(Collector):
                 request_prompt_tokens=len(job.prompt_token_ids),
                 request_prefill_kv_computed_tokens=len(job.prompt_token_ids) - (job.cached_tokens or 0),
                 request_max_num_generation_tokens=max((mark.tokens for mark in marks), default=0),
+                request_num_preemptions=request.preemptions,
                 request_params_n=request.params.n,
                 request_params_max_tokens=job.wording.rules.max_length - len(job.prompt_token_ids),
                 e2e_request_latency_seconds=times.finished_time - times.arrival_time,
@@ -132,6 +134,7 @@ class Metrics(Collector):
             "vllm:prompt_tokens_cached": cached,
             "vllm:external_prefix_cache_queries": 0,  # the cache has no tier outside the worker
             "vllm:external_prefix_cache_hits": 0,
+            "vllm:spec_decode_num_drafts": stats.drafts,
             "vllm:spec_decode_num_draft_tokens": stats.drafted_tokens,
             "vllm:spec_decode_num_accepted_tokens": stats.accepted_tokens,
             "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
@@ -140,12 +143,15 @@ class Metrics(Collector):
             for name, value in values.items():
                 yield self._family(kind, name, [], {(): value})
         sources = {"local_compute": stats.prompt_tokens - cached, "local_cache_hit": cached, "external_kv_transfer": 0}
+        deferred = min(stats.deferred, stats.waiting)
+        reasons = {"capacity": stats.waiting - deferred, "deferred": deferred}
         sleep_states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
         for kind, name, label, totals in (
             (CounterMetricFamily, "vllm:prompt_tokens_by_source", "source", sources),
             (CounterMetricFamily, "vllm:prompt_tokens_cached_by_source", "source", {"device": cached}),
             (CounterMetricFamily, "outlast:worker_restarts", "cause", stats.restarts),
             (CounterMetricFamily, "outlast:step_seconds", "part", stats.step_seconds),
+            (GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", "reason", reasons),
             (GaugeMetricFamily, "vllm:engine_sleep_state", "sleep_state", sleep_states),
         ):
             yield self._family(kind, name, [label], {(key,): total for key, total in totals.items()})

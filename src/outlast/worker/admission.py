@@ -35,6 +35,7 @@ class Admission:
     ) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.preempted: set[Sequence] = set()  # in this step, which they sit out
+        self.deferred: set[Sequence] = set()  # in this step, for want of supplies
         self._cache, self._supplies, self._scores, self._refuse = cache, supplies, scores, refuse
         self._slots, self._step_tokens = slots, step_tokens
         self._queue: FairQueue[Sequence] = FairQueue()
@@ -53,11 +54,13 @@ class Admission:
         self._cache.release(sequence)
         self._queue.revoke(sequence)
         self.preempted.add(sequence)
+        sequence.preemptions += 1
         sequence.length_class = None
 
     def begin_step(self) -> None:
         """Gives the running their next blocks. The oldest is never preempted and fits alone, so nothing livelocks."""
         self.preempted.clear()
+        self.deferred.clear()
         self._supplies.begin_step()
         for sequence in list(self.running):
             while sequence.block_tables and not self._cache.grow(sequence):
@@ -83,6 +86,7 @@ class Admission:
             if (short_of_blocks and not self._may_pass(sequence, short_of_blocks)) or self._waits(sequence, prefilling):
                 continue
             if self._supplies.are_needed(sequence) and any(_compete(sequence, other) for other in unsupplied):
+                self.deferred.add(sequence)
                 continue
             if sequence in self.preempted:
                 short_of_blocks = short_of_blocks or sequence
@@ -90,6 +94,7 @@ class Admission:
                 if sequence not in self._queue:  # it was refused
                     break
                 unsupplied.append(sequence)
+                self.deferred.add(sequence)
             elif self._start(sequence, prefix, may_preempt=may_preempt):
                 return sequence
             else:
@@ -152,6 +157,7 @@ class Admission:
         if not self._cache.admit(sequence, prefix):
             return False
         self._queue.grant(sequence)
+        self.deferred.discard(sequence)
         self.running.append(sequence)
         sequence.length_class = self._length_class(len(sequence.token_ids) - sequence.computed)
         if sequence.cached_tokens is None:

@@ -169,6 +169,7 @@ class Scheduler:
                 self._take(chunk, result)
         step = Step(self._updates, load := self._load)
         load.running, load.cache_usage = len(self.running), self.cache.usage
+        load.deferred = len(self._admission.deferred)
         load.prompt_tokens = sum(max(min(end, each.rules.prompt_length) - start, 0) for each, start, end in chunks)
         self._updates, self._load = [], Load()
         return step
@@ -224,10 +225,12 @@ class Scheduler:
         token_ids, scores = result.token_ids[: right + 1], result.scores[: right + 1]
         del sequence.token_ids[known:]
         sequence.token_ids.extend(token_ids)
+        self._load.drafts += bool(guesses)
         self._load.drafted_tokens += len(guesses)
         self._load.accepted_tokens += right
         prompt_scores = self._scores.take(sequence, result.prompt_scores)
         update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
+        update.preemptions, sequence.preemptions = sequence.preemptions, 0
         if (failure := result.failure) and len(token_ids) == right:
             tainted = failure is DrawFailure.NON_FINITE_LOGITS
             self._remove(sequence, tainted=tainted)

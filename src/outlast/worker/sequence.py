@@ -43,6 +43,7 @@ class Sequence:
         self.block_scores: list[Score] = []  # of the block that is being scored
         self.alone_until = min(add.alone_until, len(add.token_ids))
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
+        self.preemptions = 0  # not yet reported
         self.drafted = 0  # the last of its tokens that are guesses, while a step checks them
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
