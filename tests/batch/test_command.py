@@ -120,3 +120,11 @@ def test_openais_format_is_answered_in_its_own_form(tiny, llm, tmp_path, as_vllm
     output.write_bytes(b"")
     jobs.run(*module, *words, command="run") if as_vllm else jobs.run(*words)
     assert jobs.read_rows(output)[1]["response"]["body"]["choices"] == out[1]["response"]["body"]["choices"]
+
+
+def test_an_error_that_the_locale_cannot_show_is_escaped(tiny, tmp_path):
+    source = jobs.write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "temperature": "é"}])
+    status, said = jobs.run(
+        source, "-o", tmp_path / "out", "--model", tiny, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert (status, "got '\\xe9'" in said) == (3, True)

@@ -27,11 +27,12 @@ def messages_of(name: str, stored: Any) -> list[Message]:
     for turn in checks.listed(name, stored, MAX_MESSAGES):
         for message in _messages_in(name, turn):
             if message["role"] == "tool_call":
-                unanswered = _add_calls(messages, message.get("content"))
+                unanswered += _add_calls(messages, message.get("content"))
             elif message["role"] == "tool" and unanswered:
                 messages.append({"tool_call_id": unanswered.pop(0)} | message)
             else:
                 messages.append(message)
+                unanswered.clear()
     if messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
@@ -80,12 +81,14 @@ def _messages_in(name: str, turn: Any) -> Iterator[Message]:
 
 
 def _add_calls(messages: list[Message], stored: Any) -> list[str]:
-    """Adds them to the assistant's turn, and gives the ids of all its calls."""
+    """Adds them to the assistant's turn, and gives their ids."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
-    calls = messages[-1]["tool_calls"] = checks.listed("tool_calls", messages[-1].get("tool_calls", []))
+    earlier = checks.listed("tool_calls", messages[-1].get("tool_calls", []))
     functions = nested("function_call", stored)
-    for function in functions if isinstance(functions, list) else [functions]:
-        # Mistral's templates want an id of nine letters and digits.
-        calls.append({"id": f"c{len(messages):05}{len(calls):03}", "type": "function", "function": function})
+    calls = [
+        {"id": f"c{len(messages):05}{at:03}", "type": "function", "function": function}  # Mistral's have 9 characters
+        for at, function in enumerate(functions if isinstance(functions, list) else [functions], len(earlier))
+    ]
+    messages[-1]["tool_calls"] = earlier + calls
     return [call["id"] for call in calls]

@@ -39,7 +39,7 @@ _NOT_BY_VALUE = {
         speculation stall_timeout enable_lora max_loras max_lora_rank""",
     "decides only whether a row or the job fails": """
         hf_token max_logprobs limit_mm_per_prompt allowed_local_media_path allowed_media_domains
-        allow_private_media_urls trust_request_chat_template trust_request_mm_kwargs""",
+        allow_private_media_urls trust_request_chat_template trust_request_mm_kwargs enable_auto_tool_choice""",
     "steers this run": """
         retry_errors overwrite progress disable_log_stats enable_log_requests disable_log_requests max_log_len
         log_level""",

@@ -1,6 +1,7 @@
 """`outlast batch`: runs a job, and says how it ended."""
 
 import functools
+import io
 import signal
 import sys
 from pathlib import Path
@@ -19,6 +20,8 @@ def batch(
     input_path: Path, output_path: Path, engine_args: EngineArgs, options: BatchOptions, cluster: ClusterOptions
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a row's error may quote what the locale cannot show
     run = functools.partial(run_job_on_replicas, cluster) if cluster.replicas else run_job
     try:
         summary = run(input_path, output_path, engine_args, options)
