@@ -16,6 +16,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from outlast.common.allocator import release_free_memory
 from outlast.server import page
 from outlast.server.errors import HttpError, anthropic_error_body, error_response, is_anthropic
 from outlast.server.options import ServerOptions
@@ -26,6 +27,7 @@ HOLD_BYTES = "outlast.hold_bytes"  # in a scope: counts bytes that a route has f
 TENANT = "outlast.tenant"  # in a scope: the number of its API key, from 1
 MAX_JSON_VALUES = 1_000_000  # parsing holds the GIL, and this many take well under a second
 _BODY_SILENCE_S = 30
+_LARGE_BODY_BYTES = 4 << 20
 
 
 def _route_path(scope: Scope) -> str:
@@ -146,6 +148,8 @@ class Admission:
         finally:
             self._requests.held[tenant] -= 1
             self._bytes.held[tenant] -= len(body) + fetched
+            if len(body) + fetched > _LARGE_BODY_BYTES:  # once its last copy has gone too
+                asyncio.get_running_loop().call_later(0.1, release_free_memory)
 
     async def _read(self, tenant: int, scope: Scope, receive: Receive, body: bytearray) -> None:
         self._check_open()

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import uvicorn
 
-from outlast.common import checks
+from outlast.common import allocator, checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
 from outlast.engine.args import EngineArgs
@@ -68,6 +68,7 @@ def serve(
         _quieten_logs(options)
         _announce(service, listener)
         gc.freeze()
+        allocator.unmap_large_blocks()  # such as bodies
         server.run(sockets=[listener])
     if server.was_interrupted:
         raise KeyboardInterrupt
