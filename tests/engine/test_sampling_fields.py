@@ -56,6 +56,11 @@ def test_a_stop_in_hidden_reasoning_does_not_end_a_chat(thinker, search):
         assert (len(output.text), len(output.token_ids), output.finish_reason) == (3, 5, "stop")
 
 
+def test_a_stop_applies_at_once_where_a_grammar_allows_no_reasoning(thinker):
+    params = SamplingParams(structured_outputs={"regex": "789"}, stop="8")
+    assert thinker.chat(ASK, params, **THINKING)[0].outputs[0].text == "7"
+
+
 def test_the_closing_tag_as_a_stop_gives_the_reasoning_alone(thinker):
     params = SamplingParams(allowed_token_ids=[50], stop="</think>", thinking_token_budget=4, skip_special_tokens=False)
     [output] = thinker.chat(ASK, params, **THINKING)[0].outputs

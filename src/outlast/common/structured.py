@@ -97,7 +97,7 @@ def constraint_in(fields: Mapping[str, Any]) -> tuple[str, StructuredOutputsPara
 def guided_constraint(request: object) -> StructuredOutputsParams | None:
     """From the `guided_options_request` of vLLM 0.5 and 0.6: a dict, or an object with such attributes."""
     name, known = "guided_options_request", (*_KINDS, "decoding_backend", "whitespace_pattern")
-    given = checks.mapping(name, getattr(request, "__dict__", None) or request)
+    given = checks.mapping(name, request if isinstance(request, Mapping) else getattr(request, "__dict__", request))
     keys = {f"guided_{kind}": kind.removeprefix("decoding_") for kind in known}
     fields = {keys[checks.one_of(name, key, tuple(keys))]: value for key, value in given.items() if value is not False}
     return StructuredOutputsParams.from_optional(**fields)

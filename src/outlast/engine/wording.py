@@ -22,7 +22,7 @@ def wording_for(prompt: Prompt, terms: Terms, rules: Rules, book: RuleBook) -> W
     params, tokenizer = terms.params, book.tokenizer
     if params.use_beam_search and params.stop:  # beams find stops in the plain text, and their choices must agree
         return Wording(params, rules, tokenizer, StopStrings(params.stop), terms.shown_token_ids)
-    splitter = _splitter(prompt, list(params.stop), book) if params.stop else None
+    splitter = _splitter(prompt, list(params.stop), rules, book) if params.stop else None
     markers = map(tokenizer.marker_id, tokenizer.thinking_tags.markers if splitter else ())
     is_new_message = prompt.opening is not None and prompt.opening.is_new_message
     is_constrained = rules.grammar is not None and not terms.allows_any_text  # then a first space was asked for
@@ -38,8 +38,10 @@ def wording_for(prompt: Prompt, terms: Terms, rules: Rules, book: RuleBook) -> W
     )
 
 
-def _splitter(prompt: Prompt, stops: list[str], book: RuleBook) -> Splitter | None:
-    tags, state = book.tokenizer.thinking_tags, prompt.opening.thinking if prompt.opening else book.thinking(prompt)
+def _splitter(prompt: Prompt, stops: list[str], rules: Rules, book: RuleBook) -> Splitter | None:
+    tags = book.tokenizer.thinking_tags
+    # A grammar has its own say in whether there is reasoning.
+    state = prompt.opening.thinking if prompt.opening and not rules.grammar else book.thinking(prompt)
     if prompt.thinking is None and any(tags.close in stop for stop in stops):
         return None  # a caller who gets one text asks for the reasoning alone
     has_markup = state is not Thinking.OFF or (tags is HARMONY and prompt.opening)

@@ -17,7 +17,7 @@ from outlast.inputs.prompts import Prompt, refuse_length
 from outlast.inputs.rules import Terms
 from outlast.outputs.types import CompletionOutput, RequestOutput
 from outlast.server.guards import TENANT
-from outlast.server.schemas import GenerationBody
+from outlast.server.schemas import CompletionBody, GenerationBody
 from outlast.server.sending import KEEP_ALIVE, EventStream, Json
 from outlast.server.service import Service
 
@@ -55,6 +55,7 @@ class Generation:
         self._adapter = service.adapters.get(body.model or "")
         self._share = service.engine.new_share(http.scope.get(TENANT, 0))
         self.max_tokens = terms.params.max_tokens
+        self._is_echo_only = isinstance(body, CompletionBody) and body.max_tokens == 0
         self._counted: set[int] = set()
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
 
@@ -71,7 +72,7 @@ class Generation:
         # A waiting request keeps its pictures as they came, which is smaller.
         sizes = [len(engine.check_pictures(prompt, self._terms)[1]) for prompt in self._prompts]
         limit = engine.model_config.max_model_len
-        if limit in sizes and self._body.max_tokens != 0 and params.truncate_prompt_tokens is None:
+        if limit in sizes and not self._is_echo_only and params.truncate_prompt_tokens is None:
             refuse_length(str(limit), limit)
         # The reply holds every prompt's results at once, and repeats the prompt's for each choice.
         # A lone prompt with no max_tokens is answered as far as its results fit.
@@ -120,7 +121,7 @@ class Generation:
             self.prompt_tokens += len(result.prompt_token_ids)
             self.cached_tokens += result.num_cached_tokens or 0
         for output in result.outputs:
-            if self._body.max_tokens == 0:  # the engine had to draw one token to get through the prompt
+            if self._is_echo_only:  # the engine had to draw one token to get through the prompt
                 logprobs: list[Any] | None = None if output.logprobs is None else []
                 output = CompletionOutput(output.index, "", [], None, logprobs, "length")
             self.completion_tokens += len(output.token_ids)

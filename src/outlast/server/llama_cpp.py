@@ -13,10 +13,11 @@ _PENALTIES_OFF = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence
 def sampling_fields(body: GenerationBody) -> dict[str, Any]:
     """Those of `SamplingParams` that the body sets under llama.cpp's names."""
     fields: dict[str, Any] = {}
-    if -1 in (body.n_predict, body.max_tokens):
-        fields["max_tokens"] = body.max_tokens if body.max_tokens not in (None, -1) else sys.maxsize
+    limits = {body.n_predict, body.max_tokens, body.max_completion_tokens} - {None}
     if body.n_predict not in (None, -1):
         fields["max_tokens"] = checks.integer("n_predict", body.n_predict, 1)
+    elif limits == {-1}:  # which means none
+        fields["max_tokens"] = sys.maxsize
     if body.repeat_penalty is not None and body.repetition_penalty is None:
         fields["repetition_penalty"] = checks.number("repeat_penalty", body.repeat_penalty, 0, low_allowed=False)
     for name in ("thinking_budget_tokens", "reasoning_budget_tokens"):

@@ -21,7 +21,12 @@ class Lack(NamedTuple):
 
 
 OFF_BELOW_ZERO = object()
-_SAMPLER_ORDER = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+_DEFAULT_SAMPLERS = (  # of today's llama.cpp and of earlier ones, by name and by letter
+    ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    "edskypmxt",
+    "edkypmxt",
+)
 
 REFUSED = {
     **{name: Lack(what) for name, what in sampling_params.UNSUPPORTED.items()},
@@ -43,7 +48,7 @@ REFUSED = {
     "dynatemp_range": Lack("dynamic temperature"),
     "adaptive_target": Lack("adaptive-p sampling", (OFF_BELOW_ZERO,)),
     "min_keep": Lack("least number of tokens for a sampler to keep", (0, 1)),
-    "samplers": Lack("choice of the samplers' order", ("", [], "edskypmxt", list(_SAMPLER_ORDER))),
+    "samplers": Lack("choice of the samplers' order", ("", [], *_DEFAULT_SAMPLERS)),
     "n_cmpl": Lack("other name for n", (1,)),
     "n_probs": Lack("other name for logprobs"),
     "return_tokens": Lack("other name for return_token_ids"),
