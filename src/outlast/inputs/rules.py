@@ -179,12 +179,12 @@ class RuleBook:
                 "thinking_token_budget",
             )
         spell, bad_words = self.tokenizer.encode_continuation, rules.bad_words
-        opening, header = (opener,), 1 + len(spell(tags.label))
+        opening, header = [opener], 1 + len(spell(tags.label))
         if tags is HARMONY:  # its other messages open with the same token, and it could begin a second analysis
-            opening, header = (opener, *spell(tags.label)), header + 1
+            opening, header = [opener, *spell(tags.label)], header + 1
             bad_words += ((*spell(f"{START}assistant"), *opening),)
         limit = ThinkingBudget(
-            opening=opening, closing=closer, tokens=header + budget, may_be_open=state is not Thinking.OPTIONAL
+            opening=tuple(opening), closing=closer, tokens=header + budget, may_be_open=state is not Thinking.OPTIONAL
         )
         return replace(rules, thinking_budget=limit, bad_words=bad_words)
 
