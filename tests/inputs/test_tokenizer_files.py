@@ -45,7 +45,8 @@ def test_code_revision_chooses_the_tokenizers_code(tiny, tmp_path, monkeypatch):
             f"import transformers\nclass Own(transformers.PreTrainedTokenizerFast):\n    commit = '{folder.name}'\n"
         )
     shutil.copy(f"{tiny}/tokenizer.json", new)
-    (new / "tokenizer_config.json").write_text(json.dumps({"auto_map": {"AutoTokenizer": [None, "own.Own"]}}))
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (new / "tokenizer_config.json").write_text(json.dumps(config))
     origin = Repository("some/model", download_dir=str(tmp_path))
     for revision, expected in ((None, new), (old.name, old)):
         tokenizer = Tokenizer(new, trust_remote_code=True, code_revision=revision, origin=origin)

@@ -62,7 +62,7 @@ class Chat:
             vision.check_count(len(images))
         for message in messages:
             message["content"] = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
-        text, cuts = control_tokens.of(tokenizer, template, vision and vision.placeholder).render(
+        text, cuts = control_tokens.of(tokenizer, template, vision.placeholder if vision else None).render(
             functools.partial(self._write, tokenizer, vision), history.for_template(messages, template), options
         )
         if vision and text.count(vision.placeholder) < len(images):

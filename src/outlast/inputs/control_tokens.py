@@ -15,11 +15,12 @@ from typing import Any, TypeAlias
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.lru import Lru
+from outlast.inputs.thinking import GEMMA
 from outlast.inputs.tokenizer import Tokenizer
 
 Render: TypeAlias = Callable[[list[dict[str, Any]], dict[str, Any]], str]  # from messages and a template's variables
 
-_TAG = re.compile(r"<[^<>\s]+>|\[[\w/]+\]")
+_TAG = re.compile(r"<[^<>\s]{1,64}>|\[[\w/]{1,64}\]")
 _MAX_SEAMS = 1_000_000
 _KEPT_TEMPLATES = 8
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -31,9 +32,8 @@ def _any_of(words: Iterable[str]) -> str:
     words = sorted(set(words))
     groups = itertools.groupby(filter(None, words), lambda word: word[0])
     branches = [re.escape(first) + _any_of(word[1:] for word in group) for first, group in groups]
-    if len(words) <= 1:
-        return branches[0] if branches else "" if words else "(?!)"
-    return f"(?:{'|'.join(branches)}){'?' if '' in words else ''}"
+    branches += [""] * ("" in words)
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})" if branches else "(?!)"
 
 
 def _beginnings(tokens: Collection[str], harmless: Collection[str]) -> re.Pattern[str]:
@@ -41,6 +41,7 @@ def _beginnings(tokens: Collection[str], harmless: Collection[str]) -> re.Patter
     brackets = {token[0] for token in tokens} & set("<[")
     others = _any_of(token for token in tokens if token[0] not in brackets)
     firsts = _any_of(token[0] for token in tokens)
+    # The first character leads, and is then looked at again, so that `re` skips quickly over all other text.
     return re.compile(f"{firsts}(?<=(?!{_any_of(harmless)})(?={_any_of(brackets)}|{others}).)", re.DOTALL)
 
 
@@ -130,5 +131,5 @@ def _turn_tokens(tokenizer: Tokenizer, template: str, tokens: set[str]) -> set[s
         with contextlib.suppress(InvalidInputError):
             sample = tokenizer.render_chat(chat, template, add_generation_prompt=True)
     ends = (tokenizer.public.bos_token, tokenizer.public.eos_token, tokenizer.public.pad_token)
-    reasoning = {*tokenizer.thinking_tags.markers, *(token for token in tokens if "think" in token.lower())}
+    reasoning = {GEMMA.open, GEMMA.close, *(token for token in tokens if "think" in token.lower())}
     return {token for token in tokens - reasoning if token in sample or token in ends}
