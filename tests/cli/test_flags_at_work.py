@@ -102,6 +102,7 @@ def test_some_mean_something_on_a_gpu_only(tiny, given, log):
         {"num_gpu_blocks_override": 10},
         {"scheduling_policy": "lifo"},
         {"structured_outputs_config": {"enable_in_reasoning": True}},
+        {"structured_outputs_config": {"disable_any_whitespace": "False"}},
         {"structured_outputs_config": {"reasoning_parser": "unknown"}},
     ],
 )

@@ -30,6 +30,12 @@ def test_the_command_line_overrides_a_config_file(tmp_path, encoding):
     )
 
 
+def test_a_config_file_has_negated_and_dotted_keys(tmp_path):
+    (tmp_path / "c.yaml").write_text("no-enable-prefix-caching: true\nno-speculation: false\nhf_overrides.a_b: false")
+    got = parse("--config", str(tmp_path / "c.yaml"))
+    assert (got.enable_prefix_caching, got.speculation, got.hf_overrides) == (False, True, {"a_b": False})
+
+
 def test_an_unknown_flag_gets_a_suggestion(tmp_path, capsys):
     (tmp_path / "c.yaml").write_text("max-modle-len: 5")
     for words in (["--max-modle-len", "5"], ["--config", str(tmp_path / "c.yaml")]):

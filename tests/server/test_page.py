@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.launch import launch
-from tests.support import vision, wait_until
+from tests.support import vision, wait_until, web
 
 pytestmark = pytest.mark.exhaustive
 
@@ -127,3 +127,20 @@ def test_a_picture_reaches_the_model(page, tiny_qwen_vl, tmp_path):
             assert answers(page)[-1] == reply.json()["choices"][0]["message"]["content"]
         assert [part["type"] for part in sent["messages"][2]["content"]] == ["image_url", "text"]
         assert page.locator(".user img").evaluate_all("all => all.map(each => each.naturalWidth)") == [64, 64]
+
+
+def test_another_sites_page_is_refused_and_cannot_pose_as_a_proxy(browser, server):
+    seen = []
+
+    def answer(request):
+        seen.append(request.headers)
+        return 200, {"Content-Type": "text/html"}, b"<p>Another site"
+
+    with web.serving(answer) as site, contextlib.closing(browser.new_page()) as other:
+        other.goto(site)
+        with other.expect_response("**/completions") as reply:
+            post = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: new Blob([`{\"prompt\": \"a\"}`])})"
+            other.evaluate(post, f"{server.url}/v1/completions")
+        assert reply.value.status == 403
+        other.evaluate("fetch('/', {headers: {Connection: 'close', 'X-Forwarded-For': '127.0.0.1'}})")
+    assert [each["Connection"] for each in seen if "X-Forwarded-For" in each] == ["keep-alive"]

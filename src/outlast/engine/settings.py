@@ -194,8 +194,10 @@ def _structured_outputs(args: EngineArgs) -> tuple[str | None, dict[str, bool]]:
     if config.pop("backend", "auto") != "auto":
         warn_ignored("structured_outputs_config.backend")
     defaults = {name: True for name, value in config.items() if value}
-    for name in defaults.keys() - {"disable_any_whitespace", "disable_additional_properties", "disable_fallback"}:
-        checks.unsupported(f"structured_outputs_config.{name}", "such setting")
+    for name in defaults:
+        if name not in ("disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
+            checks.unsupported(f"structured_outputs_config.{name}", "such setting")
+        checks.one_of(f"structured_outputs_config.{name}", config[name], (True, False))
     return checks.one_of("reasoning_parser", parser, (None, *thinking.PARSER_NAMES)), defaults
 
 
