@@ -1,12 +1,18 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoConfig
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM
+from outlast.common.worker_config import ModelSource
+from outlast.models.config import overridden
+from outlast.models.families import built_in_path
+from outlast.models.registry import describe
 from tests.support.checkpoints import (
     DELTA_NET,
     GEMMA_4,
@@ -17,7 +23,8 @@ from tests.support.checkpoints import (
     reference_model,
     save_model,
 )
-from tests.support.divergence import PROMPT, divergence
+from tests.support.divergence import FLOAT32_LIMIT, PROMPT, divergence, float32_error
+from tests.support.planted import family_with, wrong_epsilon, wrong_gelu
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -32,6 +39,7 @@ VARIANTS = {
     "llama tied, sharded": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
     "llama 3.1": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "rope_theta": 5e5},
     "llama linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "num_key_value_heads": 6},
+    "llama dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
     "llama yarn": {"rope_scaling": YARN},
     "llama with wide heads": {"head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1},
     "mistral": {"sliding_window": 45},
@@ -76,9 +84,20 @@ def test_each_family_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["gemma2", "gemma3_text", "phi3 long", "gpt2", "gemma4_text"])
-def test_the_torch_backend_matches_transformers(tmp_path, variant):
-    assert divergence(save(tmp_path, variant), backend="torch") < 1e-9
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_matches_transformers_in_float32(tmp_path, variant):
+    assert float32_error(save(tmp_path, variant), reference_model(tmp_path)) < FLOAT32_LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant", [pytest.param(v, marks=[] if v in QUICK else pytest.mark.exhaustive) for v in VARIANTS]
+)
+def test_a_planted_bug_fails_in_float32(tmp_path, variant):
+    """The native backend's rounding hides them."""
+    reference, model_type = reference_model(save(tmp_path, variant)), variant.split()[0]
+    for bug in (wrong_epsilon, wrong_gelu) if model_type.startswith(("gemma", "gpt2")) else (wrong_epsilon,):
+        assert float32_error(tmp_path, reference, model_family=family_with(bug, model_type, tmp_path)) > FLOAT32_LIMIT
 
 
 @pytest.mark.slow
@@ -144,6 +163,26 @@ def test_a_sparse_config_gets_the_defaults_of_transformers(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({name: config[name] for name in ("model_type", *sizes)}))
     assert divergence(folder) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_OLD_TRANSFORMERS, reason="it has other defaults, and lacks some families")
+@pytest.mark.parametrize("model_type", sorted({*(variant.split()[0] for variant in VARIANTS), "qwen2_vl", "qwen3_vl"}))
+def test_a_constant_that_a_config_leaves_out_is_that_of_transformers(model_type):
+    """No tensor's shape would tell."""
+
+    def outline(config):
+        source = ModelSource(overridden(config, {}), {}, built_in_path(model_type), is_dummy=True)
+        return describe(source)[1].outline()
+
+    config = json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False))
+    (text := config.get("text_config", config)).update(num_hidden_layers=6, num_experts=8, num_local_experts=8)
+    expected = outline(config)
+    constants = [name for name in text if re.search("eps|rope|_act|activation|capping|scal|position|limit", name)]
+    for name in constants:
+        del text[name]
+    assert len(constants) > 2
+    assert outline(config) == expected
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ import torch
 from outlast import LLM, SamplingParams
 from tests.support import answer, run_all
 from tests.support.checkpoints import edit_config, edit_tensors, reference_logprobs
-from tests.support.divergence import SCORED, divergence_of
+from tests.support.divergence import FLOAT32_LIMIT, SCORED, divergence_of, largest_error
+from tests.support.planted import family_with, wrong_epsilon, wrong_gelu
 from tests.support.vision import (
     FAMILIES,
     IMAGE,
@@ -27,7 +28,7 @@ PARAMS = SCORED.clone()
 PARAMS.logit_bias = dict.fromkeys(range(4, 8), -100)  # transformers would look for another picture
 
 
-def divergence(folder, model_type, model=None, options=None, reference_options=None, **args):
+def divergence(folder, model_type, model=None, options=None, reference_options=None, measure=divergence_of, **args):
     """Chunks of 13 tokens end inside each picture. Gemma 4 needs room for a whole one."""
     text = "Look: {0} and then {0}{0} at last.".format(FAMILIES[model_type][3])
     with LLM(folder, max_logprobs=-1, max_num_batched_tokens=75 if model_type == "gemma4" else 13, **args) as llm:
@@ -39,13 +40,22 @@ def divergence(folder, model_type, model=None, options=None, reference_options=N
     model = model or vision_reference(folder)
     if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
         inputs["mm_token_type_ids"] = (torch.tensor([ids + result.outputs[0].token_ids[:-1]]) == IMAGE).int()
-    return divergence_of(result, model, **inputs)
+    return measure(result, model, **inputs)
 
 
-@pytest.mark.parametrize(("backend", "limit"), [("native", 2e-5), ("torch", 1e-9)])
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_each_family_matches_transformers(tmp_path, model_type, backend, limit):
-    assert divergence(save_vision_model(tmp_path, model_type), model_type, backend=backend) < limit
+def test_each_family_matches_transformers(tmp_path, model_type):
+    assert divergence(save_vision_model(tmp_path, model_type), model_type) < 2e-5
+    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch") < FLOAT32_LIMIT
+
+
+@pytest.mark.parametrize("bug", [wrong_epsilon, wrong_gelu])
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=() if name == "idefics3" else pytest.mark.exhaustive) for name in FAMILIES]
+)
+def test_a_bug_planted_in_the_vision_encoder_fails_in_float32(tmp_path, model_type, bug):
+    family = family_with(bug, model_type, save_vision_model(tmp_path, model_type))
+    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch", model_family=family) > FLOAT32_LIMIT
 
 
 def test_a_requests_options_lie_over_the_engines(tiny_qwen_vl):

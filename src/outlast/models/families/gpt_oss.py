@@ -17,6 +17,12 @@ class GptOss(Family):
         "attention_bias": True,
         "rms_norm_eps": 1e-5,
         "rope_theta": 150000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32,
+            "original_max_position_embeddings": 4096,
+            "truncate": False,
+        },
         "max_position_embeddings": 131072,
         "sliding_window": 128,
         "swiglu_alpha": 1.702,

@@ -62,7 +62,12 @@ class _Tower:
 
 
 class _Text(Qwen3):
-    defaults = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    defaults = {
+        "max_position_embeddings": 128000,
+        "rope_theta": 5e5,
+        "mrope_section": [24, 20, 20],
+        "mrope_interleaved": True,
+    }
 
 
 class Qwen3Vl(Qwen2Vl):

@@ -59,7 +59,7 @@ class _Tower:
 
 
 class _Text(Qwen2):
-    defaults = {"rope_theta": 1e6, "max_window_layers": 80, "mrope_section": [16, 24, 24]}
+    defaults = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80, "mrope_section": [16, 24, 24]}
 
 
 class Qwen2Vl(VisionFamily):
