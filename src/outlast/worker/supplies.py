@@ -1,6 +1,6 @@
 """Loads adapters, compiles grammars and runs the vision tower, for the sequence that is next to be admitted."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Generator
 from typing import Any
 
@@ -31,12 +31,12 @@ class BackendSupplies:
         self._fitting: set[bytes] = set()  # the stamps of those that were trained over this model's embeddings
         # A cached prefix ends with a whole block, so a later turn may still need a picture's last features.
         self._features: Lru[Floats] = Lru(FEATURE_CACHE_BYTES)
-        # Between two steps, the tower may take about as long as a full step does.
+        # Between two steps, the tower may take about as long as a full step does, for each turn of the waiting line.
         self._tower_budget = config.max_step_tokens * sum(matrix.size for matrix in model.active_matrices())
-        self._tower_spent = 0.0
+        self._tower_spent: defaultdict[object, float] = defaultdict(float)
 
     def begin_step(self) -> None:
-        self._tower_spent = 0
+        self._tower_spent.clear()
 
     def are_needed(self, sequence: Sequence) -> bool:
         return bool(sequence.rules.tiles or sequence.rules.adapter or sequence.rules.grammar)
@@ -74,12 +74,12 @@ class BackendSupplies:
     def _make_features(self, sequence: Sequence, tile: Tile) -> bool:
         key = sequence.rules.cache_salt, tile.digest
         while (features := self._features.get(key)) is None:
-            if self._tower_spent >= self._tower_budget:
+            if self._tower_spent[sequence.turn] >= self._tower_budget:
                 return False
             self._progress.note([(sequence.id, tile.start, tile.end)])
             run = sequence.tower_runs.setdefault(tile.start, self._run_tower(tile))
             try:
-                self._tower_spent += next(run)
+                self._tower_spent[sequence.turn] += next(run)
             except StopIteration as finished:
                 self._features.put(key, finished.value, finished.value.nbytes)
         sequence.tower_runs.pop(tile.start, None)
