@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,15 +100,17 @@ class Norm:
 
 
 class Quantized(NamedTuple):
-    """How a checkpoint's integers are scaled."""
+    """A weight format. Loaders produce it, and each backend maps it to a kernel in one place."""
 
     bits: int  # 4 or 8
     group: int  # the inputs that share a scale: a multiple of 32, or at least all of them
     permuted: bool  # the inputs of a group are scattered
-    is_mxfp4: bool = False  # a value is a place in MXFP4_VALUES, and the zeros are unused
+    scale: Literal["float", "exponent"] = "float"  # an exponent is a power of two
+    table: tuple[int, ...] = ()  # what each value stands for. Without one, each group has a zero point
 
 
-MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled, so its scales are halved
+# The table is doubled, so the scales are halved.
+MXFP4 = Quantized(4, 32, False, "exponent", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
 
 class Segment(NamedTuple):
@@ -121,7 +123,7 @@ class Segment(NamedTuple):
 
 
 class IntegerRows(NamedTuple):
-    """weight = (value - zero) * scale."""
+    """weight = (value - zero) * scale, or table[value] * scale."""
 
     values: NDArray[np.uint8]  # [rows, inputs]
     zeros: NDArray[np.uint8]  # [rows, groups]

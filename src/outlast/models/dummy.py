@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.backends.batch import Floats, Indices
-from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
+from outlast.backends.weights import MXFP4, IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
 from outlast.common import checks
 from outlast.common.sizes import ceil_div
 from outlast.common.worker_config import ModelSource
 from outlast.models.checkpoint import Checkpoint
 from outlast.models.decoder import Decoder
-from outlast.models.quantized import FORMATS, MXFP4, format_name
+from outlast.models.quantized import FORMATS, format_name
 from outlast.models.tensor_files import TensorReader
 
 _SLICE_ELEMENTS = 1 << 21

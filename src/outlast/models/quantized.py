@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.backends.batch import Indices
-from outlast.backends.weights import IntegerRows, Quantized
+from outlast.backends.weights import MXFP4, IntegerRows, Quantized
 from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div, round_up
 from outlast.common.worker_config import StoredTensor
@@ -24,7 +24,6 @@ ValuesOf: TypeAlias = Callable[[int, int], Bytes]  # from a first output and an 
 
 STACK_SUFFIXES = ("", "_blocks", "_scales")  # of the tensors that hold a stack of matrices
 _SLICE_ELEMENTS = 1 << 21
-MXFP4 = Quantized(bits=4, group=32, permuted=False, is_mxfp4=True)
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 

@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.backends.batch import Floats
-from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
+from outlast.backends.weights import MXFP4, Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
 FULL_BITS = 12  # of a weight that `quantization` leaves alone, beside a scale for each 64
+_IS_MXFP4 = {("float", ()): False, (MXFP4.scale, MXFP4.table): True}  # the scales and tables that have a kernel
 _IDENTITY_BYTES = 32
 _ALIGNMENT = 64  # also the room for the identity and the fingerprint
 
@@ -31,19 +32,17 @@ def packed_identity(fd: int) -> bytes:
 
 class _Place(NamedTuple):
     segment: Segment
-    bits: int
-    group: int  # 0 for floats
+    kernel: tuple[int, int, bool]  # its bits, its group (0 for floats), and whether it is MXFP4's
     data: slice
     order: slice | None
     input_scales: slice | None
-    is_mxfp4: bool
 
     def within(self, memory: NDArray[np.uint8]) -> _native.PackedMatrix:
-        matrix, order = self.segment.matrix, memory[self.order].view(np.int32) if self.order else None
+        shape = self.segment.matrix.outputs, self.segment.matrix.inputs
+        order = memory[self.order].view(np.int32) if self.order else None
         scales = memory[self.input_scales].view(np.float32) if self.input_scales else None
-        return _native.PackedMatrix(
-            memory[self.data], matrix.outputs, matrix.inputs, self.bits, self.group, order, scales, self.is_mxfp4
-        )
+        bits, group, is_mxfp4 = self.kernel
+        return _native.PackedMatrix(memory[self.data], *shape, bits, group, order, scales, is_mxfp4)
 
 
 class WeightLayout:
@@ -73,15 +72,14 @@ class WeightLayout:
         return slice(start, start + size)
 
     def _place(self, segment: Segment) -> _Place:
-        matrix = segment.matrix
+        matrix, _, quantized, balanced = segment
         floats = Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0, False)
-        bits, group, permuted, is_mxfp4 = segment.quantized or floats
-        if group >= matrix.inputs:
-            group = round_up(matrix.inputs, 64)
+        bits, group, permuted, scale, table = quantized or floats
+        kernel = bits, group if group < matrix.inputs else round_up(matrix.inputs, 64), _IS_MXFP4[scale, table]
         order = self._reserve(4 * matrix.inputs) if permuted else None
-        input_scales = self._reserve(4 * matrix.inputs) if segment.balanced else None
-        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, bits, group, is_mxfp4))
-        return _Place(segment, bits, group, data, order, input_scales, is_mxfp4)
+        input_scales = self._reserve(4 * matrix.inputs) if balanced else None
+        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, *kernel))
+        return _Place(segment, kernel, data, order, input_scales)
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)

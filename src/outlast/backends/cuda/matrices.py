@@ -30,8 +30,7 @@ class Part(NamedTuple):
 
 
 def empty_packed(segment: Segment, device: torch.device) -> Packed:
-    matrix, (bits, group, _, is_mxfp4) = segment.matrix, segment.quantized or INT8
-    return Packed.empty(matrix.outputs, matrix.inputs, bits, group, device, is_mxfp4=is_mxfp4)
+    return Packed.empty(segment.matrix.outputs, segment.matrix.inputs, segment.quantized or INT8, device)
 
 
 def load_packed(segment: Segment, reader: WeightReader, card: Card) -> tuple[Packed, Tensor | None, Tensor | None]:

@@ -14,7 +14,7 @@ from outlast.backends.protocol import Draw, DrawFailure, Drawn, Ops, Recording, 
 from outlast.backends.torch.device import Device, as_tensor
 from outlast.backends.torch.ops import MAX_DRAWS, LayerStates, Resident, TorchOps
 from outlast.backends.torch.sampling import sample_row
-from outlast.backends.weights import MXFP4_VALUES, LowRank, Matrix, Segment, Weight, WeightReader
+from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import ProgressPage
 
@@ -35,7 +35,7 @@ def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, N
     places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
     groups, input_scales = places // quantized.group, reader.input_scales(matrix) if balanced else np.float32(1)
     for first_row, (values, zeros, scales) in reader.read_integers(matrix):
-        levels = np.array(MXFP4_VALUES, "f")[values] if quantized.is_mxfp4 else values.astype("f") - zeros[:, groups]
+        levels = np.array(quantized.table, "f")[values] if quantized.table else values.astype("f") - zeros[:, groups]
         yield first_row, levels * scales[:, groups] * input_scales
 
 

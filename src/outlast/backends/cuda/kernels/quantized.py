@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from outlast.backends.cuda.kernels.launching import await_inputs, compiles_for, prefetch, starts_early
+from outlast.backends.weights import MXFP4 as MXFP4_FORMAT
+from outlast.backends.weights import Quantized
 
 MOST_ROWS = 256  # past this the arithmetic binds, and expanding for cuBLAS costs little beside it
 ROW_TILES = (16, 32, 64)
@@ -35,18 +37,17 @@ class Packed:
     inputs: int
     bits: int
     group: int
-    is_mxfp4: bool
+    table: tuple[int, ...]
 
     @classmethod
-    def empty(
-        cls, outputs: int, inputs: int, bits: int, group: int, device: torch.device, *, is_mxfp4: bool = False
-    ) -> "Packed":
+    def empty(cls, outputs: int, inputs: int, quantized: Quantized, device: torch.device) -> "Packed":
+        bits, group, *_, table = quantized
         tile, output_tiles = _RUN * 16 // bits, triton.cdiv(outputs, _TILE_OUTPUTS)
         tiles = triton.cdiv(inputs, tile)
         group = tiles * tile if group >= inputs else group
         words = torch.zeros(output_tiles, tiles, _TILE_OUTPUTS, _RUN, dtype=torch.int16, device=device)
         groups = words.new_zeros(output_tiles, triton.cdiv(tiles * tile, group), _TILE_OUTPUTS, dtype=torch.int32)
-        return cls(words, groups, outputs, inputs, bits, group, is_mxfp4)
+        return cls(words, groups, outputs, inputs, bits, group, table)
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +56,7 @@ class Packed:
     @property
     def constants(self) -> dict[str, int]:
         shape = {"INPUTS": self.inputs, "TILES": self.words.shape[1], "GROUPS": self.groups.shape[1]}
-        form = {"BITS": self.bits, "GROUP": self.group, "MXFP4": self.is_mxfp4}
+        form = {"BITS": self.bits, "GROUP": self.group, "MXFP4": {(): False, MXFP4_FORMAT.table: True}[self.table]}
         return shape | form | {"RUN": _RUN, "TILE_OUTPUTS": _TILE_OUTPUTS}
 
     @property
