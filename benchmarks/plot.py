@@ -37,7 +37,9 @@ def main() -> None:
         panel.tick_params(left=False)
     panels[0].set_yticks(places, names)
     panels[0].invert_yaxis()
-    figure.supxlabel("Tokens a second", fontsize=10)
+    figure.supxlabel(
+        "Tokens a second. Outlast's default stores each weight in 12 bits, with a scale for every 64", fontsize=10
+    )
     figure.savefig(DOCS / "images/speed.png", dpi=130)
 
 
