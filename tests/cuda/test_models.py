@@ -8,9 +8,10 @@ from outlast import LLM, SamplingParams
 from tests.models import test_experts as experts
 from tests.models import test_families as families
 from tests.models import test_vision_families as vision
+from tests.models.test_rotary import error_by_length
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import reference_logprobs, reference_model, save_model
-from tests.support.divergence import PROMPT, SCORED, divergence_of
+from tests.support.divergence import FLOAT32_LIMIT, PROMPT, SCORED, divergence_of
 from tests.support.quantizers import SHAPE, as_awq, as_gptq
 from tests.support.vision import FAMILIES, save_vision_model
 
@@ -69,6 +70,12 @@ def test_each_vision_family(tmp_path, model_type, on_card):
 def test_quantized_experts(tmp_path, name):
     reference = experts.FORMATS[name](tmp_path)
     assert divergence_of(*scored(tmp_path), reference) < 1e-8
+
+
+@pytest.mark.exhaustive
+def test_an_answer_that_crosses_into_the_long_rotary_factors(tmp_path):
+    [result] = scored(families.save(tmp_path, "phi3 long", original_max_position_embeddings=47))
+    assert error_by_length(result, reference_model(tmp_path)) < FLOAT32_LIMIT
 
 
 @pytest.mark.exhaustive

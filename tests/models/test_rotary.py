@@ -27,24 +27,25 @@ def phi(tmp_path_factory):
     return families.save(tmp_path_factory.mktemp("phi"), "phi3 long")
 
 
-def by_length(model):
+def error_by_length(result, model):
     """transformers scores a prompt in one pass, and each new token by the factors of the sequence so far."""
+    short = model.config.original_max_position_embeddings
 
     def run(input_ids):
         logits = model(input_ids=input_ids).logits
-        if input_ids.shape[1] - (SCORED.max_tokens - 1) <= SHORT:
-            logits[:, :SHORT] = model(input_ids=input_ids[:, :SHORT]).logits
+        if len(result.prompt_token_ids) <= short:
+            logits[:, :short] = model(input_ids=input_ids[:, :short]).logits
         return SimpleNamespace(logits=logits)
 
-    return run
+    return largest_error(result, run)
 
 
 @pytest.mark.parametrize(("backend", "limit"), [("native", 0.1), ("torch", FLOAT32_LIMIT)])
 def test_longrope_takes_the_factors_of_each_sequences_length(phi, backend, limit):
     with LLM(phi, backend=backend, num_threads=1, **CHUNKED) as llm:
         results = llm.generate(PROMPTS, SCORED, use_tqdm=False)
-    model = by_length(reference_model(phi))
-    assert max(largest_error(result, model) for result in results) < limit
+    model = reference_model(phi)
+    assert max(error_by_length(result, model) for result in results) < limit
 
 
 def test_longrope_gives_the_same_bits_with_a_shared_prefix_draft_tokens_and_deaths(phi, faults):
