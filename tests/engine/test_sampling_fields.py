@@ -48,7 +48,7 @@ def test_they_replay_after_a_death_and_under_speculation(thinker, faults):
         assert (faults.fired, llm.stats().accepted_tokens > 0) == (2, True)
 
 
-@pytest.mark.parametrize("search", [{"temperature": 0}])
+@pytest.mark.parametrize("search", [{"temperature": 0}, {"use_beam_search": True, "n": 2}], ids=["samples", "beams"])
 def test_a_stop_in_hidden_reasoning_does_not_end_a_chat(thinker, search):
     allowed = thinker.tokenizer.convert_tokens_to_ids(["7", "8"])
     params = SamplingParams(allowed_token_ids=allowed, stop=["7", "8"], thinking_token_budget=4, **search)

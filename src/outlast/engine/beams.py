@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from outlast.common.messages import Update
 from outlast.common.rules import Score
 from outlast.engine.request import Branch
-from outlast.outputs.choice import Choice, Wording
+from outlast.outputs.choice import Choice, ChoiceText, Wording
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,7 +22,7 @@ class _Beam:
     step: Score | None = None  # the candidates among which it had that rank
     length: int = 0
     logprob: float = 0.0  # cumulative
-    tail: bytes = b""  # enough of its text to find a stop string in
+    text: ChoiceText | None = None  # only if there are stop strings to find
     stopped: bool = False
 
     def path(self) -> list["_Beam"]:
@@ -44,10 +44,8 @@ class Beams:
             sampling=replace(rules.sampling, temperature=0.0, scores_adjusted=True),
             logprobs=max(2 * self._width, rules.logprobs or 0),
         )
-        self._stops = [stop.encode() for stop in wording.params.stop or ()]
-        self._tail_bytes = max(map(len, self._stops), default=1)
         self._live: dict[Branch, _Beam] = {}
-        self._candidates = [_Beam()]
+        self._candidates = [_Beam(text=ChoiceText(wording) if wording.params.stop else None)]
         self._complete: list[_Beam] = []
         self._strong_completions = 0
 
@@ -73,13 +71,11 @@ class Beams:
         for rank, (token_id, logprob) in enumerate(zip(step.top_ids, step.top_logprobs, strict=True), 1):
             if rank > 2 * self._width or logprob == -math.inf:
                 break
-            text = beam.tail + self._wording.text_bytes(token_id) if self._stops else b""
-            stopped = token_id in self._rules.stop_token_ids or (
-                may_stop and any(stop in text[max(len(beam.tail) - len(stop) + 1, 0) :] for stop in self._stops)
-            )
-            tail = text[-self._tail_bytes :]
+            text = beam.text and beam.text.fork()
+            _, stop = text.push(token_id, may_stop=may_stop) if text else ("", None)
+            stopped = stop is not None or token_id in self._rules.stop_token_ids
             self._candidates.append(
-                _Beam(beam, token_id, rank, step, beam.length + 1, beam.logprob + logprob, tail, stopped)
+                _Beam(beam, token_id, rank, step, beam.length + 1, beam.logprob + logprob, text, stopped)
             )
         return True
 

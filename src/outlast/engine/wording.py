@@ -20,8 +20,6 @@ _HARMONY_SECTIONS = {
 
 def wording_for(prompt: Prompt, terms: Terms, rules: Rules, book: RuleBook) -> Wording:
     params, tokenizer = terms.params, book.tokenizer
-    if params.use_beam_search and params.stop:  # beams find stops in the plain text, and their choices must agree
-        return Wording(params, rules, tokenizer, StopStrings(params.stop), terms.shown_token_ids)
     splitter = _splitter(prompt, list(params.stop), rules, book) if params.stop else None
     markers = map(tokenizer.marker_id, tokenizer.thinking_tags.markers if splitter else ())
     is_new_message = prompt.opening is not None and prompt.opening.is_new_message
