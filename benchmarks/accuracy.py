@@ -67,7 +67,7 @@ def main() -> None:
         for quantization in (None, "int8", "int4"):
             got = native_logits(token_ids, EngineArgs(options.model, quantization=quantization, instruction_set=name))
             same = (got.argmax(1) == expected.argmax(1)).mean()
-            print(f"{name:12}{quantization or '16-bit':8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
+            print(f"{name:12}{quantization or '12-bit':8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Workloads over HTTP: Outlast against its peers and against the machine's limits, with where its time goes.
 
-    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 --precision 16-bit int8 -- --no-speculation"
+    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 --precision 12-bit int8 -- --no-speculation"
 
 Arguments after `--` go to `outlast serve`. A peer is the URL of a running OpenAI-compatible server, or a command that
 takes a workload's name and prints {"tokens_per_s": N}. All take turns within each round, so that a noisy minute falls
@@ -34,7 +34,7 @@ from outlast.models.decoder import Decoder
 from outlast.models.registry import describe
 
 PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
-PRECISIONS = {"16-bit": None, "int8": "int8", "int4": "int4"}
+PRECISIONS = {"12-bit": None, "int8": "int8", "int4": "int4"}
 
 
 def attentions(model: Decoder) -> list[Attention]:
@@ -105,7 +105,7 @@ def report(name: str, servers: dict[str, Server], model: Decoder, peers: dict[st
     rate = {each: statistics.median(measured) for each, measured in rates.items()}
     print(f"{name}. The machine {ceiling}")
     for precision, server in servers.items():
-        integer_rate = ceiling.int16 if precision == "16-bit" else ceiling.int8
+        integer_rate = ceiling.int16 if precision == "12-bit" else ceiling.int8
         share = rate[precision] / limit_of(name, server, model, ceiling.read, integer_rate)
         print(f"  {precision}: {rate[precision]:.1f} tokens/s, {share:.0%} of the limit")
         report_profile(spent[precision], rounds * operations(model, WORKLOADS[name])[0] / integer_rate)
@@ -117,7 +117,7 @@ def report(name: str, servers: dict[str, Server], model: Decoder, peers: dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["16-bit"])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["12-bit"])
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all but long")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--requests", type=int, help="fewer than a workload has, for large models")
