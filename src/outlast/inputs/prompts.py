@@ -87,11 +87,11 @@ def _images_in(data: object) -> Sequence[Any]:
 
 
 def tokenize(
-    prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, keep_last: int | None, side: str | None = None
+    prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, keep: int | None, side: str | None = None
 ) -> Sequence[int]:
-    """Cut to `keep_last` tokens if given; -1 is as many as the context holds. The left `side` is cut by default."""
-    cuts_right, may_cut = side == "right", keep_last is not None and keep_last <= max_model_len
-    limit = keep_last if keep_last and 0 < keep_last < max_model_len else max_model_len
+    """Cut to `keep` tokens if given; -1 is as many as the context holds. The left `side` is cut by default."""
+    cuts_right, may_cut = side == "right", keep is not None and keep <= max_model_len
+    limit = keep if keep and 0 < keep < max_model_len else max_model_len
     ids, prefix, suffix = prompt.token_ids, list[int](), list[int]()
     if ids is None:
         text = checks.text("prompt", prompt.text)
