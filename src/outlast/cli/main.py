@@ -127,7 +127,9 @@ def _doctor(words: list[str]) -> None:
 def _batch(command: str, words: list[str]) -> None:
     parser = _parser(command, "INPUT -o OUTPUT [--model MODEL]", BatchOptions, ClusterOptions, disable_log_stats=True)
     files = parser.add_argument_group("files")
-    files.add_argument("input", nargs="?", metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV, Parquet or text.")
+    files.add_argument(
+        "input", nargs="?", metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV, Excel, Parquet or text."
+    )
     files.add_argument("-i", "--input-file", help="The same as INPUT.")
     files.add_argument("-o", "--output-file", "--output", help="JSON Lines. OUTPUT.state is kept beside it.")
     parsed = parser.parse_args(words)
