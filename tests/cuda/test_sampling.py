@@ -31,7 +31,9 @@ def random_draw(rng, likely, vocab):
         return Draw(Sampling(), logprobs=2, given_token_id=rng.choice(likely))
     history, banned = array("i", rng.choices(likely, k=12)), sometimes(rng.sample(likely, 2), otherwise=[])
     mask = None if settings.allowed_token_ids else sometimes(rng.randbytes(vocab // 8 + 5), otherwise=None)
-    return Draw(settings, rng.random(), history, 5, banned, sometimes(0, 5, otherwise=None), mask=mask)
+    top = sometimes(0, 5, otherwise=None)
+    scored = rng.sample(range(vocab), rng.choice([0, 2, 9])) if top == 0 else ()
+    return Draw(settings, rng.random(), history, 5, banned, top, mask=mask, scored_token_ids=scored)
 
 
 @pytest.mark.parametrize("vocab", [1003, 20011])
