@@ -43,10 +43,15 @@ def divergence(folder, model_type, model=None, options=None, reference_options=N
     return measure(result, model, **inputs)
 
 
+def float32_limit(model_type):
+    """In Qwen3.5, transformers' own float32 is 3e-5 from its float64."""
+    return FLOAT32_LIMIT * (2 if model_type == "qwen3_5" else 1)
+
+
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, model_type):
     assert divergence(save_vision_model(tmp_path, model_type), model_type) < 2e-5
-    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch") < FLOAT32_LIMIT
+    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch") < float32_limit(model_type)
 
 
 @pytest.mark.parametrize("bug", [wrong_epsilon, wrong_gelu])
@@ -55,7 +60,8 @@ def test_each_family_matches_transformers(tmp_path, model_type):
 )
 def test_a_bug_planted_in_the_vision_encoder_fails_in_float32(tmp_path, model_type, bug):
     family = family_with(bug, model_type, save_vision_model(tmp_path, model_type))
-    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch", model_family=family) > FLOAT32_LIMIT
+    error = divergence(tmp_path, model_type, measure=largest_error, backend="torch", model_family=family)
+    assert error > float32_limit(model_type)
 
 
 def test_a_requests_options_lie_over_the_engines(tiny_qwen_vl):

@@ -17,7 +17,7 @@ from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_
 
 PROMPT = np.random.default_rng(0).integers(0, VOCAB_SIZE, 290).tolist()
 SCORED = SamplingParams(max_tokens=20, ignore_eos=True, logprobs=-1, prompt_logprobs=-1, detokenize=False)
-FLOAT32_LIMIT = 1e-4  # for the largest error. Rounding stays under a third of it
+FLOAT32_LIMIT = 1e-4  # for the largest error
 CHUNKED = {"max_logprobs": -1, "max_num_batched_tokens": 100}
 
 

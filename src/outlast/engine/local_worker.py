@@ -34,6 +34,12 @@ class LocalWorker:
         return self.supervisor.cache_tokens
 
     @property
+    def weights_digest(self) -> bytes:
+        """The half of the model's identity that is the same on every machine."""
+        identity = self.supervisor.config.identity
+        return identity[len(identity) // 2 :]
+
+    @property
     def has_served(self) -> bool:
         return self.supervisor.has_served
 
