@@ -4,17 +4,20 @@ import functools
 import ipaddress
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
+import torch
 
 from benchmarks.launch import launch
 from outlast.cluster.connection import LOCAL_ENVIRONMENT, local_cluster
 from tests.support import jobs, vision, wait_until
 from tests.support.adapters import save_adapter
+from tests.support.checkpoints import SHAPE, edit_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -177,3 +180,14 @@ def test_a_cluster_that_is_running_already(tiny, expected, monkeypatch):
                 assert streamed(guest, BODIES[1]) == expected[1]
                 guest.process.terminate()
                 assert guest.process.wait(60) == 0
+
+
+@pytest.mark.exhaustive
+def test_a_new_replica_with_other_weights_says_so(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with launch(str(folder), *FLAGS, start_new_session=True, log=None) as cluster:
+        edit_tensors(folder, {"model.norm.weight": torch.ones(SHAPE["hidden_size"], dtype=torch.bfloat16)})
+        for replica in cluster.replicas():
+            replica.kill()
+        reply = httpx.post(f"{cluster.url}/v1/completions", json={"prompt": "A"}, timeout=200)
+    assert (reply.status_code, "weights have changed" in reply.text) == (500, True)

@@ -25,6 +25,7 @@ class Report(NamedTuple):
     cache_tokens: int
     max_sequences: int
     stats: EngineStats
+    weights_digest: bytes = b""
 
 
 class Replica:
@@ -40,11 +41,15 @@ class Replica:
 
     async def report(self) -> Report:
         engine = self._engine
-        return Report(self._name, engine.cache_tokens, engine.max_sequences, engine.stats())
+        return Report(self._name, engine.cache_tokens, engine.max_sequences, engine.stats(), engine.weights_digest)
 
-    async def run(self, prefix_keys: list[int], encoded_add: bytes) -> AsyncIterator[bytes]:
+    async def run(self, prefix_keys: list[int], encoded_add: bytes, weights_digest: bytes) -> AsyncIterator[bytes]:
         """Yields lists of updates. It raises if the sequence should try another replica."""
         add = msgspec.msgpack.decode(encoded_add, type=Add)
+        if weights_digest != self._engine.weights_digest:
+            changed = "The model's weights have changed since the server started, and a replica has loaded the new ones"
+            yield _failure(add, EngineDeadError(f"{changed}: start the server again."))
+            return
         relay = Relay(add, self._engine.tokenizer)
         self._streams += 1
         try:

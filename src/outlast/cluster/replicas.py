@@ -40,6 +40,7 @@ class Replicas:
         """`handle` is Ray Serve's, and `reports` has one from each replica."""
         self.max_sequences = sum(report.max_sequences for report in reports)
         self.cache_tokens = min(report.cache_tokens for report in reports)
+        self.weights_digest = reports[0].weights_digest
         max_sent = sum(most_sent(report.max_sequences) for report in reports)
         self.journal = Journal(max_sent=max_sent, budget_bytes=settings.journal_bytes)
         self.grammars: Grammars | None = None  # a replica has its own
@@ -132,7 +133,7 @@ class Replicas:
         while True:
             response = None
             try:
-                response = self._run.remote(prefix_keys(add), msgspec.msgpack.encode(add))
+                response = self._run.remote(prefix_keys(add), msgspec.msgpack.encode(add), self.weights_digest)
                 async for encoded in response:
                     updates, backoff_s, self._heard_at = _UPDATES.decode(encoded), 0.0, time.monotonic()
                     if any(update.token_ids for update in updates):

@@ -25,6 +25,9 @@ class Compute(Protocol):
         """The longest sequence that the KV cache holds."""
 
     @property
+    def weights_digest(self) -> bytes: ...
+
+    @property
     def has_served(self) -> bool: ...
 
     @property

@@ -149,6 +149,10 @@ class Engine:
         return self._runtime.compute.cache_tokens
 
     @property
+    def weights_digest(self) -> bytes:
+        return self._runtime.compute.weights_digest
+
+    @property
     def is_shut_down(self) -> bool:
         return self._runtime.closed is not None
 
