@@ -58,6 +58,9 @@ HEAVY = {
     "many prompts": lambda world: world.call(prompts=200),
     "a long prompt": lambda world: world.call(tokens=800),
     "long prompts that do not fit together": lambda world: [world.call(tokens=size) for size in (800, 300, 800)],
+    "a long prompt that another has passed": lambda world: [
+        (world.call(tokens=size), world.step()) for size in (300, 800, 130)
+    ],
     "choices that fill the KV cache": lambda world: world.call(prompts=8, tokens=310),
     "two calls": lambda world: [world.call(n=100, max_tokens=100) for _ in range(2)],
     "another key's many calls": lambda world: [world.call(tenant=1) for _ in range(200)],
@@ -116,7 +119,10 @@ def test_a_stream_of_small_requests_starves_nobody(heavy):
 
 def test_slots_are_divided_among_keys_and_then_among_calls():
     world = CalmWorld(2)
-    calls = [world.call(n=10, max_tokens=50, tenant=tenant) for tenant in (0, 0, 1)]
+    calls = [world.call(n=10, max_tokens=50)]
+    for _ in range(5):
+        world.step()
+    calls += [world.call(n=10, max_tokens=50, tenant=tenant) for tenant in (0, 1)]
     last = [world.step() for _ in range(20)][-1]
     assert [last.count(client.request.share) for [client] in calls] == [1, 1, 2]
     assert world.run()["preemption"]  # and every displaced sequence ends with the right tokens

@@ -11,7 +11,7 @@ from outlast.batch.row import MAX_ROW_CHARACTERS, Row, json_line
 from outlast.common import checks
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.logs import warn_once
-from outlast.common.structured import CONSTRAINT_FIELDS
+from outlast.common.structured import REQUEST_CONSTRAINT_FIELDS
 from outlast.engine.core import Engine
 from outlast.replies import formats
 from outlast.server.app import create_app
@@ -70,7 +70,7 @@ class RequestForm:
         given = checks.mapping("body", row.columns.get("body"))
         own = {name: value for name, value in given.items() if value is not None}
         body = {"seed": seed} | self._sampling | own
-        if "structured_outputs" not in own and own.keys() & CONSTRAINT_FIELDS:
+        if "structured_outputs" not in own and own.keys() & REQUEST_CONSTRAINT_FIELDS:
             body.pop("structured_outputs", None)
         if body.get("stream"):
             raise InvalidInputError("stream must be false in a batch.", "stream")

@@ -74,20 +74,20 @@ class Grammars:
         size = max(self._vocab_size, self._tokenizer.size)
         return Vocabulary(self._tokenizer.to_json(), size, sorted(self._eos_token_ids), self._tokenizer.added_text_ids)
 
-    def is_known(self, source: str) -> bool:
+    def is_known(self, source: str, tenant: int) -> bool:
         """Then `check` does not block."""
-        return self._verdicts.get(source) is not None
+        return self._verdicts.get((tenant, source)) is not None
 
-    def check(self, source: str, parameter: str) -> str:
+    def check(self, source: str, parameter: str, tenant: int = 0) -> str:
         """From Lark or GBNF to Lark."""
         if not self._eos_token_ids:
             raise InvalidInputError(f"{parameter} needs a model that has an end token.", parameter)
         checks.text(parameter, source, MAX_GRAMMAR_LENGTH)
-        verdict = self._verdicts.get(source) or self._try(source)
-        self._verdicts.put(source, verdict, 2 * len(source) + 1000)
+        verdict = self._verdicts.get((tenant, source)) or self._try(source)
+        self._verdicts.put((tenant, source), verdict, 2 * len(source) + 1000)
         if error := verdict.get("error"):
             raise InvalidInputError(f"{parameter} cannot be enforced: {error}.", parameter)
-        self._verdicts.put(verdict["lark"], verdict, 1000)  # GBNF comes back as Lark
+        self._verdicts.put((tenant, verdict["lark"]), verdict, 1000)  # GBNF comes back as Lark
         self.vocabulary  # noqa: B018 - made here, so that the supervisor's thread need not
         return verdict["lark"]
 

@@ -46,6 +46,7 @@ class Prompt:
     lora_request: Any = None
     thinking: Thinking | None = None  # set by a caller that separates the reasoning from the answer
     opening: Opening | None = None  # of the reply, if the prompt is a conversation
+    tenant: int = 0  # no cache may tell it, by being quick, what another has sent
 
     @classmethod
     def of(cls, given: "PromptType | Prompt", *, add_special_tokens: bool = True, lora_request: Any = None) -> "Prompt":

@@ -115,7 +115,7 @@ class RuleBook:
     def rules(self, prompt: Prompt, terms: Terms, length: int, cache_tokens: int) -> Rules:
         """For a prompt of `length` tokens, less what the engine adds: the tiles, the priority and the seed."""
         params = terms.params
-        terms.rules = terms.rules or self._for_any_prompt(params)
+        terms.rules = terms.rules or self._for_any_prompt(params, prompt.tenant)
         adapter = None if prompt.lora_request is None else self.adapters.resolve(prompt.lora_request)
         if length > cache_tokens:
             raise InvalidInputError(
@@ -188,7 +188,7 @@ class RuleBook:
         )
         return replace(rules, thinking_budget=limit, bad_words=bad_words)
 
-    def _for_any_prompt(self, params: SamplingParams) -> Rules:
+    def _for_any_prompt(self, params: SamplingParams, tenant: int) -> Rules:
         constraint = params.structured_outputs or params.guided_decoding
         stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
         return Rules(
@@ -197,7 +197,7 @@ class RuleBook:
             stop_token_ids=stop_ids if params.ignore_eos and not constraint else stop_ids | self.eos_token_ids,
             early_banned_ids=tuple(stop_ids | self.eos_token_ids) if params.min_tokens else (),
             bad_words=self._bad_words(params.bad_words or []),
-            grammar=self.grammars.check(self.lark_of(constraint), "structured_outputs") if constraint else None,
+            grammar=self.grammars.check(self.lark_of(constraint), "structured_outputs", tenant) if constraint else None,
             sampling=self._sampling(params),
             logprobs=0 if params.logprob_token_ids else self._top_count("logprobs", params.logprobs),
             logprob_token_ids=tuple(dict.fromkeys(self._ids("logprob_token_ids", params.logprob_token_ids))),

@@ -119,7 +119,7 @@ class Vision:
         content = (
             (image.size, hashlib.sha256(image.tobytes()).digest()) if image else hashlib.sha256(data or b"").digest()
         )
-        key = content, repr(arguments), prompt.cache_salt
+        key = content, repr(arguments), prompt.cache_salt, prompt.tenant
         if (layout := self._layouts.get(key)) is None:
             layout = self._process(image or open_picture(data), arguments)
             self._layouts.put(key, layout, sum(len(tile.pixels) + 1024 for tile in layout.tiles))

@@ -74,7 +74,7 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
 async def create_completion(body: CompletionBody, http: Request, service: ServiceOf) -> Response:
     if body.max_tokens == 0 and not body.echo:
         raise InvalidInputError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
-    own: dict[str, Any] = {"logprobs": body.logprobs, "structured_outputs": await service.constraint(body)}
+    own: dict[str, Any] = {"logprobs": body.logprobs, "structured_outputs": await service.constraint(http, body)}
     if body.max_tokens == 0:
         own["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:

@@ -31,7 +31,7 @@ async def begin(
     service: Service, http: Request, body: ChatBody, id_prefix: str, logprobs: int | None = None
 ) -> Conversation:
     """Raises whatever is wrong with the request, before any of the reply is sent."""
-    answer, book = await service.constraint(body), service.engine.rule_book
+    answer, book = await service.constraint(http, body), service.engine.rule_book
 
     def prepare() -> tuple[Terms, Generation, Prompt, Expectation, str | None]:
         terms = service.terms(body, default_max_tokens=None, logprobs=logprobs)
@@ -41,7 +41,9 @@ async def begin(
         return terms, generation, prompt, expected, expected.grammar(book.tokenizer, answer.grammar if answer else None)
 
     terms, generation, prompt, expected, grammar = await asyncio.to_thread(prepare)
-    terms.params.structured_outputs = await service.checked(grammar, "tools") if grammar and expected.format else answer
+    terms.params.structured_outputs = (
+        await service.checked(http, grammar, "tools") if grammar and expected.format else answer
+    )
     terms.shown_token_ids, prompt.thinking = expected.marker_ids(book.tokenizer), expected.thinking
     terms.allows_any_text = answer is None
     await service.with_pictures(http, prompt, lambda ready: generation.check([ready]))

@@ -65,7 +65,11 @@ class Generation:
         if (sequences := len(prompts) * params.width) > MAX_SEQUENCES:
             checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", sequences)
         for prompt in prompts:
-            prompt.cache_salt, prompt.lora_request = self._body.cache_salt, self._adapter
+            prompt.cache_salt, prompt.lora_request, prompt.tenant = (
+                self._body.cache_salt,
+                self._adapter,
+                self._share.tenant,
+            )
         longest_first = sorted(range(len(prompts)), key=lambda at: -prompts[at].size)  # the likeliest to be refused
         checked = {at: engine.check(prompts[at], self._terms) for at in longest_first}
         self._prompts = [checked[at] for at in range(len(prompts))]

@@ -21,7 +21,7 @@ from outlast.inputs.prompts import Prompt, encode
 from outlast.inputs.rules import Terms
 from outlast.server import llama_cpp
 from outlast.server.errors import HttpError
-from outlast.server.guards import HOLD_BYTES
+from outlast.server.guards import HOLD_BYTES, TENANT
 from outlast.server.options import ServerOptions
 from outlast.server.schemas import ConstraintFields, GenerationBody, SamplingFields, TemplateFields
 from outlast.server.unused_fields import account_for_unused
@@ -52,21 +52,23 @@ class Service:
         images = await self.engine.settings.media.read_all(prompt.images, http.scope[HOLD_BYTES])
         threads = self._picture_threads if images else None
         return await asyncio.get_running_loop().run_in_executor(
-            threads, work, dataclasses.replace(prompt, images=images)
+            threads, work, dataclasses.replace(prompt, images=images, tenant=http.scope.get(TENANT, 0))
         )
 
-    async def constraint(self, body: ConstraintFields) -> StructuredOutputsParams | None:
+    async def constraint(self, http: Request, body: ConstraintFields) -> StructuredOutputsParams | None:
         """The body's own, as a grammar that has been checked."""
         if all(getattr(body, name) is None for name in REQUEST_CONSTRAINT_FIELDS):
             return None
         found = await asyncio.to_thread(constraint_in, vars(body))
-        return found and await self.checked(await asyncio.to_thread(self.engine.rule_book.lark_of, found[1]), found[0])
+        return found and await self.checked(
+            http, await asyncio.to_thread(self.engine.rule_book.lark_of, found[1]), found[0]
+        )
 
-    async def checked(self, grammar: str, parameter: str) -> StructuredOutputsParams:
+    async def checked(self, http: Request, grammar: str, parameter: str) -> StructuredOutputsParams:
         """New grammars have threads of their own, so that a flood of bad ones delays nothing else."""
-        grammars = self.engine.rule_book.grammars
-        threads = None if grammars.is_known(grammar) else self._grammar_threads
-        lark = await asyncio.get_running_loop().run_in_executor(threads, grammars.check, grammar, parameter)
+        grammars, tenant = self.engine.rule_book.grammars, http.scope.get(TENANT, 0)
+        threads = None if grammars.is_known(grammar, tenant) else self._grammar_threads
+        lark = await asyncio.get_running_loop().run_in_executor(threads, grammars.check, grammar, parameter, tenant)
         return StructuredOutputsParams(grammar=lark)
 
     async def token_ids(self, http: Request, given: Prompt) -> list[int]:

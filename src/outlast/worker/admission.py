@@ -132,11 +132,17 @@ class Admission:
         return ((tokens - 1) // self._step_tokens).bit_length()
 
     def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
-        """If it is much smaller, and all that have passed leave room for the other once the older ones have ended."""
+        """If it is much smaller, and leaves room for the other once the older ones have ended.
+
+        Those that have passed count against that room. Much longer prompts do not, or one could keep all others out.
+        """
         needed = self._cache.blocks_needed
         if 2 * needed(sequence) > needed(blocked):
             return False
-        passed = sum(needed(each) for each in self.running if each.id > blocked.id)
+        longest = max(2 * sequence.rules.prompt_length, self._step_tokens)
+        passed = sum(
+            needed(each) for each in self.running if each.id > blocked.id and each.rules.prompt_length <= longest
+        )
         return passed + needed(sequence) + needed(blocked) <= self._cache.pool.size
 
     def _supplied_prefix(self, sequence: Sequence) -> Prefix | None:
