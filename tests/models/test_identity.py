@@ -62,7 +62,12 @@ def tokens(llm):
 
 
 @pytest.mark.parametrize(
-    ("backend", "change"), [("torch", rename_over), ("torch", rewrite_and_delete), ("native", overwrite)]
+    ("backend", "change"),
+    [
+        ("torch", rename_over),
+        pytest.param("torch", rewrite_and_delete, marks=pytest.mark.exhaustive),
+        ("native", overwrite),
+    ],
 )
 def test_a_stream_goes_on_with_its_own_weights(weights, faults, backend, change):
     with LLM(weights.parent, backend=backend) as llm:

@@ -160,7 +160,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("change", "error"), CHANGES)
-@pytest.mark.parametrize("reason", ["a death", "its slot was taken"])
+@pytest.mark.parametrize("reason", ["a death", pytest.param("its slot was taken", marks=pytest.mark.exhaustive)])
 def test_an_adapter_that_is_read_again_is_the_same_or_fails_its_request_alone(
     tiny, adapting, requests, faults, tmp_path, change, error, reason
 ):
