@@ -74,6 +74,10 @@ class FairQueue(Generic[Item]):
         for head in heapq.merge(*lines, key=lambda head: (head.priority, self._tenant_places[head.lane.tenant], head)):
             yield self._waiting[head.ticket]
 
+    def call_of(self, item: Item) -> Iterator[Item]:
+        """The waiting items of the item's call and priority, in order."""
+        return (self._waiting[ticket] for _, ticket in self._waiting_in(self._tickets[item][0]))
+
     def victims(self, item: Item) -> Iterator[Item]:
         """The holders that a waiting item may displace, one after another.
 
@@ -158,10 +162,13 @@ class FairQueue(Generic[Item]):
             del self._lane_places[lane]
         self._update_head(lane)
 
+    def _waiting_in(self, lane: _Lane) -> Iterator[tuple[_Lane, int]]:
+        return self._by_lane.irange((lane, 0), (lane, 1 << 63))
+
     def _update_head(self, lane: _Lane) -> None:
         if head := self._head_of.pop(lane, None):
             self._heads[lane.tenant].remove(head)
-        if first := next(self._by_lane.irange((lane, 0), (lane, 1 << 63)), None):
+        if first := next(self._waiting_in(lane), None):
             head = self._head_of[lane] = _Head(lane.priority, self._lane_places[lane], first[1], lane)
             self._heads[lane.tenant].add(head)
 

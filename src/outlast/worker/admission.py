@@ -1,6 +1,7 @@
 """Decides which sequences run: who gets a slot and KV blocks next, and who is preempted for them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from outlast.common.errors import InvalidInputError
@@ -80,7 +81,7 @@ class Admission:
         prefilling = [each for each in self.running if each.is_prefilling or each.unscored]
         short_of_blocks: Sequence | None = None
         unsupplied: list[Sequence] = []
-        for sequence in self._queue.candidates(self._slots):
+        for sequence in self._candidates():
             if sequence.is_suspect:
                 break
             if (short_of_blocks and not self._may_pass(sequence, short_of_blocks)) or self._waits(sequence, prefilling):
@@ -100,6 +101,15 @@ class Admission:
             else:
                 short_of_blocks = short_of_blocks or sequence
         return None
+
+    def _candidates(self) -> Iterator[Sequence]:
+        """The first of each call. If that one is deferred, also the first behind it that needs no supplies."""
+        for first in self._queue.candidates(self._slots):
+            yield first
+            if first in self.deferred:
+                yield from itertools.islice(
+                    itertools.filterfalse(self._supplies.are_needed, self._queue.call_of(first)), 1
+                )
 
     def _waits(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether a prefill that is under way should end first.
