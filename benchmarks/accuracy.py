@@ -48,11 +48,12 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     rules = Rules(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
     scheduler.obey([Add(1, token_ids, rules)])
     slices = []
-    while chunks := scheduler.plan():
-        runner.forward(chunks)
+    while (plan := scheduler.plan()).chunks:
+        runner.prepare(plan)
+        runner.forward(plan)
         runner.sample()
-        slices.append(runner.logits.buffer[: chunks[0].end - chunks[0].start].copy())
-        scheduler.commit(chunks, runner.collect())
+        slices.append(runner.logits.buffer[: len(plan.chunks[0].token_ids)].copy())
+        scheduler.commit(plan, runner.collect())
     return np.concatenate(slices)
 
 

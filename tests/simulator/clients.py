@@ -4,6 +4,7 @@ from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidI
 from outlast.common.rules import Rules, Tile
 from outlast.common.sampling_params import RequestOutputKind, SamplingParams
 from outlast.common.share import Share
+from outlast.common.worker_config import Adapter
 from outlast.engine.request import Job, Request
 from outlast.engine.samples import Samples
 from outlast.engine.stream import Stream
@@ -12,7 +13,7 @@ from outlast.inputs.rules import Terms
 from outlast.outputs.choice import Wording
 from outlast.outputs.text import StopStrings
 from outlast.outputs.types import RequestMetrics
-from outlast.worker.draws import uniform
+from outlast.worker.execution.sampling import uniform
 from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, logprob, predict
 
 TILE_TOKENS = 7
@@ -30,6 +31,7 @@ def random_client(rng, stems, abort):
         prompt,
         Share(rng.randrange(2), rng.randrange(4)),
         priority=rng.choice([0, 0, -1, 1]),
+        adapter=Adapter("", rng.choice([b"a", b"b", b"c"])) if rng.random() < 0.3 else None,
         n=rng.choice([1, 1, 1, 3]),
         max_tokens=rng.randint(1, 20),
         stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
@@ -38,7 +40,8 @@ def random_client(rng, stems, abort):
 
 
 class Client:
-    def __init__(self, rng, abort, prompt, share, priority=0, **params):
+    def __init__(self, rng, abort, prompt, share, priority=0, adapter=None, **params):
+        self.adapter = adapter
         self.prompt, self.poison = prompt, set(prompt) & set(POISONS)
         self.params = SamplingParams(output_kind=RequestOutputKind.DELTA, **params)
         self.stop_ids = frozenset([] if self.params.ignore_eos else [EOS])
@@ -53,6 +56,9 @@ class Client:
         blank = {"grid": (1, TILE_TOKENS), "pixels": b"", "shape": (), "scales": (), "offsets": (), "digest": b""}
         starts = range(0, len(self.prompt) - TILE_TOKENS, 13) if with_tiles else ()
         rules = Rules(
+            adapter=self.adapter,
+            cache_salt=self.adapter.stamp if self.adapter else b"",
+            grammar="any" if self.request.seed % 8 == 0 else None,
             prompt_length=len(self.prompt),
             max_length=len(self.prompt) + self.params.max_tokens,
             stop_token_ids=self.stop_ids,

@@ -1,20 +1,23 @@
 """A model whose next token depends on every cache slot that it reads, and a worker around it."""
 
+from array import array
 from collections import Counter, defaultdict, deque
 
+import msgspec
 import numpy as np
 
-from outlast.backends.protocol import RECORD_BYTES, DrawFailure, LastingMemory
+from outlast.backends.protocol import RECORD_BYTES, LastingMemory
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.progress import Span
 from outlast.common.rules import Score
-from outlast.worker import draws
 from outlast.worker.block_pool import BlockPool
+from outlast.worker.execution import sampling
+from outlast.worker.execution.sampling import SequenceState
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
-from outlast.worker.scheduler import ChunkResult, Scheduler
-from outlast.worker.sequence import UNKNOWN_TOKEN
+from outlast.worker.plan import UNKNOWN_TOKEN, ChunkResult, EncodeImage, LoadAdapter, StepPlan
+from outlast.worker.scheduler import Scheduler
 from outlast.worker.states import States
 from outlast.worker.stepper import Stepper
 
@@ -53,24 +56,6 @@ def new_memory(blocks, values=BLOCK_TOKENS):
     return LastingMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
 
-class SlowSupplies:
-    """Some sequences need a few turns, as if a tower ran for them."""
-
-    def __init__(self):
-        self.turns, self.is_busy = Counter(), False
-
-    def begin_step(self):
-        self.is_busy = False
-
-    def are_needed(self, sequence):
-        return sequence.id % 4 == 0
-
-    def gather(self, sequence, start, running):
-        self.turns[sequence.id] += 1
-        self.is_busy = self.are_needed(sequence) and self.turns[sequence.id] < 3
-        return not self.is_busy
-
-
 class Fault(Exception):
     pass
 
@@ -85,12 +70,12 @@ class FakeWorker:
             self.states = States(BlockPool(len(self.state_slots), None if overlaps else MemoryLedger(state_memory)), 32)
         self.slots, self.windows = memory.blocks.view(np.int64), windows
         self.pool = BlockPool(len(memory.blocks), None if overlaps else MemoryLedger(memory))
-        self.geometry, self.supplies = CacheGeometry(windows, config.max_step_tokens), SlowSupplies()
+        self.geometry = CacheGeometry(windows, config.max_step_tokens)
         self.scheduler = Scheduler(
             KvCache(self.pool, self.geometry, self.states),
-            self.supplies,
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
+            max_adapters=2,
             speculative_rows=8 if config.speculates and not overlaps else 0,
             drafter=self.guess,
             whole_tiles=whole_tiles,
@@ -100,6 +85,7 @@ class FakeWorker:
         self.stepper = Stepper(self.scheduler, self, overlaps=overlaps, note=self.note, send=self.outbox.append)
         self.counter, self.frozen_by, self.in_hand = 0, None, []
         self.computed, self.sampled, self.drawn = [], [], {}
+        self.sequences, self.adapters, self.prepared, self.attempts = {}, {}, set(), Counter()
         self.forward_fault = self.sampled_fault = None
         self.marks = Counter()
 
@@ -108,7 +94,7 @@ class FakeWorker:
         [sequence] = (each for each in self.scheduler.running if each.token_ids is token_ids)
         values, guesses = entries(token_ids), []
         for _ in range(values[-1] % (most + 1)):
-            token_id = predict(values, draws.uniform(sequence.rules.seed, len(values)))
+            token_id = predict(values, sampling.uniform(sequence.rules.seed, len(values)))
             guesses.append(token_id if values[-1] % 5 else 1)
             values.append(entry(values[-1], guesses[-1]))
         return guesses
@@ -124,73 +110,105 @@ class FakeWorker:
         self.oldest = self.scheduler.running[:1]
         self.stepper.step()
         worked = self.computed is not before
-        assert worked or was_landing or self.scheduler.is_idle or self.supplies.is_busy, "work waits and nothing runs"
+        assert worked or was_landing or self.scheduler.is_idle or self.plan.tasks, "work waits and nothing runs"
         self.check()
         return worked
 
-    def forward(self, chunks):
-        running = self.scheduler.running
-        assert all(running[0] is each or not self.scheduler._holds(each) for each in self.oldest), "oldest preempted"
-        assert all(end > start for _, start, end in chunks), "a chunk is empty"
-        assert sum(end - start for _, start, end in chunks) <= self.config.max_step_tokens
+    def prepare(self, plan):
+        """From here on the fake knows only what came in a plan, as another process would."""
+        self.plan = plan = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan)
+        for sequence_id in plan.finished_ids:
+            self.sequences.pop(sequence_id, None)
+        for new in plan.admitted:
+            self.sequences[new.sequence_id] = SequenceState(new.sequence_id, new.rules, array("i", new.token_ids))
+        return list(map(self.run_task, plan.tasks))
+
+    def run_task(self, task):
+        """Some take two steps, as if an encoder ran for them."""
+        self.marks[type(task).__name__] += 1
+        self.attempts[task] += 1
+        if isinstance(task, LoadAdapter):
+            self.adapters[task.slot] = task.adapter
+        elif self.attempts[task] <= task.sequence_id % 2:
+            return False
+        self.prepared.add((task.sequence_id, task.tile.start if isinstance(task, EncodeImage) else "grammar"))
+        return True
+
+    def forward(self, _):
+        running, chunks = self.scheduler.running, self.plan.chunks
+        held = self.scheduler._sequences
+        assert all(running[0] is each or each.id not in held for each in self.oldest), "oldest preempted"
+        assert all(chunk.token_ids for chunk in chunks), "a chunk is empty"
+        assert sum(len(chunk.token_ids) for chunk in chunks) <= self.config.max_step_tokens
         assert len(running) <= self.config.max_sequences
-        assert not (self.whole_tiles and any(each.tiles_within(end, end) for each, _, end in chunks)), "a tile was cut"
-        if self.states:  # the kernels take sequences in any order
-            sources = [each.state.source for each, _, _ in chunks]
-            for (sequence, _, end), source in zip(chunks, sources, strict=True):
-                for position, slot in sequence.state.saves.items():
-                    assert sources.count(slot) == (slot == source and position == end), "a source is overwritten"
-        self.marks["overlap"] += any(UNKNOWN_TOKEN in sequence.token_ids for sequence, _, _ in chunks)
-        self.marks["window freed"] += any(-1 in table for chunk in chunks for table in chunk.sequence.block_tables)
+        sources = [chunk.state_source for chunk in chunks]
+        for chunk in chunks:
+            self.sequences[chunk.sequence_id].advance(chunk)
+            self.check_prepared(chunk, self.sequences[chunk.sequence_id].rules)
+            for position, slot in chunk.state_saves:  # the kernels take sequences in any order
+                is_own = slot == chunk.state_source and position == chunk.end
+                assert sources.count(slot) == is_own, "a source is overwritten"
+            self.marks["overlap"] += UNKNOWN_TOKEN in chunk.token_ids
+            self.marks["window freed"] += any(-1 in array("i", table) for table in chunk.block_tables)
         self.forward_fault, reached = (None, 0) if self.sampled_fault else self.strike(chunks)
         self.computed = [(chunk, self.compute(chunk)) for chunk in chunks[:reached]]
 
+    def check_prepared(self, chunk, rules):
+        assert self.adapters.get(chunk.adapter_slot) == rules.adapter, "the slot holds another adapter"
+        assert not rules.grammar or (chunk.sequence_id, "grammar") in self.prepared, "the grammar is not compiled"
+        for tile in rules.tiles:
+            assert not (self.whole_tiles and tile.start < chunk.end < tile.end), "a tile was cut"
+            if tile.start < chunk.end and chunk.start < tile.end:
+                assert (chunk.sequence_id, tile.start) in self.prepared, "an image is not encoded"
+            if tile.end <= chunk.end:
+                self.prepared.discard((chunk.sequence_id, tile.start))
+
     def compute(self, chunk):
-        sequence, start, end = chunk
-        token_ids = [self.drawn[sequence.id] if token == UNKNOWN_TOKEN else token for token in sequence.token_ids]
+        start, end, known = chunk.start, chunk.end, self.sequences[chunk.sequence_id].token_ids
+        token_ids = [self.drawn[chunk.sequence_id] if token == UNKNOWN_TOKEN else token for token in known]
         truth, groups = entries(token_ids[:start]), []
-        for group, (window, table) in enumerate(zip(self.windows, sequence.block_tables, strict=True)):
-            unseen = max(start + 1 - window, 0) if window else 0
+        for group, (window, data) in enumerate(zip(self.windows, chunk.block_tables, strict=True)):
+            table, unseen = array("i", data), max(start + 1 - window, 0) if window else 0
             assert min(table[unseen // BLOCK_TOKENS :]) >= 0, "a block was freed while it was in sight"
             values = truth[:unseen] + (self.slots[table].ravel()[unseen:start] ^ group).tolist()
             for position in range(start, end):
                 values.append(entry(values[-1] if values else 0, token_ids[position]))
                 self.slots[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = values[-1] ^ group
             groups.append(values)
-        return self.recur(chunk, token_ids, groups) if self.states else groups[hash((sequence.id, end)) % len(groups)]
+        values = groups[hash((chunk.sequence_id, end)) % len(groups)]
+        return self.recur(chunk, token_ids, values) if self.states else values
 
-    def recur(self, chunk, token_ids, groups):
-        sequence, start, end = chunk
-        source, values = sequence.state.source, groups[hash((sequence.id, end)) % len(groups)]
-        self.marks["resumed from a snapshot"] += start > 0 and source != sequence.state.own
+    def recur(self, chunk, token_ids, values):
+        source, saves = chunk.state_source, dict(chunk.state_saves)
+        self.marks["resumed from a snapshot"] += chunk.start > 0 and source != saves[chunk.end]
         state = 0 if source < 0 else int(self.state_slots[source, -1] ^ self.state_slots[source, 0])
-        for position in range(start, end):
+        for position in range(chunk.start, chunk.end):
             state = entry(state, token_ids[position])
             values[position] += state != values[position]
-            if (slot := sequence.state.saves.get(position + 1)) is not None:
+            if (slot := saves.get(position + 1)) is not None:
                 self.state_slots[slot] = 0, 0, 0, 0, 0, state
         return values
 
     def sample(self):
         self.sampled, self.drawn, self.sampled_fault = [], defaultdict(int), self.forward_fault
         for chunk, values in self.computed:
-            sequence = chunk.sequence
-            scores = [
-                Score(logprob(values[at], sequence.token_ids[at + 1]), 1, [], []) for at in chunk.positions_to_score
-            ]
-            assert UNKNOWN_TOKEN not in sequence.token_ids, "a draw would not see all of its history"
-            self.sampled.append(result := ChunkResult(prompt_scores=scores))
-            for at in chunk.positions_to_draw:
-                if GIVES_NAN in sequence.token_ids:
-                    result.failure = DrawFailure.NON_FINITE_LOGITS
+            state = self.sequences[chunk.sequence_id]
+            scores = [Score(logprob(values[at], state.token_ids[at + 1]), 1, [], []) for at in range(*chunk.scored)]
+            assert UNKNOWN_TOKEN not in state.token_ids, "a sample would not see all of its history"
+            self.sampled.append((state, result := ChunkResult(prompt_scores=scores)))
+            for at in range(chunk.end - chunk.samples, chunk.end):
+                if GIVES_NAN in state.token_ids:
+                    result.error, result.has_bad_logits = "NaN", True
                     break
-                self.drawn[sequence.id] = predict(values[: at + 1], draws.next_token(sequence, at).uniform)
-                result.token_ids.append(self.drawn[sequence.id])
+                self.drawn[state.id] = predict(values[: at + 1], sampling.next_token(state, at).uniform)
+                result.token_ids.append(self.drawn[state.id])
 
     def collect(self):
         if fault := self.sampled_fault or self.forward_fault:
             raise Fault(fault)
-        return self.sampled
+        for state, result in self.sampled:
+            state.resolve_unknown(result)
+        return [result for _, result in self.sampled]
 
     def check(self):
         self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)

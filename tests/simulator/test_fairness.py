@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue
+from outlast.common.messages import Add
 from outlast.common.share import Share
 from outlast.engine.budget import Budget
 from outlast.engine.journal import Journal, most_sent
@@ -17,7 +18,7 @@ from tests.simulator.fakes import VOCAB_SIZE
 from tests.simulator.world import World
 
 SLOTS, STEP_TOKENS, BLOCKS = 4, 16, 60
-BOUND = 6  # steps from a request's arrival to its token, two of which the fake encoder may take
+BOUND = 6  # steps from a request's arrival to its token, two of which its grammar may take
 SEEDS = range(6)
 
 
@@ -28,7 +29,7 @@ class CalmWorld(World):
         self.windows, self.whole_tiles, self.storm, self.state_slots = (0,), False, False, 20 * (seed % 2)
         self.journal = Journal(max_sent=most_sent(SLOTS), budget_bytes=250_000)
         self.supervisor = Supervisor(self.journal, replace(self.supervisor.config, **sizes))
-        self.fault_rate, self.storm_ticks, self.calls = 0, 0, itertools.count()
+        self.fault_rate, self.storm_ticks, self.calls, self.shares = 0, 0, itertools.count(), {}
         self.engine_acts()
 
     def call(self, prompts=1, tokens=3, tenant=0, max_tokens=200, **fields):
@@ -43,9 +44,12 @@ class CalmWorld(World):
         self.engine_acts()
         while self.preparing:
             self.engine_acts()
+        self.shares |= {
+            add.sequence_id: add.share for each in self.worker.inbox for add in each if isinstance(add, Add)
+        }
         worked = self.worker.step()
         self.deliver(100)
-        return [chunk.sequence.share for chunk, _ in self.worker.computed] if worked else []
+        return [self.shares[chunk.sequence_id] for chunk, _ in self.worker.computed] if worked else []
 
     def steps_until_done(self, client, most):
         return next((steps for steps in range(1, most) if (self.step(), client.request.done)[1]), most)
@@ -147,6 +151,6 @@ def test_a_prefix_that_arrives_together_is_computed_once(prompt_logprobs):
         )
     computed = 0
     while world.journal.unfinished:
-        computed += sum(end - start for (_, start, end), _ in world.worker.computed) if world.step() else 0
+        computed += sum(len(chunk.token_ids) for chunk, _ in world.worker.computed) if world.step() else 0
     assert computed == 16 * 15 + 4 + 40 + 3 + 7
     world.run()

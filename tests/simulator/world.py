@@ -157,7 +157,7 @@ class World:
 
     def strike(self, chunks):
         """What goes wrong in this step, and how many of its chunks are computed before that."""
-        tokens = {token for sequence, start, end in chunks for token in sequence.token_ids[start:end]}
+        tokens = {token for chunk in chunks for token in chunk.token_ids}
         cause = Cause.CRASHED if CRASHES in tokens else Cause.STALLED if HANGS in tokens else self.random_fault(chunks)
         return cause, self.rng.randint(0, len(chunks)) if cause else len(chunks)
 

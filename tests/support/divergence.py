@@ -13,6 +13,7 @@ from outlast.common.progress import ProgressPage
 from outlast.common.rules import Rules
 from outlast.engine import settings
 from outlast.worker import startup
+from outlast.worker.stepper import Stepper
 from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_model
 
 PROMPT = np.random.default_rng(0).integers(0, VOCAB_SIZE, 290).tolist()
@@ -48,14 +49,13 @@ def float32_error(folder, model, **args):
         prompt_length=len(prompt), max_length=len(prompt) + 5, logprobs=VOCAB_SIZE, prompt_logprobs=VOCAB_SIZE
     )
     scheduler.obey([Add(1, prompt, rules)])
-    token_ids, scores = [*prompt], []
-    while not scheduler.is_idle:
-        if chunks := scheduler.plan():
-            runner.forward(chunks)
-            runner.sample()
-        for update in scheduler.commit(chunks, runner.collect() if chunks else []).updates:
-            token_ids += update.token_ids
-            scores += update.prompt_scores + update.scores
+    token_ids, scores, steps = [*prompt], [], []
+    stepper = Stepper(scheduler, runner, overlaps=False, note=lambda spans: None, send=steps.append)
+    while not stepper.is_idle:
+        stepper.step()
+    for update in (update for step in steps for update in step.updates):
+        token_ids += update.token_ids
+        scores += update.prompt_scores + update.scores
     expected = reference_logprobs(model, token_ids[:-1]).gather(1, torch.tensor([each.top_ids for each in scores]))
     return float((torch.tensor([each.top_logprobs for each in scores]) - expected).abs().max())
 

@@ -38,13 +38,13 @@ def install():
     from outlast.backends.cpu.ops import EagerOps
     from outlast.common.progress import ProgressPage
     from outlast.models.checkpoint import Checkpoint
-    from outlast.worker.runner import Runner
+    from outlast.worker.execution.runner import Runner
 
     def before(owner, name, at):
         original = getattr(owner, name)
 
         def wrapped(self, *args, **kwargs):
-            _strike(at, self, args[0] if at == "step" else None)
+            _strike(at, self, args[0].chunks if at == "step" else None)
             return original(self, *args, **kwargs)
 
         setattr(owner, name, wrapped)
@@ -61,19 +61,19 @@ def _strike(at, owner, chunks):
         rule, tally = json.loads(path.read_text()), path.with_suffix(".fired")
         if rule["at"] != at or (tally.exists() and tally.stat().st_size >= rule["times"]):
             continue
-        victim = next((chunk for chunk in chunks or () if _matches(rule, chunk)), None)
+        victim = next((chunk for chunk in chunks or () if _matches(rule, owner, chunk)), None)
         if victim or at != "step":
             with tally.open("a") as file:
                 file.write("x")
             _act(rule["action"], owner, victim)
 
 
-def _matches(rule, chunk):
-    is_probe = chunk.sequence.id == 0
+def _matches(rule, runner, chunk):
+    is_probe, sequence = chunk.sequence_id == 0, runner._states[chunk.sequence_id]
     return (
         not is_probe
         and (rule["position"] is None or chunk.start <= rule["position"] < chunk.end)
-        and (rule["token"] is None or rule["token"] in chunk.sequence.token_ids[: chunk.sequence.rules.prompt_length])
+        and (rule["token"] is None or rule["token"] in sequence.token_ids[: sequence.rules.prompt_length])
     )
 
 
@@ -98,7 +98,7 @@ def _act(action, owner, chunk):
         case "device assert" | "spin" | "too large":
             _harm_the_card(action)
         case "nan":
-            owner._backend._resident.caches[0].units[chunk.sequence.block_tables[0][0]] = 0x7FC00000
+            owner._backend._resident.caches[0].units[memoryview(chunk.block_tables[0]).cast("i")[0]] = 0x7FC00000
         case _:
             os.kill(os.getpid(), signal.Signals[action])
 

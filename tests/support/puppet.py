@@ -23,9 +23,9 @@ class Puppet:
 
 def install():
     from outlast.common.rules import Sampling
-    from outlast.worker import draws
+    from outlast.worker.execution import sampling
 
-    script, taken, own_draw = Path(os.environ[VARIABLE]), {}, draws.next_token
+    script, taken, own_draw = Path(os.environ[VARIABLE]), {}, sampling.next_token
 
     def next_token(sequence, position):
         draw = own_draw(sequence, position)
@@ -37,4 +37,4 @@ def install():
         is_forced = draw.settings is not sequence.rules.sampling
         return replace(draw, settings=Sampling(allowed_token_ids=tuple(token))) if token and not is_forced else draw
 
-    draws.next_token = next_token
+    sampling.next_token = next_token

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
@@ -52,14 +53,11 @@ class FairQueue(Generic[Item]):
         self._counter = itertools.count()
         self._overtakes = 0
 
-    def __contains__(self, item: Item) -> bool:
-        return item in self._tickets
-
     def push(self, item: Item, share: Share, priority: int) -> None:
         self._tickets[item] = _Lane(priority, *share), next(self._counter)
         self._wait(item)
 
-    def candidates(self, places: int) -> Iterator[Item]:
+    def candidates(self, places: float = math.inf) -> Iterator[Item]:
         """The first of each call, in the order of their claims. With no place free, only those that have a victim.
 
         Any change to the queue ends the iterator's use.

@@ -1,51 +1,36 @@
 """Decides which sequences run: who gets a slot and KV blocks next, and who is preempted for them."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections import Counter
+from collections.abc import Iterator
 
-from outlast.common.errors import InvalidInputError
 from outlast.common.fair_queue import FairQueue
 from outlast.common.messages import BLOCK_TOKENS
 from outlast.worker.kv_cache import KvCache, Prefix
 from outlast.worker.prompt_scores import PromptScores
+from outlast.worker.scheduling.prerequisites import Prerequisites
 from outlast.worker.sequence import Sequence
-
-
-class Supplies(Protocol):
-    """What a sequence needs before it can run, beside its blocks: its adapter, grammar and pictures' features."""
-
-    def begin_step(self) -> None: ...
-
-    def are_needed(self, sequence: Sequence) -> bool: ...
-
-    def gather(self, sequence: Sequence, start: int, running: list[Sequence]) -> bool:
-        """For its tokens from `start` on. False asks for a later turn, and an InvalidInputError fails it."""
 
 
 class Admission:
     def __init__(
-        self,
-        cache: KvCache,
-        supplies: Supplies,
-        scores: PromptScores,
-        *,
-        slots: int,
-        step_tokens: int,
-        refuse: Callable[[Sequence, str], None],
+        self, cache: KvCache, prerequisites: Prerequisites, scores: PromptScores, *, slots: int, step_tokens: int
     ) -> None:
         self.running: list[Sequence] = []  # oldest first
+        self.admitted: list[Sequence] = []  # in this step
         self.preempted: set[Sequence] = set()  # in this step, which they sit out
-        self.deferred: set[Sequence] = set()  # in this step, for want of supplies
-        self._cache, self._supplies, self._scores, self._refuse = cache, supplies, scores, refuse
+        self._cache, self._prerequisites, self._scores = cache, prerequisites, scores
         self._slots, self._step_tokens = slots, step_tokens
         self._queue: FairQueue[Sequence] = FairQueue()
+        self._with_prerequisites: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
         self._queue.push(sequence, sequence.share, sequence.rules.priority)
+        if sequence.rules.tiles or sequence.rules.adapter or sequence.rules.grammar:
+            self._with_prerequisites.add(sequence)
 
     def remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
         self._queue.discard(sequence)
+        self._with_prerequisites.discard(sequence)
         if sequence.block_tables:
             self.running.remove(sequence)
             self._cache.release(sequence, tainted=tainted)
@@ -61,8 +46,7 @@ class Admission:
     def begin_step(self) -> None:
         """Gives the running their next blocks. The oldest is never preempted and fits alone, so nothing livelocks."""
         self.preempted.clear()
-        self.deferred.clear()
-        self._supplies.begin_step()
+        self.admitted.clear()
         for sequence in list(self.running):
             while sequence.block_tables and not self._cache.grow(sequence):
                 self.preempt(self._queue.weakest_holder())
@@ -70,7 +54,7 @@ class Admission:
     def admit_suspect(self) -> Sequence | None:
         """Not after a preemption, or suspects could take every step and never get further."""
         first = next(self._queue.candidates(self._slots), None)
-        if not first or not first.is_suspect or self.preempted or not (prefix := self._supplied_prefix(first)):
+        if not first or not first.is_suspect or self.preempted or not (prefix := self._ready_prefix(first)):
             return None
         return first if self._start(first, prefix, may_preempt=True) else None
 
@@ -78,57 +62,61 @@ class Admission:
         """The first that can start now. One that must wait lets others pass, as long as they cannot starve it."""
         if len(self.running) >= self._slots and not may_preempt:
             return None
-        prefilling = [each for each in self.running if each.is_prefilling or each.unscored]
+        prefilling = self._prefilling()
         short_of_blocks: Sequence | None = None
-        unsupplied: list[Sequence] = []
-        for sequence in self._candidates():
+        is_adapter_awaited = False  # then no other adapter is put to use, so that a slot becomes free
+        for sequence in self._queue.candidates(self._slots):
             if sequence.is_suspect:
                 break
             if (short_of_blocks and not self._may_pass(sequence, short_of_blocks)) or self._waits(sequence, prefilling):
                 continue
-            if self._supplies.are_needed(sequence) and any(_compete(sequence, other) for other in unsupplied):
-                self.deferred.add(sequence)
-                continue
             if sequence in self.preempted:
                 short_of_blocks = short_of_blocks or sequence
-            elif not (prefix := self._supplied_prefix(sequence)):
-                if sequence not in self._queue:  # it was refused
-                    break
-                unsupplied.append(sequence)
-                self.deferred.add(sequence)
+            elif (is_adapter_awaited and sequence.rules.adapter) or not (prefix := self._ready_prefix(sequence)):
+                is_adapter_awaited |= self._prerequisites.lacks_adapter(sequence)
             elif self._start(sequence, prefix, may_preempt=may_preempt):
                 return sequence
             else:
                 short_of_blocks = short_of_blocks or sequence
         return None
 
-    def _candidates(self) -> Iterator[Sequence]:
-        """The first of each call. If that one is deferred, also the first behind it that needs no supplies."""
-        for first in self._queue.candidates(self._slots):
-            yield first
-            if first in self.deferred:
-                yield from itertools.islice(
-                    itertools.filterfalse(self._supplies.are_needed, self._queue.call_of(first)), 1
-                )
+    def upcoming(self) -> Iterator[tuple[Sequence, int]]:
+        """The sequences with prerequisites that the next step could admit, each with the end of its cached prefix."""
+        if self._with_prerequisites <= self._queue.holders.keys():
+            return
+        prefilling, tokens = self._prefilling(), Counter[object]()
+        for first in self._queue.candidates():
+            for sequence in self._queue.call_of(first):
+                if not sequence.is_suspect and any(self._shares_next_block(each, sequence) for each in prefilling):
+                    break
+                self._classify(sequence)
+                if tokens[sequence.turn] >= self._step_tokens:
+                    break
+                tokens[sequence.turn] += len(sequence.token_ids) - (cached := self._cache.find_prefix(sequence).tokens)
+                if sequence in self._with_prerequisites:
+                    yield sequence, cached
+
+    def _prefilling(self) -> list[Sequence]:
+        return [each for each in self.running if each.is_prefilling or each.unscored]
 
     def _waits(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether a prefill that is under way should end first.
 
-        One of the same call or prefix leaves it less to do. One of the same key and about the same length would only
-        end later, and this one no sooner, if the two took turns.
+        One of the same call or prefix leaves this one less to do. One of the same key and about the same length would
+        only end later, and this one no sooner, if the two took turns.
         """
-        ahead = [each for each in prefilling if each.rules.priority <= sequence.rules.priority]
-        if any(self._leads(other, sequence) for other in ahead):
+        ahead = [each for each in prefilling if each.is_prefilling and each.rules.priority <= sequence.rules.priority]
+        if any(each.share == sequence.share for each in ahead) or any(
+            self._shares_next_block(each, sequence) for each in prefilling
+        ):
             sequence.length_class = None
             return True
-        if sequence.length_class is None:
-            self._scores.reuse(sequence)
-            sequence.length_class = self._length_class(self._cache.tokens_to_compute(sequence))
-        return any(other.is_prefilling and other.turn == sequence.turn for other in ahead)
+        self._classify(sequence)
+        return any(each.turn == sequence.turn for each in ahead)
 
-    def _leads(self, running: Sequence, waiting: Sequence) -> bool:
-        if running.is_prefilling and running.share == waiting.share:
-            return True
+    def _shares_next_block(self, running: Sequence, waiting: Sequence) -> bool:
+        if running.rules.priority > waiting.rules.priority:
+            return False
         if running.unscored and waiting.unscored:  # scores come a step late, which a few tokens are not worth
             position = max(running.scored, waiting.scored) + self._step_tokens // 8
             ends = running.unscored.stop, waiting.unscored.stop
@@ -136,6 +124,11 @@ class Admission:
             position, ends = running.computed, (running.known_tokens, waiting.reusable_blocks * BLOCK_TOKENS)
         block = position // BLOCK_TOKENS
         return block < min(ends) // BLOCK_TOKENS and running.hashes.at(0, block) == waiting.hashes.at(0, block)
+
+    def _classify(self, sequence: Sequence) -> None:
+        if sequence.length_class is None:
+            self._scores.reuse(sequence)
+            sequence.length_class = self._length_class(self._cache.tokens_to_compute(sequence))
 
     def _length_class(self, tokens: int) -> int:
         """0 up to one step, 1 up to two, 2 up to four, and so on."""
@@ -155,14 +148,13 @@ class Admission:
         )
         return passed + needed(sequence) + needed(blocked) <= self._cache.pool.size
 
-    def _supplied_prefix(self, sequence: Sequence) -> Prefix | None:
+    def _ready_prefix(self, sequence: Sequence) -> Prefix | None:
+        """Its cached prefix, if it has all that it needs to go on from there."""
+        if not self._prerequisites.are_met(sequence, len(sequence.token_ids)):
+            return None
         self._scores.reuse(sequence)
         prefix = self._cache.find_prefix(sequence)
-        try:
-            return prefix if self._supplies.gather(sequence, prefix.tokens, self.running) else None
-        except InvalidInputError as error:
-            self._refuse(sequence, str(error))
-            return None
+        return prefix if self._prerequisites.are_met(sequence, prefix.tokens) else None
 
     def _start(self, sequence: Sequence, prefix: Prefix, *, may_preempt: bool) -> bool:
         victims = self._victims(sequence, prefix) if may_preempt else []
@@ -173,7 +165,8 @@ class Admission:
         if not self._cache.admit(sequence, prefix):
             return False
         self._queue.grant(sequence)
-        self.deferred.discard(sequence)
+        self._prerequisites.on_admitted(sequence)
+        self.admitted.append(sequence)
         self.running.append(sequence)
         sequence.length_class = self._length_class(len(sequence.token_ids) - sequence.computed)
         if sequence.cached_tokens is None:
@@ -197,8 +190,3 @@ class Admission:
         depth = 1 + (sequence.share.tenant == victim.share.tenant)
         side = [each for each in (sequence, *self.running) if each.share[:depth] == sequence.share[:depth]]
         return 2 * sum(map(self._cache.blocks_needed, side)) > self._cache.pool.size
-
-
-def _compete(sequence: Sequence, unsupplied: Sequence) -> bool:
-    """Whether it could take what the other waits for: a slot for an adapter, or its turn with the encoder."""
-    return bool(sequence.rules.adapter and unsupplied.rules.adapter) or sequence.turn == unsupplied.turn

@@ -84,7 +84,7 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
 
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
-    scheduler, runner, compiler, _ = parts
+    scheduler, runner, _ = parts
 
     def send(step: Step) -> None:
         step.load.kernel_seconds = runner.take_seconds()
@@ -96,7 +96,7 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
         commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:
             if isinstance(commands, Vocabulary):
-                compiler.learn(commands)
+                runner.grammars.set_vocabulary(commands)
             else:
                 scheduler.obey(commands)
             progress.advance()

@@ -4,60 +4,32 @@ A step has a budget of tokens. Each decoding sequence gets one, and the prefills
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from outlast.backends.protocol import DrawFailure
+from outlast.backends.batch import NO_STATE
 from outlast.common.fair_queue import MAX_OVERTAKES
 from outlast.common.messages import Abort, Add, Commands, Load, Step, Update
-from outlast.common.rules import Score
 from outlast.common.share import Share
 from outlast.common.sizes import ceil_div
-from outlast.worker.admission import Admission, Supplies
+from outlast.worker.admission import Admission
 from outlast.worker.block_hashes import BlockHashes
 from outlast.worker.drafts import Drafter, look_up
 from outlast.worker.kv_cache import KvCache
+from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, Chunk, ChunkResult, StepPlan, TaskResult
 from outlast.worker.prompt_scores import PromptScores
-from outlast.worker.sequence import UNKNOWN_TOKEN, Sequence
-
-
-class Chunk(NamedTuple):
-    """Positions [start, end) of a sequence. One that reaches the last token draws the next."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def positions_to_draw(self) -> range:
-        """The last known token and each guess are followed by a draw."""
-        draws = 1 + self.sequence.drafted if self.end == len(self.sequence.token_ids) else 0
-        return range(self.end - draws, self.end)
-
-    @property
-    def positions_to_score(self) -> range:
-        unscored = self.sequence.unscored
-        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
-
-
-@dataclass(slots=True)
-class ChunkResult:
-    token_ids: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
-    failure: DrawFailure | None = None  # of the draw that would have followed these tokens
+from outlast.worker.scheduling.prerequisites import Prerequisites
+from outlast.worker.sequence import Sequence
 
 
 class Scheduler:
     def __init__(
         self,
         cache: KvCache,
-        supplies: Supplies,
         *,
         max_sequences: int,
         max_step_tokens: int,
+        max_adapters: int = 0,
         speculative_rows: int = 0,
         drafter: Drafter = look_up,
         whole_tiles: bool = False,
@@ -72,9 +44,8 @@ class Scheduler:
         self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
         self.cache, self._scores = cache, PromptScores()
         slots = min(max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30)
-        self._admission = Admission(
-            cache, supplies, self._scores, slots=slots, step_tokens=max_step_tokens, refuse=self._refuse
-        )
+        self._prerequisites = Prerequisites(max_adapters)
+        self._admission = Admission(cache, self._prerequisites, self._scores, slots=slots, step_tokens=max_step_tokens)
         self.running = self._admission.running
         self._max_step_tokens, self._whole_tiles = max_step_tokens, whole_tiles
         self._identity, self._short_context = identity, short_context
@@ -83,6 +54,7 @@ class Scheduler:
         self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.turn`
         self._sequences: dict[int, Sequence] = {}
         self._latest_hashes: LRUCache[Share, BlockHashes] = LRUCache(8)  # of recent calls
+        self._finished_ids: list[int] = []
         self._updates: list[Update] = []
         self._load = Load()
 
@@ -111,17 +83,32 @@ class Scheduler:
                 self._latest_hashes[command.share] = sequence.hashes
                 (replayed if length > command.rules.prompt_length or sequence.is_suspect else fresh).append(sequence)
         # Least work first: those whose blocks survived claim them before anybody can evict them.
-        for sequence in filter(self._holds, sorted(replayed, key=self.cache.tokens_to_compute) + fresh):
-            self._admission.add(sequence)
+        for sequence in sorted(replayed, key=self.cache.tokens_to_compute) + fresh:
+            if sequence.id in self._sequences:
+                self._admission.add(sequence)
 
-    def plan(self) -> list[Chunk]:
-        """Counts its chunks as computed. Empty when there is nothing to do but gather supplies."""
+    def plan(self) -> StepPlan:
+        """Plans the next step, and counts its chunks as computed."""
         if self.cache.states:
             self.cache.states.begin_step(self.running)
         self._admission.begin_step()
-        chunks = self._fill_step()
+        chunks = sorted(self._fill_step(), key=lambda chunk: chunk.adapter_slot)  # neighbours share a LoRA matmul
+        admitted = (Admitted(each.id, each.rules, each.token_ids.tobytes()) for each in self._admission.admitted)
+        tasks = self._prerequisites.tasks(self._admission.upcoming(), self.running)
         self._load.preemptions += len(self._admission.preempted)
-        return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)  # neighbours share an adapter's products
+        self._load.deferred = len({task.sequence_id for task in tasks})
+        finished_ids, self._finished_ids = self._finished_ids, []
+        return StepPlan(tuple(chunks), tuple(admitted), tuple(tasks), tuple(finished_ids))
+
+    def commit_tasks(self, plan: StepPlan, results: list[TaskResult]) -> None:
+        for task, result in zip(plan.tasks, results, strict=True):
+            if not (result and (sequence := self._sequences.get(task.sequence_id))):
+                continue
+            if isinstance(result, str):
+                self._remove(sequence)
+                self._updates.append(Update(sequence.id, error=result, input_at_fault=True))
+            else:
+                self._prerequisites.on_done(task, sequence)
 
     def _fill_step(self) -> list[Chunk]:
         admission, budget = self._admission, self._max_step_tokens
@@ -136,17 +123,17 @@ class Scheduler:
         self._draft()
         prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
         chunks = [self._chunk(sequence, budget) for sequence in unfinished if not sequence.is_prefilling]
-        budget -= sum(end - start for _, start, end in chunks)
+        budget -= sum(len(chunk.token_ids) for chunk in chunks)
         decodes = len(chunks)
         while budget and prefills:
             prefills.remove(sequence := min(prefills, key=self._turn_order))
             if self._end_within(sequence, budget) > sequence.computed:
                 chunks.append(self._chunk(sequence, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+                budget -= len(chunks[-1].token_ids)
             while budget and (admitted := admission.admit(may_preempt=False)):
                 prefills.append(admitted)
         if len(chunks) > decodes:
-            first, self._turns = chunks[decodes].sequence, self._turns + 1
+            first, self._turns = self._sequences[chunks[decodes].sequence_id], self._turns + 1
             self._last_turns[first.share.tenant] = self._last_turns[first.turn] = self._turns
         return chunks
 
@@ -155,23 +142,21 @@ class Scheduler:
         priority = sequence.rules.priority if (self._turns + 1) % (MAX_OVERTAKES + 1) else 0
         return priority, self._last_turns[sequence.share.tenant], self._last_turns[sequence.turn]
 
-    def look_past(self, chunks: list[Chunk]) -> None:
+    def look_past(self, plan: StepPlan) -> None:
         """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if chunk.positions_to_draw and self._holds(sequence) and self._lookahead(sequence) > 0:
+        for chunk in plan.chunks:
+            if chunk.samples and (sequence := self._sequences.get(chunk.sequence_id)) and self._lookahead(sequence) > 0:
                 sequence.token_ids.append(UNKNOWN_TOKEN)
 
-    def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> Step:
+    def commit(self, plan: StepPlan, results: list[ChunkResult]) -> Step:
         """Takes a step's results. The report also covers all that has happened since the last one."""
-        for chunk, result in zip(chunks, results, strict=True):
-            if self._holds(chunk.sequence):
-                self._take(chunk, result)
+        for chunk, result in zip(plan.chunks, results, strict=True):
+            if sequence := self._sequences.get(chunk.sequence_id):
+                self._load.prompt_tokens += max(min(chunk.end, sequence.rules.prompt_length) - chunk.start, 0)
+                self._take(sequence, chunk, result)
         step = Step(self._updates, load := self._load)
         load.running, load.cache_usage = len(self.running), self.cache.usage
-        load.deferred = len(self._admission.deferred)
-        load.prompt_tokens = sum(max(min(end, each.rules.prompt_length) - start, 0) for each, start, end in chunks)
-        self._updates, self._load = [], Load()
+        self._updates, self._load = [], Load(deferred=load.deferred)
         return step
 
     def _refusal(self, add: Add) -> str | None:
@@ -184,9 +169,6 @@ class Scheduler:
                 f"is {self._max_step_tokens:,}. Raise that, or make the image smaller with mm_processor_kwargs."
             )
         return None
-
-    def _holds(self, sequence: Sequence) -> bool:
-        return self._sequences.get(sequence.id) is sequence
 
     def _room(self, sequence: Sequence) -> int:
         """The tokens that it may still get. The last one takes no place in the cache."""
@@ -206,7 +188,7 @@ class Scheduler:
             return
         for at, sequence in enumerate(self.running):
             share = min(ceil_div(spare, len(self.running) - at), self._lookahead(sequence))
-            if share > 0 and not sequence.matcher and (guesses := self._drafter(sequence.token_ids, share)):
+            if share > 0 and not sequence.rules.grammar and (guesses := self._drafter(sequence.token_ids, share)):
                 sequence.token_ids.extend(guesses)
                 states = self.cache.states
                 if self.cache.grow(sequence) and (not states or states.reserve_for_guesses(sequence, len(guesses))):
@@ -214,8 +196,8 @@ class Scheduler:
                 else:
                     del sequence.token_ids[-len(guesses) :]
 
-    def _take(self, chunk: Chunk, result: ChunkResult) -> None:
-        sequence, start, end = chunk
+    def _take(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
+        start, end = chunk.start, chunk.end
         known, stop_ids = sequence.known_tokens, sequence.rules.stop_token_ids
         guesses, right = sequence.token_ids[known : known + sequence.drafted], 0
         for guess, drawn in zip(guesses, result.token_ids, strict=False):
@@ -231,12 +213,10 @@ class Scheduler:
         prompt_scores = self._scores.take(sequence, result.prompt_scores)
         update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
         update.preemptions, sequence.preemptions = sequence.preemptions, 0
-        if (failure := result.failure) and len(token_ids) == right:
-            tainted = failure is DrawFailure.NON_FINITE_LOGITS
-            self._remove(sequence, tainted=tainted)
+        if result.error and len(token_ids) == right:
+            self._remove(sequence, tainted=result.has_bad_logits)
             self._updates += [update] * bool(right)
-            error = (sequence.matcher and sequence.matcher.error) or failure.value
-            self._updates.append(Update(sequence.id, error=error, input_at_fault=not tainted))
+            self._updates.append(Update(sequence.id, error=result.error, input_at_fault=not result.has_bad_logits))
             return
         if guesses:
             sequence.drafted, sequence.computed = 0, (end := known + right)
@@ -270,19 +250,29 @@ class Scheduler:
         return stuck[0] if self._tile_ran_alone else None
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        chunk = Chunk(sequence, sequence.computed, self._end_within(sequence, budget))
-        sequence.computed = chunk.end
+        start, end, length = sequence.computed, self._end_within(sequence, budget), len(sequence.token_ids)
+        sequence.computed, unscored = end, sequence.unscored
         if self.cache.states:
-            self.cache.states.plan(sequence, chunk.start, chunk.end)
-        if chunk.end >= sequence.alone_until:
+            self.cache.states.plan(sequence, start, end)
+        if end >= sequence.alone_until:
             sequence.alone_until = 0
-        self.cache.publish(sequence, chunk.start, min(chunk.end, sequence.known_tokens))
-        return chunk
-
-    def _refuse(self, sequence: Sequence, error: str) -> None:
-        self._remove(sequence)
-        self._updates.append(Update(sequence.id, error=error, input_at_fault=True))
+        if sequence.encoded_tiles:  # the runner drops a tile's features once it is past it
+            sequence.encoded_tiles -= {tile.start for tile in sequence.rules.tiles if tile.end <= end}
+        self.cache.publish(sequence, start, min(end, sequence.known_tokens))
+        return Chunk(
+            sequence.id,
+            start,
+            tuple(sequence.token_ids[start:end]),
+            tuple(table.tobytes() for table in sequence.block_tables),
+            samples=1 + sequence.drafted if end == length else 0,
+            scored=(max(start, unscored.start), min(end, unscored.stop)),
+            adapter_slot=sequence.adapter_slot,
+            is_long=0 < self._short_context < length,
+            state_source=sequence.state.source if sequence.state else NO_STATE,
+            state_saves=tuple(sequence.state.saves.items()) if sequence.state else (),
+        )
 
     def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
         del self._sequences[sequence.id]
+        self._finished_ids.append(sequence.id)
         self._admission.remove(sequence, tainted=tainted)

@@ -1,17 +1,15 @@
 """A sequence as the worker knows it. All of this can be rebuilt from one `Add` message."""
 
 from array import array
-from collections.abc import Generator
 from dataclasses import dataclass, field
 
-from outlast.backends.batch import NO_STATE, Floats
+from outlast.backends.batch import NO_STATE
 from outlast.common.messages import BLOCK_TOKENS, Add
 from outlast.common.rules import Score, Tile
 from outlast.worker.block_hashes import BlockHashes
-from outlast.worker.grammars import Matcher
+from outlast.worker.plan import UNKNOWN_TOKEN
 
 NO_BLOCK = -1  # in a block table, behind a window
-UNKNOWN_TOKEN = -1  # the last of a sequence, while the step that draws it is still running
 
 
 @dataclass
@@ -49,9 +47,8 @@ class Sequence:
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
         self.state: StateSlots | None = None  # likewise, if the model has any
         self.adapter_slot = 0
-        self.matcher: Matcher | None = None
-        self.features: dict[int, Floats] = {}  # by the start of each tile that has yet to be computed
-        self.tower_runs: dict[int, Generator[float, None, Floats]] = {}  # likewise, while they are being made
+        self.lacks_grammar = bool(add.rules.grammar)  # until the runner has compiled it
+        self.encoded_tiles: set[int] = set()  # the starts of the tiles whose features the runner holds
         self.root_hashes_at(identity)
 
     def root_hashes_at(self, identity: bytes) -> None:

@@ -11,7 +11,7 @@ from outlast.common.messages import BLOCK_TOKENS
 from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker import states
-from outlast.worker.supplies import FEATURE_CACHE_BYTES
+from outlast.worker.execution.encoder_cache import FEATURE_CACHE_BYTES
 
 _INTERPRETER_BYTES = 96 << 20
 _TOWER_BYTES = 256 << 20  # enough for a picture of about a million pixels

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
-from outlast.common.messages import Add, Ready
+from outlast.common.messages import Ready
 from outlast.common.progress import ProgressPage
 from outlast.common.rules import Rules, Sampling
 from outlast.common.worker_config import WorkerConfig
@@ -26,21 +25,17 @@ from outlast.models.registry import describe
 from outlast.models.tensor_files import TensorReader
 from outlast.worker import sizing
 from outlast.worker.block_pool import BlockPool
-from outlast.worker.grammars import Compiler
+from outlast.worker.execution.runner import Runner
 from outlast.worker.identity import check_weights, recipe_of
 from outlast.worker.kv_cache import KvCache
 from outlast.worker.ledger import MemoryLedger
-from outlast.worker.runner import Runner
-from outlast.worker.scheduler import Chunk, Scheduler
-from outlast.worker.sequence import Sequence
+from outlast.worker.scheduler import Scheduler
 from outlast.worker.states import States
-from outlast.worker.supplies import BackendSupplies
 
 
 class Parts(NamedTuple):
     scheduler: Scheduler
     runner: Runner[Any]
-    compiler: Compiler
     ready: Ready
 
 
@@ -64,15 +59,14 @@ def build(
         states = States(
             _pool(sizes.state_slots, backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots))
         )
-    runner = Runner(backend, model, config)
+    runner = Runner(backend, model, config, progress)
     _probe(runner, probe_blocks)
 
-    compiler = Compiler()
     scheduler = Scheduler(
         KvCache(pool, sizes.geometry, states),
-        BackendSupplies(backend, model, config, progress, compiler),
         max_sequences=config.max_sequences,
         max_step_tokens=config.max_step_tokens,
+        max_adapters=config.max_adapters,
         speculative_rows=backend.traits.free_rows if config.speculates else 0,
         whole_tiles=model.sees_ahead,
         identity=identity,
@@ -84,7 +78,7 @@ def build(
     )
     if states:
         description += f", with states for {states.most_sequences} requests at a time"
-    return Parts(scheduler, runner, compiler, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
+    return Parts(scheduler, runner, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
 
 
 def create_reader(
@@ -144,9 +138,5 @@ def _probe(runner: Runner[Any], blocks: range) -> None:
     A worker that has done this is sound, so the supervisor can blame its later death on a request.
     """
     rules = Rules(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
-    sequence = Sequence(Add(0, [0], rules))
-    sequence.block_tables = [array("i", [block]) for block in blocks]
-    runner.forward([Chunk(sequence, 0, 1)])
-    runner.sample()
-    if runner.collect()[0].failure:
+    if runner.prefill([0], rules, [range(block, block + 1) for block in blocks]).error:
         raise InvalidInputError("The model's output is NaN or infinite: its weights are damaged.", "model")

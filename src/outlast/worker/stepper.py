@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from outlast.common.messages import Step
-from outlast.worker.scheduler import Chunk, ChunkResult, Scheduler
+from outlast.worker.plan import Chunk, ChunkResult, StepPlan, TaskResult
+from outlast.worker.scheduler import Scheduler
 
 
-class Phases(Protocol):
-    def forward(self, chunks: list[Chunk]) -> None: ...
+class ModelRunner(Protocol):
+    def prepare(self, plan: StepPlan) -> list[TaskResult]: ...
+
+    def forward(self, plan: StepPlan) -> None: ...
 
     def sample(self) -> None:
         """For the last forward pass."""
@@ -19,7 +22,7 @@ class Phases(Protocol):
 
 
 class _Flight(NamedTuple):
-    chunks: list[Chunk]
+    plan: StepPlan
     planned_at: float
 
 
@@ -31,13 +34,13 @@ class Stepper:
     def __init__(
         self,
         scheduler: Scheduler,
-        phases: Phases,
+        runner: ModelRunner,
         *,
         overlaps: bool,
         note: Callable[[list[tuple[int, int, int]]], None],
         send: Callable[[Step], None],
     ) -> None:
-        self._scheduler, self._phases, self._overlaps, self._note, self._send = scheduler, phases, overlaps, note, send
+        self._scheduler, self._runner, self._overlaps, self._note, self._send = scheduler, runner, overlaps, note, send
         self._flight: _Flight | None = None
 
     @property
@@ -48,29 +51,29 @@ class Stepper:
         scheduler = self._scheduler
         overlaps = self._overlaps and not scheduler.has_suspects  # a death must point to one step
         if self._flight and overlaps:
-            scheduler.look_past(self._flight.chunks)
+            scheduler.look_past(self._flight.plan)
         elif self._flight:
-            self._land(self._flight, still_running=[])
-        planned_at, chunks = time.monotonic(), scheduler.plan()
-        self._note_work(self._flight.chunks + chunks if self._flight else chunks)
-        if chunks:
-            self._phases.forward(chunks)
+            self._land(self._flight)
+        planned_at, plan = time.monotonic(), scheduler.plan()
+        scheduler.commit_tasks(plan, self._runner.prepare(plan))
+        self._note_work(self._flight.plan.chunks + plan.chunks if self._flight else plan.chunks)
+        if plan.chunks:
+            self._runner.forward(plan)
         if self._flight:
-            self._land(self._flight, still_running=chunks)
-        if chunks:
-            self._phases.sample()
-        self._flight = _Flight(chunks, planned_at)
-        if not (overlaps and chunks):
-            self._land(self._flight, still_running=[])
+            self._land(self._flight, still_running=plan.chunks)
+        if plan.chunks:
+            self._runner.sample()
+        self._flight = _Flight(plan, planned_at)
+        if not (overlaps and plan.chunks):
+            self._land(self._flight)
 
-    def _land(self, flight: _Flight, still_running: list[Chunk]) -> None:
-        step = self._scheduler.commit(flight.chunks, self._phases.collect() if flight.chunks else [])
+    def _land(self, flight: _Flight, still_running: tuple[Chunk, ...] = ()) -> None:
+        step = self._scheduler.commit(flight.plan, self._runner.collect() if flight.plan.chunks else [])
         step.duration_s, self._flight = time.monotonic() - flight.planned_at, None
         self._note_work(still_running)
         self._send(step)
 
-    def _note_work(self, chunks: list[Chunk]) -> None:
-        spans: dict[int, tuple[int, int, int]] = {}
-        for sequence, start, end in chunks:
-            spans[sequence.id] = sequence.id, spans[sequence.id][1] if sequence.id in spans else start, end
-        self._note(list(spans.values()))
+    def _note_work(self, chunks: tuple[Chunk, ...]) -> None:
+        starts = {chunk.sequence_id: chunk.start for chunk in reversed(chunks)}
+        ends = {chunk.sequence_id: chunk.end for chunk in chunks}
+        self._note([(sequence_id, starts[sequence_id], end) for sequence_id, end in ends.items()])

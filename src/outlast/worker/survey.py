@@ -7,7 +7,6 @@ import dataclasses
 import mmap
 import sys
 import time
-from array import array
 from typing import Any
 
 import msgspec
@@ -17,17 +16,15 @@ from outlast.backends.weights import Matrix
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
 from outlast.common.machine import memory_file
-from outlast.common.messages import Add, Survey
+from outlast.common.messages import Survey
 from outlast.common.progress import ProgressPage
-from outlast.common.rules import Rules, Sampling
+from outlast.common.rules import Rules
 from outlast.common.worker_config import WorkerConfig
 from outlast.models.blocks import Attention
 from outlast.models.decoder import Decoder
 from outlast.models.registry import describe
 from outlast.worker import sizing
-from outlast.worker.runner import Runner
-from outlast.worker.scheduler import Chunk
-from outlast.worker.sequence import Sequence
+from outlast.worker.execution.runner import Runner
 from outlast.worker.startup import create_backend, create_reader
 
 _SAMPLE_BYTES = 512 << 20  # of layers: more than a processor's caches hold
@@ -76,15 +73,11 @@ def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, s
     backend.allocate_cache(groups, blocks * len(groups))
     if state := model.cache_layout.state:
         backend.allocate_states(state, model.cache_layout.state_layers, 1)
-    runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1))
+    runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1), ProgressPage(mmap.mmap(-1, 64)))
 
     def step_s(rows: int) -> float:
-        sequence = Sequence(Add(0, [0] * rows, Rules(prompt_length=rows, max_length=rows + 1, sampling=Sampling())))
-        sequence.block_tables = [array("i", range(at * blocks, (at + 1) * blocks)) for at in range(len(groups))]
-        start = time.perf_counter()
-        runner.forward([Chunk(sequence, 0, rows)])
-        runner.sample()
-        runner.collect()
+        tables, start = [range(at * blocks, (at + 1) * blocks) for at in range(len(groups))], time.perf_counter()
+        runner.prefill([0] * rows, Rules(prompt_length=rows, max_length=rows + 1), tables)
         return time.perf_counter() - start
 
     def best_s(rows: int) -> float:

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import re
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from cachetools import LRUCache
+
 from outlast.common.errors import InvalidInputError
-from outlast.common.lru import Lru
 from outlast.common.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -19,17 +21,17 @@ _WAIT_S = 0.003  # enough for most, and it keeps an idle worker from spinning
 
 
 class Matcher:
-    def __init__(self, matcher: "LLMatcher", prompt_length: int) -> None:
-        self._matcher, self._consumed = matcher, prompt_length
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher, self._consumed = matcher, 0
         self.error: str | None = None
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def mask_after(self, token_ids: Sequence[int]) -> bytes:
-        """One bit for each token. None is set once the grammar has failed."""
-        self._matcher.consume_tokens(list(token_ids[self._consumed :]))
+    def mask_after(self, token_ids: Sequence[int], prompt_length: int) -> bytes:
+        """A bit for each allowed token. All are zero once the grammar has failed."""
+        self._matcher.consume_tokens(list(token_ids[max(self._consumed, prompt_length) :]))
         self._consumed = len(token_ids)
         mask = self._matcher.compute_bitmask()
         if not self._matcher.is_error():
@@ -38,22 +40,27 @@ class Matcher:
         return bytes(len(mask))
 
 
-class Compiler:
-    """Works on a thread of its own, while steps go on."""
+class GrammarCompiler:
+    """Compiles grammars on a thread of its own, while steps go on."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "grammars")
-        self._compiled: Lru[_Compiling] = Lru(_KEPT_BYTES)
+        self._compiled: LRUCache[tuple[int, str], tuple[_Compiling, int]] = LRUCache(_KEPT_BYTES, lambda kept: kept[1])
+        self._deadline = 0.0
 
-    def learn(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = self._thread.submit(_read, vocabulary)
 
-    def matcher(self, grammar: str, prompt_length: int) -> Matcher | None:
-        """None until it is compiled."""
-        compiling = self._compiled.get(grammar) or self._thread.submit(self._compile, grammar)
-        self._compiled.put(grammar, compiling, _BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar))
+    def begin_step(self) -> None:
+        self._deadline = time.monotonic() + _WAIT_S
+
+    def matcher(self, grammar: str, tenant: int) -> Matcher | None:
+        """Returns None until the grammar is compiled. Each API key has its own entries, so timing reveals nothing."""
+        if (key := (tenant, grammar)) not in self._compiled:
+            size = min(_BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar), _KEPT_BYTES)
+            self._compiled[key] = self._thread.submit(self._compile, grammar), size
         try:
-            return Matcher(compiling.result(_WAIT_S).deep_copy(), prompt_length)
+            return Matcher(self._compiled[key][0].result(max(self._deadline - time.monotonic(), 0)).deep_copy())
         except TimeoutError:
             return None
 

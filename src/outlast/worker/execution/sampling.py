@@ -1,16 +1,37 @@
-"""Says how a sequence's next token is drawn. This depends on its rules and tokens alone, so it replays."""
+"""Builds the sampler's input for a row. It depends on a sequence's parameters and tokens alone, so a replay is exact."""
 
 from array import array
+from dataclasses import dataclass
 
 import numpy as np
 
 from outlast.backends.protocol import Draw
-from outlast.common.rules import Sampling, ThinkingBudget
-from outlast.worker.sequence import Sequence
+from outlast.common.rules import Rules, Sampling, ThinkingBudget
+from outlast.worker.execution.grammars import Matcher
+from outlast.worker.plan import UNKNOWN_TOKEN, Chunk, ChunkResult
 
 _MASK = 2**64 - 1
 _UNUSED = Sampling()
 _MOST_BLANKS = 2  # tokens that a model may write before it opens its reasoning
+
+
+@dataclass(slots=True)
+class SequenceState:
+    """The runner's own copy of a sequence, which it keeps up to date from the plans."""
+
+    id: int
+    rules: Rules
+    token_ids: "array[int]"
+    matcher: Matcher | None = None
+
+    def advance(self, chunk: Chunk) -> None:
+        if chunk.samples:  # it reaches the sequence's end, and replaces any rejected draft tokens
+            self.token_ids[chunk.start :] = array("i", chunk.token_ids)
+
+    def resolve_unknown(self, result: ChunkResult) -> None:
+        """Fills in the token that an overlapped step was planned without."""
+        if self.token_ids[-1] == UNKNOWN_TOKEN:
+            self.token_ids[-1] = result.token_ids[0] if result.token_ids else 0
 
 
 def _mix(value: int) -> int:
@@ -25,12 +46,12 @@ def uniform(seed: int, position: int) -> float:
     return (_mix(_mix(seed) ^ position) >> 11) / 2**53
 
 
-def next_token(sequence: Sequence, position: int) -> Draw:
-    """Draws the token that follows `position`."""
+def next_token(sequence: SequenceState, position: int) -> Draw:
+    """The row that samples the token after `position`."""
     rules, tokens = sequence.rules, sequence.token_ids
     if position + 1 < len(tokens):
         tokens = tokens[: position + 1]
-    mask = matcher.mask_after(tokens) if (matcher := sequence.matcher) else None
+    mask = matcher.mask_after(tokens, rules.prompt_length) if (matcher := sequence.matcher) else None
     is_early = len(tokens) < rules.min_length and not (matcher and matcher.is_complete)
     banned = list(rules.early_banned_ids) if is_early else []
     for word in rules.bad_words:
@@ -64,6 +85,6 @@ def _is_spent(budget: ThinkingBudget, tokens: "array[int]", prompt_length: int) 
     )
 
 
-def prompt_token(sequence: Sequence, position: int) -> Draw:
-    """Scores the token that follows `position`."""
+def prompt_token(sequence: SequenceState, position: int) -> Draw:
+    """The row that scores the prompt's token after `position`."""
     return Draw(_UNUSED, logprobs=sequence.rules.prompt_logprobs, given_token_id=sequence.token_ids[position + 1])

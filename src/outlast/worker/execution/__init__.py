@@ -1,0 +1,1 @@
+"""Runs a step's plan on a backend: the forward pass, sampling, adapters, grammars and the vision encoder."""

@@ -1,0 +1,212 @@
+"""Runs a `StepPlan`, in four phases: `prepare`, `forward`, `sample` and `collect`."""
+
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Generic
+
+import numpy as np
+
+from outlast.backends.batch import NO_STATE, Batch
+from outlast.backends.protocol import Array, Backend, Draw, DrawFailure, Drawn
+from outlast.common.cache_geometry import blocks_for
+from outlast.common.errors import InvalidInputError
+from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.progress import ProgressPage
+from outlast.common.rules import Rules
+from outlast.common.worker_config import WorkerConfig
+from outlast.models.decoder import Decoder
+from outlast.models.lora import AdapterFiles
+from outlast.worker.execution import sampling
+from outlast.worker.execution.encoder_cache import EncoderCache, ImageFeatures
+from outlast.worker.execution.grammars import GrammarCompiler, Matcher
+from outlast.worker.execution.sampling import SequenceState
+from outlast.worker.plan import (
+    UNKNOWN_TOKEN,
+    Admitted,
+    Chunk,
+    ChunkResult,
+    CompileGrammar,
+    EncodeImage,
+    StepPlan,
+    Task,
+    TaskResult,
+)
+
+
+class Runner(Generic[Array]):
+    def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig, progress: ProgressPage) -> None:
+        self._backend, self._model, self._progress = backend, model, progress
+        self.overlaps = backend.traits.overlaps
+        self._batch = batch = Batch(
+            max_rows=config.max_step_tokens,
+            max_sequences=config.max_sequences,
+            max_blocks=blocks_for(config.max_model_len),
+            max_logit_rows=backend.traits.logit_rows,
+            groups=len(model.cache_layout.groups),
+            image_width=model.embedding.inputs if model.tower else 0,
+            image_depth=model.tower_depth,
+        )
+        slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
+        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
+        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
+        self.grammars, self._encoder = GrammarCompiler(), EncoderCache(backend, model, config.max_step_tokens)
+        self._checked_adapters: set[bytes] = set()  # known to have been trained over this model's embeddings
+        # By sequence id:
+        self._states: dict[int, SequenceState] = {}
+        self._matchers: dict[int, Matcher] = {}
+        self._features: defaultdict[int, ImageFeatures] = defaultdict(ImageFeatures)
+        self._sample_rows: dict[int, int] = {}  # its place among the rows of the last `sample`
+        self._computed: list[tuple[Chunk, SequenceState]] = []
+        self._sampled: list[tuple[Chunk, SequenceState]] = []
+        self._results: list[Iterable[Drawn]] = []
+
+    @property
+    def logits(self) -> Array:
+        """The logits of the last slice of rows that was sampled."""
+        return self._head.output
+
+    def take_seconds(self) -> dict[str, float]:
+        return self._backend.take_seconds()
+
+    def prefill(self, token_ids: list[int], rules: Rules, block_tables: list[range]) -> ChunkResult:
+        """Runs one prompt without a scheduler, to probe or time the model."""
+        tables = tuple(array("i", table).tobytes() for table in block_tables)
+        admitted = Admitted(0, rules, array("i", token_ids).tobytes())
+        self.prepare(plan := StepPlan((Chunk(0, 0, tuple(token_ids), tables, samples=1),), (admitted,)))
+        self.forward(plan)
+        self.sample()
+        return self.collect()[0]
+
+    def prepare(self, plan: StepPlan) -> list[TaskResult]:
+        for sequence_id, table in itertools.product(plan.finished_ids, (self._states, self._matchers, self._features)):
+            table.pop(sequence_id, None)
+        for new in plan.admitted:
+            matcher = self._matchers.get(new.sequence_id)
+            self._states[new.sequence_id] = SequenceState(
+                new.sequence_id, new.rules, array("i", new.token_ids), matcher
+            )
+        self._encoder.begin_step()
+        self.grammars.begin_step()
+        return list(map(self._run_task, plan.tasks))
+
+    def _run_task(self, task: Task) -> TaskResult:
+        try:
+            if isinstance(task, CompileGrammar):
+                if matcher := self.grammars.matcher(task.grammar, task.tenant):
+                    self._matchers[task.sequence_id] = matcher
+                return bool(matcher)
+            if isinstance(task, EncodeImage):
+                self._progress.note([(task.sequence_id, task.tile.start, task.tile.end)])
+                return self._encoder.encode(task, self._features[task.sequence_id])
+            self._progress.note([(task.sequence_id, 0, 1)])
+            files = AdapterFiles(task.adapter, self._model)
+            if task.adapter.stamp not in self._checked_adapters:
+                files.check_base(self._backend.tower_ops())
+                self._checked_adapters.add(task.adapter.stamp)
+            self._backend.load_adapter(task.slot, files.read())
+        except InvalidInputError as error:
+            return str(error)
+        return True
+
+    def forward(self, plan: StepPlan) -> None:
+        batch, chunks = self._batch, plan.chunks
+        token_ids: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
+        self._computed = [(chunk, self._states[chunk.sequence_id]) for chunk in chunks]
+        for index, (chunk, state) in enumerate(self._computed):
+            state.advance(chunk)
+            token_ids += chunk.token_ids
+            if token_ids[-1] == UNKNOWN_TOKEN:
+                token_ids[-1] = ~self._sample_rows[chunk.sequence_id]
+            positions += range(chunk.start, end := chunk.end)
+            owners += [index] * len(chunk.token_ids)
+            batch.row_starts[index + 1], batch.context_lengths[index] = len(token_ids), end
+            for group, table in enumerate(chunk.block_tables):
+                batch.block_tables[group, index, : len(table) // 4] = np.frombuffer(table, np.int32)
+        rows = len(token_ids)
+        batch.token_ids[:rows], batch.positions[:rows] = token_ids, positions
+        blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
+        batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
+        batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
+        batch.adapter_slots[:rows] = [chunks[owner].adapter_slot for owner in owners]
+        batch.is_long[:rows] = [chunks[owner].is_long for owner in owners]
+        batch.sight_ends[:rows] = batch.positions[:rows] + 1
+        batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
+        for (chunk, state), first_row in zip(self._computed, batch.row_starts[: len(chunks)].tolist(), strict=True):
+            if state.rules.tiles:
+                self._place_images(chunk, state.rules, first_row)
+            if chunk.state_saves:
+                batch.state_sources[first_row] = chunk.state_source
+                for position, slot in chunk.state_saves:
+                    batch.state_saves[first_row + position - 1 - chunk.start] = slot
+        self._body.run(rows)
+
+    def _place_images(self, chunk: Chunk, rules: Rules, first_row: int) -> None:
+        """Writes the chunk's image features, and with M-RoPE its rotary positions."""
+        batch, model, start, end = self._batch, self._model, chunk.start, chunk.end
+        features = self._features[chunk.sequence_id].done
+        skipped = 0  # with M-RoPE, a tile takes only as many positions as its longer side has tokens
+        for tile in (tile for tile in rules.tiles if tile.start < end):
+            if start < tile.end:
+                tokens = np.arange(max(start, tile.start), min(end, tile.end))
+                rows, within = tokens - start + first_row, tokens - tile.start
+                values = features[tile.start][within].reshape(len(rows), len(batch.image_features), -1)
+                batch.is_image[rows], batch.image_features[:, rows] = 1, values.swapaxes(0, 1)
+                batch.token_ids[rows], batch.sight_ends[rows] = model.picture_token_id, tile.end
+                if model.has_grid_positions:
+                    places = np.stack([0 * within, *np.divmod(within, tile.grid[1])], axis=1)
+                    batch.rotary_positions[rows] = tile.start - skipped + places
+            if tile.end <= end:
+                features.pop(tile.start, None)
+                if model.has_grid_positions:
+                    saved = tile.end - tile.start - max(tile.grid)
+                    batch.rotary_positions[first_row + max(tile.end - start, 0) : first_row + end - start] -= saved
+                    skipped += saved
+
+    def sample(self) -> None:
+        """Starts the output head and sampling for the last `forward`."""
+        rows: list[int] = []
+        wanted: list[Draw] = []
+        end_row, self._sampled, self._results, self._sample_rows = 0, self._computed, [], {}
+        for chunk, state in self._sampled:
+            end_row, end = end_row + len(chunk.token_ids), chunk.end
+            for position in range(*chunk.scored):
+                rows.append(end_row - end + position)
+                wanted.append(sampling.prompt_token(state, position))
+            self._sample_rows[chunk.sequence_id] = len(rows)
+            for position in range(end - chunk.samples, end):
+                rows.append(end_row - end + position)
+                wanted.append(sampling.next_token(state, position))
+        most = len(self._batch.logit_rows)
+        for start in range(0, len(rows), most):
+            part = slice(start, start + most)
+            count = len(rows[part])
+            self._batch.logit_rows[:count] = rows[part]
+            self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
+            self._head.run(count)
+            self._results.append(self._backend.sample(self.logits, wanted[part], start))
+
+    def collect(self) -> list[ChunkResult]:
+        """Waits for the last `sample`, and returns a result for each of its chunks."""
+        remaining = itertools.chain.from_iterable(self._results)
+        results = []
+        for chunk, state in self._sampled:
+            result, scored = ChunkResult(), len(range(*chunk.scored))
+            for index, sampled in enumerate(itertools.islice(remaining, scored + chunk.samples)):
+                if result.error:
+                    continue
+                if isinstance(sampled, DrawFailure):
+                    result.error = (state.matcher and state.matcher.error) or sampled.value
+                    result.has_bad_logits = sampled is DrawFailure.NON_FINITE_LOGITS
+                    continue
+                token_id, score = sampled
+                if index >= scored:
+                    result.token_ids.append(token_id)
+                if score:
+                    (result.scores if index >= scored else result.prompt_scores).append(score)
+            state.resolve_unknown(result)
+            results.append(result)
+        return results

@@ -1,0 +1,79 @@
+"""What the scheduler and the runner exchange. A plan is frozen and serializable, so any process can run it."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from outlast.backends.batch import NO_STATE
+from outlast.common.rules import Rules, Score, Tile
+from outlast.common.worker_config import Adapter
+
+UNKNOWN_TOKEN = -1  # stands for a token that the previous step is still sampling
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    """Consecutive tokens of one sequence, which a step computes."""
+
+    sequence_id: int
+    start: int
+    token_ids: tuple[int, ...]
+    block_tables: tuple[bytes, ...]  # int32, one table for each cache group
+    samples: int = 0  # its last rows that each sample a token: one, and one more for each draft token
+    scored: tuple[int, int] = (0, 0)  # the range of positions whose logits give prompt logprobs
+    adapter_slot: int = 0
+    is_long: bool = False  # the sequence takes LongRoPE's long factors
+    state_source: int = NO_STATE  # the slot that holds its recurrent state
+    state_saves: tuple[tuple[int, int], ...] = ()  # pairs of a position and the slot for the state up to it
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Admitted(Struct, frozen=True, array_like=True):
+    """A sequence that starts to run, or runs again after a preemption."""
+
+    sequence_id: int
+    rules: Rules
+    token_ids: bytes  # int32
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    sequence_id: int
+    adapter: Adapter
+    slot: int
+
+
+class CompileGrammar(Struct, frozen=True, tag=True):
+    sequence_id: int
+    grammar: str
+    tenant: int
+
+
+class EncodeImage(Struct, frozen=True, tag=True):
+    sequence_id: int
+    tile: Tile
+    cache_salt: bytes
+    queue: tuple[int, int | None]  # each queue gets its own part of the encoder's time
+
+
+Task: TypeAlias = LoadAdapter | CompileGrammar | EncodeImage
+"""Work that a waiting sequence needs before it can be admitted."""
+
+TaskResult: TypeAlias = bool | str
+"""Whether the task is done, or the error that fails its sequence. An unfinished task is in the next plan again."""
+
+
+class StepPlan(Struct, frozen=True):
+    chunks: tuple[Chunk, ...] = ()
+    admitted: tuple[Admitted, ...] = ()
+    tasks: tuple[Task, ...] = ()
+    finished_ids: tuple[int, ...] = ()  # sequences that the runner can forget
+
+
+class ChunkResult(Struct):
+    token_ids: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    error: str | None = None  # of the sample that would have followed these tokens
+    has_bad_logits: bool = False  # NaN or infinite, so the sequence's KV blocks must not be reused
