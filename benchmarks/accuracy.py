@@ -13,12 +13,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast import EngineArgs, _native
+from outlast.api import settings
+from outlast.api.args import DEFAULT_MODEL
 from outlast.backends.protocol import Traits
-from outlast.common.messages import Add
-from outlast.common.progress import ProgressPage
-from outlast.common.rules import Rules
-from outlast.engine import settings
-from outlast.engine.args import DEFAULT_MODEL
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
 
 
@@ -45,8 +45,8 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     )
     os.close(weights_fd)
     os.close(cache_fd)
-    rules = Rules(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
-    scheduler.obey([Add(1, token_ids, rules)])
+    params = SequenceParams(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
+    scheduler.obey([Add(1, token_ids, params)])
     slices = []
     while (plan := scheduler.plan()).chunks:
         runner.prepare(plan)

@@ -19,18 +19,18 @@ from tests.support import PROSE, SMALL_REAL_MODEL, jobs
 from tests.support.checkpoints import save_model
 from tests.support.vision import noise, save_vision_model
 
-PICTURE_ROWS = 49_443
+IMAGE_ROWS = 49_443
 
 
 def kills(folder: Path) -> None:
     model, output = save_vision_model(folder / "model", "qwen2_vl"), folder / "answers.jsonl"
-    for number in range(PICTURE_ROWS):
+    for number in range(IMAGE_ROWS):
         noise(64, 48, number).save(folder / f"{number}.jpg")
     messages = [{"role": "user", "content": "<image>Which label fits?"}, {"role": "assistant", "content": "None"}]
-    rows = ({"id": number, "messages": messages, "images": [f"{number}.jpg"]} for number in range(PICTURE_ROWS))
+    rows = ({"id": number, "messages": messages, "images": [f"{number}.jpg"]} for number in range(IMAGE_ROWS))
     words = [jobs.write_rows(folder / "rows.jsonl", rows), "--model", model, "--max-tokens=8", "--temperature=1"]
     start = time.perf_counter()
-    for lines in sorted(random.sample(range(PICTURE_ROWS - 2000), 5)):
+    for lines in sorted(random.sample(range(IMAGE_ROWS - 2000), 5)):
         job = jobs.start(*words, "-o", output)
         while jobs.count_lines(output) < lines and job.poll() is None:
             time.sleep(0.3)
@@ -40,10 +40,10 @@ def kills(folder: Path) -> None:
     middle = time.perf_counter()
     jobs.run(*words, "-o", folder / "calm.jsonl")
     answered = [row["id"] for row in jobs.read_rows(output) if "response" in row]
-    if answered != list(range(PICTURE_ROWS)) or output.read_bytes() != (folder / "calm.jsonl").read_bytes():
+    if answered != list(range(IMAGE_ROWS)) or output.read_bytes() != (folder / "calm.jsonl").read_bytes():
         raise SystemExit(f"Rows were lost, repeated or changed: {len(answered):,} answers")
     print(
-        f"{PICTURE_ROWS:,} rows with pictures, killed five times: each once, in {middle - start:.0f} s. "
+        f"{IMAGE_ROWS:,} rows with images, killed five times: each once, in {middle - start:.0f} s. "
         f"A calm run wrote the same bytes in {time.perf_counter() - middle:.0f} s."
     )
 

@@ -193,7 +193,7 @@ def gemma(bench: Bench) -> None:
 
 
 def qwen(bench: Bench) -> None:
-    """A short question about each picture, and 32 tokens of answer."""
+    """A short question about each image, and 32 tokens of answer."""
     with bench.engine(bench.config(QWEN2_VL_7B), 24, mm_processor_kwargs=PIXELS) as llm:
         batch = [
             {

@@ -28,9 +28,9 @@ from benchmarks.full_size import mapped_bytes
 from benchmarks.launch import Server, launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, tokens_per_second
 from outlast import EngineArgs
-from outlast.engine import settings
-from outlast.models.blocks import Attention
+from outlast.api import settings
 from outlast.models.decoder import Decoder
+from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 
 PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"

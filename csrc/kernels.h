@@ -87,7 +87,7 @@ struct AttentionRule {
   float scale;
   float soft_cap;                       // 0 for none
   int window;                           // the tokens that a query sees, its own included. 0 for all
-  const int32_t* sight_ends = nullptr;  // for each row, the position after the last that it sees. Null: after its own
+  const int32_t* visible_ends = nullptr;  // for each row, the position after the last that it sees. Null: after its own
   const float* sinks = nullptr;         // for each head, the score of one more token, whose value is 0
 };
 
@@ -121,7 +121,7 @@ constexpr int kStateStrip = 32;  // a head's state is padded to a multiple of th
 
 struct DeltaRule {
   int key_heads, value_heads, key_dim, value_dim;
-  const float *log_rates, *pace_biases;
+  const float *a_log, *dt_bias;
 };
 
 struct TokenIds {

@@ -208,12 +208,12 @@ class Program {
   }
 
   void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
-                 Indices block_tables, AttentionRule rule, std::optional<Indices> sight_ends, std::optional<In> sinks,
+                 Indices block_tables, AttentionRule rule, std::optional<Indices> visible_ends, std::optional<In> sinks,
                  Out out) {
-    rule.sight_ends = data_or_null(sight_ends), rule.sinks = data_or_null(sinks);
+    rule.visible_ends = data_or_null(visible_ends), rule.sinks = data_or_null(sinks);
     record(
         out,
-        [=, this, kept = std::pair(sight_ends, sinks)](int rows) {
+        [=, this, kept = std::pair(visible_ends, sinks)](int rows) {
           const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(),
                                     width(block_tables)};
           kernels_.attention(pool_, rows, width(queries) / head_dim, queries.data(), layer_cache(cache, head_dim),
@@ -232,12 +232,12 @@ class Program {
         Work::kAttention);
   }
 
-  void delta_rule(In qkv, In gates, In log_rates, In pace_biases, int key_heads, StepStates step, Out out) {
+  void delta_rule(In qkv, In gates, In a_log, In dt_bias, int key_heads, StepStates step, Out out) {
     record(
         out,
         [=, this](int rows) {
-          const int heads = width(log_rates), key_dim = (width(qkv) - width(out)) / (2 * key_heads);
-          const DeltaRule rule{key_heads, heads, key_dim, width(out) / heads, log_rates.data(), pace_biases.data()};
+          const int heads = width(a_log), key_dim = (width(qkv) - width(out)) / (2 * key_heads);
+          const DeltaRule rule{key_heads, heads, key_dim, width(out) / heads, a_log.data(), dt_bias.data()};
           kernels_.delta_rule(pool_, rows, rule, qkv.data(), gates.data(), step.states(), out.data());
         },
         Work::kAttention);

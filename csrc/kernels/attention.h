@@ -84,7 +84,7 @@ class Attention {
   // The positions that rows [first, last] of a span see between them.
   Range positions_seen(const RowSpan& span, int first, int last) const {
     return {rule_.window ? max(span.first_position + first + 1 - rule_.window, 0) : 0,
-            rule_.sight_ends ? rule_.sight_ends[span.first_row + last] : span.first_position + last + 1};
+            rule_.visible_ends ? rule_.visible_ends[span.first_row + last] : span.first_position + last + 1};
   }
 
   Range segments_of(const RowSpan& span) const {

@@ -112,14 +112,14 @@ void delta_rule(ThreadPool& pool, int rows, const DeltaRule& rule, const float* 
     DeltaToken* tokens = reinterpret_cast<DeltaToken*>(unsaved + strip_floats);
     for (size_t row = first; row < end; row++) {
       const float *query = qkv + row * width + head / (heads / rule.key_heads) * key_dim, *key = query + keys_at;
-      const float pace = gates[(2 * row + 1) * heads + head] + rule.pace_biases[head];
+      const float pace = gates[(2 * row + 1) * heads + head] + rule.dt_bias[head];
       const float softplus = pace > 20 ? pace : __builtin_log1pf(__builtin_expf(pace));
       tokens[row] = {query,
                      key,
                      1 / __builtin_sqrtf((dot(query, query, key_dim) + 1e-6f) * float(key_dim)),
                      1 / __builtin_sqrtf(dot(key, key, key_dim) + 1e-6f),
                      dot(query, key, key_dim),
-                     exp(splat(-__builtin_expf(rule.log_rates[head]) * softplus))[0],
+                     exp(splat(-__builtin_expf(rule.a_log[head]) * softplus))[0],
                      1 / (1 + __builtin_expf(-gates[2 * row * heads + head]))};
     }
     for (size_t strip = 0; strip < strips; strip++) {

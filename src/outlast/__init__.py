@@ -4,24 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outlast.batch.job import run_batch
-    from outlast.batch.progress import BatchSummary
+    from outlast.api.args import AsyncEngineArgs, EngineArgs
+    from outlast.api.async_engine import AsyncLLMEngine
+    from outlast.api.llm import LLM
+    from outlast.api.prompts import PromptType, TextPrompt, TokensPrompt
+    from outlast.api.sync_engine import LLMEngine
     from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError, OutputError
-    from outlast.common.sampling_params import (
+    from outlast.engine.stats import EngineStats
+    from outlast.frontend.adapters import LoRARequest
+    from outlast.frontend.outputs.types import CompletionOutput, Logprob, RequestOutput
+    from outlast.frontend.sampling_params import (
         BeamSearchParams,
         RepetitionDetectionParams,
         RequestOutputKind,
         SamplingParams,
     )
-    from outlast.common.structured import StructuredOutputsParams
-    from outlast.engine.args import AsyncEngineArgs, EngineArgs
-    from outlast.engine.async_engine import AsyncLLMEngine
-    from outlast.engine.llm import LLM
-    from outlast.engine.stats import EngineStats
-    from outlast.engine.sync_engine import LLMEngine
-    from outlast.inputs.adapters import LoRARequest
-    from outlast.inputs.prompts import PromptType, TextPrompt, TokensPrompt
-    from outlast.outputs.types import CompletionOutput, Logprob, RequestOutput
+    from outlast.frontend.structured import StructuredOutputsParams
+    from outlast.jobs.job import run_batch
+    from outlast.jobs.progress import BatchSummary
 
 __version__ = "0.1.0"
 
@@ -55,17 +55,17 @@ __all__ = [
 # Imported on first use, since every worker imports this package too and its start is a pause in each stream.
 _MODULES = (
     "common.errors",
-    "common.sampling_params",
-    "common.structured",
-    "outputs.types",
-    "inputs.prompts",
-    "inputs.adapters",
-    "engine.args",
+    "frontend.sampling_params",
+    "frontend.structured",
+    "frontend.outputs.types",
+    "frontend.adapters",
+    "api.prompts",
+    "api.args",
     "engine.stats",
-    "engine.async_engine",
-    "engine.sync_engine",
-    "engine.llm",
-    "batch.job",
+    "api.async_engine",
+    "api.sync_engine",
+    "api.llm",
+    "jobs.job",
 )
 
 

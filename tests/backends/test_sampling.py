@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from outlast.backends.protocol import Draw, DrawFailure
-from outlast.common.rules import Sampling
+from outlast.backends.protocol import SamplingFailure, SamplingRow
+from outlast.common.ipc.sequence_params import Sampling
 
 VOCAB = 1003
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 3
@@ -43,7 +43,7 @@ def test_draws_follow_the_distribution_of_transformers(native, plain, settings):
     )
     expected = processors(torch.tensor([history]), torch.tensor(LOGITS)[None]).softmax(-1)[0].numpy()
     # With evenly spaced uniforms, each token's count is within one of its share.
-    draws = [Draw(Sampling(**settings), (at + 0.5) / 400, array("i", history), 4) for at in range(400)]
+    draws = [SamplingRow(Sampling(**settings), (at + 0.5) / 400, array("i", history), 4) for at in range(400)]
     for rig in (native(), plain):
         counts = np.bincount([token for token, _ in sample(rig, draws)], minlength=VOCAB)
         assert abs(counts - 400 * expected).max() <= 1.01
@@ -53,7 +53,7 @@ def test_draws_follow_the_distribution_of_transformers(native, plain, settings):
 def test_a_mask_comes_before_top_k(native, plain):
     allowed = [BEST[20], BEST[30], VOCAB - 1]
     mask = np.packbits(np.isin(range(VOCAB), allowed), bitorder="little").tobytes()
-    draws = [Draw(Sampling(temperature=1e3, top_k=3), at / 9, mask=mask) for at in range(9)]
+    draws = [SamplingRow(Sampling(temperature=1e3, top_k=3), at / 9, mask=mask) for at in range(9)]
     for rig in (native(), plain):
         assert {token for token, _ in sample(rig, draws)} == set(allowed)
 
@@ -64,7 +64,7 @@ def test_frequency_and_presence_count_the_output_only(native, plain):
     settings = Sampling(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={3: 1.0}, scores_adjusted=True)
     expected = torch.tensor([3 - 1.25, 2.9 - 0.75, 2.8, 1]).log_softmax(0)[[2, 1, 0, 3]]
     for rig in (native(), plain):
-        [(token, score)] = sample(rig, [Draw(settings, 0, history, 3, logprobs=4)], logits)
+        [(token, score)] = sample(rig, [SamplingRow(settings, 0, history, 3, logprobs=4)], logits)
         assert (token, score.top_ids) == (2, [2, 1, 0, 3])
         np.testing.assert_allclose(score.top_logprobs, expected, atol=1e-6)
 
@@ -72,8 +72,8 @@ def test_frequency_and_presence_count_the_output_only(native, plain):
 def test_scores_are_of_the_raw_logits(native, plain):
     settings = Sampling(temperature=0.5, allowed_token_ids=(BEST[9], BEST[2]))
     draws = [
-        Draw(settings, banned_token_ids=[BEST[2]], logprobs=5),
-        Draw(settings, logprobs=0, given_token_id=BEST[-1]),
+        SamplingRow(settings, banned_token_ids=[BEST[2]], logprobs=5),
+        SamplingRow(settings, logprobs=0, given_token_id=BEST[-1]),
     ]
     logprobs = torch.tensor(LOGITS).double().log_softmax(0).numpy()
     for rig in (native(), plain):
@@ -85,7 +85,7 @@ def test_scores_are_of_the_raw_logits(native, plain):
 
 def test_ties_are_kept_by_top_k_and_ranked_by_id(native, plain):
     logits = np.array([1, 5, 5, 0, 5], np.float32)
-    draws = [Draw(Sampling(temperature=1, top_k=1), uniform, logprobs=2) for uniform in (0, 0.5, 1 - 2**-53)]
+    draws = [SamplingRow(Sampling(temperature=1, top_k=1), uniform, logprobs=2) for uniform in (0, 0.5, 1 - 2**-53)]
     for rig in (native(), plain):
         got = [(token, score.rank, score.top_ids) for token, score in sample(rig, draws, logits)]
         assert got == [(1, 1, [1, 2]), (2, 2, [1, 2]), (4, 3, [1, 2])]
@@ -93,7 +93,7 @@ def test_ties_are_kept_by_top_k_and_ranked_by_id(native, plain):
 
 @pytest.mark.parametrize("temperature", [1e-4, 1e-30, 5e-324])
 def test_a_falling_temperature_approaches_greedy(native, plain, temperature):
-    draws = [Draw(Sampling(temperature=temperature), uniform) for uniform in (0, 0.5, 1 - 2**-53)]
+    draws = [SamplingRow(Sampling(temperature=temperature), uniform) for uniform in (0, 0.5, 1 - 2**-53)]
     for rig in (native(), plain):
         assert sample(rig, draws) == [(BEST[0], None)] * 3
 
@@ -103,21 +103,23 @@ def test_extreme_settings_still_draw_an_allowed_token(native, plain, penalty):
     allowed = (BEST[0], BEST[-1])
     settings = Sampling(temperature=1e300, repetition_penalty=penalty, allowed_token_ids=allowed, top_p=0.5)
     for rig in (native(), plain):
-        assert sample(rig, [Draw(settings, 0.7, array("i", allowed), 1)])[0][0] in allowed
+        assert sample(rig, [SamplingRow(settings, 0.7, array("i", allowed), 1)])[0][0] in allowed
 
 
 def test_failures_are_reported_for_their_own_row(native, plain):
     rows = np.array([LOGITS] * 4)
     rows[0, -1], rows[1, 0] = np.nan, np.inf
-    masked = Draw(Sampling(allowed_token_ids=(5,)), banned_token_ids=[5])
+    masked = SamplingRow(Sampling(allowed_token_ids=(5,)), banned_token_ids=[5])
     for rig in (native(), plain):
-        got = rig.backend.sample(rig.array(rows), [Draw(Sampling()), Draw(Sampling()), masked, Draw(Sampling())])
-        assert got == [*[DrawFailure.NON_FINITE_LOGITS] * 2, DrawFailure.NO_TOKEN_ALLOWED, (BEST[0], None)]
+        got = rig.backend.sample(
+            rig.array(rows), [SamplingRow(Sampling()), SamplingRow(Sampling()), masked, SamplingRow(Sampling())]
+        )
+        assert got == [*[SamplingFailure.NON_FINITE_LOGITS] * 2, SamplingFailure.NO_TOKEN_ALLOWED, (BEST[0], None)]
 
 
 def test_chosen_tokens_are_scored_as_the_model_gave_them(native, plain):
     asked, expected = [BEST[500], BEST[0], VOCAB - 1], torch.tensor(LOGITS).double().log_softmax(0)
-    draw = Draw(Sampling(allowed_token_ids=(7,), logit_bias={BEST[0]: 5.0}), logprobs=0, scored_token_ids=asked)
+    draw = SamplingRow(Sampling(allowed_token_ids=(7,), logit_bias={BEST[0]: 5.0}), logprobs=0, scored_token_ids=asked)
     for rig in (native(), plain):
         [(token, score)] = sample(rig, [draw])
         assert (token, score.top_ids) == (7, asked)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from outlast.cli.chat import with_pictures
+from outlast.cli.chat import with_images
 from tests.support import SMALL_REAL_MODEL
 from tests.support.vision import noise, saved
 
@@ -26,17 +26,17 @@ def test_paths_as_they_are_typed_and_dragged(tmp_path, monkeypatch, capsys):
     (tmp_path / "scan").write_bytes(scan := saved(noise(2, 2)))
     lines = {
         "This (cat.png) and `my cat.JPG`": (["cat.png", "my cat.JPG"], "This () and"),
-        f"file://{tmp_path}/my%20cat.JPG": (["my cat.JPG"], "Describe this picture."),
+        f"file://{tmp_path}/my%20cat.JPG": (["my cat.JPG"], "Describe this image."),
         "What is ./notes for?": ([], "What is ./notes for?"),
-        "cat.png": (["cat.png"], "Describe this picture."),
-        "my cat.JPG": (["my cat.JPG"], "Describe this picture."),
+        "cat.png": (["cat.png"], "Describe this image."),
+        "my cat.JPG": (["my cat.JPG"], "Describe this image."),
         "What's in cat.png?": (["cat.png"], "What's in ?"),
         f"'{tmp_path}/my cat.JPG' isn't \"cat.png\"": (["my cat.JPG", "cat.png"], "isn't"),
         r"my\ cat.JPG or 'Ada'\''s cat.png'": (["my cat.JPG", "Ada's cat.png"], "or"),
         "Read my notes on dog.png": ([], "Read my notes on dog.png"),
     }
     for line, expected in lines.items():
-        *pictures, text = with_pictures(line)
-        assert ([part["image"].decode() for part in pictures], text["text"]) == expected
-    assert with_pictures("Look at ./scan")[0]["image"] == scan
+        *images, text = with_images(line)
+        assert ([part["image"].decode() for part in images], text["text"]) == expected
+    assert with_images("Look at ./scan")[0]["image"] == scan
     assert "There is no file 'dog.png'" in capsys.readouterr().err

@@ -11,10 +11,9 @@ import pytest
 from PIL import Image
 
 from outlast import LLM, EngineArgs, InvalidInputError, SamplingParams, StructuredOutputsParams
+from outlast.api import settings
 from outlast.common.logs import warn_once
-from outlast.engine import settings
-from outlast.inputs.prompts import Prompt
-from outlast.inputs.rules import Terms
+from outlast.frontend.request import Prompt
 from outlast.models.registry import describe
 from tests.support import wait_until
 
@@ -64,11 +63,10 @@ def test_structured_outputs_config_applies_to_every_schema(configured, llm):
 
 
 def test_fcfs_disregards_priority_and_the_log_is_cut(configured, llm, log):
-    priorities = []
-    for engine in (llm._engine, configured._engine):
-        stream = engine.submit(Prompt("The river"), Terms(SamplingParams(max_tokens=1)), "id", priority=-3)
-        priorities.append(stream.request.priority)
-        stream.close()
+    processors = llm._engine.processor, configured._engine.processor
+    priorities = [
+        each.prepare(Prompt("The river", priority=-3), SamplingParams()).sequence.priority for each in processors
+    ]
     assert priorities == [-3, 0]
     assert "prompt: 'The r'," in log.text
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.batch.options import BatchOptions
+from outlast.api import settings
 from outlast.cli import main
-from outlast.engine import settings
+from outlast.jobs.options import BatchOptions
 from outlast.server import run
 from outlast.server.options import ServerOptions
 from tests.support import published

@@ -9,13 +9,12 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from outlast import EngineArgs, EngineDeadError, EngineGenerateError, SamplingParams
+from outlast.api import settings
 from outlast.cluster import replicas
 from outlast.cluster.replica import Report
-from outlast.engine import settings
 from outlast.engine.core import Engine
 from outlast.engine.stats import EngineStats
-from outlast.inputs.prompts import Prompt
-from outlast.inputs.rules import Terms
+from outlast.frontend.request import Prompt
 
 pytestmark = pytest.mark.exhaustive
 
@@ -36,12 +35,12 @@ def test_a_request_does_not_wait_for_ever(tiny, monkeypatch, actors, give_up_s, 
         raise error
 
     handle = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=die))
-    compute = functools.partial(replicas.Replicas, handle, [Report("a", 1000, 4, EngineStats())])
-    engine = Engine(args := EngineArgs(tiny), settings.resolve(args), compute)
+    executor = functools.partial(replicas.Replicas, handle, [Report("a", 1000, 4, EngineStats())])
+    engine = Engine(settings.resolve(EngineArgs(tiny)), executor)
     for name in ("_PATIENCE_S", "_GIVE_UP_S"):
         monkeypatch.setattr(replicas, name, give_up_s)
     try:
         with pytest.raises(kind, match=cause):
-            asyncio.run(engine.submit(Prompt(token_ids=[5]), Terms(SamplingParams()), "a").next())
+            asyncio.run(engine.submit_unprepared(Prompt(token_ids=[5]), SamplingParams()).next())
     finally:
         engine.shutdown()

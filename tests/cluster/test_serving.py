@@ -157,10 +157,10 @@ def test_a_start_that_cannot_work_names_its_cause(tiny, flags, cause):
 
 
 @pytest.mark.exhaustive
-def test_an_adapter_and_a_picture_reach_a_replica(tiny_qwen_vl, tmp_path):
+def test_an_adapter_and_an_image_reach_a_replica(tiny_qwen_vl, tmp_path):
     save_adapter(tmp_path, vision.vision_reference(tiny_qwen_vl), target_modules=["q_proj"])
-    picture = {"type": "image_url", "image_url": {"url": vision.data_url(vision.saved(vision.noise(64, 64)))}}
-    body, answers = {"messages": [{"role": "user", "content": [picture]}], "seed": 1, "max_tokens": 20}, []
+    image = {"type": "image_url", "image_url": {"url": vision.data_url(vision.saved(vision.noise(64, 64)))}}
+    body, answers = {"messages": [{"role": "user", "content": [image]}], "seed": 1, "max_tokens": 20}, []
     for flags in ([], ["--replicas=1"]):
         with launch(tiny_qwen_vl, "--served-model-name=base", f"--lora-modules=own={tmp_path}", *flags) as running:
             ask = functools.partial(httpx.post, f"{running.url}/v1/chat/completions", timeout=60)

@@ -3,8 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue
-from outlast.common.share import Share
+from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue, Share
 
 
 def serve(queue):

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outlast.backends.cuda.card import Card
-from outlast.common.messages import Add
-from outlast.common.rules import Rules, Sampling
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from tests.cuda.worker import answer, build_worker
 
 
@@ -39,7 +39,9 @@ def traffic():
     samplings = [Sampling(), Sampling(temperature=1, top_k=5, top_p=0.5, frequency_penalty=1, logit_bias={3: 1})]
     for lengths in ([1], [16], [17], [33], [100], [256], [3000], [1, 2, 70], [5] * 16, [2] * 70, [3] * 300):
         rules = (
-            Rules(prompt_length=size, max_length=size + 2 + n % 5, sampling=samplings[n % 2], logprobs=n % 3 or None)
+            SequenceParams(
+                prompt_length=size, max_length=size + 2 + n % 5, sampling=samplings[n % 2], logprobs=n % 3 or None
+            )
             for n, size in enumerate(lengths)
         )
         yield [

@@ -2,8 +2,8 @@ from unittest import mock
 
 import pytest
 
-from outlast.common.messages import Add
-from outlast.common.rules import Rules, Sampling
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from tests.cuda.worker import answer, build_worker
 from tests.models.test_families import save
 from tests.support.checkpoints import save_model
@@ -24,7 +24,11 @@ def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(card, on_card, t
         save_model(tmp_path, model_type, hidden_size=108, **unused)
     sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.2)
     adds = [
-        Add(1 + n, [7 + n] * size, Rules(prompt_length=size, max_length=size + 2 + n, sampling=sampling, logprobs=3))
+        Add(
+            1 + n,
+            [7 + n] * size,
+            SequenceParams(prompt_length=size, max_length=size + 2 + n, sampling=sampling, logprobs=3),
+        )
         for n, size in enumerate([1, 3, 14, 2, 5, 29])
     ]
     args = {"max_num_seqs": 6, "max_model_len": 64, "dtype": "bfloat16" if on_card else "float32"}

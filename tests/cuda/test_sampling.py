@@ -6,8 +6,8 @@ from array import array
 import numpy as np
 import pytest
 
-from outlast.backends.protocol import Draw, DrawFailure
-from outlast.common.rules import Sampling
+from outlast.backends.protocol import SamplingFailure, SamplingRow
+from outlast.common.ipc.sequence_params import Sampling
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +28,12 @@ def random_draw(rng, likely, vocab):
         logit_bias=sometimes(dict.fromkeys(rng.sample(likely, 3), 2.0), otherwise={}),
     )
     if rng.random() < 0.1:
-        return Draw(Sampling(), logprobs=2, given_token_id=rng.choice(likely))
+        return SamplingRow(Sampling(), logprobs=2, given_token_id=rng.choice(likely))
     history, banned = array("i", rng.choices(likely, k=12)), sometimes(rng.sample(likely, 2), otherwise=[])
     mask = None if settings.allowed_token_ids else sometimes(rng.randbytes(vocab // 8 + 5), otherwise=None)
     top = sometimes(0, 5, otherwise=None)
     scored = rng.sample(range(vocab), rng.choice([0, 2, 9])) if top == 0 else ()
-    return Draw(settings, rng.random(), history, 5, banned, top, mask=mask, scored_token_ids=scored)
+    return SamplingRow(settings, rng.random(), history, 5, banned, top, mask=mask, scored_token_ids=scored)
 
 
 @pytest.mark.parametrize("vocab", [1003, 20011])
@@ -52,13 +52,15 @@ def test_the_same_uniforms_draw_the_same_tokens(triton_rig, plain, dtype, vocab)
 
 def test_scores_can_follow_the_adjustments(triton_rig):
     settings = Sampling(logit_bias={3: 9.0}, allowed_token_ids=(1, 3), scores_adjusted=True)
-    [(token, score)] = triton_rig().sample([[5, 9, 5, 0]], [Draw(settings, logprobs=2)])
+    [(token, score)] = triton_rig().sample([[5, 9, 5, 0]], [SamplingRow(settings, logprobs=2)])
     assert (token, score.top_ids, score.top_logprobs) == (1, [1, 3], pytest.approx([np.log(0.5)] * 2))
 
 
 def test_extreme_settings_still_draw_an_allowed_token(triton_rig):
     draws = [
-        Draw(Sampling(temperature, 1, 0.5, 1e-300, penalty, allowed_token_ids=(1, 3)), uniform, array("i", [1, 3]), 1)
+        SamplingRow(
+            Sampling(temperature, 1, 0.5, 1e-300, penalty, allowed_token_ids=(1, 3)), uniform, array("i", [1, 3]), 1
+        )
         for temperature in (5e-324, 1e300)
         for penalty in (1e-300, 1e300)
         for uniform in (0, 1 - 2**-53)
@@ -68,7 +70,7 @@ def test_extreme_settings_still_draw_an_allowed_token(triton_rig):
 
 def test_failures_are_reported_for_their_own_row(triton_rig):
     rows = [[0, 1, np.nan], [np.inf, 1, 2], [0, 1, 2], [0, 1, 2]]
-    masked = Draw(Sampling(allowed_token_ids=(1,)), banned_token_ids=[1])
-    draws = [Draw(Sampling(temperature=1, top_p=0.5), logprobs=1), masked, masked, Draw(Sampling())]
-    expected = [*[DrawFailure.NON_FINITE_LOGITS] * 2, DrawFailure.NO_TOKEN_ALLOWED, (2, None)]
+    masked = SamplingRow(Sampling(allowed_token_ids=(1,)), banned_token_ids=[1])
+    draws = [SamplingRow(Sampling(temperature=1, top_p=0.5), logprobs=1), masked, masked, SamplingRow(Sampling())]
+    expected = [*[SamplingFailure.NON_FINITE_LOGITS] * 2, SamplingFailure.NO_TOKEN_ALLOWED, (2, None)]
     assert triton_rig().sample(rows, draws) == expected

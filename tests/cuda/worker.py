@@ -4,14 +4,14 @@ import mmap
 from unittest import mock
 
 from outlast import EngineArgs
-from outlast.common.progress import ProgressPage
-from outlast.engine import settings
+from outlast.api import settings
+from outlast.common.ipc.progress import ProgressPage
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 
 
 def build_worker(card, model, **args):
-    with mock.patch("outlast.engine.placement.choose_backend", return_value="cuda"):
+    with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
         config = settings.resolve(EngineArgs(model, **args)).worker
     with mock.patch("outlast.backends.cuda.card.Card", return_value=card):
         return startup.build(config, ProgressPage(mmap.mmap(-1, 64)), -1, -1, lambda share: None)

@@ -1,22 +1,16 @@
 """The journal and the supervisor, in the corners that random runs do not judge."""
 
+import random
+
 import pytest
 
-from outlast import SamplingParams
-from outlast.common.messages import Ready, Update
-from outlast.common.progress import Span
-from outlast.common.rules import Rules
-from outlast.common.worker_config import ModelSource, WorkerConfig
+from outlast.common.fair_queue import Share
+from outlast.common.ipc.messages import Ready, Update
+from outlast.common.ipc.progress import Span
+from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
+from outlast.engine.executors.supervisor import Cause, Death, Supervisor
 from outlast.engine.journal import Journal
-from outlast.engine.request import Job, Request
-from outlast.engine.samples import Samples
-from outlast.engine.supervisor import Cause, Death, Supervisor
-from outlast.inputs.prompts import Prompt
-from outlast.inputs.rules import Terms
-from outlast.outputs.choice import Wording
-from outlast.outputs.text import StopStrings
-from outlast.outputs.types import RequestMetrics
-from tests.simulator.fakes import Letters
+from tests.simulator.clients import Client
 
 
 @pytest.fixture
@@ -34,14 +28,11 @@ def supervisor(journal):
 
 
 def submit(journal, priority=0, **fields):
-    params = SamplingParams(**fields)
-    request = Request("", Prompt(token_ids=[1]), Terms(params), priority, 0, RequestMetrics(0))
-    journal.submit(request)
-    if journal.next_to_prepare():
-        rules = Rules(prompt_length=1, max_length=1 + (params.max_tokens or 4095), priority=priority)
-        wording = Wording(params, rules, Letters(), StopStrings([]))
-        journal.open(request, Job([1], wording, Samples(wording)))
-    return request
+    client = Client(random.Random(0), journal.abort, [1], Share(), priority, **fields)
+    journal.submit(client.request)
+    for request in journal.admit():
+        journal.open(request, client.prepare())
+    return client.request
 
 
 def test_an_urgent_request_passes_the_unsent_choices_of_a_large_one(journal):
@@ -49,12 +40,12 @@ def test_an_urgent_request_passes_the_unsent_choices_of_a_large_one(journal):
     first, *_ = journal.take_commands()
     submit(journal, priority=-10)
     journal.apply(Update(first.sequence_id, [5], finished=True))
-    assert [add.rules.priority for add in journal.take_commands()] == [-10]
+    assert [add.params.priority for add in journal.take_commands()] == [-10]
 
 
 def test_long_lists_count_against_the_budget_in_both_processes(journal):
     heavy = {"n": 8, "allowed_token_ids": list(range(3000))}
-    assert (submit(journal, **heavy).job is None, submit(journal, **heavy).job is None) == (False, True)
+    assert (submit(journal, **heavy).search is None, submit(journal, **heavy).search is None) == (False, True)
     assert len(journal.take_commands()) == 2
 
 

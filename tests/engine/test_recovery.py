@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from outlast import LLM, EngineDeadError, EngineGenerateError, SamplingParams
-from outlast.engine import worker_process
+from outlast.engine.executors import worker_process
 from tests.support import PROSE, answer, collect, run_all, wait_until
 from tests.support.checkpoints import BLOCK_BYTES
 
@@ -153,7 +153,7 @@ def test_after_an_oom_kill_steps_and_pool_are_smaller(faults, new_engine, monkey
     faults.add("SIGKILL", position=310)
     answer(run_all(engine, JOBS[:1])[0])
     assert restarts(engine) == {"out_of_memory": 1}
-    assert engine._engine._runtime.compute.supervisor.config.max_step_tokens == 64
+    assert engine._engine.executor.supervisor.config.max_step_tokens == 64
     assert "KV cache holds 512" in str(run_all(engine, [([5] * 600, SamplingParams())])[0])
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast import LLM, SamplingParams
-from outlast.worker.drafts import look_up
+from outlast.worker.scheduling.drafts import look_up
 from tests.support import answer
 from tests.support.checkpoints import save_model
 

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.launch import launch
 from outlast import SamplingParams
-from outlast.engine.supervisor import StallWatch
+from outlast.engine.executors.supervisor import StallWatch
 from tests.support import SMALL_REAL_MODEL, collect, run_all, wait_until
 
 

@@ -9,9 +9,8 @@ import pytest
 from tokenizers import normalizers
 
 from outlast import LLM, InvalidInputError, SamplingParams, StructuredOutputsParams, run_batch
-from outlast.replies.formats.hermes import Hermes
-from outlast.replies.reply import Expectation
-from outlast.replies.tools import ToolUse
+from outlast.frontend.replies.reply import ReplyFormat
+from outlast.frontend.replies.tools import ToolUse
 from tests.support import answer, run_all
 from tests.support.agents import WEATHER, hermes_call
 from tests.support.checkpoints import BLOCK_BYTES, EOS, byte_level_tokenizer, save_model
@@ -159,7 +158,7 @@ def test_a_string_may_hold_the_token_of_a_tag_and_no_control_token(tagged):
 def test_a_call_has_its_markers_as_tokens_and_its_arguments_as_text(tagged):
     schema = {"type": "object", "properties": {"x": {"const": "<filename><tool_call><b>"}}, "required": ["x"]}
     tool = {"type": "function", "function": {"name": "f", "parameters": schema | {"additionalProperties": False}}}
-    expected = Expectation(format=Hermes(ToolUse.of([tool], "required", False), ""))
+    expected = ReplyFormat(tool_use=ToolUse.of([tool], "required", False), tool_parser="hermes")
     grammar = expected.grammar(tagged._engine.tokenizer, None)
     [output] = tagged.generate("A", constrained({"grammar": grammar}), use_tqdm=False)[0].outputs
     assert output.text == hermes_call("f", '{"x": "<filename><tool_call><b>"}')

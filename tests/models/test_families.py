@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM
-from outlast.common.worker_config import ModelSource
+from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.config import overridden
 from outlast.models.families import built_in_path
 from outlast.models.registry import describe

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 from outlast import LLM, EngineDeadError, SamplingParams
-from outlast.engine import local_worker
+from outlast.engine.executors import local_worker
 from tests.support import wait_until
 from tests.support.checkpoints import edit_config
 
@@ -126,7 +126,7 @@ def test_a_family_that_was_edited_fails_the_stream(tiny, tmp_path, faults):
 def test_the_identity_goes_by_content_config_quantization_and_kernels(tiny, weights):
     def identity(folder=weights.parent, **args):
         with LLM(folder, **args) as llm:
-            return llm._engine._runtime.compute.supervisor.config.identity
+            return llm._engine.executor.supervisor.config.identity
 
     identities = [identity(), identity(quantization="int8"), identity(instruction_set="portable")]
     assert identity(tiny, num_threads=3, max_num_seqs=5) == identities[0]

@@ -9,7 +9,7 @@ import torch
 
 from outlast import LLM
 from outlast.common import machine
-from outlast.engine import local_worker
+from outlast.engine.executors import local_worker
 from tests.models import test_families as families
 from tests.support.checkpoints import edit_config, edit_tensors, reference_model, save_model
 from tests.support.divergence import divergence

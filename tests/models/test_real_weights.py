@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.accuracy import mean_kl, native_logits, reference_logits
 from outlast import EngineArgs
-from outlast.engine.args import DEFAULT_MODEL
+from outlast.api.args import DEFAULT_MODEL
 from tests.support import PROSE
 
 pytestmark = pytest.mark.slow

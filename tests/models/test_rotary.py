@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from outlast import LLM, SamplingParams
 from outlast.models.config import Config, overridden
-from outlast.models.rotary import rotary_of
+from outlast.models.layers.rotary import rotary_of
 from tests.models import test_families as families
 from tests.support import answer, published
 from tests.support.checkpoints import reference_model

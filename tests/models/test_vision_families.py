@@ -25,11 +25,11 @@ pytestmark = pytest.mark.slow
 
 IMAGES = [noise(200, 120), noise(60, 290, 1), noise(40, 40, 2)]
 PARAMS = SCORED.clone()
-PARAMS.logit_bias = dict.fromkeys(range(4, 8), -100)  # transformers would look for another picture
+PARAMS.logit_bias = dict.fromkeys(range(4, 8), -100)  # transformers would look for another image
 
 
 def divergence(folder, model_type, model=None, options=None, reference_options=None, measure=divergence_of, **args):
-    """Chunks of 13 tokens end inside each picture. Gemma 4 needs room for a whole one."""
+    """Chunks of 13 tokens end inside each image. Gemma 4 needs room for a whole one."""
     text = "Look: {0} and then {0}{0} at last.".format(FAMILIES[model_type][3])
     with LLM(folder, max_logprobs=-1, max_num_batched_tokens=75 if model_type == "gemma4" else 13, **args) as llm:
         [result] = llm.generate(
@@ -101,7 +101,7 @@ def test_a_checkpoint_without_its_tower_runs_on_text(tmp_path):
             llm.generate({"prompt": "<|image_pad|>", "multi_modal_data": {"image": IMAGES[0]}})
 
 
-def test_pictures_that_need_a_whole_step_take_turns_with_streams(tmp_path, new_engine, faults):
+def test_images_that_need_a_whole_step_take_turns_with_streams(tmp_path, new_engine, faults):
     folder = save_vision_model(tmp_path / "model", "gemma4")
     params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=2)
     prompts = [{"prompt": "<|image|>A" * count, "multi_modal_data": {"image": IMAGES[:count]}} for count in (1, 3, 2)]

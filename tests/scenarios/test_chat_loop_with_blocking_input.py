@@ -1,6 +1,6 @@
-"""A terminal chat about pictures that calls input() inside its coroutine, and prints nothing of a finished output.
+"""A terminal chat about images that calls input() inside its coroutine, and prints nothing of a finished output.
 
-It sends a picture only on the turn after loading it, and only the first of several.
+It sends an image only on the turn after loading it, and only the first of several.
 """
 
 import subprocess
@@ -45,11 +45,11 @@ asyncio.run(main())
 
 @pytest.mark.slow
 def test_every_turn_is_answered_although_typing_takes_longer_than_the_stall_timeout(tmp_path):
-    disc("red").save(picture := tmp_path / "disc.png")
+    disc("red").save(image := tmp_path / "disc.png")
     turns = [
-        (f"{picture};What colour is the circle?", "red"),
+        (f"{image};What colour is the circle?", "red"),
         ("What is the capital of France?", "paris"),
-        (f"{picture};{picture};What colour is the circle?", "red"),
+        (f"{image};{image};What colour is the circle?", "red"),
     ]
     command = [sys.executable, "-c", SCRIPT, REAL_VISION_MODEL]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:

@@ -18,8 +18,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("chat_with_pictures.py red.png", "red"),
-        ("dataset_of_pictures.py red.png blue.png", "blue.png: blue"),
+        ("chat_with_images.py red.png", "red"),
+        ("dataset_of_images.py red.png blue.png", "blue.png: blue"),
         ("server_on_a_laptop.sh {port}", "paris"),
         ("second_question.py", "rome"),
         ("answer_keeps_its_end.py", "help"),

@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 
 from benchmarks.launch import free_port, launch
 from outlast.cli.main import main
-from outlast.server.cross_site import RefuseOtherSites
+from outlast.server.http.cross_site import RefuseOtherSites
 from outlast.server.options import ServerOptions
 from tests.support import wait_until
 

@@ -14,7 +14,7 @@ import trustme
 from transformers import AutoTokenizer
 
 from benchmarks.launch import launch
-from outlast.server.guards import OPEN_PATHS
+from outlast.server.http.guards import OPEN_PATHS
 from tests.support import wait_until
 
 pytestmark = pytest.mark.slow

@@ -113,12 +113,12 @@ def test_key_root_path_stop_and_plots(page, tiny, faults):
     expect(page.locator("#health")).to_have_text("The server does not answer")
 
 
-def test_a_picture_reaches_the_model(page, tiny_qwen_vl, tmp_path):
+def test_an_image_reaches_the_model(page, tiny_qwen_vl, tmp_path):
     with launch(tiny_qwen_vl) as server:
         page.goto(server.url)
         for seed in (1, 2):
-            vision.noise(64, 48, seed).save(tmp_path / "picture.png")
-            page.set_input_files("#pictures", tmp_path / "picture.png")
+            vision.noise(64, 48, seed).save(tmp_path / "image.png")
+            page.set_input_files("#images", tmp_path / "image.png")
             expect(page.locator("#attached img")).to_have_count(1)
             sent = ask(page, "What is this?", temperature=0, max_tokens=12)
             reply = httpx.post(

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from benchmarks.launch import launch
-from outlast.server.schemas import ConstraintFields
+from outlast.protocols.schemas import ConstraintFields
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 

@@ -1,18 +1,18 @@
 """Random requests, each with a reader that knows what an undisturbed run gives."""
 
+from array import array
+
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
-from outlast.common.rules import Rules, Tile
-from outlast.common.sampling_params import RequestOutputKind, SamplingParams
-from outlast.common.share import Share
-from outlast.common.worker_config import Adapter
-from outlast.engine.request import Job, Request
-from outlast.engine.samples import Samples
+from outlast.common.fair_queue import Share
+from outlast.common.ipc.sequence_params import SequenceParams, Tile
+from outlast.common.ipc.worker_config import Adapter
+from outlast.engine.request import Request
+from outlast.engine.search import Samples
 from outlast.engine.stream import Stream
-from outlast.inputs.prompts import Prompt
-from outlast.inputs.rules import Terms
-from outlast.outputs.choice import Wording
-from outlast.outputs.text import StopStrings
-from outlast.outputs.types import RequestMetrics
+from outlast.frontend.outputs.types import RequestMetrics
+from outlast.frontend.request import OutputParams, PreparedRequest, Prompt
+from outlast.frontend.resolver import footprint
+from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.worker.execution.sampling import uniform
 from tests.simulator.fakes import CRASHES, EOS, GIVES_NAN, HANGS, VOCAB_SIZE, Letters, entries, entry, logprob, predict
 
@@ -20,7 +20,7 @@ TILE_TOKENS = 7
 POISONS = (CRASHES, HANGS, GIVES_NAN)
 
 
-def random_client(rng, stems, abort):
+def random_client(rng, stems, abort, with_tiles):
     stem = rng.choice(stems)
     prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(1, VOCAB_SIZE), k=rng.randint(1, 6))
     if rng.random() < 0.08:
@@ -32,6 +32,7 @@ def random_client(rng, stems, abort):
         Share(rng.randrange(2), rng.randrange(4)),
         priority=rng.choice([0, 0, -1, 1]),
         adapter=Adapter("", rng.choice([b"a", b"b", b"c"])) if rng.random() < 0.3 else None,
+        with_tiles=with_tiles,
         n=rng.choice([1, 1, 1, 3]),
         max_tokens=rng.randint(1, 20),
         stop=rng.choice([[], [], ["q"], ["bc", "z"]]),
@@ -40,35 +41,47 @@ def random_client(rng, stems, abort):
 
 
 class Client:
-    def __init__(self, rng, abort, prompt, share, priority=0, adapter=None, **params):
-        self.adapter = adapter
+    def __init__(self, rng, abort, prompt, share, priority=0, adapter=None, with_tiles=False, **params):
+        self.adapter, self.with_tiles, self.share, self.priority = adapter, with_tiles, share, priority
         self.prompt, self.poison = prompt, set(prompt) & set(POISONS)
         self.params = SamplingParams(output_kind=RequestOutputKind.DELTA, **params)
         self.stop_ids = frozenset([] if self.params.ignore_eos else [EOS])
-        name, seed, terms = rng.choice("ab"), rng.getrandbits(32), Terms(self.params)
-        self.request = Request(name, Prompt(token_ids=prompt), terms, priority, seed, RequestMetrics(0), share=share)
+        self.name, self.seed = rng.choice("ab"), rng.getrandbits(32)
+        # Half are prepared on arrival, as by the server, and half when their turn comes.
+        waiting = Prompt(token_ids=prompt, request_id=self.name, priority=priority, share=share), self.params
+        given = (self.prepare(), None) if self.seed % 2 else waiting
+        self.request = Request(*given, lambda prepared: Samples(prepared, Letters()), RequestMetrics(0))
         self.stream = Stream(self.request, abort)
         self.aborted = False
         self.error = self.prompt_logprobs = None
         self.choices = [{"ids": [], "text": "", "end": None} for _ in range(self.params.n)]
 
-    def prepare(self, *, with_tiles):
+    def prepare(self):
         blank = {"grid": (1, TILE_TOKENS), "pixels": b"", "shape": (), "scales": (), "offsets": (), "digest": b""}
-        starts = range(0, len(self.prompt) - TILE_TOKENS, 13) if with_tiles else ()
-        rules = Rules(
+        starts = range(0, len(self.prompt) - TILE_TOKENS, 13) if self.with_tiles else ()
+        params = SequenceParams(
             adapter=self.adapter,
             cache_salt=self.adapter.stamp if self.adapter else b"",
-            grammar="any" if self.request.seed % 8 == 0 else None,
+            grammar="any" if self.seed % 16 < 2 else None,
             prompt_length=len(self.prompt),
-            max_length=len(self.prompt) + self.params.max_tokens,
+            max_length=len(self.prompt) + (self.params.max_tokens or 4095),
+            has_max_tokens=bool(self.params.max_tokens),
             stop_token_ids=self.stop_ids,
-            seed=self.request.seed,
+            seed=self.seed,
             prompt_logprobs=self.params.prompt_logprobs,
-            priority=self.request.priority,
+            priority=self.priority,
             tiles=tuple(Tile(start=start, **blank) for start in starts),
         )
-        wording = Wording(self.params, rules, Letters(), StopStrings(self.params.stop))
-        return Job(self.prompt, wording, Samples(wording))
+        return PreparedRequest(
+            request_id=self.name,
+            share=self.share,
+            token_ids=array("i", self.prompt).tobytes(),
+            sequence=params,
+            output=OutputParams(
+                n=self.params.n, width=self.params.n, kind=self.params.output_kind, stop=tuple(self.params.stop)
+            ),
+            footprint=footprint(self.params, len(self.prompt)),
+        )
 
     def read(self):
         try:
@@ -88,7 +101,7 @@ class Client:
     def expected(self, index):
         values, ids, text = entries(self.prompt), [], ""
         while len(ids) < self.params.max_tokens:
-            ids.append(predict(values, uniform(self.request.seed + index, len(values))))
+            ids.append(predict(values, uniform(self.seed + index, len(values))))
             values.append(entry(values[-1], ids[-1]))
             if ids[-1] in self.stop_ids:
                 return {"ids": ids, "text": text, "end": "stop"}

@@ -6,19 +6,19 @@ from collections import Counter, defaultdict, deque
 import msgspec
 import numpy as np
 
-from outlast.backends.protocol import RECORD_BYTES, LastingMemory
+from outlast.backends.protocol import RECORD_BYTES, CacheMemory
 from outlast.common.cache_geometry import CacheGeometry
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.progress import Span
-from outlast.common.rules import Score
-from outlast.worker.block_pool import BlockPool
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.progress import Span
+from outlast.common.ipc.sequence_params import Score
+from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.kv_cache import KvCache
+from outlast.worker.cache.states import States
 from outlast.worker.execution import sampling
 from outlast.worker.execution.sampling import SequenceState
-from outlast.worker.kv_cache import KvCache
-from outlast.worker.ledger import MemoryLedger
 from outlast.worker.plan import UNKNOWN_TOKEN, ChunkResult, EncodeImage, LoadAdapter, StepPlan
-from outlast.worker.scheduler import Scheduler
-from outlast.worker.states import States
+from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.stepper import Stepper
 
 VOCAB_SIZE = 26
@@ -53,7 +53,7 @@ def logprob(value, token_id):
 
 
 def new_memory(blocks, values=BLOCK_TOKENS):
-    return LastingMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
+    return CacheMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
 
 class Fault(Exception):
@@ -67,9 +67,11 @@ class FakeWorker:
         self.states, self.whole_tiles = None, whole_tiles
         if state_memory:
             self.state_slots = state_memory.blocks.view(np.int64)
-            self.states = States(BlockPool(len(self.state_slots), None if overlaps else MemoryLedger(state_memory)), 32)
+            self.states = States(
+                BlockPool(len(self.state_slots), None if overlaps else PersistentBlockIndex(state_memory)), 32
+            )
         self.slots, self.windows = memory.blocks.view(np.int64), windows
-        self.pool = BlockPool(len(memory.blocks), None if overlaps else MemoryLedger(memory))
+        self.pool = BlockPool(len(memory.blocks), None if overlaps else PersistentBlockIndex(memory))
         self.geometry = CacheGeometry(windows, config.max_step_tokens)
         self.scheduler = Scheduler(
             KvCache(self.pool, self.geometry, self.states),
@@ -94,7 +96,7 @@ class FakeWorker:
         [sequence] = (each for each in self.scheduler.running if each.token_ids is token_ids)
         values, guesses = entries(token_ids), []
         for _ in range(values[-1] % (most + 1)):
-            token_id = predict(values, sampling.uniform(sequence.rules.seed, len(values)))
+            token_id = predict(values, sampling.uniform(sequence.params.seed, len(values)))
             guesses.append(token_id if values[-1] % 5 else 1)
             values.append(entry(values[-1], guesses[-1]))
         return guesses
@@ -120,7 +122,7 @@ class FakeWorker:
         for sequence_id in plan.finished_ids:
             self.sequences.pop(sequence_id, None)
         for new in plan.admitted:
-            self.sequences[new.sequence_id] = SequenceState(new.sequence_id, new.rules, array("i", new.token_ids))
+            self.sequences[new.sequence_id] = SequenceState(new.sequence_id, new.params, array("i", new.token_ids))
         return list(map(self.run_task, plan.tasks))
 
     def run_task(self, task):
@@ -144,7 +146,7 @@ class FakeWorker:
         sources = [chunk.state_source for chunk in chunks]
         for chunk in chunks:
             self.sequences[chunk.sequence_id].advance(chunk)
-            self.check_prepared(chunk, self.sequences[chunk.sequence_id].rules)
+            self.check_prepared(chunk, self.sequences[chunk.sequence_id].params)
             for position, slot in chunk.state_saves:  # the kernels take sequences in any order
                 is_own = slot == chunk.state_source and position == chunk.end
                 assert sources.count(slot) == is_own, "a source is overwritten"
@@ -153,10 +155,10 @@ class FakeWorker:
         self.forward_fault, reached = (None, 0) if self.sampled_fault else self.strike(chunks)
         self.computed = [(chunk, self.compute(chunk)) for chunk in chunks[:reached]]
 
-    def check_prepared(self, chunk, rules):
-        assert self.adapters.get(chunk.adapter_slot) == rules.adapter, "the slot holds another adapter"
-        assert not rules.grammar or (chunk.sequence_id, "grammar") in self.prepared, "the grammar is not compiled"
-        for tile in rules.tiles:
+    def check_prepared(self, chunk, params):
+        assert self.adapters.get(chunk.adapter_slot) == params.adapter, "the slot holds another adapter"
+        assert not params.grammar or (chunk.sequence_id, "grammar") in self.prepared, "the grammar is not compiled"
+        for tile in params.tiles:
             assert not (self.whole_tiles and tile.start < chunk.end < tile.end), "a tile was cut"
             if tile.start < chunk.end and chunk.start < tile.end:
                 assert (chunk.sequence_id, tile.start) in self.prepared, "an image is not encoded"

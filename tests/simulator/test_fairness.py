@@ -5,14 +5,13 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue
-from outlast.common.messages import Add
-from outlast.common.share import Share
+from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue, Share
+from outlast.common.ipc.messages import Add
 from outlast.engine.budget import Budget
+from outlast.engine.executors.supervisor import Supervisor
 from outlast.engine.journal import Journal, most_sent
-from outlast.engine.supervisor import Supervisor
-from outlast.worker.admission import Admission
-from outlast.worker.scheduler import Scheduler
+from outlast.worker.scheduling.admission import Admission
+from outlast.worker.scheduling.scheduler import Scheduler
 from tests.simulator.clients import Client
 from tests.simulator.fakes import VOCAB_SIZE
 from tests.simulator.world import World
@@ -93,8 +92,8 @@ def test_a_small_request_is_answered_within_the_bound(heavy):
 @pytest.mark.parametrize(
     ("heavy", "owner", "name", "planted"),
     [
-        ("the whole budget", Budget, "admit", lambda self, request, is_first, admit=Budget.admit: (
-            None if self._main_used else admit(self, request, is_first=True)
+        ("the whole budget", Budget, "admit", lambda self, size, share, is_first, admit=Budget.admit: (
+            None if self._main_used else admit(self, size, share, is_first=True)
         )),
         ("many choices", FairQueue, "victims", lambda self, item: iter(())),
         ("a long prompt", Scheduler, "_turn_order", lambda self, sequence: sequence.id),
@@ -128,7 +127,7 @@ def test_slots_are_divided_among_keys_and_then_among_calls():
         world.step()
     calls += [world.call(n=10, max_tokens=50, tenant=tenant) for tenant in (0, 1)]
     last = [world.step() for _ in range(20)][-1]
-    assert [last.count(client.request.share) for [client] in calls] == [1, 1, 2]
+    assert [last.count(client.share) for [client] in calls] == [1, 1, 2]
     assert world.run()["preemption"]  # and every displaced sequence ends with the right tokens
 
 
@@ -138,7 +137,7 @@ def test_an_urgent_call_takes_all_but_one_slot():
     for _ in range(10):
         world.step()
     [urgent] = world.call(n=10, max_tokens=50, priority=-1)
-    assert [world.step() for _ in range(20)][-1].count(urgent.request.share) == SLOTS - 1
+    assert [world.step() for _ in range(20)][-1].count(urgent.share) == SLOTS - 1
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 0])

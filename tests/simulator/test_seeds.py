@@ -3,14 +3,14 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from outlast.common.messages import Add
-from outlast.common.rules import Rules
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.sequence_params import SequenceParams
+from outlast.engine.executors.supervisor import Cause, Supervisor
 from outlast.engine.journal import Journal
-from outlast.engine.supervisor import Cause, Supervisor
-from outlast.worker.block_hashes import BlockHashes
-from outlast.worker.block_pool import BlockPool
-from outlast.worker.ledger import MemoryLedger
-from outlast.worker.states import States
+from outlast.worker.cache.block_hashes import BlockHashes
+from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.states import States
 from tests.simulator.fakes import FakeWorker, new_memory
 from tests.simulator.world import World, simulate
 
@@ -44,11 +44,11 @@ def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
     worker = FakeWorker(
         config, (7,), new_memory(4), None, overlaps=False, whole_tiles=False, strike=lambda chunks: (None, len(chunks))
     )
-    worker.inbox.append([Add(1, [1] * 40, Rules(prompt_length=40, max_length=47))])
+    worker.inbox.append([Add(1, [1] * 40, SequenceParams(prompt_length=40, max_length=47))])
     for _ in range(5):
         worker.step()
     # The pool holds the suspect's first chunks beside the other, and not its later ones.
-    worker.inbox.append([Add(2, [1] * 32 + [2] * 60, Rules(prompt_length=92, max_length=93), alone_until=92)])
+    worker.inbox.append([Add(2, [1] * 32 + [2] * 60, SequenceParams(prompt_length=92, max_length=93), alone_until=92)])
     for _ in range(60):
         worker.step()
     assert sum(step.load.preemptions for step in worker.outbox) > 1
@@ -56,7 +56,7 @@ def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
 
 
 def trust_damaged_blocks(patch):
-    patch.setattr(MemoryLedger, "is_intact", lambda self, block: True)
+    patch.setattr(PersistentBlockIndex, "is_intact", lambda self, block: True)
 
 
 def hash_blocks_without_their_prefix(patch):
@@ -73,7 +73,7 @@ def leak_shared_blocks(patch):
 
 
 def keep_the_state_of_a_wrong_guess(patch):
-    patch.setattr(States, "reserve_for_guesses", lambda self, sequence, guesses: True)
+    patch.setattr(States, "reserve_for_drafts", lambda self, sequence, guesses: True)
 
 
 def forget_to_replay(patch):

@@ -4,10 +4,10 @@ import math
 import random
 from collections import Counter
 
-from outlast.common.messages import Ready
-from outlast.common.worker_config import ModelSource, WorkerConfig
+from outlast.common.ipc.messages import Ready
+from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
+from outlast.engine.executors.supervisor import Cause, Death, StallWatch, Supervisor
 from outlast.engine.journal import Journal
-from outlast.engine.supervisor import Cause, Death, StallWatch, Supervisor
 from tests.simulator.clients import TILE_TOKENS, random_client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
@@ -77,7 +77,7 @@ class World:
         rng = self.rng
         if self.storm and rng.random() < 0.08:
             for _ in range(rng.choice([1, 1, 3])):
-                self.submit(random_client(rng, self.stems, self.journal.abort))
+                self.submit(random_client(rng, self.stems, self.journal.abort, self.whole_tiles))
         if self.storm and self.clients and rng.random() < 0.02:
             client = rng.choice(list(self.clients.values()))
             client.aborted = True
@@ -90,7 +90,7 @@ class World:
         journal, supervisor, worker = self.journal, self.supervisor, self.worker
         if self.preparing and self.rng.random() < 0.8:
             request = self.preparing.pop(0)
-            journal.open(request, self.clients[request].prepare(with_tiles=self.whole_tiles))
+            journal.open(request, self.clients[request].prepare())
         if worker:
             self.deliver(self.rng.choice([0, 1, 9]))
             if not supervisor.work_is_pending:
@@ -101,8 +101,7 @@ class World:
             self.start_worker()
         if supervisor.error:
             journal.fail_all(supervisor.error)
-        while request := journal.next_to_prepare():
-            self.preparing.append(request)
+        self.preparing += journal.admit()
         if self.worker and (commands := supervisor.take_commands()):
             self.worker.inbox.append(commands)
 

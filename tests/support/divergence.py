@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM, EngineArgs, SamplingParams
-from outlast.common.messages import Add
-from outlast.common.progress import ProgressPage
-from outlast.common.rules import Rules
-from outlast.engine import settings
+from outlast.api import settings
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_model
@@ -45,10 +45,10 @@ def float32_error(folder, model, **args):
     with tempfile.TemporaryFile() as unused:
         files, progress = [unused.fileno()] * 2, ProgressPage(mmap.mmap(-1, mmap.PAGESIZE))
         scheduler, runner, *_ = startup.build(config, progress, *files, lambda share: None)
-    rules = Rules(
+    params = SequenceParams(
         prompt_length=len(prompt), max_length=len(prompt) + 5, logprobs=VOCAB_SIZE, prompt_logprobs=VOCAB_SIZE
     )
-    scheduler.obey([Add(1, prompt, rules)])
+    scheduler.obey([Add(1, prompt, params)])
     token_ids, scores, steps = [*prompt], [], []
     stepper = Stepper(scheduler, runner, overlaps=False, note=lambda spans: None, send=steps.append)
     while not stepper.is_idle:

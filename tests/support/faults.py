@@ -36,8 +36,8 @@ class Faults:
 def install():
     from outlast.backends.cpu.backend import CpuBackend
     from outlast.backends.cpu.ops import EagerOps
-    from outlast.common.progress import ProgressPage
-    from outlast.models.checkpoint import Checkpoint
+    from outlast.common.ipc.progress import ProgressPage
+    from outlast.models.loading.checkpoint import Checkpoint
     from outlast.worker.execution.runner import Runner
 
     def before(owner, name, at):
@@ -73,7 +73,7 @@ def _matches(rule, runner, chunk):
     return (
         not is_probe
         and (rule["position"] is None or chunk.start <= rule["position"] < chunk.end)
-        and (rule["token"] is None or rule["token"] in sequence.token_ids[: sequence.rules.prompt_length])
+        and (rule["token"] is None or rule["token"] in sequence.token_ids[: sequence.params.prompt_length])
     )
 
 

@@ -22,7 +22,7 @@ class Puppet:
 
 
 def install():
-    from outlast.common.rules import Sampling
+    from outlast.common.ipc.sequence_params import Sampling
     from outlast.worker.execution import sampling
 
     script, taken, own_draw = Path(os.environ[VARIABLE]), {}, sampling.next_token
@@ -33,8 +33,8 @@ def install():
             taken[sequence.id], *rest = json.loads(script.read_text()) or [[]]
             if taken[sequence.id]:
                 script.write_text(json.dumps(rest))
-        token = taken.get(sequence.id, [])[position + 1 - sequence.rules.prompt_length :][:1]
-        is_forced = draw.settings is not sequence.rules.sampling
+        token = taken.get(sequence.id, [])[position + 1 - sequence.params.prompt_length :][:1]
+        is_forced = draw.settings is not sequence.params.sampling
         return replace(draw, settings=Sampling(allowed_token_ids=tuple(token))) if token and not is_forced else draw
 
     sampling.next_token = next_token

@@ -8,7 +8,7 @@ from outlast.backends.cpu.backend import CpuBackend
 from outlast.backends.cpu.ops import Rows
 from outlast.backends.torch.backend import TorchBackend
 from outlast.backends.weights import IntegerRows, Segment
-from outlast.common.progress import ProgressPage
+from outlast.common.ipc.progress import ProgressPage
 
 
 class Rig:

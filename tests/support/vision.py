@@ -1,4 +1,4 @@
-"""Small random vision models written by transformers, pictures for them, and transformers' own way to run them."""
+"""Small random vision models written by transformers, images for them, and transformers' own way to run them."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from tests.support.checkpoints import DELTA_NET, GEMMA_4, SHAPE, byte_level_toke
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE = 4  # the placeholder's id
-QWEN_PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _CLIP = {
     "hidden_size": 54,
@@ -26,10 +26,10 @@ _CLIP = {
 _QWEN_TOWER = {"depth": 2, "num_heads": 3, "initializer_range": 0.1}
 
 
-def _template(picture):
+def _template(image):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
-        f"{{% if part.type == 'image' %}}{picture}{{% else %}}{{{{ part.text }}}}{{% endif %}}"
+        f"{{% if part.type == 'image' %}}{image}{{% else %}}{{{{ part.text }}}}{{% endif %}}"
         "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
@@ -42,7 +42,7 @@ def _qwen(tower):
     }
     ids = {"image_token_id": IMAGE, "video_token_id": 5, "vision_start_token_id": 6, "vision_end_token_id": 7}
     processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 50176}
-    return {"text_config": text, "vision_config": _QWEN_TOWER | tower, **ids}, processor, _QWEN_TOKENS, QWEN_PICTURE
+    return {"text_config": text, "vision_config": _QWEN_TOWER | tower, **ids}, processor, _QWEN_TOKENS, QWEN_IMAGE
 
 
 def _qwen3(text, sections, **tower):
@@ -110,9 +110,9 @@ FAMILIES = {
 
 
 def save_vision_model(folder, model_type):
-    settings, processor, tokens, picture_text = FAMILIES[model_type]
+    settings, processor, tokens, image_text = FAMILIES[model_type]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
-    byte_level_tokenizer(tokens, _template(picture_text)).save_pretrained(folder)
+    byte_level_tokenizer(tokens, _template(image_text)).save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
     return save_random(folder, lambda: transformers.AutoModelForImageTextToText.from_config(config))
 
@@ -168,4 +168,4 @@ def data_url(data, kind="image/png"):
 
 def about(*images, text="What is it?", **extras):
     """A prompt for the small Qwen2-VL."""
-    return {"prompt": QWEN_PICTURE * len(images) + text, "multi_modal_data": {"image": list(images)}, **extras}
+    return {"prompt": QWEN_IMAGE * len(images) + text, "multi_modal_data": {"image": list(images)}, **extras}

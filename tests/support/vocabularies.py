@@ -21,3 +21,8 @@ def ggml_tokenizer(name):
     if name == "gemma-4":
         backend.add_tokens([AddedToken(token, normalized=False) for token in (*HTML_TAGS, "\n", "\n\n")])
     return PreTrainedTokenizerFast(tokenizer_object=backend, **ends)
+
+
+def encode(chat, tokenizer):
+    """All of a rendered chat's token ids."""
+    return tokenizer.encode(chat.text, add_special_tokens=False, cuts=chat.cuts)

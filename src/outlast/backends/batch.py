@@ -79,7 +79,7 @@ class Batch:
         self.positions = zeros(max_rows)
         self.rotary_positions = zeros(max_rows, ROTARY_AXES)
         self.is_long = zeros(max_rows)  # the row's sequence is past the model's short context
-        self.sight_ends = zeros(max_rows)  # the position after the last that a row sees, in a layer that sees ahead
+        self.visible_ends = zeros(max_rows)  # the position after the last that a row sees, in a layer that sees ahead
         self.slots = zeros(groups, max_rows)  # block * BLOCK_TOKENS + offset
         self.row_starts = zeros(max_sequences + 1)
         self.context_lengths = zeros(max_sequences)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices, StateSpec
 from outlast.backends.weights import LowRank, Matrix, Norm, Vector, Weight, WeightReader
-from outlast.common.rules import Sampling, Score
+from outlast.common.ipc.sequence_params import Sampling, Score
 
 Array = TypeVar("Array")
 Array_co = TypeVar("Array_co", covariant=True)
@@ -111,7 +111,7 @@ class Ops(Protocol[Array]):
         soft_cap: float = 0.0,
         *,
         sinks: Vector | None = None,
-        sees_ahead: bool = False,
+        is_bidirectional: bool = False,
     ) -> Array:
         """Within the layer's window, and causal unless it sees ahead. It reads keys and values from the cache alone.
 
@@ -122,7 +122,7 @@ class Ops(Protocol[Array]):
         """Each channel with its own last values, and then SiLU. The weights lie as [tap, channel]."""
 
     def delta_rule(
-        self, qkv: Array, gates: Array, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+        self, qkv: Array, gates: Array, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Array:
         """`gates` has a strength for each value head, and then a pace. With q and k of length 1, at each token:
 
@@ -159,7 +159,7 @@ class Recording(Protocol[Array_co]):
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingRow:
     """What to do with one row of logits."""
 
     settings: Sampling
@@ -173,15 +173,15 @@ class Draw:
     scored_token_ids: Sequence[int] = ()  # in place of the best tokens; `logprobs` is then 0
 
 
-class DrawFailure(Enum):
+class SamplingFailure(Enum):
     NON_FINITE_LOGITS = "The model produced logits that are not finite (NaN or infinity) for this request."
     NO_TOKEN_ALLOWED = "No token is left to choose: allowed_token_ids, bad_words, min_tokens or a grammar exclude all."
 
 
-Drawn: TypeAlias = tuple[int, Score | None] | DrawFailure
+Sampled: TypeAlias = tuple[int, Score | None] | SamplingFailure
 
 
-class LastingMemory(NamedTuple):
+class CacheMemory(NamedTuple):
     """The cache's memory, where it outlives the worker. Both have a row of bytes for each block, or slot."""
 
     blocks: NDArray[np.uint8]
@@ -213,12 +213,12 @@ class Backend(Protocol[Array]):
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         """Any block can serve any of the groups."""
 
-    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory | None: ...
+    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory | None: ...
 
     def state_bytes(self, spec: StateSpec) -> int:
         """Of one layer, in one slot."""
 
-    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> LastingMemory | None:
+    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory | None:
         """After the cache."""
 
     def record(
@@ -234,7 +234,7 @@ class Backend(Protocol[Array]):
     def take_seconds(self) -> dict[str, float]:
         """The time in each kind of kernel since the last call. Empty if they are not timed."""
 
-    def sample(self, logits: Array, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
+    def sample(self, logits: Array, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
         """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.
 
         Scores describe the logits as they came, unless the settings say otherwise. Reading the result may wait

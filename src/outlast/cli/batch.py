@@ -6,12 +6,12 @@ import signal
 import sys
 from pathlib import Path
 
-from outlast.batch.job import run_job
-from outlast.batch.options import BatchOptions
+from outlast.api.args import EngineArgs
 from outlast.cli.chat import CONTROLS
 from outlast.cluster.batching import run_job_on_replicas
 from outlast.cluster.options import ClusterOptions
-from outlast.engine.args import EngineArgs
+from outlast.jobs.job import run_job
+from outlast.jobs.options import BatchOptions
 
 SOME_ROWS_FAILED = 3  # 1 is a job that was refused or could not go on, and 2 is a wrong command
 

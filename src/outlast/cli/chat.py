@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from outlast.api import settings
+from outlast.api.args import EngineArgs
+from outlast.api.options import count, option
 from outlast.common.errors import InvalidInputError, OutlastError
-from outlast.common.sampling_params import RequestOutputKind, SamplingParams
-from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
-from outlast.engine.options import count, option
 from outlast.engine.stream import StreamGroup
-from outlast.inputs.chat import Chat
-from outlast.inputs.pictures import is_picture, read_file
-from outlast.inputs.rules import Terms
+from outlast.frontend.chat.template import Chat
+from outlast.frontend.images.decoding import is_image, read_file
+from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 
 # A model's text must not drive the terminal.
 CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 # A terminal pastes a dragged file in quotes, or with a backslash before each space.
 _WORD = re.compile(r"""(?<![^\s(])(?:'(?:[^']|'\\'')+'|"[^"]+"|`[^`]+`|(?!\()(?:\\.|\S)+?)(?=[),.:;?!]*(?:\s|$))""")
-_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ChatOptions:
 
 
 def chat(engine_args: EngineArgs, options: ChatOptions) -> None:
-    engine = Engine(engine_args)
+    engine = Engine(settings.resolve(engine_args))
     try:
         _converse(engine, options)
     finally:
@@ -43,7 +43,7 @@ def chat(engine_args: EngineArgs, options: ChatOptions) -> None:
 
 
 def _converse(engine: Engine, options: ChatOptions) -> None:
-    params = engine.default_params(
+    params = engine.processor.default_params(
         {"temperature": 0.6, "top_p": 0.9, "max_tokens": None},
         temperature=options.temperature,
         max_tokens=options.max_tokens,
@@ -56,8 +56,8 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() line editing
         print("Ctrl-C stops an answer, /clear starts over, and Ctrl-D or /exit leaves.", file=sys.stderr)
-        if engine.rule_book.vision:
-            print("To show a picture, type its path or drag it here.", file=sys.stderr)
+        if engine.processor.images:
+            print("To show an image, type its path or drag it here.", file=sys.stderr)
     history = opening
     while True:
         try:
@@ -72,7 +72,7 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
             try:
                 asked = [
                     *history,
-                    {"role": "user", "content": with_pictures(line) if engine.rule_book.vision else line},
+                    {"role": "user", "content": with_images(line) if engine.processor.images else line},
                 ]
                 history = [*asked, {"role": "assistant", "content": _answer(engine, asked, params)}]
             except OutlastError as error:
@@ -84,33 +84,33 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
                 print(f"{error}{hint}", file=sys.stderr)
 
 
-def with_pictures(line: str) -> list[dict[str, Any]]:
-    """The pictures that the line names, and then the rest of it."""
-    pictures: list[bytes] = []
+def with_images(line: str) -> list[dict[str, Any]]:
+    """The images that the line names, and then the rest of it."""
+    images: list[bytes] = []
 
     def attach(text: str) -> str:
         quoted = len(text) > 2 and text[0] == text[-1] in "'\"`"
         name = text[1:-1].replace("'\\''", "'") if quoted else re.sub(r"\\(.)", r"\1", text)
         path = Path(unquote(name.removeprefix("file://")) if name.startswith("file://") else os.path.expanduser(name))
-        looks_like_one = path.suffix.lower() in _PICTURE_SUFFIXES
-        if not (os.path.isfile(path) and (looks_like_one or is_picture(path))):
+        looks_like_one = path.suffix.lower() in _IMAGE_SUFFIXES
+        if not (os.path.isfile(path) and (looks_like_one or is_image(path))):
             if looks_like_one:
                 print(f"There is no file {name!r}, so it is sent as text.", file=sys.stderr)
             return text
-        pictures.append(read_file(path))
+        images.append(read_file(path))
         return ""
 
     rest = attach(line) if os.path.isfile(line) else _WORD.sub(lambda word: attach(word[0]), line).strip()
     return [
-        *({"type": "image", "image": data} for data in pictures),
-        {"type": "text", "text": rest or "Describe this picture."},
+        *({"type": "image", "image": data} for data in images),
+        {"type": "text", "text": rest or "Describe this image."},
     ]
 
 
 def _answer(engine: Engine, messages: list[dict[str, Any]], params: SamplingParams) -> str:
     text = ""
     with contextlib.closing(StreamGroup()) as group, contextlib.suppress(KeyboardInterrupt):
-        group.add(engine.submit(engine.render(Chat(messages=messages)), Terms(params), "chat"))
+        group.add(engine.submit(engine.processor.prepare(Chat(messages=messages, request_id="chat"), params)))
         for _, output in group.drain():
             piece = output.outputs[0].text if output else ""
             text += piece

@@ -9,13 +9,13 @@ import msgspec
 import psutil
 
 from outlast import _native
+from outlast.api import placement, settings
+from outlast.api.args import EngineArgs
 from outlast.common import environment, machine
 from outlast.common.errors import EngineDeadError
+from outlast.common.ipc.messages import ModelProfile
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
-from outlast.common.messages import Survey
-from outlast.common.worker_config import WorkerConfig
-from outlast.engine import placement, settings
-from outlast.engine.args import EngineArgs
 
 
 def doctor(args: EngineArgs) -> None:
@@ -34,7 +34,7 @@ def doctor(args: EngineArgs) -> None:
         return
     print()
     _say("Model", str(args.model))
-    found = _survey(settings.resolve(dataclasses.replace(args, load_format="dummy")).worker)
+    found = _profile(settings.resolve(dataclasses.replace(args, load_format="dummy")).worker)
     if isinstance(found, str):
         _say("Fits", f"no. {found}")
         sys.exit(1)
@@ -56,11 +56,11 @@ def _rounded(estimate: float) -> str:
     return f"{float(f'{estimate:.2g}'):,g}"
 
 
-def _survey(config: WorkerConfig) -> Survey | str:
+def _profile(config: WorkerConfig) -> ModelProfile | str:
     """Or why the model is refused."""
-    command, message = [sys.executable, "-P", "-m", "outlast.worker.survey"], msgspec.msgpack.encode(config)
+    command, message = [sys.executable, "-P", "-m", "outlast.worker.profiling"], msgspec.msgpack.encode(config)
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
     if done.returncode:
         raise EngineDeadError(f"Timing the model's layers ended with status {done.returncode}.")
-    answer: Survey | str = msgspec.msgpack.decode(done.stdout, type=Survey | str)
+    answer: ModelProfile | str = msgspec.msgpack.decode(done.stdout, type=ModelProfile | str)
     return answer

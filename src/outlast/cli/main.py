@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import outlast
-from outlast.batch.options import BatchOptions
+from outlast.api.args import DEFAULT_MODEL, EngineArgs
+from outlast.api.options import add_flags, values_of
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
 from outlast.common.errors import OutlastError
 from outlast.common.imports import keep_torch_out
 from outlast.common.logs import configure_logging
-from outlast.engine.args import DEFAULT_MODEL, EngineArgs
-from outlast.engine.options import add_flags, values_of
+from outlast.jobs.options import BatchOptions
 from outlast.server.options import ServerOptions
 
 _COMMANDS = {

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from outlast.engine.options import json_or_text, nonblank
+from outlast.api.options import json_or_text, nonblank
 
 _ALIASES = {
     "--device-memory-utilization": "--gpu-memory-utilization",

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from outlast.batch.answer import answer_or_failure
-from outlast.batch.job import run_job
-from outlast.batch.options import BatchOptions
-from outlast.batch.progress import BatchSummary
-from outlast.batch.task import TICK_S, Answers, Needs, Task
+from outlast.api.args import EngineArgs
 from outlast.cluster.options import ClusterOptions
 from outlast.cluster.plan import Plan, planned
 from outlast.common.errors import EngineDeadError
-from outlast.engine import settings
-from outlast.engine.args import EngineArgs
+from outlast.frontend.settings import Settings
+from outlast.jobs.answer import answer_or_failure
+from outlast.jobs.job import run_job
+from outlast.jobs.options import BatchOptions
+from outlast.jobs.progress import BatchSummary
+from outlast.jobs.task import TICK_S, Answers, Needs, Task
 
 _CHUNK_ROWS = 8  # in one Ray task: what a replica's death can cost is the open tasks
 
@@ -80,7 +80,7 @@ def _pipeline(plan: Plan, task: Task, needed: bytes, open_chunks: int) -> Any:
     )
 
 
-def _answer(plan: Plan, task: Task, resolved: settings.Settings, needs: Needs) -> Answers:
+def _answer(plan: Plan, task: Task, resolved: Settings, needs: Needs) -> Answers:
     from outlast.cluster.replicas import last_line
 
     needed = bytes(map(needs, range(task.dataset.size)))

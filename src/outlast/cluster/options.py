@@ -3,9 +3,9 @@
 import importlib.util
 from dataclasses import dataclass
 
+from outlast.api.options import option
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.engine.options import option
 
 
 @dataclass

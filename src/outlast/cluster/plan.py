@@ -9,16 +9,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from outlast.api import placement, settings
+from outlast.api.args import EngineArgs
 from outlast.cluster.connection import connect
 from outlast.cluster.options import ClusterOptions
 from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.imports import keep_torch_out
 from outlast.common.logs import logger
-from outlast.engine import placement, settings
-from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
-from outlast.inputs.repository import commit_of
+from outlast.frontend.hub.repository import commit_of
+from outlast.frontend.settings import Settings
 
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path")
 _CORES_BESIDE_A_GPU = 4
@@ -35,7 +36,7 @@ class Plan:
     def resources(self) -> dict[str, Any]:
         return {"num_cpus": self.cores, "num_gpus": int(self.backend == "cuda")}
 
-    def pinned_to(self, resolved: settings.Settings) -> "Plan":
+    def pinned_to(self, resolved: Settings) -> "Plan":
         """A replica that starts after the Hub's model has changed must still load this commit."""
         revision = commit_of(resolved.files.folder) or self.args.revision
         return dataclasses.replace(self, args=dataclasses.replace(self.args, revision=revision))
@@ -52,9 +53,9 @@ class Plan:
         )
         share = int(node["memory"] + node["object_store_memory"]) // max(neighbours, 1)
         threads = self.args.num_threads or min(self.cores, machine.usable_cores())
-        resolved = settings.resolve(args := dataclasses.replace(self.args, num_threads=threads))
+        resolved = settings.resolve(dataclasses.replace(self.args, num_threads=threads))
         worker = replace(resolved.worker, memory_bytes=min(resolved.worker.memory_bytes, share))
-        return Engine(args, dataclasses.replace(resolved, worker=worker))
+        return Engine(dataclasses.replace(resolved, worker=worker))
 
 
 def cores_each(replicas: int, slots: list[tuple[int, int]]) -> int:

@@ -12,8 +12,8 @@ import ray
 from outlast.cluster.loopback import keep_serve_on_loopback
 from outlast.cluster.plan import Plan
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.common.messages import Add, Update
-from outlast.engine.relay import Relay
+from outlast.common.ipc.messages import Add, Update
+from outlast.engine.remote import RemoteSequence
 from outlast.engine.stats import EngineStats
 
 # A message through Ray costs far more than a token, so a busy replica sends several tokens in each.
@@ -40,21 +40,22 @@ class Replica:
             raise error
 
     async def report(self) -> Report:
-        engine = self._engine
-        return Report(self._name, engine.cache_tokens, engine.max_sequences, engine.stats(), engine.weights_digest)
+        executor, stats = self._engine.executor, self._engine.stats()
+        return Report(self._name, executor.cache_tokens, executor.max_sequences, stats, executor.weights_digest)
 
     async def run(self, prefix_keys: list[int], encoded_add: bytes, weights_digest: bytes) -> AsyncIterator[bytes]:
         """Yields lists of updates. It raises if the sequence should try another replica."""
         add = msgspec.msgpack.decode(encoded_add, type=Add)
-        if weights_digest != self._engine.weights_digest:
+        if weights_digest != self._engine.executor.weights_digest:
             changed = "The model's weights have changed since the server started, and a replica has loaded the new ones"
             yield _failure(add, EngineDeadError(f"{changed}: start the server again."))
             return
-        relay = Relay(add, self._engine.tokenizer)
+        remote = RemoteSequence(add, self._engine.tokenizer)
         self._streams += 1
         try:
-            with contextlib.closing(self._engine.enter(request := relay.request())):
-                while updates := await relay.next_updates(request):
+            with contextlib.closing(self._engine.submit(remote.request, new_search=lambda _: remote)) as stream:
+                request = stream.request
+                while updates := await remote.next_updates(request):
                     yield msgspec.msgpack.encode(updates)
                     if not request.done:
                         await asyncio.sleep(min(_PAUSE_PER_STREAM_S * (self._streams - 1), _LONGEST_PAUSE_S))

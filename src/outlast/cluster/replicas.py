@@ -1,4 +1,4 @@
-"""The `Compute` of a server with replicas. The journal stays here, so a replica is as disposable as a worker."""
+"""The `Executor` of a server with replicas. The journal stays here, so a replica is as disposable as a worker."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,13 @@ from ray.exceptions import ActorDiedError
 from outlast.cluster.replica import Report
 from outlast.cluster.router import prefix_keys
 from outlast.common.errors import EngineDeadError, EngineGenerateError
+from outlast.common.ipc.messages import Add, Update
 from outlast.common.logs import logger
-from outlast.common.messages import Add, Update
-from outlast.engine.compute import Post
+from outlast.engine.executors.base import Post
 from outlast.engine.journal import Journal, most_sent
-from outlast.engine.settings import Settings
-from outlast.engine.stats import Tally
-from outlast.inputs.grammars import Grammars
+from outlast.engine.stats import StatsCollector
+from outlast.frontend.grammar.grammars import Grammars
+from outlast.frontend.settings import Settings
 
 _UPDATES = msgspec.msgpack.Decoder(list[Update])
 _REPORT_INTERVAL_S, _REPORT_TIMEOUT_S = 1.0, 5.0
@@ -36,7 +36,9 @@ _TOTALS = ("computed_prompt_tokens", "drafts", "drafted_tokens", "accepted_token
 class Replicas:
     has_served = True
 
-    def __init__(self, handle: Any, reports: list[Report], settings: Settings, tally: Tally, post: Post) -> None:
+    def __init__(
+        self, handle: Any, reports: list[Report], settings: Settings, collector: StatsCollector, post: Post
+    ) -> None:
         """`handle` is Ray Serve's, and `reports` has one from each replica."""
         self.max_sequences = sum(report.max_sequences for report in reports)
         self.cache_tokens = min(report.cache_tokens for report in reports)
@@ -45,7 +47,7 @@ class Replicas:
         self.journal = Journal(max_sent=max_sent, budget_bytes=settings.journal_bytes)
         self.grammars: Grammars | None = None  # a replica has its own
         self._handle, self._run = handle, handle.options(method_name="run", stream=True)
-        self._tally, self._post, self._count = tally, post, len(reports)
+        self._collector, self._post, self._count = collector, post, len(reports)
         self._reports = {report.replica: report for report in reports}  # the last of each that ever lived
         self._followed: dict[int, Future[None]] = {}
         self._heard_at = self._quiet_until = time.monotonic()
@@ -88,14 +90,14 @@ class Replicas:
         for update in updates:
             update.sequence_id = sequence_id
             if request := self.journal.apply(update):
-                self._tally.on_update(request, update, now, now)
+                self._collector.on_update(request, update, now, now)
             if _is_last(update):
                 self._followed.pop(sequence_id, None)
 
     def _add_up(self, living: list[Report]) -> None:
         self._reports |= {report.replica: report for report in living}
         self.cache_tokens = min((report.cache_tokens for report in living), default=self.cache_tokens)
-        stats, all_stats = self._tally.stats, [report.stats for report in self._reports.values()]
+        stats, all_stats = self._collector.stats, [report.stats for report in self._reports.values()]
         stats.running = sum(report.stats.running for report in living)
         stats.deferred = sum(report.stats.deferred for report in living)
         stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in living) / max(len(living), 1)

@@ -3,10 +3,10 @@
 from array import array
 
 import xxhash
+from cachetools import LRUCache
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from outlast.common.lru import Lru
-from outlast.common.messages import Add
+from outlast.common.ipc.messages import Add
 
 STRIDE_TOKENS = 64
 _TOKENS_PER_NEIGHBOUR = 128  # computing this many again is thought as bad as sharing a replica with one more sequence
@@ -15,8 +15,8 @@ _KEYS_KEPT = 1 << 14  # for each replica: a million tokens
 
 def prefix_keys(add: Add) -> list[int]:
     """One for each stride of the tokens, covering all before it."""
-    digest, keys = xxhash.xxh3_64(add.rules.cache_salt), []
-    tokens, tiles = array("i", add.token_ids), list(reversed(add.rules.tiles))
+    digest, keys = xxhash.xxh3_64(add.params.cache_salt), []
+    tokens, tiles = array("i", add.token_ids), list(reversed(add.params.tiles))
     for end in range(STRIDE_TOKENS, len(tokens) + 1, STRIDE_TOKENS):
         digest.update(tokens[end - STRIDE_TOKENS : end])
         while tiles and tiles[-1].start < end:
@@ -29,7 +29,7 @@ class PrefixRouter(RequestRouter):
     """A call's first argument is its `prefix_keys`. A prefix that becomes popular spreads to other replicas."""
 
     def initialize_state(self, **_: object) -> None:
-        self._seen: dict[object, Lru[bool]] = {}
+        self._seen: dict[object, LRUCache[int, bool]] = {}
         self._open: dict[object, set[str]] = {}
 
     async def choose_replicas(
@@ -38,7 +38,7 @@ class PrefixRouter(RequestRouter):
         assert pending_request
         keys, call = pending_request.args[0], pending_request.metadata.internal_request_id
         ids = [replica.replica_id for replica in candidate_replicas]
-        self._seen = {each: self._seen.get(each) or Lru(_KEYS_KEPT) for each in ids}
+        self._seen = {each: self._seen.get(each) or LRUCache(_KEYS_KEPT) for each in ids}
         self._open = {each: self._open.get(each, set()) for each in ids}
         self._forget(call)
 
@@ -66,7 +66,7 @@ class PrefixRouter(RequestRouter):
             lambda routing: routing.cancelled() and self._forget(request.metadata.internal_request_id)
         )
         for key in reversed(request.args[0]):  # a prompt's end is forgotten before its start
-            self._seen[replica_id].put(key, True, 1)
+            self._seen[replica_id][key] = True
 
     def _forget(self, call: str) -> bool:
         calls = next((calls for calls in self._open.values() if call in calls), None)

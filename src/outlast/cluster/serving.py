@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from outlast.api import settings
+from outlast.api.args import EngineArgs
 from outlast.cluster.options import ClusterOptions
 from outlast.cluster.plan import Plan, planned
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.logs import configure_logging, logger
-from outlast.engine import settings
-from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
 
 _HEALTH_PERIOD_S, _HEALTH_TIMEOUT_S = 2, 10  # three misses in a row replace a replica
@@ -32,7 +32,7 @@ def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> 
 
             reports = handle.broadcast("report").results()
             logger.info("Ready: %d replicas, with %d cores each.", plan.replicas, plan.cores)
-            engine = Engine(args, resolved, functools.partial(Replicas, handle, reports))
+            engine = Engine(resolved, functools.partial(Replicas, handle, reports))
             try:
                 yield engine
             finally:

@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass
 
-from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div
 
 _ANY_LENGTH_BLOCKS = 1 << 26

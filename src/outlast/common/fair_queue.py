@@ -9,11 +9,16 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sortedcontainers import SortedDict, SortedList
 
-from outlast.common.share import Share
-
 Item = TypeVar("Item", bound=Hashable)
 
 MAX_OVERTAKES = 16
+
+
+class Share(NamedTuple):
+    """Who a request runs for. The engine is divided evenly among tenants, and a tenant's part among its calls."""
+
+    tenant: int = 0  # the API key's number. Each has its own prefix cache
+    call: int = 0  # one HTTP request or Python call, with all of its prompts and choices
 
 
 class _Lane(NamedTuple):

@@ -4,8 +4,8 @@ import uuid
 from typing import Any, ClassVar, NoReturn
 
 from outlast.common import checks
-from outlast.inputs.repository import Repository
-from outlast.inputs.thinking import PARSER_NAMES
+from outlast.frontend.hub.repository import Repository
+from outlast.frontend.thinking import PARSER_NAMES
 
 
 class PoolingParams:

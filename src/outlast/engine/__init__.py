@@ -1,1 +1,1 @@
-"""The caller's side: the public classes, the journal and the supervisor."""
+"""Keeps every open request in a journal, and has an executor compute its sequences."""

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from outlast.common.messages import Update
-from outlast.common.rules import Score
-from outlast.engine.request import Branch
-from outlast.outputs.choice import Choice, ChoiceText, Wording
+from outlast.common.ipc.messages import Update
+from outlast.common.ipc.sequence_params import Score
+from outlast.engine.search import Branch, Search
+from outlast.frontend.outputs.choice import Choice
+from outlast.frontend.outputs.detokenizer import Detokenizer
+from outlast.frontend.request import PreparedRequest
+from outlast.frontend.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,7 +25,7 @@ class _Beam:
     step: Score | None = None  # the candidates among which it had that rank
     length: int = 0
     logprob: float = 0.0  # cumulative
-    text: ChoiceText | None = None  # only if there are stop strings to find
+    text: Detokenizer | None = None  # only if there are stop strings to find
     stopped: bool = False
 
     def path(self) -> list["_Beam"]:
@@ -33,19 +36,18 @@ class _Beam:
         return path[::-1]
 
 
-class Beams:
-    def __init__(self, wording: Wording) -> None:
-        self.choices: list[Choice] = []
-        self._wording, self._params, self._width = wording, wording.params, wording.params.width
-        rules = wording.rules
-        self._max_tokens = rules.max_length - rules.prompt_length
-        self._rules = replace(
-            rules,
-            sampling=replace(rules.sampling, temperature=0.0, scores_adjusted=True),
-            logprobs=max(2 * self._width, rules.logprobs or 0),
+class Beams(Search):
+    def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(request, tokenizer)
+        self._output, self._width, params = request.output, request.output.width, request.sequence
+        self._max_tokens = params.max_length - params.prompt_length
+        self._params = replace(
+            params,
+            sampling=replace(params.sampling, temperature=0.0, scores_adjusted=True),
+            logprobs=max(2 * self._width, params.logprobs or 0),
         )
         self._live: dict[Branch, _Beam] = {}
-        self._candidates = [_Beam(text=ChoiceText(wording) if wording.params.stop else None)]
+        self._candidates = [_Beam(text=self._detokenizer if request.output.stop else None)]
         self._complete: list[_Beam] = []
         self._strong_completions = 0
 
@@ -57,7 +59,7 @@ class Beams:
         if live and live[0].length >= self._max_tokens:
             self._complete, live = self._best(self._complete + live), []
         if not live or self._is_decided(live[0]):
-            self.choices = [self._choice(beam) for beam in self._complete[: self._params.n]]
+            self.choices = [self._choice(beam) for beam in self._complete[: self._output.n]]
             return []
         paths = {beam: branch.token_ids[: beam.length] for branch, beam in self._live.items()}
         self._live = {
@@ -67,27 +69,27 @@ class Beams:
 
     def take(self, branch: Branch, update: Update) -> bool:
         beam, step = self._live[branch], update.scores[0]
-        may_stop = beam.length >= self._params.min_tokens
+        may_stop = beam.length >= self._output.min_tokens
         for rank, (token_id, logprob) in enumerate(zip(step.top_ids, step.top_logprobs, strict=True), 1):
             if rank > 2 * self._width or logprob == -math.inf:
                 break
             text = beam.text and beam.text.fork()
             _, stop = text.push(token_id, may_stop=may_stop) if text else ("", None)
-            stopped = stop is not None or token_id in self._rules.stop_token_ids
+            stopped = stop is not None or token_id in self._params.stop_token_ids
             self._candidates.append(
                 _Beam(beam, token_id, rank, step, beam.length + 1, beam.logprob + logprob, text, stopped)
             )
         return True
 
     def abort(self) -> None:
-        beams = [*self._live.values(), *self._complete, *[_Beam()] * self._params.n]
-        choices = [self._choice(beam) for beam in beams[: self._params.n]]
+        beams = [*self._live.values(), *self._complete, *[_Beam()] * self._output.n]
+        choices = [self._choice(beam) for beam in beams[: self._output.n]]
         for choice in choices:
             choice.abort()
         self.choices = choices
 
     def _score(self, logprob: float, length: int) -> float:
-        return logprob / math.pow(length, self._params.length_penalty)
+        return logprob / math.pow(length, self._output.length_penalty)
 
     def _best(self, beams: list[_Beam]) -> list[_Beam]:
         return heapq.nlargest(self._width, beams, key=lambda beam: self._score(beam.logprob, beam.length))
@@ -96,19 +98,19 @@ class Beams:
         """Without `early_stopping`, only once going on could not change the result."""
         if len(self._complete) < self._width:
             return False
-        if self._params.early_stopping is True and self._strong_completions >= self._width:
+        if self._output.early_stopping is True and self._strong_completions >= self._width:
             return True
         hope = max(self._score(best_live.logprob, length) for length in (best_live.length, self._max_tokens))
         return hope <= self._score(self._complete[-1].logprob, self._complete[-1].length)
 
     def _branch(self, beam: _Beam, token_ids: list[int]) -> Branch:
-        rules = self._rules
-        prompt_logprobs = None if beam.length else rules.prompt_logprobs
-        one_token = replace(rules, max_length=rules.prompt_length + beam.length + 1, prompt_logprobs=prompt_logprobs)
+        params = self._params
+        prompt_logprobs = None if beam.length else params.prompt_logprobs
+        one_token = replace(params, max_length=params.prompt_length + beam.length + 1, prompt_logprobs=prompt_logprobs)
         return Branch(one_token, token_ids)
 
     def _choice(self, beam: _Beam) -> Choice:
-        choice, shown = Choice(self._wording), self._wording.rules.logprobs or 0
+        choice, shown = Choice(self._detokenizer.fork(), self.request.sequence), self.request.sequence.logprobs or 0
         for node in beam.path():
             assert node.step
             ids, logprobs = node.step.top_ids, node.step.top_logprobs

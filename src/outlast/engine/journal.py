@@ -12,10 +12,13 @@ from dataclasses import dataclass, field
 
 from outlast.common.errors import EngineGenerateError, InvalidInputError
 from outlast.common.fair_queue import FairQueue, Item
-from outlast.common.messages import Abort, Add, Commands, Update
-from outlast.common.progress import Span
+from outlast.common.ipc.messages import Abort, Add, Commands, Update
+from outlast.common.ipc.progress import Span
 from outlast.engine.budget import Budget, Charge
-from outlast.engine.request import Branch, Job, Request
+from outlast.engine.request import Request
+from outlast.engine.search import Branch, Search
+from outlast.frontend.request import PreparedRequest, Prompt
+from outlast.frontend.resolver import footprint
 
 _LOOKAHEAD = 64  # sequences that wait in the worker, beyond twice its batch
 
@@ -34,7 +37,7 @@ class _Admission:
 class _Entry:
     request: Request
     admission: _Admission
-    job: Job
+    search: Search
     branch: Branch
     sequence_id: int = 0  # a new one each time that it is sent, so that late updates cannot count twice
     died_at: int = 0  # while it is a suspect: the end of the span that was in hand when a worker died
@@ -42,7 +45,7 @@ class _Entry:
 
     @property
     def length(self) -> int:
-        return len(self.job.prompt_token_ids) + len(self.branch.token_ids)
+        return len(self.search.prompt_token_ids) + len(self.branch.token_ids)
 
 
 class Journal:
@@ -70,7 +73,7 @@ class Journal:
         """The least KV cache that cuts no answer short of its max_tokens. One with none is promised its next token."""
         return max(
             (
-                entry.job.wording.rules.max_length if entry.request.params.max_tokens else entry.length + 1
+                params.max_length if (params := entry.search.request.sequence).has_max_tokens else entry.length + 1
                 for admission in self._admitted.values()
                 for entry in admission.entries
             ),
@@ -78,35 +81,32 @@ class Journal:
         )
 
     def submit(self, request: Request) -> None:
-        self._by_name.setdefault(request.request_id, {})[request] = None
-        self._requests.push(request, request.share, request.priority)
+        given = request.input
+        self._by_name.setdefault(given.request_id, {})[request] = None
+        self._requests.push(request, given.share, (given if isinstance(given, Prompt) else given.sequence).priority)
         self.unfinished += 1
 
-    def next_to_prepare(self) -> Request | None:
-        """Stays a little ahead of the worker, within the budget."""
-        while True:
-            for at, request in enumerate(itertools.islice(self._requests.candidates(self._max_sent), self._max_sent)):
-                if request in self._admitted:  # it stayed open when it was displaced
-                    _give_place(self._requests, request, self._max_sent)
-                    break
-                if charge := self._budget.admit(request, is_first=at == 0):
-                    _give_place(self._requests, request, self._max_sent)
-                    self._admitted[request] = _Admission(charge)
-                    return request
+    def admit(self) -> Iterator[Request]:
+        """Opens requests a little ahead of the worker, within the budget. Yields those that the preparer must open."""
+        while request := self._next_admitted():
+            if isinstance(request.input, Prompt) or request.input.image_files:
+                yield request
             else:
-                return None
+                self.open(request, request.input)
 
-    def open(self, request: Request, job: Job) -> None:
+    def open(self, request: Request, prepared: PreparedRequest) -> None:
         if not request.done:
-            request.job = job
-            self.unfinished -= 1
-            self._budget.correct(self._admitted[request].charge, request, job)
-            self._start_round(request, job)
+            request.input, request.params = prepared, None
+            self._budget.resize(self._admitted[request].charge, prepared.footprint.total_bytes)
+            with self._failing_alone(request):
+                request.search = request.new_search(prepared)
+                self.unfinished -= 1
+                self._start_round(request, request.search)
 
     def abort(self, request: Request) -> None:
-        if request.job and not request.done:
+        if request.search and not request.done:
             with self._failing_alone(request):
-                request.job.search.abort()
+                request.search.abort()
         self._close(request)
 
     def abort_named(self, request_id: str) -> None:
@@ -135,7 +135,7 @@ class Journal:
                 self._recall(victim, tell_worker=True)
             entry.sequence_id = next(self._sequence_ids)
             self._sent[entry.sequence_id] = entry
-            self._sent_bytes += entry.admission.charge.branch_bytes
+            self._sent_bytes += entry.search.request.footprint.branch_bytes
             fresh.append(entry)
         aborts = [] if self._must_replay else self._aborts
         self._must_replay, self._aborts = False, []
@@ -182,29 +182,49 @@ class Journal:
         except BaseException as cause:  # a panic in a Rust library is no Exception
             self.fail(request, EngineGenerateError.caused_by(cause, "The request's output could not be processed"))
 
+    def _next_admitted(self) -> Request | None:
+        while True:
+            for at, request in enumerate(itertools.islice(self._requests.candidates(self._max_sent), self._max_sent)):
+                if request in self._admitted:  # it stayed open when it was displaced
+                    _give_place(self._requests, request, self._max_sent)
+                    break
+                if charge := self._budget.admit(self._size_bytes(request), request.input.share, is_first=at == 0):
+                    _give_place(self._requests, request, self._max_sent)
+                    self._admitted[request] = _Admission(charge)
+                    return request
+            else:
+                return None
+
+    def _size_bytes(self, request: Request) -> int:
+        if isinstance(given := request.input, PreparedRequest):
+            return given.footprint.total_bytes
+        assert request.params
+        most_tokens = len(given.token_ids or given.text or "")
+        return footprint(request.params, most_tokens, self._budget.image_bytes * bool(given.images)).total_bytes
+
     def _may_send(self, entry: _Entry) -> bool:
         """A call's first branch always may, since it is no larger than what its request was charged."""
         return self._sent_bytes <= self._budget.worker_bytes or not self._branches.places_of(entry)
 
     def _advance(self, entry: _Entry, update: Update) -> None:
-        request, job = entry.request, entry.job
-        job.note(update)
+        request, search = entry.request, entry.search
+        search.take_prompt_results(update)
         if not update.token_ids:
             return
         self._changed[request] = None
         if entry.length >= entry.died_at:
             entry.died_at = 0
         entry.branch.token_ids += update.token_ids
-        if job.search.take(entry.branch, update):
+        if search.take(entry.branch, update):
             self._drop(entry, tell_worker=not update.finished)
             if not entry.admission.entries:
-                self._start_round(request, job)
+                self._start_round(request, search)
 
-    def _start_round(self, request: Request, job: Job) -> None:
-        admission, branches = self._admitted[request], job.search.next_round()
+    def _start_round(self, request: Request, search: Search) -> None:
+        admission, branches = self._admitted[request], search.next_round()
         for branch in branches:
-            entry = _Entry(request, admission, job, branch)
-            self._branches.push(entry, request.share, request.priority)
+            entry = _Entry(request, admission, search, branch)
+            self._branches.push(entry, request.input.share, branch.params.priority)
             admission.entries[entry] = None
         self.unfinished += len(branches)
         if not branches:
@@ -218,7 +238,7 @@ class Journal:
 
     def _recall(self, entry: _Entry, *, tell_worker: bool) -> None:
         if self._sent.pop(entry.sequence_id, None):
-            self._sent_bytes -= entry.admission.charge.branch_bytes
+            self._sent_bytes -= entry.search.request.footprint.branch_bytes
             if tell_worker:
                 self._aborts.append(Abort(entry.sequence_id))
         entry.sequence_id = 0
@@ -227,14 +247,14 @@ class Journal:
         if request.done:
             return
         self._requests.discard(request)
-        self.unfinished -= request.job is None
+        self.unfinished -= request.search is None
         if admission := self._admitted.pop(request, None):
-            self._budget.release(admission.charge)
+            self._budget.resize(admission.charge, 0)
             for entry in list(admission.entries):
                 self._drop(entry, tell_worker=True)
-        del self._by_name[request.request_id][request]
-        if not self._by_name[request.request_id]:
-            del self._by_name[request.request_id]
+        del self._by_name[request.input.request_id][request]
+        if not self._by_name[request.input.request_id]:
+            del self._by_name[request.input.request_id]
         request.done = True
         self._changed[request] = None
 
@@ -249,5 +269,5 @@ def _give_place(queue: FairQueue[Item], item: Item, places: int) -> Item | None:
 
 
 def _add(entry: _Entry) -> Add:
-    token_ids, scored = entry.job.prompt_token_ids + entry.branch.token_ids, len(entry.job.prompt_logprobs) - 1
-    return Add(entry.sequence_id, token_ids, entry.branch.rules, scored, entry.died_at, entry.request.share)
+    token_ids, scored = entry.search.prompt_token_ids + entry.branch.token_ids, len(entry.search.prompt_logprobs) - 1
+    return Add(entry.sequence_id, token_ids, entry.branch.params, scored, entry.died_at, entry.request.input.share)

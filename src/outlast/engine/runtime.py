@@ -14,28 +14,29 @@ from collections import deque
 from collections.abc import Callable
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
+from outlast.common.ipc.messages import Load
 from outlast.common.logs import logger
-from outlast.common.messages import Load
-from outlast.engine.compute import StartCompute
-from outlast.engine.request import Job, Request
-from outlast.engine.settings import Settings
-from outlast.engine.stats import Tally
+from outlast.engine.executors.base import StartExecutor
+from outlast.engine.request import Request
+from outlast.engine.stats import StatsCollector
 from outlast.engine.stream import wake_readers
-from outlast.inputs.grammars import Grammars
+from outlast.frontend.processor import Processor
+from outlast.frontend.request import PreparedRequest
+from outlast.frontend.settings import Settings
 
 _NOTES_PER_TURN = 2048  # so that a flood of arrivals does not keep tokens waiting
 
 
 class Runtime:
-    def __init__(self, settings: Settings, tally: Tally, start_compute: StartCompute) -> None:
-        self.tally = tally
+    def __init__(self, settings: Settings, collector: StatsCollector, start_executor: StartExecutor) -> None:
+        self.collector = collector
         self.closed: EngineDeadError | None = None
         self._inbox: deque[Callable[[], None]] = deque()
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
         self._rung = False
-        self.compute = start_compute(settings, tally, self._post)
-        self.journal = self.compute.journal
+        self.executor = start_executor(settings, collector, self.post)
+        self.journal = self.executor.journal
         self._to_prepare: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._started = threading.Event()
         self._threads = [threading.Thread(target=self._supervise, name="outlast-supervisor", daemon=True)]
@@ -43,35 +44,26 @@ class Runtime:
 
     # For any thread.
 
-    def begin(self, prepare: Callable[[Request], Job], grammars: Grammars) -> None:
+    def begin(self, processor: Processor) -> None:
         """Waits for the first worker, and raises its error if it fails."""
-        self.compute.grammars = grammars
+        self.executor.grammars = processor.grammars
         self._started.wait()
         if error := self.error:
             raise error
-        preparer = threading.Thread(target=self._prepare, args=[prepare], name="outlast-preparer", daemon=True)
+        preparer = threading.Thread(target=self._prepare, args=[processor], name="outlast-preparer", daemon=True)
         self._threads.append(preparer)
         preparer.start()
 
     @property
     def error(self) -> Exception | None:
-        return self.closed or self.compute.error
-
-    def submit(self, request: Request) -> None:
-        self.tally.on_arrival(request)
-        self._post(functools.partial(self.journal.submit, request))
-        if self.closed:  # checked afterwards, or a request could slip in behind the last turn
-            raise EngineDeadError(str(self.closed))
+        return self.closed or self.executor.error
 
     def abort(self, request: Request) -> None:
-        self._post(functools.partial(self.journal.abort, request))
-
-    def abort_named(self, request_id: str) -> None:
-        self._post(functools.partial(self.journal.abort_named, request_id))
+        self.post(functools.partial(self.journal.abort, request))
 
     def shutdown(self) -> None:
         self.closed = self.closed or EngineDeadError("The engine has been shut down.")
-        self._post(lambda: None)
+        self.post(lambda: None)
         if threading.current_thread() not in self._threads:  # the collector can run a finalizer anywhere
             for thread in self._threads:
                 thread.join(timeout=10)
@@ -80,10 +72,11 @@ class Runtime:
         """In a forked child, which has none of our threads and must keep nothing of ours alive."""
         if not self.closed:
             self.closed = EngineDeadError("An engine cannot be used in a forked child. Create one in this process.")
-            self.compute.disown()
+            self.executor.disown()
             self._close_descriptors()
 
-    def _post(self, note: Callable[[], None]) -> None:
+    def post(self, note: Callable[[], None]) -> None:
+        """Has the supervisor's thread call the function."""
         self._inbox.append(note)
         if not self._rung:
             try:
@@ -97,17 +90,17 @@ class Runtime:
 
     # The preparer's thread.
 
-    def _prepare(self, prepare: Callable[[Request], Job]) -> None:
+    def _prepare(self, processor: Processor) -> None:
         while request := self._to_prepare.get():
             if request.done:
                 continue
             try:
-                self._post(functools.partial(self.journal.open, request, prepare(request)))
+                self.post(functools.partial(self.journal.open, request, _prepared(request, processor)))
             except InvalidInputError as error:
-                self._post(functools.partial(self.journal.fail, request, error))
+                self.post(functools.partial(self.journal.fail, request, error))
             except BaseException as cause:  # a panic in a Rust library is no Exception
                 failure = EngineGenerateError.caused_by(cause, "The request could not be prepared")
-                self._post(functools.partial(self.journal.fail, request, failure))
+                self.post(functools.partial(self.journal.fail, request, failure))
 
     # The supervisor's thread.
 
@@ -117,14 +110,14 @@ class Runtime:
                 self._turn()
             except BaseException as error:
                 logger.exception("The supervisor hit an unexpected error.")
-                self.compute.recover(error)
+                self.executor.recover(error)
                 self._report()
-        self.compute.close()
+        self.executor.close()
         self._to_prepare.put(None)
         while self._inbox:
             self._inbox.popleft()()
         self.journal.fail_all(self.closed)
-        self.tally.on_load(Load(), 0)
+        self.collector.on_load(Load(), 0)
         self._report()
         self._close_descriptors()
 
@@ -132,10 +125,10 @@ class Runtime:
         self._sleep()
         for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
             self._inbox.popleft()()
-        self.compute.receive()
-        while request := self.journal.next_to_prepare():
+        self.executor.receive()
+        for request in self.journal.admit():
             self._to_prepare.put(request)
-        self.compute.send()
+        self.executor.send()
         self._report()
 
     def _sleep(self) -> None:
@@ -143,7 +136,7 @@ class Runtime:
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
         now = time.monotonic()
-        deadlines = [now if self._inbox else None, self.compute.watch(poller), self.tally.log_at]
+        deadlines = [now if self._inbox else None, self.executor.watch(poller), self.collector.log_at]
         waits_ms = [1000 * max(deadline - now, 0) for deadline in deadlines if deadline is not None]
         events = poller.poll(min(waits_ms, default=None))
         if self._bell.fileno() in dict(events):
@@ -152,17 +145,24 @@ class Runtime:
 
     def _report(self) -> None:
         changed, now = self.journal.take_changed(), time.time()
-        self.tally.stats.waiting = max(self.journal.unfinished - self.tally.stats.running, 0)
+        self.collector.stats.waiting = max(self.journal.unfinished - self.collector.stats.running, 0)
         try:
             for request in changed:
                 if request.done:
-                    self.tally.on_done(request, now)
+                    self.collector.on_done(request, now)
         finally:
             wake_readers(changed)
-        self.tally.log_if_due(time.monotonic())
-        if self.compute.has_served or self.error:
+        self.collector.log_if_due(time.monotonic())
+        if self.executor.has_served or self.error:
             self._started.set()
 
     def _close_descriptors(self) -> None:
         self._bell.close()
         self._ringer.close()
+
+
+def _prepared(request: Request, processor: Processor) -> PreparedRequest:
+    if isinstance(request.input, PreparedRequest):
+        return processor.load_pixels(request.input)
+    assert request.params
+    return processor.prepare(request.input, request.params)

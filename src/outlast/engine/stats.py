@@ -4,10 +4,10 @@ import copy
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from outlast.common.ipc.messages import Load, Update
 from outlast.common.logs import logger
-from outlast.common.messages import Load, Update
+from outlast.engine.executors.supervisor import Cause
 from outlast.engine.request import Request
-from outlast.engine.supervisor import Cause
 
 _LOG_INTERVAL_S = 10.0
 
@@ -42,9 +42,9 @@ class EngineStats:
 
 
 class Observer(Protocol):
-    """Called on the supervisor's thread, so it must be quick. `on_arrival` is called on the caller's."""
+    """Called on the supervisor's thread, so it must be quick. `on_lora_request` is called on the caller's."""
 
-    def on_arrival(self, request: Request) -> None: ...
+    def on_lora_request(self, request: Request) -> None: ...
 
     def on_step(self, tokens: int) -> None: ...
 
@@ -55,7 +55,7 @@ class Observer(Protocol):
     def on_done(self, request: Request) -> None: ...
 
 
-class Tally:
+class StatsCollector:
     """Keeps the totals, and each request's own times."""
 
     def __init__(self, *, logs: bool) -> None:
@@ -66,9 +66,9 @@ class Tally:
         self._logged = EngineStats()
         self._step_start: int | None = None  # `_tokens_done` before a step whose updates are still coming
 
-    def on_arrival(self, request: Request) -> None:
+    def on_lora_request(self, request: Request) -> None:
         for observer in self.observers:
-            observer.on_arrival(request)
+            observer.on_lora_request(request)
 
     def on_load(self, load: Load, duration_s: float) -> None:
         self._end_step()
@@ -89,12 +89,12 @@ class Tally:
         request.preemptions += update.preemptions
         if times.first_scheduled_time is None:
             times.first_scheduled_time = max(step_start, times.arrival_time)
-        if not update.token_ids or not request.job:
+        if not update.token_ids or not request.search:
             return
         if times.last_token_time is None:
             times.first_token_time = now
-            self.stats.prompt_tokens += len(request.job.prompt_token_ids)
-            self.stats.cached_prompt_tokens += request.job.cached_tokens or 0
+            self.stats.prompt_tokens += len(request.search.prompt_token_ids)
+            self.stats.cached_prompt_tokens += request.search.cached_tokens or 0
             for observer in self.observers:
                 observer.on_first_token(now - times.arrival_time)
         elif now > times.last_token_time:  # its other choices share this step

@@ -8,14 +8,17 @@ import asyncio
 import contextlib
 import copy
 import queue
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from outlast.common.errors import OutlastError
-from outlast.common.sampling_params import RequestOutputKind
-from outlast.engine.request import Job, Request
-from outlast.outputs.choice import Mark
-from outlast.outputs.types import CompletionOutput, RequestOutput
+from outlast.engine.request import Request
+from outlast.engine.search import Search
+from outlast.frontend.outputs.choice import Mark
+from outlast.frontend.outputs.types import CompletionOutput, RequestOutput
+from outlast.frontend.request import Prompt
+from outlast.frontend.sampling_params import RequestOutputKind
 
 _START = Mark()
 
@@ -24,8 +27,10 @@ def wake_readers(requests: Iterable[Request]) -> None:
     """One wake-up for each loop, however many of its requests have news."""
     futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for request in requests:
-        waiter = request.waiter
-        if waiter is None or (request.params.output_kind is RequestOutputKind.FINAL_ONLY and not request.done):
+        waiter, search = request.waiter, request.search
+        if waiter is None or (
+            search and search.request.output.kind is RequestOutputKind.FINAL_ONLY and not request.done
+        ):
             continue
         if callable(waiter):
             waiter()
@@ -62,23 +67,28 @@ class Stream:
     def poll(self) -> RequestOutput | None:
         """The next output, if there is news. Raises the request's error."""
         request = self.request
-        done, job, kind = request.done, request.job, request.params.output_kind
+        done, search = request.done, request.search
         if self.ended:
             return None
         if error := request.error:
             self.ended = True
             raise copy.copy(error) from error.__cause__  # a copy, since many readers may share one
-        if job is None:
+        if search is None:
             return self._aborted_while_waiting() if done else None
-        if not done and (kind is RequestOutputKind.FINAL_ONLY or job.awaits_prompt_logprobs):
+        params, has_prompt_logprobs = search.request.output, search.request.sequence.prompt_logprobs is not None
+        kind, is_scoring = (
+            params.kind,
+            has_prompt_logprobs and len(search.prompt_logprobs) < len(search.prompt_token_ids),
+        )
+        if not done and (kind is RequestOutputKind.FINAL_ONLY or is_scoring):
             return None
 
-        choices = job.search.choices
+        choices = search.choices
         marks, seen = [choice.mark for choice in choices], self._marks or [_START] * len(choices)
         finished = bool(marks) and all(mark.finish_reason for mark in marks)
         if marks == seen or (finished and not done):
             return None
-        if self._marks and _is_early(marks, seen, request.params.stream_interval):
+        if self._marks and _is_early(marks, seen, params.stream_interval):
             return None
         grew = any(mark.pieces > old.pieces for mark, old in zip(marks, seen, strict=True))
         if finished and grew and kind is RequestOutputKind.CUMULATIVE:
@@ -95,35 +105,36 @@ class Stream:
             for index, (choice, old, mark) in enumerate(zip(choices, seen, marks, strict=True))
             if not delta or mark != old
         ]
-        with_prompt_logprobs = request.params.prompt_logprobs is not None and not (delta and self._marks)
+        with_prompt_logprobs = has_prompt_logprobs and not (delta and self._marks)
         self._marks, self.ended = marks, finished
-        return self._output(job, outputs, with_prompt_logprobs=with_prompt_logprobs)
+        return self._output(search, outputs, with_prompt_logprobs=with_prompt_logprobs)
 
-    def _output(self, job: Job, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
-        request, unscored = self.request, self.request.params.prompt_logprob_start or 0
+    def _output(self, search: Search, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
+        prepared, unscored = search.request, search.request.output.prompt_logprob_start
         for output in outputs:
-            output.lora_request = request.prompt.lora_request
+            output.lora_request = prepared.lora_request
         return RequestOutput(
-            request.request_id,
-            request.prompt.text,
-            list(job.prompt_token_ids),
-            [None if at <= unscored else each for at, each in enumerate(job.prompt_logprobs)]
+            prepared.request_id,
+            prepared.text,
+            list(search.prompt_token_ids),
+            [None if at <= unscored else each for at, each in enumerate(search.prompt_logprobs)]
             if with_prompt_logprobs
             else None,
             outputs,
             self.ended,
-            copy.copy(request.metrics),
-            request.prompt.lora_request,
-            num_cached_tokens=job.cached_tokens or 0,
+            copy.copy(self.request.metrics),
+            prepared.lora_request,
+            num_cached_tokens=search.cached_tokens or 0,
         )
 
     def _aborted_while_waiting(self) -> RequestOutput:
-        request, self.ended = self.request, True
-        outputs = [CompletionOutput(index, "", [], None, None, "abort") for index in range(request.params.n)]
-        prompt_token_ids = list(request.prompt.token_ids or ())
-        return RequestOutput(
-            request.request_id, request.prompt.text, prompt_token_ids, None, outputs, True, request.metrics
-        )
+        given, params, self.ended = self.request.input, self.request.params, True
+        if isinstance(given, Prompt):
+            n, token_ids = params.n if params else 1, list(given.token_ids or ())
+        else:
+            n, token_ids = given.output.n, array("i", given.token_ids).tolist()
+        outputs = [CompletionOutput(index, "", [], None, None, "abort") for index in range(n)]
+        return RequestOutput(given.request_id, given.text, token_ids, None, outputs, True, self.request.metrics)
 
 
 def _is_early(marks: list[Mark], seen: list[Mark], interval: int | None) -> bool:

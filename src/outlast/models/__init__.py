@@ -3,10 +3,10 @@
 from outlast.backends.batch import CacheSpec, StateSpec
 from outlast.backends.protocol import Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector
-from outlast.models.blocks import Attention, DeltaNet, Mixture, Mlp
 from outlast.models.decoder import Decoder, Layer, Tower
-from outlast.models.encoder import EncoderLayer, encode, patches_of
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Attention, DeltaNet, Mixture, Mlp
+from outlast.models.layers.encoder import EncoderLayer, encode, patches_of
 from outlast.models.vision import Pixels, VisionFamily
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 from outlast.backends.protocol import Activation
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.models.tensor_files import refuse_lfs_pointer
+from outlast.models.loading.tensor_files import refuse_lfs_pointer
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

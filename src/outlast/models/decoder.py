@@ -10,8 +10,8 @@ from typing import Protocol
 from outlast.backends.batch import Batch, Floats
 from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
-from outlast.models.blocks import Attention, DeltaNet, FeedForward, InputBlock, LayerInputs
-from outlast.models.cache_layout import CacheLayout
+from outlast.models.layers.blocks import Attention, DeltaNet, FeedForward, InputBlock, LayerInputs
+from outlast.models.layers.cache_layout import CacheLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Decoder:
     logit_cap: float = 0.0
     tower: Tower | None = None
     tower_depth: int = 1  # the sets of features in a row of its result. Set n + 1 is added after layer n
-    picture_token_id: int = 0  # what `layer_inputs` sees of a picture
+    image_token_id: int = 0  # what `layer_inputs` sees of an image
     usual_tile_tokens: int = 0  # where layers see ahead, a step must hold a whole tile
     context_length: int
     unused_tensors: tuple[str, ...] = ()  # patterns of those that a checkpoint may have beside the weights
@@ -57,7 +57,7 @@ class Decoder:
 
     @property
     def has_grid_positions(self) -> bool:
-        """Whether a picture's tokens are placed by row and column."""
+        """Whether an image's tokens are placed by row and column."""
         return any(layer.attention.rotary and any(layer.attention.rotary.axes) for layer in self.layers)
 
     @property
@@ -66,8 +66,8 @@ class Decoder:
         return max(layer.attention.rotary.short_context if layer.attention.rotary else 0 for layer in self.layers)
 
     @property
-    def sees_ahead(self) -> bool:
-        return any(isinstance(layer.attention, Attention) and layer.attention.sees_ahead for layer in self.layers)
+    def is_bidirectional(self) -> bool:
+        return any(isinstance(layer.attention, Attention) and layer.attention.is_bidirectional for layer in self.layers)
 
     @functools.cached_property
     def cache_layout(self) -> CacheLayout:

@@ -9,11 +9,11 @@ from outlast.backends.protocol import Activation, Experts, Rotary
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.worker_config import ModelSource
-from outlast.models import rotary
-from outlast.models.blocks import Attention, FeedForward, Mlp
+from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.config import Config
 from outlast.models.decoder import Decoder, Layer
+from outlast.models.layers import rotary
+from outlast.models.layers.blocks import Attention, FeedForward, Mlp
 
 
 def prefix_before(source: ModelSource, part: str, default: str) -> str:

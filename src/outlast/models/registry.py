@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.worker_config import ModelSource
+from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.decoder import Decoder
 from outlast.models.families import built_in_path
 from outlast.models.family import Family

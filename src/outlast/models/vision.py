@@ -1,4 +1,4 @@
-"""A vision family: a text family, a tower that the worker runs, and how a picture is laid out in a prompt."""
+"""A vision family: a text family, a tower that the worker runs, and how an image is laid out in a prompt."""
 
 import functools
 import pkgutil
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from outlast.common import checks
-from outlast.common.worker_config import ModelSource
+from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.config import Config
 from outlast.models.decoder import Decoder, Tower
 from outlast.models.families import built_in_path
@@ -33,7 +33,7 @@ class VisionFamily(ABC):
     image_processor: ClassVar[str | None] = None
     """A class of transformers. By default the one that the checkpoint names."""
     placeholder_text: ClassVar[str] = "{}"
-    """What a chat template writes for a picture, around the placeholder token."""
+    """What a chat template writes for an image, around the placeholder token."""
     tower_part: ClassVar[str | None] = None
     """Of its tensors' names. A checkpoint without it, or without vision_config, then runs as its text model."""
 
@@ -70,4 +70,4 @@ class VisionFamily(ABC):
 
     @abstractmethod
     def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> Sequence[str | Pixels]:
-        """What takes the place of one placeholder. `process` runs the image processor on its picture."""
+        """What takes the place of one placeholder. `process` runs the image processor on its image."""

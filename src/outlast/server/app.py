@@ -7,18 +7,19 @@ from starlette.middleware.cors import CORSMiddleware
 
 import outlast
 from outlast.common.errors import OutlastError
-from outlast.server import adapters, chat, completions, info, messages, metrics, page, responses
-from outlast.server.cross_site import RefuseOtherSites
-from outlast.server.errors import error_response
-from outlast.server.guards import Admission, RequestIds, RequireKey, RootPath
-from outlast.server.service import Service
+from outlast.server import page, routes
+from outlast.server.http.bodies import error_response
+from outlast.server.http.cross_site import RefuseOtherSites
+from outlast.server.http.guards import Admission, RequestIds, RequireKey, RootPath
+from outlast.server.ops import adapters, info, metrics
+from outlast.server.state import ServerState
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     return error_response(error, request.scope)
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: ServerState) -> FastAPI:
     options = service.options
     app = FastAPI(
         title="Outlast",
@@ -26,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
     app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
-    for module in (info, metrics, chat, completions, responses, messages, adapters):
+    for module in (info, metrics, routes, adapters):
         app.include_router(module.router)
     if not options.disable_page:
         app.include_router(page.router)
@@ -37,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(
         Admission,
         options=options,
-        max_sequences=service.engine.max_sequences,
+        max_sequences=service.engine.executor.max_sequences,
         check_open=service.check_open,
         on_full=app.state.metrics.on_rejection,
     )

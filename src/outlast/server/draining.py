@@ -8,13 +8,13 @@ from types import FrameType
 import uvicorn
 
 from outlast.common.logs import logger
-from outlast.server.service import Service
+from outlast.server.state import ServerState
 
 
 class DrainingServer(uvicorn.Server):
     """After a signal it goes on listening, so that probes get answers and a late request is told to retry."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: ServerState) -> None:
         super().__init__(config)
         self.was_interrupted = False
         self._service = service

@@ -17,19 +17,20 @@ from pathlib import Path
 
 import uvicorn
 
+from outlast.api import settings
+from outlast.api.args import EngineArgs
+from outlast.api.options import account_for_unused
 from outlast.common import allocator, checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
-from outlast.engine.args import EngineArgs
 from outlast.engine.core import Engine
-from outlast.engine.options import account_for_unused
-from outlast.inputs.chat import read_chat_template
-from outlast.replies import formats
-from outlast.server.adapters import parse_module
+from outlast.frontend.chat.template import read_chat_template
+from outlast.frontend.replies import formats
 from outlast.server.app import create_app
 from outlast.server.draining import DrainingServer
+from outlast.server.ops.adapters import parse_module
 from outlast.server.options import ServerOptions
-from outlast.server.service import Service
+from outlast.server.state import ServerState
 
 _BACKLOG = 4096
 _UPGRADE_ADVICE = ("Unsupported upgrade request", "No supported WebSocket library")
@@ -38,7 +39,7 @@ _FLUSH_S = 2  # for the last events of streams that outlasted the grace period
 
 @contextlib.contextmanager
 def _engine_here(port: int, args: EngineArgs) -> Iterator[Engine]:
-    engine = Engine(args)
+    engine = Engine(settings.resolve(args))
     try:
         yield engine
     finally:
@@ -57,7 +58,7 @@ def serve(
     # Bound before the model loads, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
     with bound as listener, start_engine(_address(listener), engine_args) as engine:
-        service = Service(engine, options, engine_args.served_model_name)
+        service = ServerState(engine, options, engine_args.served_model_name)
         for name, path in modules:
             service.add_adapter(name, path)
         server = DrainingServer(_uvicorn_config(service), service)
@@ -137,7 +138,7 @@ def _address(listener: socket.socket) -> int:
     return zlib.crc32(os.fsencode(os.path.abspath(name))) if isinstance(name, str) else int(name[1])
 
 
-def _uvicorn_config(service: Service) -> uvicorn.Config:
+def _uvicorn_config(service: ServerState) -> uvicorn.Config:
     options = service.options
     config = uvicorn.Config(
         create_app(service),
@@ -174,7 +175,7 @@ def _quieten_logs(options: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
 
 
-def _announce(service: Service, listener: socket.socket) -> None:
+def _announce(service: ServerState, listener: socket.socket) -> None:
     if service.options.uds:
         logger.info("Serving %s at the Unix socket %s.", service.names[0], service.options.uds)
         return

@@ -12,9 +12,9 @@ import xxhash
 from outlast import _native
 from outlast.backends.cpu.backend import best_instruction_set
 from outlast.common.errors import InvalidInputError
-from outlast.common.worker_config import WorkerConfig
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.models.tensor_files import version_of
+from outlast.models.loading.tensor_files import version_of
 
 _WAY_OUT = "so no request can go on. Put back what was there, or start the engine again"
 

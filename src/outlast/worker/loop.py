@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 
 from outlast import _native
-from outlast.common.channel import Channel
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import Commands, Failed, Loading, Report, Step
-from outlast.common.progress import FAULT_SIGNALS, ProgressPage
-from outlast.common.vocabulary import Vocabulary
-from outlast.common.worker_config import WorkerConfig
+from outlast.common.ipc.channel import Channel
+from outlast.common.ipc.messages import Commands, Failed, Loading, Report, Step, Vocabulary
+from outlast.common.ipc.progress import FAULT_SIGNALS, ProgressPage
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 

@@ -5,8 +5,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from outlast.backends.batch import NO_STATE
-from outlast.common.rules import Rules, Score, Tile
-from outlast.common.worker_config import Adapter
+from outlast.common.ipc.sequence_params import Score, SequenceParams, Tile
+from outlast.common.ipc.worker_config import Adapter
 
 UNKNOWN_TOKEN = -1  # stands for a token that the previous step is still sampling
 
@@ -34,7 +34,7 @@ class Admitted(Struct, frozen=True, array_like=True):
     """A sequence that starts to run, or runs again after a preemption."""
 
     sequence_id: int
-    rules: Rules
+    params: SequenceParams
     token_ids: bytes  # int32
 
 

@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 
 from outlast.backends.batch import NO_STATE
-from outlast.common.messages import BLOCK_TOKENS, Add
-from outlast.common.rules import Score, Tile
-from outlast.worker.block_hashes import BlockHashes
+from outlast.common.ipc.messages import BLOCK_TOKENS, Add
+from outlast.common.ipc.sequence_params import Score, Tile
+from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.plan import UNKNOWN_TOKEN
 
 NO_BLOCK = -1  # in a block table, behind a window
@@ -33,7 +33,7 @@ class Sequence:
     def __init__(self, add: Add, identity: bytes = b"") -> None:
         self.id = add.sequence_id
         self.token_ids = array("i", add.token_ids)
-        self.rules = add.rules
+        self.params = add.params
         self.share = add.share
         self.length_class: int | None = None  # of what it has to compute at admission
         self.scored = add.scored
@@ -47,13 +47,13 @@ class Sequence:
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
         self.state: StateSlots | None = None  # likewise, if the model has any
         self.adapter_slot = 0
-        self.lacks_grammar = bool(add.rules.grammar)  # until the runner has compiled it
+        self.lacks_grammar = bool(add.params.grammar)  # until the runner has compiled it
         self.encoded_tiles: set[int] = set()  # the starts of the tiles whose features the runner holds
         self.root_hashes_at(identity)
 
     def root_hashes_at(self, identity: bytes) -> None:
         """`identity` stands for all else that its keys and values depend on: the model, and its rotary factors."""
-        self.hashes = BlockHashes(self.token_ids, self.rules.tiles, identity + self.rules.cache_salt)
+        self.hashes = BlockHashes(self.token_ids, self.params.tiles, identity + self.params.cache_salt)
 
     @property
     def is_prefilling(self) -> bool:
@@ -75,7 +75,7 @@ class Sequence:
     @property
     def unscored(self) -> range:
         """The positions whose logits have yet to score the next token of the prompt."""
-        return range(self.scored, 0 if self.rules.prompt_logprobs is None else self.rules.prompt_length - 1)
+        return range(self.scored, 0 if self.params.prompt_logprobs is None else self.params.prompt_length - 1)
 
     @property
     def reusable_blocks(self) -> int:
@@ -83,4 +83,4 @@ class Sequence:
         return (self.scored if self.unscored else len(self.token_ids) - 1) // BLOCK_TOKENS
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:
-        return [tile for tile in self.rules.tiles if tile.start < end and start < tile.end]
+        return [tile for tile in self.params.tiles if tile.start < end and start < tile.end]

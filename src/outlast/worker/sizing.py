@@ -6,15 +6,15 @@ from outlast.backends.protocol import Backend, Traits
 from outlast.backends.weights import WeightReader
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.worker import states
+from outlast.worker.cache import states
 from outlast.worker.execution.encoder_cache import FEATURE_CACHE_BYTES
 
 _INTERPRETER_BYTES = 96 << 20
-_TOWER_BYTES = 256 << 20  # enough for a picture of about a million pixels
+_TOWER_BYTES = 256 << 20  # enough for an image of about a million pixels
 _GPU_TOWER_BYTES = 512 << 20
 _GRAPH_BYTES = 384 << 20  # with cuBLAS's workspaces
 _USUAL_RANK = 64

@@ -9,28 +9,28 @@ from typing import Any, NamedTuple
 from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
 from outlast.backends.cpu.weight_file import packed_identity
-from outlast.backends.protocol import Backend, LastingMemory
+from outlast.backends.protocol import Backend, CacheMemory
 from outlast.backends.rounding import RoundingReader
 from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.messages import Ready
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import Sampling, SequenceParams
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
-from outlast.common.messages import Ready
-from outlast.common.progress import ProgressPage
-from outlast.common.rules import Rules, Sampling
-from outlast.common.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.models.dummy import reader_of
+from outlast.models.loading.dummy import reader_of
+from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
-from outlast.models.tensor_files import TensorReader
 from outlast.worker import sizing
-from outlast.worker.block_pool import BlockPool
+from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.kv_cache import KvCache
+from outlast.worker.cache.states import States
 from outlast.worker.execution.runner import Runner
 from outlast.worker.identity import check_weights, recipe_of
-from outlast.worker.kv_cache import KvCache
-from outlast.worker.ledger import MemoryLedger
-from outlast.worker.scheduler import Scheduler
-from outlast.worker.states import States
+from outlast.worker.scheduling.scheduler import Scheduler
 
 
 class Parts(NamedTuple):
@@ -68,7 +68,7 @@ def build(
         max_step_tokens=config.max_step_tokens,
         max_adapters=config.max_adapters,
         speculative_rows=backend.traits.free_rows if config.speculates else 0,
-        whole_tiles=model.sees_ahead,
+        whole_tiles=model.is_bidirectional,
         identity=identity,
         short_context=model.short_context,
     )
@@ -126,10 +126,10 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
     return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)
 
 
-def _pool(blocks: int, memory: LastingMemory | None) -> BlockPool:
+def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
     if memory is None:
         return BlockPool(blocks)
-    return BlockPool(blocks, MemoryLedger(LastingMemory(memory.blocks[:blocks], memory.records[:blocks])))
+    return BlockPool(blocks, PersistentBlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
 
 
 def _probe(runner: Runner[Any], blocks: range) -> None:
@@ -137,6 +137,6 @@ def _probe(runner: Runner[Any], blocks: range) -> None:
 
     A worker that has done this is sound, so the supervisor can blame its later death on a request.
     """
-    rules = Rules(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
-    if runner.prefill([0], rules, [range(block, block + 1) for block in blocks]).error:
+    params = SequenceParams(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
+    if runner.prefill([0], params, [range(block, block + 1) for block in blocks]).error:
         raise InvalidInputError("The model's output is NaN or infinite: its weights are damaged.", "model")

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from outlast.common.messages import Step
+from outlast.common.ipc.messages import Step
 from outlast.worker.plan import Chunk, ChunkResult, StepPlan, TaskResult
-from outlast.worker.scheduler import Scheduler
+from outlast.worker.scheduling.scheduler import Scheduler
 
 
 class ModelRunner(Protocol):

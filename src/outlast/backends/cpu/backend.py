@@ -18,12 +18,12 @@ from outlast.backends.cpu.ops import (
     head_units,
 )
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
-from outlast.backends.protocol import RECORD_BYTES, Draw, DrawFailure, Drawn, LastingMemory, Ops, Traits
+from outlast.backends.protocol import RECORD_BYTES, CacheMemory, Ops, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.progress import ProgressPage
-from outlast.common.rules import Score
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import Score
 from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
@@ -31,8 +31,8 @@ assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_
 _WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # of floats. At int4 the layers come as integers
 _FREE_ROWS = 8  # up to here, reading the weights takes longer than multiplying them
 _FAILURES = {
-    _native.NON_FINITE_LOGITS: DrawFailure.NON_FINITE_LOGITS,
-    _native.NO_TOKEN_ALLOWED: DrawFailure.NO_TOKEN_ALLOWED,
+    _native.NON_FINITE_LOGITS: SamplingFailure.NON_FINITE_LOGITS,
+    _native.NO_TOKEN_ALLOWED: SamplingFailure.NO_TOKEN_ALLOWED,
 }
 
 
@@ -88,7 +88,7 @@ class CpuBackend:
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         return 4 * max(map(_block_units, groups))
 
-    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> LastingMemory:
+    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory:
         memory = self._map_pool(blocks, self.cache_block_bytes(groups))
         for group in groups:
             used = memory.blocks.view(np.int32)[:, : _block_units(group)]
@@ -99,20 +99,20 @@ class CpuBackend:
     def state_bytes(self, spec: StateSpec) -> int:
         return 4 * sum(_state_floats(spec))
 
-    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> LastingMemory:
+    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory:
         memory = self._map_pool(slots, layers * self.state_bytes(spec))
         for floats in memory.blocks.view(np.float32).reshape(slots, layers, -1).swapaxes(0, 1):
             self._resident.states.append(LayerStates(spec, *np.split(floats, _state_floats(spec)[:1], axis=1)))
         return memory
 
-    def _map_pool(self, count: int, each_bytes: int) -> LastingMemory:
+    def _map_pool(self, count: int, each_bytes: int) -> CacheMemory:
         """The next part of the cache's file. An item is contiguous, and takes memory only once it is written."""
         start = self._cache_bytes
         records_at = round_up(start + count * each_bytes, mmap.PAGESIZE)
         self._cache_bytes = size = round_up(records_at + count * RECORD_BYTES, _native.HUGE_PAGE_BYTES)
         os.ftruncate(self._cache_fd, max(size, os.fstat(self._cache_fd).st_size))
         mapped = _native.map_file(self._cache_fd, size, writable=True)
-        return LastingMemory(
+        return CacheMemory(
             mapped[start : start + count * each_bytes].reshape(count, -1),
             mapped[records_at : records_at + count * RECORD_BYTES].reshape(count, -1),
         )
@@ -128,8 +128,8 @@ class CpuBackend:
     def tower_ops(self) -> EagerOps:
         return EagerOps(self._resident)
 
-    def sample(self, logits: Rows, draws: list[Draw], first: int = 0) -> list[Drawn]:
-        drawn: list[Drawn] = []
+    def sample(self, logits: Rows, draws: list[SamplingRow], first: int = 0) -> list[Sampled]:
+        drawn: list[Sampled] = []
         for row, (token_id, found) in enumerate(self._device.sample(logits.buffer, draws)):
             score = Score(*found) if found else None
             if score and (ids := list(draws[row].scored_token_ids)):  # logprobs differ as their logits do

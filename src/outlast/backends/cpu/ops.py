@@ -15,7 +15,7 @@ from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices
 from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
 from outlast.backends.protocol import Activation, ClampedGate, Experts, Ops, Rotary
 from outlast.backends.weights import LowRank, Matrix, Norm, Vector
-from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
 
 
@@ -198,7 +198,7 @@ class _NativeOps:
         soft_cap: float = 0.0,
         *,
         sinks: Vector | None = None,
-        sees_ahead: bool = False,
+        is_bidirectional: bool = False,
     ) -> Rows:
         spec, units = self._resident.caches[layer.group]
         out = self._new(queries.count, queries.width)
@@ -210,7 +210,7 @@ class _NativeOps:
             batch.context_lengths,
             batch.block_tables[layer.group],
             _native.AttentionRule(scale, soft_cap, spec.window),
-            batch.sight_ends if sees_ahead else None,
+            batch.visible_ends if is_bidirectional else None,
             self._vector(sinks),
             out.buffer,
         )
@@ -222,11 +222,11 @@ class _NativeOps:
         return out
 
     def delta_rule(
-        self, qkv: Rows, gates: Rows, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+        self, qkv: Rows, gates: Rows, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Rows:
         spec, _, matrices = self._resident.states[layer.index]
         out, states = self._new(qkv.count, spec.value_heads * spec.value_dim), _in_step(matrices, batch)
-        rates, biases = map(self._weights.vector, (log_rates, pace_biases))
+        rates, biases = map(self._weights.vector, (a_log, dt_bias))
         self._program.delta_rule(qkv.buffer, gates.buffer, rates, biases, spec.key_heads, states, out.buffer)
         return out
 

@@ -13,10 +13,10 @@ from outlast.backends.cuda.kernels.quantized import MOST_ROWS, ROW_TILES
 from outlast.backends.cuda.ops import OnCard, PackedOps, TritonOps
 from outlast.backends.cuda.sampling import sample
 from outlast.backends.cuda.step import StepBuffers
-from outlast.backends.protocol import Draw, Drawn, Ops, Recording, Traits
+from outlast.backends.protocol import Ops, Recording, Sampled, SamplingRow, Traits
 from outlast.backends.torch.backend import EagerRecording, TorchBackend
 from outlast.backends.weights import Matrix, Segment, Weight, WeightReader
-from outlast.common.progress import ProgressPage
+from outlast.common.ipc.progress import ProgressPage
 
 _LOGIT_ROWS = 256  # so that a whole decode reads the head once
 
@@ -90,5 +90,5 @@ class CudaBackend(TorchBackend):
     def tower_ops(self) -> PackedOps:
         return PackedOps(self._resident, self._on_card)
 
-    def sample(self, logits: Tensor, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
+    def sample(self, logits: Tensor, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
         return sample(self._card, logits, draws, self._resident.drawn[first : first + len(draws)])

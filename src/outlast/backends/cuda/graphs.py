@@ -45,7 +45,7 @@ class GraphedRecording:
 
     def run(self, rows: int) -> None:
         batch, place = self._batch, bisect.bisect_left(self._sizes, rows)
-        # The host decides which rows take a picture or an adapter, and a graph would not ask it.
+        # The host decides which rows take an image or an adapter, and a graph would not ask it.
         is_plain = not (batch.is_image[:rows].any() or batch.adapter_slots[:rows].any())
         if place == len(self._sizes) or self._step.count_sequences(rows) < rows or not is_plain:
             self._step.upload(rows)

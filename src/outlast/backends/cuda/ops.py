@@ -27,7 +27,7 @@ class OnCard:
 
 
 class PackedOps(TorchOps):
-    """With only the products replaced. A tower runs on these, since the start cannot foresee its pictures' shapes."""
+    """With only the products replaced. A tower runs on these, since the start cannot foresee its images' shapes."""
 
     def __init__(
         self, resident: Resident, on_card: OnCard, rows: int | None = None, adapter_slots: Indices | None = None
@@ -111,7 +111,7 @@ class TritonOps(PackedOps):
         soft_cap: float = 0,
         *,
         sinks: Vector | None = None,
-        sees_ahead: bool = False,
+        is_bidirectional: bool = False,
     ) -> Tensor:
         assert self._step
         spec, cache = self._resident.caches[layer.group]
@@ -121,7 +121,7 @@ class TritonOps(PackedOps):
             soft_cap=soft_cap,
             window=spec.window,
             sinks=self._optional(sinks),
-            sight_ends=self._indices(batch.sight_ends) if sees_ahead else None,
+            visible_ends=self._indices(batch.visible_ends) if is_bidirectional else None,
             processors=self._card.processors,
         )
 
@@ -130,10 +130,10 @@ class TritonOps(PackedOps):
         return recurrence.convolve(x, self._weights[weights], slots, *self._states_in_step(batch))
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+        self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Tensor:
         spec, _, slots = self._resident.states[layer.index]
-        inputs = qkv, gates, self._weights[log_rates], self._weights[pace_biases]
+        inputs = qkv, gates, self._weights[a_log], self._weights[dt_bias]
         return recurrence.delta_rule(inputs, spec, slots, *self._states_in_step(batch))
 
     def _states_in_step(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:

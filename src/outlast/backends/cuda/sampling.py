@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from outlast.backends.cuda.kernels.choice import NONE_ALLOWED, NOT_FINITE, Choice, choose
-from outlast.backends.protocol import Draw, DrawFailure, Drawn
+from outlast.backends.protocol import Sampled, SamplingFailure, SamplingRow
 from outlast.backends.torch.device import Device
-from outlast.common.rules import Sampling, Score
+from outlast.common.ipc.sequence_params import Sampling, Score
 
-_FAILURES = {NOT_FINITE: DrawFailure.NON_FINITE_LOGITS, NONE_ALLOWED: DrawFailure.NO_TOKEN_ALLOWED}
+_FAILURES = {NOT_FINITE: SamplingFailure.NON_FINITE_LOGITS, NONE_ALLOWED: SamplingFailure.NO_TOKEN_ALLOWED}
 _LARGEST = 1e38
 _SCORED_AT_ONCE = 32
 
 
-def sample(device: Device, logits: Tensor, draws: list[Draw], token_ids: Tensor) -> Iterator[Drawn]:
+def sample(device: Device, logits: Tensor, draws: list[SamplingRow], token_ids: Tensor) -> Iterator[Sampled]:
     """Leaves the tokens in `token_ids` too, with 0 for a failure."""
     changed = [row for row, draw in enumerate(draws) if _changes_logits(draw)]
     adjusted = _adjusted(device, logits, changed, draws) if changed else logits.new_empty(1, dtype=torch.float32)
@@ -40,7 +40,7 @@ def sample(device: Device, logits: Tensor, draws: list[Draw], token_ids: Tensor)
         scores += _scores(device, values, token_ids.index_select(0, indexes), [draws[row] for row in rows])
     fetch = device.download(chosen, *scores)
 
-    def read() -> Iterator[Drawn]:
+    def read() -> Iterator[Sampled]:
         tokens, *columns = fetch()
         found = (each for at in range(0, len(columns), 4) for each in zip(*columns[at : at + 4], strict=True))
         for token_id, draw in zip(tokens, draws, strict=True):
@@ -58,13 +58,13 @@ def _has_penalties(settings: Sampling) -> bool:
     return bool(settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty)
 
 
-def _changes_logits(draw: Draw) -> bool:
+def _changes_logits(draw: SamplingRow) -> bool:
     settings = draw.settings
     is_limited = settings.allowed_token_ids or draw.banned_token_ids or draw.mask
     return bool(settings.logit_bias or is_limited or _has_penalties(settings))
 
 
-def _choice(draw: Draw, adjusted_row: int) -> Choice:
+def _choice(draw: SamplingRow, adjusted_row: int) -> Choice:
     settings = draw.settings
     return Choice(
         adjusted_row,
@@ -81,7 +81,7 @@ def _within_float32(factor: float) -> float:
     return min(max(factor, 1e-37), _LARGEST)
 
 
-def _adjusted(device: Device, logits: Tensor, rows: list[int], all_draws: list[Draw]) -> Tensor:
+def _adjusted(device: Device, logits: Tensor, rows: list[int], all_draws: list[SamplingRow]) -> Tensor:
     """These rows after bias, penalties and masks. Where a token comes twice, both write the same value."""
     out = logits.index_select(0, device.upload(np.array(rows))).float()
     flat, draws = out.view(-1), [all_draws[row] for row in rows]
@@ -121,7 +121,7 @@ def _adjusted(device: Device, logits: Tensor, rows: list[int], all_draws: list[D
     return out
 
 
-def _scores(device: Device, logits: Tensor, token_ids: Tensor, draws: list[Draw]) -> list[Tensor]:
+def _scores(device: Device, logits: Tensor, token_ids: Tensor, draws: list[SamplingRow]) -> list[Tensor]:
     """The fields of `Score`. Logits of 16 bits often tie, so each is ranked by a key that ends with its id."""
     bits, vocab = (logits + 0.0).view(torch.int32), logits.shape[1]  # the sum turns -0 into 0
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() * vocab - torch.arange(vocab, device=logits.device)

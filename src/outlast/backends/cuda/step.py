@@ -22,7 +22,7 @@ class StepBuffers:
         self._batch, self._device = batch, device
         self._order = np.zeros_like(batch.context_lengths)
         self._places = [*batch.slots, batch.state_sources, batch.state_saves]  # where -1 is nowhere
-        self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.is_long, batch.sight_ends]
+        self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.is_long, batch.visible_ends]
         buffers = [*self._places, *self._by_row, batch.row_starts, batch.context_lengths, self._order]
         self._staged = np.zeros(sum(round_up(buffer.size, _ALIGNMENT) for buffer in buffers), np.int32)
         self._whole = torch.zeros(len(self._staged), dtype=torch.int32, device=device.place)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast.backends.batch import Batch, CacheGroup, Indices, StateSpec
-from outlast.backends.protocol import Draw, DrawFailure, Drawn, Ops, Recording, Traits
+from outlast.backends.protocol import Ops, Recording, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.torch.device import Device, as_tensor
 from outlast.backends.torch.ops import MAX_DRAWS, LayerStates, Resident, TorchOps
 from outlast.backends.torch.sampling import sample_row
 from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.progress import ProgressPage
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.progress import ProgressPage
 
 
 def _block_shape(group: CacheGroup) -> tuple[int, ...]:
@@ -124,8 +124,8 @@ class TorchBackend:
     def tower_ops(self) -> TorchOps:
         return TorchOps(self._resident)
 
-    def sample(self, logits: Tensor, draws: list[Draw], first: int = 0) -> Iterable[Drawn]:
+    def sample(self, logits: Tensor, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
         drawn = [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
-        token_ids = [0 if isinstance(each, DrawFailure) else each[0] for each in drawn]
+        token_ids = [0 if isinstance(each, SamplingFailure) else each[0] for each in drawn]
         self._device.upload(np.array(token_ids, np.int32), self._resident.drawn[first : first + len(draws)])
         return drawn

@@ -16,8 +16,8 @@ from outlast.backends.protocol import Activation, ClampedGate, Experts, Rotary
 from outlast.backends.torch import recurrence
 from outlast.backends.torch.device import Device
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.progress import ProgressPage
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.progress import ProgressPage
 
 MAX_DRAWS = 1 << 20  # in a step, which has at most one for each row
 
@@ -242,7 +242,7 @@ class TorchOps:
         soft_cap: float = 0,
         *,
         sinks: Vector | None = None,
-        sees_ahead: bool = False,
+        is_bidirectional: bool = False,
     ) -> Tensor:
         spec, cache = self._resident.caches[layer.group]
         heads = queries.reshape(len(queries), -1, spec.head_dim)
@@ -256,7 +256,7 @@ class TorchOps:
             blocks = self._upload(batch.block_tables[layer.group, sequence])
             keys, values = cache[layer.index][:, blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS]
             own = positions[-len(rows) :, None]
-            ends = self._upload(batch.sight_ends[start : start + len(rows), None]) if sees_ahead else own + 1
+            ends = self._upload(batch.visible_ends[start : start + len(rows), None]) if is_bidirectional else own + 1
             visible = (positions < ends) & (own - positions < window)
             outputs.append(_attend(rows, keys, values, visible, scale, soft_cap, self._optional(sinks)))
         return torch.cat(outputs)
@@ -265,10 +265,10 @@ class TorchOps:
         return recurrence.convolve(x, self._weights[weights], self._resident.states[layer.index].inputs, batch)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, log_rates: Vector, pace_biases: Vector, layer: CacheLayer, batch: Batch
+        self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Tensor:
         (spec, _, matrices), weights = self._resident.states[layer.index], self._weights
-        return recurrence.delta_rule(qkv, gates, weights[log_rates], weights[pace_biases], spec, matrices, batch)
+        return recurrence.delta_rule(qkv, gates, weights[a_log], weights[dt_bias], spec, matrices, batch)
 
     def dense_attention(self, qkv: Tensor, angles: Tensor | None, heads: int, spans: Sequence[int]) -> Tensor:
         queries, keys, values = qkv.view(len(qkv), 3, heads, -1).unbind(1)

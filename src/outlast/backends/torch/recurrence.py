@@ -34,7 +34,7 @@ def convolve(x: Tensor, weights: Tensor, slots: Tensor, batch: Batch) -> Tensor:
 
 
 def delta_rule(
-    qkv: Tensor, gates: Tensor, log_rates: Tensor, pace_biases: Tensor, spec: StateSpec, slots: Tensor, batch: Batch
+    qkv: Tensor, gates: Tensor, a_log: Tensor, dt_bias: Tensor, spec: StateSpec, slots: Tensor, batch: Batch
 ) -> Tensor:
     rows, keys_end = len(qkv), 2 * spec.key_heads * spec.key_dim
     both = qkv[:, :keys_end].float().view(rows, 2, spec.key_heads, 1, spec.key_dim)
@@ -42,7 +42,7 @@ def delta_rule(
     queries, keys = both.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
     values = qkv[:, keys_end:].float().view(rows, spec.value_heads, 1, spec.value_dim)
     strengths, paces = gates.float().chunk(2, dim=1)
-    decays = torch.exp(-log_rates.exp() * functional.softplus(paces + pace_biases))[..., None, None]
+    decays = torch.exp(-a_log.exp() * functional.softplus(paces + dt_bias))[..., None, None]
     strengths = strengths.sigmoid()[..., None, None]
 
     def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:

@@ -6,27 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outlast.backends.protocol import Draw, DrawFailure, Drawn
-from outlast.common.rules import Sampling, Score
+from outlast.backends.protocol import Sampled, SamplingFailure, SamplingRow
+from outlast.common.ipc.sequence_params import Sampling, Score
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def sample_row(logits: Tensor, draw: Draw) -> Drawn:
+def sample_row(logits: Tensor, draw: SamplingRow) -> Sampled:
     if not logits.isfinite().all():
-        return DrawFailure.NON_FINITE_LOGITS
+        return SamplingFailure.NON_FINITE_LOGITS
     token_id = draw.given_token_id
     if token_id is None:
         adjusted = _adjust(logits.to(torch.float64, copy=True), draw)
         if adjusted.max() == -math.inf:
-            return DrawFailure.NO_TOKEN_ALLOWED
+            return SamplingFailure.NO_TOKEN_ALLOWED
         token_id = _choose(adjusted, draw.settings, draw.uniform)
         if draw.settings.scores_adjusted:
             logits = adjusted
     return token_id, None if draw.logprobs is None else _score(logits, token_id, draw)
 
 
-def _adjust(logits: Tensor, draw: Draw) -> Tensor:
+def _adjust(logits: Tensor, draw: SamplingRow) -> Tensor:
     settings = draw.settings
     logits[list(settings.logit_bias)] += logits.new_tensor(list(settings.logit_bias.values()))
 
@@ -59,7 +59,7 @@ def _choose(logits: Tensor, settings: Sampling, uniform: float) -> int:
     return int(torch.searchsorted(mass, uniform * mass[-1], right=True))
 
 
-def _score(logits: Tensor, token_id: int, draw: Draw) -> Score:
+def _score(logits: Tensor, token_id: int, draw: SamplingRow) -> Score:
     logprobs = logits.float().log_softmax(0)
     order = logits.argsort(descending=True, stable=True)
     rank = int((order == token_id).nonzero()) + 1

@@ -5,10 +5,10 @@ from dataclasses import replace
 from outlast.backends.protocol import Activation, Rotary
 from outlast.backends.weights import Norm
 from outlast.common import checks
-from outlast.models.blocks import Attention
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family
-from outlast.models.rotary import rotary_of
+from outlast.models.layers.blocks import Attention
+from outlast.models.layers.rotary import rotary_of
 
 
 class Gemma2(Family):

@@ -6,10 +6,10 @@ from outlast.backends.batch import MAX_HEAD_DIM, CacheSpec
 from outlast.backends.protocol import Activation, Array, Experts, Ops
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
-from outlast.models.blocks import Attention, InputBlock, LayerInputs, Mlp
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family
-from outlast.models.rotary import rotary_of
+from outlast.models.layers.blocks import Attention, InputBlock, LayerInputs, Mlp
+from outlast.models.layers.rotary import rotary_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Gemma4Text(Family):
             embedding_scale=self.hidden_size**0.5,
             layer_inputs=self.layer_inputs() if self.config["hidden_size_per_layer_input"] else None,
             logit_cap=self.config.number("final_logit_softcapping", 0),
-            picture_token_id=self.config.get("pad_token_id") or 0,
+            image_token_id=self.config.get("pad_token_id") or 0,
             overflows_float16=True,
             unused_tensors=(r"\b(audio_tower|embed_audio)\.", rf"\blayers\.({borrowers})\.self_attn\.[kv]_"),
         )
@@ -132,7 +132,7 @@ class Gemma4Text(Family):
             rotary=rotary_of(self.config.new_child(local if is_local else {}), dim, self.max_model_len),
             head_norms=norms[:1] if parts == "q" else norms,
             borrows_from=lender,
-            sees_ahead=is_local and self.config.get("use_bidirectional_attention") == "vision",
+            is_bidirectional=is_local and self.config.get("use_bidirectional_attention") == "vision",
         )
 
     def cache(self, index: int) -> CacheSpec:

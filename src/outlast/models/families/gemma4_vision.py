@@ -1,4 +1,4 @@
-"""Gemma 4 with pictures: a tower on patches in any proportions, whose results are pooled in squares."""
+"""Gemma 4 with images: a tower on patches in any proportions, whose results are pooled in squares."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from outlast.backends.batch import CacheSpec
 from outlast.backends.weights import Matrix, Norm
-from outlast.common.worker_config import ModelSource
-from outlast.models.blocks import Attention, Mlp
+from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family, prefix_before
+from outlast.models.layers.blocks import Attention, Mlp
 
 _SPELLINGS = {
     "n_embd": "hidden_size",

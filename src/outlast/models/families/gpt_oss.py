@@ -5,10 +5,10 @@ from dataclasses import replace
 from outlast.backends.protocol import ClampedGate, Experts
 from outlast.backends.weights import Matrix, Vector
 from outlast.common import checks
-from outlast.models.blocks import Attention, FeedForward, Mixture
 from outlast.models.decoder import Decoder
 from outlast.models.family import Family
-from outlast.models.quantized import format_name
+from outlast.models.layers.blocks import Attention, FeedForward, Mixture
+from outlast.models.loading.quantized import format_name
 
 
 class GptOss(Family):

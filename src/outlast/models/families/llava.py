@@ -11,9 +11,9 @@ from outlast.backends.batch import Floats
 from outlast.backends.protocol import Array, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
-from outlast.models.blocks import Mlp
 from outlast.models.decoder import Decoder
-from outlast.models.encoder import EncoderLayer, encode, patches_of
+from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.encoder import EncoderLayer, encode, patches_of
 from outlast.models.vision import Pixels, VisionFamily
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from outlast.backends.weights import Matrix
-from outlast.models.blocks import Mlp
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Mlp
 
 
 class Phi3(Family):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from outlast.backends.weights import Matrix
-from outlast.models.blocks import Attention, FeedForward, Mixture
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Attention, FeedForward, Mixture
 
 
 class _Qwen(Family):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from outlast.backends.batch import StateSpec
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
-from outlast.models.blocks import Attention, DeltaNet, FeedForward, Mixture
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Attention, DeltaNet, FeedForward, Mixture
 
 _STATE_ENTRIES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
 
@@ -59,8 +59,8 @@ class Qwen35Text(Family):
             qkv=Matrix.of({f"{name}.in_proj_qkv": spec.channels}, hidden),
             convolution=replace(convolution, shape=(spec.channels, 1, spec.taps)),
             gates=replace(gates, is_delicate=True),
-            log_rates=Vector.of(f"{name}.A_log", heads),
-            pace_biases=Vector.of(f"{name}.dt_bias", heads),
+            a_log=Vector.of(f"{name}.A_log", heads),
+            dt_bias=Vector.of(f"{name}.dt_bias", heads),
             cache=spec,
             head_norm=Norm.rms(f"{name}.norm", spec.value_dim, self.config.number("rms_norm_eps")),
             output_gate=Matrix.of({f"{name}.in_proj_z": values}, hidden),

@@ -1,4 +1,4 @@
-"""Qwen3-VL, and Qwen3.5 with pictures: Qwen2-VL's layout, with learned positions and features from several depths."""
+"""Qwen3-VL, and Qwen3.5 with images: Qwen2-VL's layout, with learned positions and features from several depths."""
 
 import math
 from collections.abc import Generator
@@ -10,13 +10,13 @@ import numpy as np
 from outlast.backends.batch import Floats
 from outlast.backends.protocol import Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm
-from outlast.models.blocks import Mlp
 from outlast.models.decoder import Decoder, Tower
-from outlast.models.encoder import EncoderLayer, encode
 from outlast.models.families.qwen import Qwen3
 from outlast.models.families.qwen3_5 import Qwen35MoeText, Qwen35Text
 from outlast.models.families.qwen_vl import EPS, Qwen2Vl, as_video, patch_positions
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.encoder import EncoderLayer, encode
 
 
 def _interpolation(size: int, side: int) -> Floats:

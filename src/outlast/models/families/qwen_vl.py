@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: a picture keeps its proportions, and tokens are placed by row and column."""
+"""Qwen2-VL and Qwen2.5-VL: an image keeps its proportions, and tokens are placed by row and column."""
 
 import math
 from collections.abc import Callable, Generator, Mapping
@@ -11,11 +11,11 @@ from outlast.backends.batch import Floats, Indices
 from outlast.backends.protocol import Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
-from outlast.models.blocks import Mlp
 from outlast.models.decoder import Tower
-from outlast.models.encoder import EncoderLayer, encode
 from outlast.models.families.qwen import Qwen2
 from outlast.models.family import Family
+from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.encoder import EncoderLayer, encode
 from outlast.models.vision import Pixels, VisionFamily
 
 EPS = 1e-6

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from outlast.backends.batch import Floats
 from outlast.backends.protocol import Backend
 from outlast.common.errors import InvalidInputError
-from outlast.common.rules import Tile
+from outlast.common.ipc.sequence_params import Tile
 from outlast.models.decoder import Decoder
 from outlast.worker.plan import EncodeImage
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from cachetools import LRUCache
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.vocabulary import Vocabulary
+from outlast.common.ipc.messages import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

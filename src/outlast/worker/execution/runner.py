@@ -9,15 +9,15 @@ from typing import Generic
 import numpy as np
 
 from outlast.backends.batch import NO_STATE, Batch
-from outlast.backends.protocol import Array, Backend, Draw, DrawFailure, Drawn
+from outlast.backends.protocol import Array, Backend, Sampled, SamplingFailure, SamplingRow
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
-from outlast.common.messages import BLOCK_TOKENS
-from outlast.common.progress import ProgressPage
-from outlast.common.rules import Rules
-from outlast.common.worker_config import WorkerConfig
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import SequenceParams
+from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.models.lora import AdapterFiles
+from outlast.models.loading.lora import AdapterFiles
 from outlast.worker.execution import sampling
 from outlast.worker.execution.encoder_cache import EncoderCache, ImageFeatures
 from outlast.worker.execution.grammars import GrammarCompiler, Matcher
@@ -60,7 +60,7 @@ class Runner(Generic[Array]):
         self._sample_rows: dict[int, int] = {}  # its place among the rows of the last `sample`
         self._computed: list[tuple[Chunk, SequenceState]] = []
         self._sampled: list[tuple[Chunk, SequenceState]] = []
-        self._results: list[Iterable[Drawn]] = []
+        self._results: list[Iterable[Sampled]] = []
 
     @property
     def logits(self) -> Array:
@@ -70,22 +70,24 @@ class Runner(Generic[Array]):
     def take_seconds(self) -> dict[str, float]:
         return self._backend.take_seconds()
 
-    def prefill(self, token_ids: list[int], rules: Rules, block_tables: list[range]) -> ChunkResult:
+    def prefill(self, token_ids: list[int], params: SequenceParams, block_tables: list[range]) -> ChunkResult:
         """Runs one prompt without a scheduler, to probe or time the model."""
         tables = tuple(array("i", table).tobytes() for table in block_tables)
-        admitted = Admitted(0, rules, array("i", token_ids).tobytes())
+        admitted = Admitted(0, params, array("i", token_ids).tobytes())
         self.prepare(plan := StepPlan((Chunk(0, 0, tuple(token_ids), tables, samples=1),), (admitted,)))
         self.forward(plan)
         self.sample()
         return self.collect()[0]
 
     def prepare(self, plan: StepPlan) -> list[TaskResult]:
-        for sequence_id, table in itertools.product(plan.finished_ids, (self._states, self._matchers, self._features)):
-            table.pop(sequence_id, None)
+        for sequence_id in plan.finished_ids:
+            self._states.pop(sequence_id, None)
+            self._matchers.pop(sequence_id, None)
+            self._features.pop(sequence_id, None)
         for new in plan.admitted:
             matcher = self._matchers.get(new.sequence_id)
             self._states[new.sequence_id] = SequenceState(
-                new.sequence_id, new.rules, array("i", new.token_ids), matcher
+                new.sequence_id, new.params, array("i", new.token_ids), matcher
             )
         self._encoder.begin_step()
         self.grammars.begin_step()
@@ -133,29 +135,29 @@ class Runner(Generic[Array]):
         batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
         batch.adapter_slots[:rows] = [chunks[owner].adapter_slot for owner in owners]
         batch.is_long[:rows] = [chunks[owner].is_long for owner in owners]
-        batch.sight_ends[:rows] = batch.positions[:rows] + 1
+        batch.visible_ends[:rows] = batch.positions[:rows] + 1
         batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
         for (chunk, state), first_row in zip(self._computed, batch.row_starts[: len(chunks)].tolist(), strict=True):
-            if state.rules.tiles:
-                self._place_images(chunk, state.rules, first_row)
+            if state.params.tiles:
+                self._place_images(chunk, state.params, first_row)
             if chunk.state_saves:
                 batch.state_sources[first_row] = chunk.state_source
                 for position, slot in chunk.state_saves:
                     batch.state_saves[first_row + position - 1 - chunk.start] = slot
         self._body.run(rows)
 
-    def _place_images(self, chunk: Chunk, rules: Rules, first_row: int) -> None:
+    def _place_images(self, chunk: Chunk, params: SequenceParams, first_row: int) -> None:
         """Writes the chunk's image features, and with M-RoPE its rotary positions."""
         batch, model, start, end = self._batch, self._model, chunk.start, chunk.end
         features = self._features[chunk.sequence_id].done
         skipped = 0  # with M-RoPE, a tile takes only as many positions as its longer side has tokens
-        for tile in (tile for tile in rules.tiles if tile.start < end):
+        for tile in (tile for tile in params.tiles if tile.start < end):
             if start < tile.end:
                 tokens = np.arange(max(start, tile.start), min(end, tile.end))
                 rows, within = tokens - start + first_row, tokens - tile.start
                 values = features[tile.start][within].reshape(len(rows), len(batch.image_features), -1)
                 batch.is_image[rows], batch.image_features[:, rows] = 1, values.swapaxes(0, 1)
-                batch.token_ids[rows], batch.sight_ends[rows] = model.picture_token_id, tile.end
+                batch.token_ids[rows], batch.visible_ends[rows] = model.image_token_id, tile.end
                 if model.has_grid_positions:
                     places = np.stack([0 * within, *np.divmod(within, tile.grid[1])], axis=1)
                     batch.rotary_positions[rows] = tile.start - skipped + places
@@ -169,7 +171,7 @@ class Runner(Generic[Array]):
     def sample(self) -> None:
         """Starts the output head and sampling for the last `forward`."""
         rows: list[int] = []
-        wanted: list[Draw] = []
+        wanted: list[SamplingRow] = []
         end_row, self._sampled, self._results, self._sample_rows = 0, self._computed, [], {}
         for chunk, state in self._sampled:
             end_row, end = end_row + len(chunk.token_ids), chunk.end
@@ -198,9 +200,9 @@ class Runner(Generic[Array]):
             for index, sampled in enumerate(itertools.islice(remaining, scored + chunk.samples)):
                 if result.error:
                     continue
-                if isinstance(sampled, DrawFailure):
+                if isinstance(sampled, SamplingFailure):
                     result.error = (state.matcher and state.matcher.error) or sampled.value
-                    result.has_bad_logits = sampled is DrawFailure.NON_FINITE_LOGITS
+                    result.has_bad_logits = sampled is SamplingFailure.NON_FINITE_LOGITS
                     continue
                 token_id, score = sampled
                 if index >= scored:

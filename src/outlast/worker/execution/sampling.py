@@ -1,12 +1,12 @@
-"""Builds the sampler's input for a row. It depends on a sequence's parameters and tokens alone, so a replay is exact."""
+"""Builds the sampler's input for a row. It follows from a sequence's parameters and tokens alone."""
 
 from array import array
 from dataclasses import dataclass
 
 import numpy as np
 
-from outlast.backends.protocol import Draw
-from outlast.common.rules import Rules, Sampling, ThinkingBudget
+from outlast.backends.protocol import SamplingRow
+from outlast.common.ipc.sequence_params import Sampling, SequenceParams, ThinkingBudget
 from outlast.worker.execution.grammars import Matcher
 from outlast.worker.plan import UNKNOWN_TOKEN, Chunk, ChunkResult
 
@@ -20,7 +20,7 @@ class SequenceState:
     """The runner's own copy of a sequence, which it keeps up to date from the plans."""
 
     id: int
-    rules: Rules
+    params: SequenceParams
     token_ids: "array[int]"
     matcher: Matcher | None = None
 
@@ -46,26 +46,28 @@ def uniform(seed: int, position: int) -> float:
     return (_mix(_mix(seed) ^ position) >> 11) / 2**53
 
 
-def next_token(sequence: SequenceState, position: int) -> Draw:
+def next_token(sequence: SequenceState, position: int) -> SamplingRow:
     """The row that samples the token after `position`."""
-    rules, tokens = sequence.rules, sequence.token_ids
+    params, tokens = sequence.params, sequence.token_ids
     if position + 1 < len(tokens):
         tokens = tokens[: position + 1]
-    mask = matcher.mask_after(tokens, rules.prompt_length) if (matcher := sequence.matcher) else None
-    is_early = len(tokens) < rules.min_length and not (matcher and matcher.is_complete)
-    banned = list(rules.early_banned_ids) if is_early else []
-    for word in rules.bad_words:
+    mask = matcher.mask_after(tokens, params.prompt_length) if (matcher := sequence.matcher) else None
+    is_early = len(tokens) < params.min_length and not (matcher and matcher.is_complete)
+    banned = list(params.early_banned_ids) if is_early else []
+    for word in params.bad_words:
         start = len(tokens) - len(word) + 1
-        if start >= rules.prompt_length and tuple(tokens[start:]) == word[:-1]:
+        if start >= params.prompt_length and tuple(tokens[start:]) == word[:-1]:
             banned.append(word[-1])
-    settings, budget = rules.sampling, rules.thinking_budget
+    settings, budget = params.sampling, params.thinking_budget
     # A grammar refuses the closing token in the middle of a character, so it may have to wait.
-    if budget and _allows(mask, budget.closing) and _is_spent(budget, tokens, rules.prompt_length):
+    if budget and _allows(mask, budget.closing) and _is_spent(budget, tokens, params.prompt_length):
         settings, banned = Sampling(allowed_token_ids=(budget.closing,), scores_adjusted=settings.scores_adjusted), []
-    window = rules.penalty_window
-    history, prompt_length = (tokens, rules.prompt_length) if window is None else (tokens[-window:], 0)
-    place, scored = uniform(rules.seed, len(tokens)), rules.logprob_token_ids
-    return Draw(settings, place, history, prompt_length, banned, rules.logprobs, mask=mask, scored_token_ids=scored)
+    window = params.penalty_window
+    history, prompt_length = (tokens, params.prompt_length) if window is None else (tokens[-window:], 0)
+    place, scored = uniform(params.seed, len(tokens)), params.logprob_token_ids
+    return SamplingRow(
+        settings, place, history, prompt_length, banned, params.logprobs, mask=mask, scored_token_ids=scored
+    )
 
 
 def _allows(mask: bytes | None, token_id: int) -> bool:
@@ -85,6 +87,8 @@ def _is_spent(budget: ThinkingBudget, tokens: "array[int]", prompt_length: int) 
     )
 
 
-def prompt_token(sequence: SequenceState, position: int) -> Draw:
+def prompt_token(sequence: SequenceState, position: int) -> SamplingRow:
     """The row that scores the prompt's token after `position`."""
-    return Draw(_UNUSED, logprobs=sequence.rules.prompt_logprobs, given_token_id=sequence.token_ids[position + 1])
+    return SamplingRow(
+        _UNUSED, logprobs=sequence.params.prompt_logprobs, given_token_id=sequence.token_ids[position + 1]
+    )

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from outlast.common.rules import Tile
-from outlast.common.worker_config import Adapter
+from outlast.common.ipc.sequence_params import Tile
+from outlast.common.ipc.worker_config import Adapter
 from outlast.worker.plan import CompileGrammar, EncodeImage, LoadAdapter, Task
 from outlast.worker.sequence import Sequence
 
@@ -14,14 +14,14 @@ class Prerequisites:
         self._all_slots = range(1, max_adapters + 1)
 
     def lacks_adapter(self, sequence: Sequence) -> bool:
-        return sequence.rules.adapter is not None and sequence.rules.adapter not in self._slots
+        return sequence.params.adapter is not None and sequence.params.adapter not in self._slots
 
     def are_met(self, sequence: Sequence, start: int) -> bool:
         """Whether the sequence can be computed from position `start` on."""
         return not (sequence.lacks_grammar or self.lacks_adapter(sequence) or _unencoded(sequence, start))
 
     def on_admitted(self, sequence: Sequence) -> None:
-        if adapter := sequence.rules.adapter:
+        if adapter := sequence.params.adapter:
             sequence.adapter_slot = self._slots[adapter] = self._slots.pop(adapter)
 
     def on_done(self, task: Task, sequence: Sequence) -> None:
@@ -35,18 +35,18 @@ class Prerequisites:
     def tasks(self, upcoming: Iterable[tuple[Sequence, int]], running: list[Sequence]) -> list[Task]:
         """The work for the sequences that are next in line, each given with the end of its cached prefix."""
         tasks: list[Task] = []
-        wanted = {sequence.rules.adapter for sequence in running}
+        wanted = {sequence.params.adapter for sequence in running}
         free = [slot for slot in self._all_slots if slot not in self._slots.values()]
         for sequence, start in upcoming:
-            rules = sequence.rules
-            if rules.grammar and sequence.lacks_grammar:
-                tasks.append(CompileGrammar(sequence.id, rules.grammar, sequence.share.tenant))
+            params = sequence.params
+            if params.grammar and sequence.lacks_grammar:
+                tasks.append(CompileGrammar(sequence.id, params.grammar, sequence.share.tenant))
             tiles = _unencoded(sequence, start)
-            tasks += (EncodeImage(sequence.id, tile, rules.cache_salt, sequence.turn) for tile in tiles)
-            is_missing = self.lacks_adapter(sequence) and rules.adapter not in wanted
-            if rules.adapter and is_missing and (slot := free.pop(0) if free else self._evict(wanted)):
-                tasks.append(LoadAdapter(sequence.id, rules.adapter, slot))
-            wanted.add(rules.adapter)
+            tasks += (EncodeImage(sequence.id, tile, params.cache_salt, sequence.turn) for tile in tiles)
+            is_missing = self.lacks_adapter(sequence) and params.adapter not in wanted
+            if params.adapter and is_missing and (slot := free.pop(0) if free else self._evict(wanted)):
+                tasks.append(LoadAdapter(sequence.id, params.adapter, slot))
+            wanted.add(params.adapter)
         return tasks
 
     def _evict(self, wanted: set[Adapter | None]) -> int | None:
@@ -54,4 +54,4 @@ class Prerequisites:
 
 
 def _unencoded(sequence: Sequence, start: int) -> list[Tile]:
-    return [tile for tile in sequence.rules.tiles if tile.end > start and tile.start not in sequence.encoded_tiles]
+    return [tile for tile in sequence.params.tiles if tile.end > start and tile.start not in sequence.encoded_tiles]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
 from outlast.backends.cuda.kernels.rowwise import tanh
-from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.ipc.messages import BLOCK_TOKENS
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 2  # below this, a decode splits its keys
@@ -43,7 +43,7 @@ def _attend(
     out: tl.tensor,
     log_sums: tl.tensor,
     sinks: tl.tensor,
-    sight_ends: tl.tensor,
+    visible_ends: tl.tensor,
     first_in_order: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
@@ -77,8 +77,8 @@ def _attend(
     # Nothing outside [begin, end) is read: blocks behind a window are gone, and unused slots may hold NaN.
     begin, end = 0, tl.minimum(length - rows + ((tile + 1) * TILE_QUERIES - 1) // GROUP + 1, length)
     last_seen = positions
-    if sight_ends is not None:
-        last_seen = tl.load(sight_ends + first_row + tokens, tokens < rows, 0) - 1
+    if visible_ends is not None:
+        last_seen = tl.load(visible_ends + first_row + tokens, tokens < rows, 0) - 1
         end = tl.max(last_seen) + 1
     if WINDOW:
         begin = tl.maximum(length - rows + tile * TILE_QUERIES // GROUP + 1 - WINDOW, 0)
@@ -167,7 +167,7 @@ def attention(
     soft_cap: float,
     window: int,
     sinks: Tensor | None,
-    sight_ends: Tensor | None,
+    visible_ends: Tensor | None,
     processors: int,
 ) -> Tensor:
     """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
@@ -179,7 +179,7 @@ def attention(
     def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
         tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
         _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]) * splits, count](
-            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, sinks, sight_ends),
+            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, sinks, visible_ends),
             *(first, splits, float(scale)),
             SOFT_CAP=float(soft_cap),
             WINDOW=window,

@@ -76,8 +76,8 @@ def _unit(start: tl.tensor, inside: tl.tensor) -> tl.tensor:
 def _delta_rule(
     qkv: tl.tensor,
     gates: tl.tensor,
-    log_rates: tl.tensor,
-    pace_biases: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
     slots: tl.tensor,
     row_starts: tl.tensor,
     sources: tl.tensor,
@@ -98,7 +98,7 @@ def _delta_rule(
     state = tl.zeros([PADDED_KEY_DIM, STRIP], tl.float32)
     if source >= 0:
         state = tl.load(strip + source * (HEADS * KEY_DIM * VALUE_DIM), inside, 0.0)
-    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(pace_biases + head)
+    rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     for index in range(end - first):
         row = (first + index).to(tl.int64)
         start = qkv + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
 from outlast.backends.protocol import Activation
-from outlast.common.messages import BLOCK_TOKENS
+from outlast.common.ipc.messages import BLOCK_TOKENS
 
 _COLUMNS = 1024  # for one program
 

@@ -1,4 +1,4 @@
 from outlast import Logprob
-from outlast.outputs.types import RequestMetrics
+from outlast.frontend.outputs.types import RequestMetrics
 
 __all__ = ["Logprob", "RequestMetrics"]

@@ -1,0 +1,111 @@
+"""The engine's arguments. Each field is also a flag of the command line."""
+
+import argparse
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+from outlast.api import vllm_flags
+from outlast.api.options import add_flags, count, length, nonblank, option, pairs, values_of, with_vllm_flags
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass
+@with_vllm_flags(vllm_flags.IGNORED, vllm_flags.REFUSED, vllm_flags.REFUSED_ON_GPU)
+class EngineArgs:
+    """Checked when an engine is built, so fields may be assigned until then. None picks the default."""
+
+    model: str = dataclasses.field(
+        default=DEFAULT_MODEL, metadata={"flag": {"help": "A Hugging Face name or a folder."}}
+    )
+    served_model_name: str | list[str] | None = option(None, str, "The model's names in the API.", nargs="+")
+    tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
+    tokenizer_mode: str = option("auto", str, argparse.SUPPRESS)
+    revision: str | None = option(None, str, "A branch, tag or commit of the model.")
+    tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
+    code_revision: str | None = option(None, str, "The same for code that --trust-remote-code lets it run.")
+    download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
+    hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
+    load_format: str = option("auto", str, "auto or safetensors. dummy makes up random weights, for benchmarks.")
+    trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
+    model_family: str | type | None = option(None, str, "Your own architecture: package.module:Name or file.py:Name.")
+    hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")
+    rope_scaling: dict[str, Any] | None = option(None, json.loads, "Overrides that entry of config.json.")
+    rope_theta: float | None = option(None, float, "Overrides that entry of config.json.")
+    generation_config: str | None = option(
+        "auto", str, "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
+    )
+    override_generation_config: dict[str, Any] | None = option(None, json.loads, "JSON with sampling defaults.")
+
+    device: Any = option("auto", str, "cuda or cpu. Default: a GPU if one can be used.")
+    backend: str = option("auto", str, "native: the C++ kernels, and the default on a CPU. torch: PyTorch.")
+    dtype: Any = option("auto", str, "The torch backend's: bfloat16, float16 or float32, which is a CPU's default.")
+    quantization: str | None = option(
+        None, str, "int8 or int4 quantizes floats at load. A quantized checkpoint's format is found from its config."
+    )
+    instruction_set: str | None = option(
+        None, str, "avx512vnni, avx512, avxvnni, avx2, neon or portable. Default: the best here."
+    )
+    num_threads: int | None = option(None, int, "Default: the cores that this process may use.")
+    gpu_memory_utilization: float = option(0.92, float, "The share of a GPU's memory to take, if that much is free.")
+    enforce_eager: bool | None = option(False, bool, "Use no CUDA graphs.")
+
+    max_model_len: int | None = option(None, length, "Tokens of prompt and answer. Default: the model's limit.")
+    max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 128 to 256.")
+    max_num_batched_tokens: int | None = option(None, count, "Tokens in a step. Default: 256 to 2048.")
+    max_num_active_seqs: int | None = option(None, count, argparse.SUPPRESS)  # a second bound on max_num_seqs
+    max_num_scheduled_tokens: int | None = option(None, count, argparse.SUPPRESS)  # and on max_num_batched_tokens
+    scheduling_policy: str = option("priority", str, "priority, or fcfs, which treats all priorities alike.")
+    kv_cache_memory_bytes: int | None = option(
+        None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
+    )
+    enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
+    speculation: bool = option(True, bool, "On a CPU, guess tokens from the text so far. Answers stay the same.")
+    max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
+    seed: int | None = option(0, int, "Seeds the seeds of requests that bring none.")
+    stall_timeout: float | None = option(
+        None, float, "Seconds without progress before the worker is replaced. Default: 60."
+    )
+    disable_log_stats: bool = option(False, bool, "Do not log the periodic line of statistics.")
+    enable_log_requests: bool = option(False, bool, "Log each request, prompt included.")
+    max_log_len: int | None = option(None, int, "The characters or token ids of a prompt to log. Default: all.")
+    log_level: str | None = option(None, str, "DEBUG, INFO, WARNING or ERROR. Default: VLLM_LOGGING_LEVEL, or INFO.")
+    disable_log_requests: bool | None = option(None, bool, "The older opposite of --enable-log-requests.")
+
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, json.loads, "JSON with variables for the chat template. A request's own override them."
+    )
+    chat_template_content_format: str = option("auto", str, "A message is a string, or in openai a list of parts.")
+    structured_outputs_config: dict[str, Any] | None = option(
+        None, json.loads, "JSON with disable_any_whitespace or disable_additional_properties, for every schema."
+    )
+    reasoning_parser: str | None = option(None, str, "qwen3 or deepseek_r1: expect <think>. Default: ask the template.")
+    enable_reasoning: bool = option(False, bool, argparse.SUPPRESS)
+
+    enable_lora: bool = option(False, bool, "Let requests bring LoRA adapters.")
+    max_loras: int | None = option(None, int, "Adapters that run in one batch, and stay in memory. Default: 8.")
+    max_lora_rank: int | None = option(None, int, "Refuse adapters of a higher rank. Default: no limit.")
+
+    language_model_only: bool = option(False, bool, "Take no images, and do not load the vision encoder.")
+    limit_mm_per_prompt: Any = option(None, pairs, 'The most images in a prompt, as {"image": 4}. Default: 999.')
+    mm_processor_kwargs: dict[str, Any] | None = option(None, pairs, "JSON with defaults for the image processor.")
+    allowed_local_media_path: str | None = option(None, str, "The folder under which file: URLs may be read.")
+    allowed_media_domains: list[str] | None = option(None, nonblank, "The only hosts to fetch images from.", nargs="+")
+    allow_private_media_urls: bool = option(False, bool, "Fetch images from private and loopback addresses too.")
+    media_io_kwargs: dict[str, Any] | None = option(None, json.loads, argparse.SUPPRESS)
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        add_flags(cls, parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return cls(**values_of(cls, args))
+
+
+@dataclass
+class AsyncEngineArgs(EngineArgs):
+    """The same arguments, under the name that `AsyncLLMEngine`'s users know."""

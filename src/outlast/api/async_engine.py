@@ -1,0 +1,140 @@
+"""`AsyncLLMEngine`. It belongs to no event loop: any may use it, one after another or at once."""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+from outlast.api import settings
+from outlast.api.args import EngineArgs
+from outlast.api.base import EngineHandle, ignore, listed_ids, own_params, refuse_prompt_adapter
+from outlast.api.prompts import PromptType, gather_prompt, prompt_of
+from outlast.common import checks
+from outlast.engine.core import Engine, ModelConfig
+from outlast.frontend.outputs.types import RequestOutput
+from outlast.frontend.sampling_params import SamplingParams
+
+
+class AsyncLLMEngine(EngineHandle):
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._engine = Engine(settings.resolve(engine_args))
+        self._last_params = SamplingParams()
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
+    ) -> Self:
+        """There is no loop to start and no usage is reported, so the last two change nothing."""
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: PromptType | None = None,
+        sampling_params: SamplingParams | None = None,
+        request_id: str = "",
+        lora_request: Any = None,
+        trace_headers: Mapping[str, str] | None = None,
+        prompt_adapter_request: Any = None,
+        priority: int = 0,
+        *,
+        inputs: PromptType | None = None,
+        prompt_token_ids: list[int] | None = None,
+        multi_modal_data: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Nothing happens until this is iterated. Cancelling or closing it aborts the request."""
+        # vLLM 0.4 had prompt_token_ids fourth, and the adapter fifth.
+        if isinstance(lora_request, list):
+            prompt_token_ids, lora_request = lora_request, None
+        if trace_headers is not None and not isinstance(trace_headers, Mapping):
+            lora_request, trace_headers = trace_headers, None
+        refuse_prompt_adapter(prompt_adapter_request)
+        ignore(trace_headers=trace_headers, data_parallel_rank=data_parallel_rank)
+        given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
+        params = self._engine.processor.default_params() if sampling_params is None else sampling_params
+        own, add_special = self._last_params, True
+        if tokenization_kwargs or not _are_equal(params, own):  # a flood of requests mostly shares one copy
+            own, add_special = own_params(params, tokenization_kwargs)
+            self._last_params = own
+        fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
+        stream = self._engine.submit_unprepared(prompt_of(given, add_special_tokens=add_special, **fields), own)
+        try:
+            while not stream.ended:
+                yield await stream.next()
+        finally:
+            stream.close()
+
+    def encode(self, *args: object, **kwargs: object) -> NoReturn:
+        checks.unsupported("encode", "embeddings")
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each stream with this id ends with the finish reason "abort"."""
+        for each in listed_ids(request_id):
+            self._engine.abort(each)
+
+    async def check_health(self) -> None:
+        if error := self._engine.error:
+            raise error
+
+    async def reset_prefix_cache(self) -> bool:
+        self._engine.processor.reset_prefix_cache()
+        return True
+
+    async def add_lora(self, lora_request: object) -> bool:
+        """Checks the adapter now. It is loaded when a request needs it."""
+        await asyncio.to_thread(self._engine.settings.adapters.resolve, lora_request)
+        return True
+
+    def get_tokenizer(self, lora_request: object = None) -> Any:
+        """The tokenizer, which may also be awaited: older versions of vLLM had a coroutine here."""
+        return self._awaitable_tokenizer
+
+    async def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    @property
+    def is_running(self) -> bool:
+        return not self._engine.is_shut_down
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._engine.is_shut_down
+
+    @property
+    def errored(self) -> bool:
+        return self._engine.error is not None
+
+    @property
+    def dead_error(self) -> Exception | None:
+        return self._engine.error
+
+    @functools.cached_property
+    def _awaitable_tokenizer(self) -> Any:
+        return _as_coroutine(self.tokenizer)
+
+
+def _are_equal(given: object, own: SamplingParams) -> bool:
+    try:
+        return isinstance(given, SamplingParams) and vars(given) == vars(own)
+    except (ValueError, RuntimeError):  # a field holds an array or a tensor
+        return False
+
+
+def _as_coroutine(plain: Any) -> Any:
+    """A twin that shares the object's state and is also a finished coroutine, whose result is the object."""
+
+    def result(_: object) -> Generator[None, None, Any]:
+        yield from ()
+        return plain
+
+    methods = {
+        "__await__": result,
+        "send": lambda twin, value: next(result(twin)),
+        "throw": lambda twin, *error: result(twin).throw(*error),
+        "close": lambda twin: None,
+        "__reduce_ex__": lambda twin, protocol: (next, (iter([plain]),)),  # pickles and copies as the plain one
+    }
+    twin: Any = object.__new__(type(type(plain).__name__, (type(plain),), methods))
+    object.__setattr__(twin, "__dict__", plain.__dict__)
+    return twin

@@ -1,0 +1,279 @@
+"""`LLM`: a list of prompts in, a list of results out."""
+
+import contextlib
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+from tqdm import tqdm
+
+from outlast.api.args import DEFAULT_MODEL, EngineArgs
+from outlast.api.base import EngineHandle, ignore, own_params, refuse_prompt_adapter
+from outlast.api.prompts import PromptType, gather_prompt, prompt_of
+from outlast.api.sync_engine import LLMEngine
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError, OutlastError
+from outlast.engine.stream import Stream, StreamGroup
+from outlast.frontend.chat.template import Chat, read_chat_template
+from outlast.frontend.outputs.types import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from outlast.frontend.request import PreparedRequest, Prompt
+from outlast.frontend.sampling_params import MAX_BEAM_WIDTH, BeamSearchParams, RequestOutputKind, SamplingParams
+from outlast.frontend.structured import StructuredOutputsParams
+
+Value = TypeVar("Value")
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Prompts: TypeAlias = PromptType | Sequence[PromptType]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+ProgressBar: TypeAlias = bool | Callable[..., Any]
+
+
+class LLM(EngineHandle):
+    def __init__(
+        self,
+        model: str = DEFAULT_MODEL,
+        tokenizer: str | None = None,
+        tokenizer_mode: str = "auto",
+        *,
+        chat_template: str | None = None,
+        **engine_args: Any,
+    ) -> None:
+        """Takes any field of `EngineArgs`."""
+        self._chat_template = read_chat_template(chat_template)
+        engine_args.setdefault("disable_log_stats", True)
+        self.llm_engine = LLMEngine(
+            EngineArgs(model, tokenizer=tokenizer, tokenizer_mode=tokenizer_mode, **engine_args)
+        )
+        self._engine = self.llm_engine._engine
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompts | None = None,
+        sampling_params: Params = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Any = None,
+        prompt_adapter_request: Any = None,
+        guided_options_request: Any = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Results come in the prompts' order. Every prompt is checked before any is run, but for its images.
+
+        If one fails later, the others finish, and the error's `outputs` holds their results.
+        """
+        refuse_prompt_adapter(prompt_adapter_request)
+        if constraint := _guided_constraint(guided_options_request):
+            sampling_params = _guided(sampling_params or self._engine.processor.default_params(), constraint)
+        if prompt_token_ids is None:
+            given = _listed(prompts)
+        else:
+            id_lists = _listed(prompt_token_ids)
+            texts = _one_each("prompts", None if prompts is None else _listed(prompts), len(id_lists))
+            given = [gather_prompt(text, None, ids) for text, ids in zip(texts, id_lists, strict=True)]
+        with contextlib.closing(StreamGroup()) as group:
+            streams = self._submit(
+                group, given, sampling_params, lora_request, priority, tokenization_kwargs, final_only=True
+            )
+            return _gather(group, streams, use_tqdm)
+
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Any = None
+    ) -> Iterator[RequestOutput]:
+        """Outputs as they come, of each prompt's `output_kind`. An output's `request_id` is its prompt's index.
+
+        Closing the iterator aborts what is left.
+        """
+        with contextlib.closing(StreamGroup()) as group:
+            streams = self._submit(group, _listed(prompts), sampling_params, lora_request, None, None, final_only=False)
+            indexes = {stream: str(index) for index, stream in enumerate(streams)}
+            for stream, output in group.drain():
+                if output:
+                    output.request_id = indexes[stream]
+                    yield output
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Any = None,
+        chat_template: str | None = None,
+        *,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Takes one conversation or a list of them."""
+        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        chats = [
+            Chat(
+                messages=conversation,
+                template=chat_template or self._chat_template,
+                template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                content_format=chat_template_content_format,
+                image_options=mm_processor_kwargs,
+            )
+            for conversation in conversations
+        ]
+        for chat in map(self._engine.processor.render, chats):
+            chat.images = self._engine.settings.media.read_all_now(chat.images)
+        prompts: Any = chats
+        return self.generate(
+            prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization_kwargs
+        )
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Any = None,
+        use_tqdm: ProgressBar = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """As in vLLM, a sequence's tokens and text begin with its prompt's."""
+        if not isinstance(params, BeamSearchParams):
+            checks.refuse("params", "a BeamSearchParams", params)
+        ignore(concurrency_limit=concurrency_limit)
+        sampling = SamplingParams(
+            n=checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH),
+            use_beam_search=True,
+            max_tokens=params.max_tokens,
+            ignore_eos=params.ignore_eos,
+            length_penalty=params.length_penalty,
+            include_stop_str_in_output=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            structured_outputs=params.structured_outputs,
+            watermarking=params.watermarking,
+            allowed_token_ids=params.allowed_token_ids,
+            logprobs=0,
+        )
+        results = []
+        for result in self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request):
+            prompt_text = self._engine.tokenizer.decode(result.prompt_token_ids)
+            sequences = [
+                BeamSearchSequence(
+                    tokens=result.prompt_token_ids + beam.token_ids,
+                    logprobs=beam.logprobs or [],
+                    cum_logprob=beam.cumulative_logprob or 0.0,
+                    text=prompt_text + beam.text,
+                    finish_reason=beam.finish_reason,
+                    stop_reason=beam.stop_reason,
+                )
+                for beam in result.outputs
+            ]
+            results.append(BeamSearchOutput(sequences))
+        return results
+
+    def encode(self, *args: object, **kwargs: object) -> NoReturn:
+        checks.unsupported("Pooling", "embeddings, scores or classification")
+
+    embed = score = classify = reward = encode
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._engine.processor.default_params()
+
+    def reset_prefix_cache(self) -> bool:
+        return self.llm_engine.reset_prefix_cache()
+
+    def _submit(
+        self,
+        group: StreamGroup,
+        prompts: list[Any],
+        sampling_params: Params,
+        lora_request: Any,
+        priority: Sequence[int] | None,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        *,
+        final_only: bool,
+    ) -> list[Stream]:
+        engine, processor, count = self._engine, self._engine.processor, len(prompts)
+        given = processor.default_params() if sampling_params is None else sampling_params
+        priorities: list[int] = _one_each(
+            "priority", 0 if priority is None else checks.listed("priority", priority), count
+        )
+        each = _one_each("sampling_params", given, count), _one_each("lora_request", lora_request, count), priorities
+        copies: dict[int, tuple[SamplingParams, bool]] = {}
+        checked, share = list[PreparedRequest | tuple[Prompt, SamplingParams]](), processor.new_share()
+        for source, params, adapter, urgency in zip(prompts, *each, strict=True):
+            if id(params) not in copies:
+                copies[id(params)] = own_params(params, tokenization_kwargs)
+            own, add_special = copies[id(params)]
+            if final_only:
+                own.output_kind = RequestOutputKind.FINAL_ONLY
+            prompt = source if isinstance(source, Chat) else prompt_of(source, add_special_tokens=add_special)
+            prompt.request_id, prompt.share = next(self._request_ids), share
+            prompt.lora_request, prompt.priority = adapter, urgency
+            if prompt.images:  # they are opened only when their turn comes
+                processor.check(prompt, own)
+            checked.append((prompt, own) if prompt.images else processor.prepare(prompt, own))
+        streams = []
+        for ready in checked:
+            streams.append(engine.submit_unprepared(*ready) if isinstance(ready, tuple) else engine.submit(ready))
+            group.add(streams[-1])
+        return streams
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """From one prompt or many. A list of integers is one."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Integral) else prompts
+
+
+def _guided_constraint(request: object) -> StructuredOutputsParams | None:
+    """From the `guided_options_request` of vLLM 0.5 and 0.6: a dict, or an object with such attributes."""
+    name, known = (
+        "guided_options_request",
+        ("json", "regex", "choice", "grammar", "json_object", "decoding_backend", "whitespace_pattern"),
+    )
+    given = checks.mapping(name, request if isinstance(request, Mapping) else getattr(request, "__dict__", request))
+    keys = {f"guided_{kind}": kind.removeprefix("decoding_") for kind in known}
+    fields = {keys[checks.one_of(name, key, tuple(keys))]: value for key, value in given.items() if value is not False}
+    return StructuredOutputsParams.from_optional(**fields)
+
+
+def _guided(params: Any, constraint: StructuredOutputsParams) -> Any:
+    """Copies, since the caller may use the parameters again without the constraint."""
+    if isinstance(params, list | tuple):
+        return [_guided(each, constraint) for each in params]
+    guided, _ = own_params(params)
+    if guided.constraint:
+        name = "guided_options_request"
+        raise InvalidInputError(f"{name} and sampling_params each constrain the answer. Give one.", name)
+    guided.structured_outputs = constraint
+    return guided
+
+
+def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Value]:
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise InvalidInputError(f"{name} has {len(given)} entries for {count} prompts.", name)
+    return list(given)
+
+
+def _gather(group: StreamGroup, streams: list[Stream], use_tqdm: ProgressBar) -> list[RequestOutput]:
+    results: dict[Stream, Any] = dict.fromkeys(streams)
+    make_bar: Callable[..., Any] = use_tqdm if callable(use_tqdm) else tqdm
+    with make_bar(total=len(streams), desc="Processed prompts", disable=not use_tqdm, dynamic_ncols=True) as bar:
+        try:
+            for stream, output in group.drain():
+                results[stream] = output
+                bar.update()
+        except OutlastError as error:
+            error.outputs = list(results.values())
+            raise
+    return list(results.values())

@@ -1,0 +1,101 @@
+"""Chooses the device, the backend and its type, without importing PyTorch."""
+
+import importlib.util
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+from outlast.api import gpu_probe
+from outlast.api.args import EngineArgs
+from outlast.common import checks, environment
+from outlast.common.errors import InvalidInputError
+from outlast.common.logs import logger, warn_once
+
+BackendName: TypeAlias = Literal["native", "torch", "cuda"]  # the last is the torch backend with its Triton kernels
+
+ROUNDINGS = ("int8", "int4")  # of floats, as they load
+
+_DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
+_OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
+_PROBE_TIMEOUT_S = 60
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory_bytes: int
+
+
+def choose_backend(args: EngineArgs) -> BackendName:
+    device = checks.one_of("device", str(args.device or "auto").removesuffix(":0"), ("auto", "cpu", "cuda"))
+    backend = checks.one_of("backend", args.backend or "auto", ("auto", "native", "torch"))
+    if args.instruction_set and (backend == "torch" or device == "cuda"):
+        raise InvalidInputError("instruction_set works on the native backend only.", "instruction_set")
+    if device == "cuda":
+        if backend == "native":
+            raise InvalidInputError("The native backend runs on the CPU, and device is cuda.", "backend")
+        if environment.flag("TRITON_INTERPRET"):
+            warn_once("TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly.")
+        elif isinstance(obstacle := find_gpu(), str):
+            raise InvalidInputError(f"device is cuda, and {obstacle}.", "device")
+        return "cuda"
+    if device == "auto" and backend != "native" and not args.instruction_set:
+        if isinstance(obstacle := find_gpu(), Gpu):
+            return "cuda"
+        logger.info("Using the CPU, since %s.", obstacle)
+    for name in ("gpu_memory_utilization", "enforce_eager"):
+        if getattr(args, name) not in (None, getattr(EngineArgs, name)):
+            warn_once(f"{name} is ignored: it has no meaning on a CPU.")
+    if backend == "torch" and args.quantization in ROUNDINGS:
+        message = f"On a CPU, quantization={args.quantization} works on the native backend only."
+        raise InvalidInputError(message, "quantization")
+    return "torch" if backend == "torch" else "native"
+
+
+def asked_dtype(args: EngineArgs) -> str:
+    return _DTYPES[checks.one_of("dtype", str(args.dtype or "auto").removeprefix("torch."), tuple(_DTYPES))]
+
+
+def choose_dtype(asked: str, backend: BackendName, *, stored: object, overflows_float16: bool) -> str:
+    """`stored` is the type that the model's config names."""
+    if backend == "native":
+        if asked != "auto":
+            warn_once(
+                f"dtype={asked} is ignored: the native kernels store weights in 12 bits with a scale. "
+                "backend='torch' honours it."
+            )
+        return asked
+    wide = "bfloat16" if backend == "cuda" else "float32"  # most processors compute float32 faster than 16 bits
+    if asked == "float16" and overflows_float16:
+        warn_once(f"This model's activations overflow float16, so it runs in {wide}.")
+        return wide
+    if asked != "auto":
+        return asked
+    return "float16" if backend == "cuda" and stored == "float16" and not overflows_float16 else wide
+
+
+def find_gpu() -> Gpu | str:
+    """The card that an engine would use, or why there is none."""
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-I", "-S", gpu_probe.__file__], capture_output=True, timeout=_PROBE_TIMEOUT_S
+        )
+        card = json.loads(answer.stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return "the NVIDIA driver did not answer"
+    if "problem" in card:
+        return str(card["problem"])
+    if card["capability"] < _OLDEST_CAPABILITY:
+        return "the {} has compute capability {}.{}, and 8.0 is needed".format(card["name"], *card["capability"])
+    torch, needs = importlib.util.find_spec("torch"), f"the {card['name']} needs"
+    if not (torch and torch.origin):
+        return f"{needs} PyTorch: install Outlast's `cuda` extra"
+    if not (built_for := runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")):
+        return f"{needs} a PyTorch that was built with CUDA, and the installed one was not"
+    if int(built_for.partition(".")[0]) > (driver := card["cuda"]):
+        return f"the driver has CUDA {driver} and PyTorch needs {built_for}: install its build for CUDA {driver}"
+    if not importlib.util.find_spec("triton"):
+        return f"{needs} Triton: install Outlast's `cuda` extra"
+    return Gpu(card["name"], card["memory_bytes"])

@@ -1,0 +1,259 @@
+"""Checks the engine's arguments, and fills in the defaults that depend on the model and the machine."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast.api import placement
+from outlast.api.args import EngineArgs
+from outlast.api.options import account_for_unused
+from outlast.common import checks, environment, machine
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.logs import configure_logging, logger, warn_ignored
+from outlast.frontend import thinking
+from outlast.frontend.adapters import Adapters
+from outlast.frontend.hub.model_files import ModelFiles, resolve_model
+from outlast.frontend.hub.repository import Repository
+from outlast.frontend.images.media import Media
+from outlast.frontend.sampling_params import SamplingParams
+from outlast.frontend.settings import Settings
+from outlast.models.config import read_json
+from outlast.models.decoder import Decoder
+from outlast.models.loading.dummy import reader_of
+from outlast.models.loading.quantized import FORMATS, format_name
+from outlast.models.registry import describe
+from outlast.models.vision import VisionFamily
+
+_CPUS_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
+_GPU_AS_THREADS = 16  # for the default sizes of a step
+# vLLM also names the kernels that it would run a format on.
+_QUANTIZATIONS = {name: name for name in (*placement.ROUNDINGS, *FORMATS)} | {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "compressed_tensors": "compressed-tensors",
+}
+# Those between auto and dummy are vLLM's ways to read the same safetensors files.
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
+    """What needs no model is checked before the download. `backend` is for workers on other machines."""
+    configure_logging()
+    if args.log_level:
+        logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
+    dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
+    account_for_unused(args, on_gpu=backend == "cuda")
+    reasoning_parser, constraint_defaults = _structured_outputs(args)
+    if checks.one_of("tokenizer_mode", args.tokenizer_mode or "auto", ("auto", "hf", "slow")) == "slow":
+        warn_ignored("tokenizer_mode=slow")
+    load_format = checks.one_of("load_format", args.load_format or "auto", _LOAD_FORMATS)
+    policy = checks.one_of("scheduling_policy", args.scheduling_policy or "priority", ("priority", "fcfs"))
+    max_log_len = None if args.max_log_len is None else checks.integer("max_log_len", args.max_log_len, 0)
+    template_kwargs = checks.mapping("default_chat_template_kwargs", args.default_chat_template_kwargs)
+    content_format = args.chat_template_content_format or "auto"
+    checks.one_of("chat_template_content_format", content_format, ("auto", "string", "openai"))
+    quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
+    gpu_share = (
+        EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
+    )
+    gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
+    threads = thread_count(args)
+    step_tokens = _lowest(args, ("max_num_batched_tokens", "max_num_scheduled_tokens"), 1 << 20)
+    sequences = _lowest(args, ("max_num_seqs", "max_num_active_seqs"), 1 << 16)
+    cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
+    if not cache_bytes and backend != "cuda" and (cache_gib := environment.positive_number("VLLM_CPU_KVCACHE_SPACE")):
+        cache_bytes = min(int(cache_gib * 2**30), 1 << 60)
+    max_logprobs = checks.integer("max_logprobs", 20 if args.max_logprobs is None else args.max_logprobs, -1)
+    stall_timeout_s = _stall_timeout_s(args)
+    max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
+    max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
+    max_images, media = _max_images(args), _media(args)
+    tokenizer = None
+    if args.tokenizer or args.tokenizer_revision:
+        tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
+
+    repository = _repository(args, args.model, args.revision)
+    files = resolve_model(repository, _config_overrides(args), args.model_family, dummy=load_format == "dummy")
+    if quantization not in (None, *placement.ROUNDINGS, found := format_name(files.source.config)):
+        raise InvalidInputError(
+            f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
+            "quantization",
+        )
+    source = replace(files.source, is_text_only=not max_images)
+    family, model = describe(source)
+    reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
+    max_model_len = _max_model_len(args, model)
+    stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
+    width = _GPU_AS_THREADS if backend == "cuda" else threads
+    memory_bytes = machine.available_memory_bytes()
+    journal_bytes = min(memory_bytes // 16, 256 << 20)
+    tokenizer_bytes = 2048 * model.vocab_size  # still to be loaded, in this process
+    tile_tokens = model.usual_tile_tokens if model.is_bidirectional else 0
+    step_tokens = step_tokens or max(min(max(128 * width, 256), 2048), 2 * tile_tokens)
+    worker = WorkerConfig(
+        model=replace(source, max_model_len=max_model_len),
+        backend=backend,
+        dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
+        quantization=quantization if quantization in placement.ROUNDINGS else None,
+        instruction_set=args.instruction_set,
+        threads=threads,
+        cpus=environment.cpu_list(_CPUS_VARIABLE),
+        max_model_len=max_model_len,
+        max_sequences=sequences or min(max(64 * width, 128), 256),
+        max_step_tokens=step_tokens,
+        least_step_tokens=min(tile_tokens or 1, step_tokens),
+        max_adapters=max_adapters if args.enable_lora else 0,
+        memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
+        gpu_share=gpu_share,
+        uses_graphs=not args.enforce_eager,
+        speculates=args.speculation is not False,
+        cache_bytes=cache_bytes,
+    )
+    defaults = _sampling_defaults(args, files)
+    return Settings(
+        files=files,
+        tokenizer=tokenizer,
+        repository=repository,
+        code_revision=args.code_revision,
+        vocab_size=model.vocab_size,
+        vision_family=family if isinstance(family, VisionFamily) else None,
+        max_images=max_images,
+        image_options=checks.mapping("mm_processor_kwargs", args.mm_processor_kwargs),
+        media=media,
+        adapters=Adapters(model, repository, enabled=bool(args.enable_lora), max_rank=max_rank),
+        worker=worker,
+        journal_bytes=journal_bytes,
+        stall_timeout_s=stall_timeout_s,
+        seed=None if args.seed is None else checks.integer("seed", args.seed),
+        max_logprobs=max_logprobs,
+        sampling_defaults=defaults,
+        max_tokens_cap=defaults.get("max_tokens") if _sets_max_tokens(args) else None,
+        template_kwargs=template_kwargs,
+        content_format=content_format,
+        constraint_defaults=constraint_defaults,
+        expects_reasoning=bool(reasoning_parser or args.enable_reasoning),
+        shares_prefixes=args.enable_prefix_caching is not False,
+        logs_requests=args.enable_log_requests or args.disable_log_requests is False,
+        logs_stats=not args.disable_log_stats,
+        honours_priority=policy == "priority",
+        max_log_len=max_log_len,
+    )
+
+
+def thread_count(args: EngineArgs) -> int:
+    cpus = environment.cpu_list(_CPUS_VARIABLE)
+    return _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
+
+
+def _positive(name: str, value: object, most: int) -> int | None:
+    return None if value is None else checks.integer(name, value, 1, most)
+
+
+def _lowest(args: EngineArgs, names: tuple[str, ...], most: int) -> int | None:
+    return min(filter(None, (_positive(name, getattr(args, name), most) for name in names)), default=None)
+
+
+def _structured_outputs(args: EngineArgs) -> tuple[str | None, dict[str, bool]]:
+    """The reasoning parser, which vLLM takes here too, and the fields to set in every constraint."""
+    config = checks.mapping("structured_outputs_config", args.structured_outputs_config)
+    parser = config.pop("reasoning_parser", None) or args.reasoning_parser or None
+    if config.pop("backend", "auto") != "auto":
+        warn_ignored("structured_outputs_config.backend")
+    defaults = {name: True for name, value in config.items() if value}
+    for name in defaults:
+        if name not in ("disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
+            checks.unsupported(f"structured_outputs_config.{name}", "such setting")
+        checks.one_of(f"structured_outputs_config.{name}", config[name], (True, False))
+    return checks.one_of("reasoning_parser", parser, (None, *thinking.PARSER_NAMES)), defaults
+
+
+def _repository(args: EngineArgs, name: object, revision: str | None) -> Repository:
+    if not isinstance(name, str | os.PathLike) or not name:
+        checks.refuse("model", "a Hugging Face name or a folder", name)
+    return Repository(os.fspath(name), revision, args.download_dir, args.trust_remote_code, args.hf_token)
+
+
+def _config_overrides(args: EngineArgs) -> dict[str, Any]:
+    rope = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
+    return {name: value for name, value in rope.items() if value} | checks.mapping("hf_overrides", args.hf_overrides)
+
+
+def _stall_timeout_s(args: EngineArgs) -> float:
+    if args.stall_timeout is not None:
+        return checks.number("stall_timeout", args.stall_timeout, 0, low_allowed=False)
+    return environment.positive_number("VLLM_ENGINE_ITERATION_TIMEOUT_S") or 60.0
+
+
+def _max_images(args: EngineArgs) -> int:
+    if args.language_model_only:
+        return 0
+    limit = checks.mapping("limit_mm_per_prompt", args.limit_mm_per_prompt).get("image", 999)
+    return checks.integer("limit_mm_per_prompt", limit.get("count", 999) if isinstance(limit, dict) else limit, 0)
+
+
+def _media(args: EngineArgs) -> Media:
+    if checks.mapping("media_io_kwargs", args.media_io_kwargs).get("image"):
+        checks.unsupported("media_io_kwargs.image", "options for decoding images")
+    if args.media_io_kwargs:
+        warn_ignored("media_io_kwargs, for video and audio,")
+    folder = Path(args.allowed_local_media_path).expanduser().resolve() if args.allowed_local_media_path else None
+    if folder and not folder.is_dir():
+        checks.refuse("allowed_local_media_path", "a folder", args.allowed_local_media_path)
+    domains = checks.listed("allowed_media_domains", args.allowed_media_domains or ())
+    return Media(
+        local_folder=folder,
+        domains=tuple(checks.text("allowed_media_domains", domain).lower() for domain in domains),
+        allows_private=bool(args.allow_private_media_urls),
+        timeout_s=environment.positive_number("VLLM_IMAGE_FETCH_TIMEOUT") or Media.timeout_s,
+    )
+
+
+def _max_model_len(args: EngineArgs, model: Decoder) -> int:
+    if args.max_model_len in (None, -1):
+        return min(model.context_length, 1 << 26)
+    wanted = checks.integer("max_model_len", args.max_model_len, 2, 1 << 26)
+    if wanted > model.context_length and model.position_embedding:
+        checks.refuse(
+            "max_model_len", f"at most the {model.context_length} positions that the model has learned", wanted
+        )
+    if wanted > model.context_length and not environment.flag("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
+        raise InvalidInputError(
+            f"max_model_len is {wanted} and the model was trained for {model.context_length}. Lower it, or set "
+            "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.",
+            "max_model_len",
+        )
+    return wanted
+
+
+def _sampling_defaults(args: EngineArgs, files: ModelFiles) -> dict[str, Any]:
+    match args.generation_config:
+        case "auto" | None:
+            config = files.generation_config
+        case "vllm":
+            config = {}
+        case folder:
+            config = read_json(Path(str(folder)) / "generation_config.json")
+    config = config | checks.mapping("override_generation_config", args.override_generation_config)
+    names = {name: name for name in _SAMPLING_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+    defaults = {ours: config[name] for name, ours in names.items() if config.get(name) is not None}
+    SamplingParams(**defaults)  # a bad default fails the start, and not every request
+    return defaults
+
+
+def _sets_max_tokens(args: EngineArgs) -> bool:
+    """Whether max_new_tokens is the operator's, which makes it a cap. The model's own is only a default."""
+    has_own_config = args.generation_config not in (None, "auto", "vllm")
+    return has_own_config or "max_new_tokens" in (args.override_generation_config or {})

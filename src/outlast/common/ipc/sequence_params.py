@@ -1,0 +1,78 @@
+"""How a sequence's tokens are sampled and scored."""
+
+from msgspec import Struct
+
+from outlast.common.ipc.worker_config import Adapter
+
+
+class Sampling(Struct, frozen=True):
+    """How a token is drawn from logits."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    allowed_token_ids: tuple[int, ...] = ()
+    logit_bias: dict[int, float] = {}
+    scores_adjusted: bool = False  # logprobs follow bias, penalties and masks; for temperature 0 only
+
+
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """How long the reasoning may run before its closing token is forced."""
+
+    opening: tuple[int, ...]
+    closing: int
+    tokens: int  # counted from the start of `opening`
+    may_be_open: bool  # at the end of the prompt
+
+
+class Tile(Struct, frozen=True, kw_only=True):
+    """What a vision tower takes in one pass: an image or a part of one. Its features stand in for some tokens."""
+
+    start: int  # in the prompt
+    grid: tuple[int, int]  # the rows and columns of its tokens
+    pixels: bytes  # one byte each
+    shape: tuple[int, ...]  # ends with channels, height and width
+    scales: tuple[float, ...]  # a channel's value is pixel * scale + offset
+    offsets: tuple[float, ...]
+    digest: bytes  # of its grid, pixels and shape
+
+    @property
+    def end(self) -> int:
+        return self.start + self.grid[0] * self.grid[1]
+
+
+class SequenceParams(Struct, frozen=True, kw_only=True):
+    """What holds for a sequence from start to end. Lengths count the prompt too."""
+
+    prompt_length: int
+    max_length: int
+    has_max_tokens: bool = True  # or only the context limits it
+    min_length: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    early_banned_ids: tuple[int, ...] = ()  # until min_length
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None  # as llguidance reads it, and known to compile
+    thinking_budget: ThinkingBudget | None = None
+    penalty_window: int | None = None  # all penalties count only the last tokens, a prompt's too, as in llama.cpp
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: bytes = b""  # covers the adapter too
+    adapter: Adapter | None = None
+    tiles: tuple[Tile, ...] = ()
+
+
+class Score(Struct, array_like=True):
+    """A token's logprob and rank, and the most likely tokens, best first, or else the ones that were asked for."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]

@@ -1,0 +1,1 @@
+"""Where sequences are computed, and how a worker is supervised."""

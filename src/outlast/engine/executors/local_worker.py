@@ -1,0 +1,155 @@
+"""The usual `Executor`: one worker process, which is replaced whenever it dies or stalls."""
+
+import errno
+import select
+import time
+
+from outlast.common.ipc.messages import Add, Load, Loading, Ready, Step
+from outlast.common.logs import logger
+from outlast.engine.executors.base import Post
+from outlast.engine.executors.supervisor import Cause, Death, StallWatch, Supervisor
+from outlast.engine.executors.worker_process import PersistentMemory, WorkerProcess
+from outlast.engine.journal import Journal, most_sent
+from outlast.engine.stats import StatsCollector
+from outlast.frontend.grammar.grammars import Grammars
+from outlast.frontend.settings import Settings
+
+_LOADING_LOG_S = 3.0
+
+
+class LocalWorker:
+    def __init__(self, settings: Settings, collector: StatsCollector, post: Post) -> None:
+        self.max_sequences = settings.worker.max_sequences
+        self.journal = Journal(max_sent=most_sent(self.max_sequences), budget_bytes=settings.journal_bytes)
+        self.supervisor = Supervisor(self.journal, settings.worker)
+        self.grammars: Grammars | None = None
+        self._collector = collector
+        self._watch = StallWatch(settings.stall_timeout_s)
+        self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions)
+        self._worker: WorkerProcess | None = None
+        self._log_loading_at = time.monotonic() + _LOADING_LOG_S
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.supervisor.cache_tokens
+
+    @property
+    def weights_digest(self) -> bytes:
+        """The half of the model's identity that is the same on every machine."""
+        identity = self.supervisor.config.identity
+        return identity[len(identity) // 2 :]
+
+    @property
+    def has_served(self) -> bool:
+        return self.supervisor.has_served
+
+    @property
+    def error(self) -> Exception | None:
+        return self.supervisor.error or self.supervisor.ailment
+
+    def watch(self, poller: "select.poll") -> float | None:
+        if not self._worker:
+            return self.supervisor.start_at
+        channel = self._worker.channel
+        poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
+        return time.monotonic() + self._watch.interval_s if self.supervisor.work_is_pending else None
+
+    def receive(self) -> None:
+        if self._worker:
+            self._tend(self._worker)
+        elif (start_at := self.supervisor.start_at) is not None and start_at <= time.monotonic():
+            self._start_worker()
+        if self.supervisor.error:
+            self.journal.fail_all(self.supervisor.error)
+
+    def send(self) -> None:
+        if (worker := self._worker) and (commands := self.supervisor.take_commands()):
+            needs_vocabulary = any(isinstance(command, Add) and command.params.grammar for command in commands)
+            if self.grammars and needs_vocabulary and not worker.has_vocabulary:
+                worker.channel.send(self.grammars.vocabulary)
+                worker.has_vocabulary = True
+            worker.channel.send(commands)
+
+    def recover(self, error: BaseException) -> None:
+        """A fault of ours costs a worker, not the engine."""
+        if self._worker:
+            self._worker.kill()
+        self._bury(Death(Cause.CRASHED, repr(error)))
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.kill()
+        self._collector.stats.worker_pid = None
+        self._memory.close()
+
+    def disown(self) -> None:
+        if self._worker:
+            self._worker.channel.socket.close()
+        self._memory.close()
+
+    def _start_worker(self) -> None:
+        self.supervisor.on_start()
+        self._watch.reset()
+        try:
+            self._worker = WorkerProcess(self._memory, self.supervisor.config)
+        except OSError as error:
+            detail = f"its process could not be started: {error}"
+            self._bury(Death(Cause.CRASHED, detail, passing=error.errno == errno.EMFILE))
+        else:
+            self._collector.stats.worker_pid = self._worker.pid
+
+    def _tend(self, worker: WorkerProcess) -> None:
+        self._memory.keep_spares()
+        worker.channel.flush()
+        connected = worker.channel.fill()
+        for report in worker.reports():
+            self._watch.reset()
+            if isinstance(report, Ready):
+                self._on_ready(report)
+            elif isinstance(report, Loading):
+                self._on_loading(report)
+            else:
+                self._on_step(report)
+        if not connected:
+            self._bury(worker.reap())
+        elif not self.supervisor.work_is_pending:
+            self._watch.reset()
+        elif self._watch.is_stalled(time.monotonic(), worker.sign_of_life(starting=self.supervisor.ready_at is None)):
+            self._bury(worker.kill_stalled(self._watch.timeout_s))
+
+    def _on_loading(self, loading: Loading) -> None:
+        if (now := time.monotonic()) >= self._log_loading_at:
+            logger.info("Loading the weights: %d%%.", loading.percent)
+            self._log_loading_at = now + _LOADING_LOG_S
+
+    def _on_ready(self, ready: Ready) -> None:
+        if self.supervisor.error:
+            logger.info("A worker is running again.")
+        elif not self.supervisor.has_served:
+            logger.info("Ready: %s.", ready.description)
+        self.supervisor.on_ready(ready, time.monotonic())
+        if self.supervisor.config.backend == "native":  # its packed weights outlive the worker
+            self._memory.close_weight_files()
+
+    def _on_step(self, step: Step) -> None:
+        self.supervisor.on_step(step)
+        self._collector.on_load(step.load, step.duration_s)
+        now = time.time()
+        for update in step.updates:
+            if request := self.journal.apply(update):
+                self._collector.on_update(request, update, now - step.duration_s, now)
+
+    def _bury(self, death: Death) -> None:
+        stats, now = self._collector.stats, time.monotonic()
+        pid, stats.worker_pid, self._worker = stats.worker_pid, None, None
+        self._collector.on_load(Load(), 0)
+        self.supervisor.on_death(death, now)
+        if death.cause is Cause.OUT_OF_MEMORY:
+            self._memory.drop_cache()
+        if self.supervisor.start_at is None:
+            return
+        stats.restarts[death.cause.value] += 1
+        logger.warning(
+            "Worker %s is gone (%s): %s. The next starts in %.2f s, with %d sequences to continue.",
+            *(pid, death.cause.value, death.detail, self.supervisor.start_at - now, self.journal.unfinished),
+        )

@@ -1,0 +1,149 @@
+"""When to start a worker, when one is stuck, and what its death means. No I/O; time arrives as an argument."""
+
+import enum
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from outlast.common.cache_geometry import CacheGeometry
+from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.ipc.messages import Commands, Ready, Step
+from outlast.common.ipc.progress import Span
+from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.engine.journal import Journal
+
+_FAILURES_UNTIL_DOWN = 3
+_SHRINKS = 3  # each halves the step and the pool
+_SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
+_SETTLED_AFTER_S = 10.0
+_PATIENCE_S = 60.0  # with starts that keep being cut short, before health says so
+
+
+class Cause(enum.Enum):
+    KILLED = "killed"  # by another process
+    STOPPED = "stopped"  # by another process, until the stall timeout
+    CRASHED = "crashed"
+    STALLED = "stalled"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: Cause
+    detail: str
+    in_hand: list[Span] = field(default_factory=list)
+    input_at_fault: bool = False
+    passing: bool = False  # a shortage of descriptors, which ends as other clients leave
+
+
+class StallWatch:
+    """Adds up the time in which work was pending and nothing moved."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self.interval_s = min(timeout_s / 8, 1.0)
+        self._sign: object = None
+        self._looked_at = self._still_s = 0.0
+
+    def reset(self) -> None:
+        self._sign = None
+
+    def is_stalled(self, now: float, sign_of_life: object) -> bool:
+        """A long gap between two looks means that the watcher was not running, so it counts as a short one."""
+        gap_s, self._looked_at = min(now - self._looked_at, 2 * self.interval_s), now
+        self._still_s = self._still_s + gap_s if sign_of_life == self._sign else 0.0
+        self._sign = sign_of_life
+        return self._still_s >= self.timeout_s
+
+
+class Supervisor:
+    def __init__(self, journal: Journal, config: WorkerConfig) -> None:
+        self.config = config  # for the next worker
+        self.start_at: float | None = 0.0  # None while a worker lives, and once the first start has failed
+        self.ready_at: float | None = None
+        self.error: Exception | None = None  # set while requests cannot be served
+        self.ailment: Exception | None = None  # set while they can only wait
+        self.cache_tokens = 0  # the longest sequence that the KV cache holds
+        self._windows: tuple[int, ...] = ()
+        self._journal = journal
+        self._awaits_report = False
+        self._lost_at = 0.0
+        self._backoff_s = 0.0
+        self._failures = 0
+        self._shrinks = 0
+
+    @property
+    def has_served(self) -> bool:
+        return self.config.cache_blocks is not None
+
+    @property
+    def work_is_pending(self) -> bool:
+        """An unanswered abort counts: clients that give up first must not hide a frozen worker."""
+        return self.ready_at is None or self._journal.worker_has_work or self._awaits_report
+
+    def take_commands(self) -> Commands:
+        commands = [] if self.ready_at is None else self._journal.take_commands()
+        self._awaits_report |= bool(commands)
+        return commands
+
+    def on_start(self) -> None:
+        self.start_at = None
+
+    def on_ready(self, ready: Ready, now: float) -> None:
+        self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity)
+        self._resize(self.config.max_step_tokens, ready.cache_blocks)
+        self.ready_at, self._awaits_report = now, False
+        self.error = self.ailment = None
+
+    def on_step(self, step: Step) -> None:
+        self._awaits_report = False
+        if step.updates:
+            self._failures = 0
+        if any(update.token_ids for update in step.updates):
+            self._backoff_s = 0.0
+
+    def on_death(self, death: Death, now: float) -> None:
+        ready_at, self.ready_at = self.ready_at, None
+        if ready_at is not None:
+            self._lost_at = now
+            if now - ready_at > _SETTLED_AFTER_S:
+                self._backoff_s, self._failures = 0.0, 0
+        self.start_at = now + self._backoff_s
+        self._backoff_s = min(max(2 * self._backoff_s, _SHORTEST_BACKOFF_S), _LONGEST_BACKOFF_S)
+        self._journal.worker_lost()
+
+        from_outside = death.cause in (Cause.KILLED, Cause.STOPPED)
+        if not self.has_served:
+            self._failures += 1
+            if not from_outside or self._failures >= _FAILURES_UNTIL_DOWN:
+                self.start_at = None
+                self._go_down(death)
+        elif from_outside or death.passing:
+            if now - self._lost_at > _PATIENCE_S:
+                self.ailment = EngineDeadError(f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}")
+        elif ready_at is not None and death.cause is Cause.OUT_OF_MEMORY and self._shrinks < _SHRINKS:
+            self._shrink()
+        elif ready_at is not None and death.in_hand:
+            self._journal.blame(death.in_hand, death.detail)
+        else:  # no request can be at fault, so the machine is
+            self._failures += 1
+            if self._failures >= _FAILURES_UNTIL_DOWN:
+                self._go_down(death)
+
+    def _go_down(self, death: Death) -> None:
+        if death.input_at_fault and not self.has_served:
+            self.error = InvalidInputError(death.detail)
+        else:
+            self.error = EngineDeadError(f"The worker cannot run: {death.detail}")
+        self._journal.fail_all(self.error)
+
+    def _shrink(self) -> None:
+        self._shrinks += 1
+        self.config = config = replace(self.config, state_share=self.config.state_share / 2)
+        step_tokens, blocks = max(config.max_step_tokens // 2, config.least_step_tokens), config.cache_blocks or 0
+        promised = CacheGeometry(self._windows, step_tokens).blocks_needed(max(self._journal.tokens_promised, 1))
+        self._resize(step_tokens, min(blocks, max(blocks // 2, promised)))
+
+    def _resize(self, step_tokens: int, blocks: int) -> None:
+        self.cache_tokens = CacheGeometry(self._windows, step_tokens).tokens_held(blocks)
+        self.config = replace(self.config, max_step_tokens=step_tokens, cache_blocks=blocks)

@@ -1,0 +1,190 @@
+"""Starts, watches and reaps workers, and holds the memory that outlives them."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import msgspec
+import psutil
+
+from outlast.common import environment
+from outlast.common.ipc.channel import Channel
+from outlast.common.ipc.messages import Failed, Loading, Ready, Report, Step
+from outlast.common.ipc.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
+from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.machine import memory_file, oom_kill_count
+from outlast.engine.executors.supervisor import Cause, Death
+
+_REPORTS = msgspec.msgpack.Decoder(Report)
+_SPARE_DESCRIPTORS = 12
+_OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
+
+# A child forked while a worker is being started would keep its pipe and socket open, and hide its start and its end.
+_spawning = threading.Lock()
+os.register_at_fork(before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release)
+
+
+@contextlib.contextmanager
+def _faults_blocked() -> Iterator[None]:
+    """The worker inherits the mask, and lets such signals in once it can tell who sent them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, FAULT_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
+    """Takes over the descriptor, and moves it clear of the standard streams, which a daemon may have closed."""
+    try:
+        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3), mode, buffering=0)
+    finally:
+        os.close(fd)
+
+
+class PersistentMemory:
+    """What each worker inherits. The engine never reads the weights or the cache."""
+
+    def __init__(self, max_sequences: int, weight_paths: Iterable[str]) -> None:
+        self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
+        self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
+        # Fixed now, so that every worker runs the same code whatever the caller changes later.
+        self.environment = environment.for_children()
+        # Held open, so that a later worker reads the same files although they have been replaced or deleted.
+        self._weight_files: dict[str, IO[bytes]] = {}
+        for path in weight_paths:
+            with contextlib.suppress(OSError):  # the worker then goes by the path, and says what is wrong
+                self._weight_files[path] = _inheritable(os.open(path, os.O_RDONLY), "rb")
+        self._spares: list[int] = []
+        self.keep_spares()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [file.fileno() for file in self._files.values()]
+
+    @property
+    def weight_files(self) -> dict[str, int]:
+        return {path: file.fileno() for path, file in self._weight_files.items()}
+
+    def close_weight_files(self) -> None:
+        while self._weight_files:
+            self._weight_files.popitem()[1].close()
+
+    def drop_cache(self) -> None:
+        self._files["cache"].truncate(0)
+
+    def keep_spares(self) -> None:
+        """Holds descriptors in reserve, so that a flood of connections cannot prevent a restart."""
+        with contextlib.suppress(OSError):
+            while len(self._spares) < _SPARE_DESCRIPTORS:
+                self._spares.append(os.open(os.devnull, os.O_RDONLY))
+
+    def free_spares(self) -> None:
+        while self._spares:
+            os.close(self._spares.pop())
+
+    @contextlib.contextmanager
+    def using_spares(self) -> Iterator[None]:
+        self.free_spares()
+        try:
+            yield
+        finally:
+            self.keep_spares()
+
+    def close(self) -> None:
+        self.free_spares()
+        self.close_weight_files()
+        self.progress.close()
+        for file in self._files.values():
+            file.close()
+
+
+class WorkerProcess:
+    """Create it on a thread that lasts: the kernel kills the worker when the thread that started it ends."""
+
+    def __init__(self, memory: PersistentMemory, config: WorkerConfig) -> None:
+        self._memory = memory
+        self._last_words: Failed | None = None
+        self.has_vocabulary = False
+        memory.progress.reset()
+        with _spawning, _faults_blocked(), memory.using_spares(), contextlib.ExitStack() as on_failure:
+            self._oom_kills = deque([oom_kill_count()], maxlen=2)  # recent samples
+            self._sampled_at = time.monotonic()
+            ours, theirs = socket.socketpair()
+            on_failure.enter_context(ours)
+            with _inheritable(theirs.detach()) as inherited:
+                descriptors = [inherited.fileno(), *memory.descriptors]
+                # Not multiprocessing, which would run the caller's script again. Its own group keeps Ctrl-C away.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
+                    pass_fds=[*descriptors, *memory.weight_files.values()],
+                    env=memory.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            on_failure.pop_all()
+        self.pid = self._process.pid
+        self.channel = Channel(ours)
+        self.channel.send(msgspec.structs.replace(config, weight_files=memory.weight_files))
+
+    def reports(self) -> Iterator[Step | Loading | Ready]:
+        while (report := self.channel.take(_REPORTS)) is not None:
+            if isinstance(report, Failed):
+                self._last_words = report
+            else:
+                yield report
+
+    def sign_of_life(self, *, starting: bool) -> tuple[int, float]:
+        """Imports advance no counter, so while it starts its CPU time counts too."""
+        if time.monotonic() - self._sampled_at > _OOM_SAMPLE_S:  # so that an old kill of another process is forgotten
+            self._oom_kills.append(max(oom_kill_count(), self._oom_kills[-1]))  # it reads 0 without a free descriptor
+            self._sampled_at = time.monotonic()
+        cpu_s = 0.0
+        if starting:
+            with contextlib.suppress(psutil.Error, OSError):
+                cpu_s = sum(psutil.Process(self.pid).cpu_times()[:2])
+        return self._memory.progress.counter[0], cpu_s
+
+    def kill(self) -> int:
+        self._process.kill()
+        status = self._process.wait()
+        self.channel.socket.close()
+        return status
+
+    def reap(self) -> Death:
+        """For a worker that has ended by itself."""
+        status, in_hand = self.kill(), self._memory.progress.noted()
+        if words := self._last_words:
+            cause = Cause.OUT_OF_MEMORY if words.kind == "memory" else Cause.CRASHED
+            return Death(cause, words.message, in_hand, input_at_fault=words.kind == "input")
+        origin = self._memory.progress.fault_origin[0]
+        if status == 0 and origin != FaultOrigin.INSIDE:  # a host that ignores SIGCHLD never learns the status
+            return Death(Cause.KILLED, "it ended without a word")
+        if status >= 0:
+            return Death(Cause.CRASHED, f"it exited with status {status}", in_hand)
+        with self._memory.using_spares():
+            if -status == signal.SIGKILL and oom_kill_count() > self._oom_kills[0]:
+                return Death(Cause.OUT_OF_MEMORY, "the kernel killed it for lack of memory", in_hand)
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        if -status in FAULT_SIGNALS and origin != FaultOrigin.OUTSIDE:
+            return Death(Cause.CRASHED, f"it died of {name}", in_hand)
+        return Death(Cause.KILLED, f"it was sent {name}")
+
+    def kill_stalled(self, timeout_s: float) -> Death:
+        stopped = False
+        with self._memory.using_spares(), contextlib.suppress(psutil.Error, OSError):
+            stopped = psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        self.kill()
+        if stopped:
+            return Death(Cause.STOPPED, f"another process kept it stopped for {timeout_s:g} s")
+        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", self._memory.progress.noted())

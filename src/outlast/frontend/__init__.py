@@ -1,0 +1,1 @@
+"""Text to `PreparedRequest`, and tokens back to text and events."""

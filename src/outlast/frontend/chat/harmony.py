@@ -1,0 +1,64 @@
+"""What gpt-oss's format needs of a request: a history that its template takes, and grammars for its headers."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from outlast.frontend.grammar import lark
+from outlast.frontend.thinking import CHANNEL, END, HARMONY, MESSAGE, START
+
+
+def is_template(template: str) -> bool:
+    return CHANNEL in template
+
+
+def printable_tool(tool: Any) -> Any:
+    """The template joins a function's description, and the default of a choice, to strings without converting them."""
+    if not (isinstance(tool, Mapping) and isinstance(tool.get("function"), Mapping)):
+        return tool
+    function = {**tool["function"], "description": tool["function"].get("description") or ""}
+    if isinstance(schema := function.get("parameters"), Mapping) and isinstance(schema.get("properties"), Mapping):
+        properties = {name: _with_default_as_text(each) for name, each in schema["properties"].items()}
+        function["parameters"] = {**schema, "properties": properties}
+    return {**tool, "function": function}
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    is_choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(schema.get("default", ""), str):
+        return schema
+    return {**schema, "default": json.dumps(schema["default"], default=str)}
+
+
+def with_calls_apart(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A message has one call, and then comes its result."""
+    apart: list[dict[str, Any]] = []
+    unanswered: dict[object, dict[str, Any]] = {}  # by the id of its call
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1:
+            bare = {"role": message["role"], "content": [{"type": "text", "text": ""}]}
+            apart += unanswered.values()
+            ids = [str(call.get("id")) for call in calls]
+            keys = ids if len(set(ids)) == len(ids) else range(len(ids))
+            unanswered = {key: (bare if at else message) | {"tool_calls": [calls[at]]} for at, key in enumerate(keys)}
+        elif message["role"] == "tool" and unanswered:
+            key = str(message.get("tool_call_id"))
+            apart += [unanswered.pop(key if key in unanswered else next(iter(unanswered))), message]
+        else:
+            apart += [*unanswered.values(), message]
+            unanswered = {}
+    return [*apart, *unanswered.values()]
+
+
+def final_header(rules: lark.Builder) -> str:
+    """The grammar of what precedes an answer."""
+    return f'({rules.marker(CHANNEL)} "final" {rules.marker(MESSAGE)})?'
+
+
+def reasoning_before(rules: lark.Builder, answer: str) -> str:
+    """The grammar of all that precedes the grammar `answer`."""
+    header, next_start = (
+        " ".join(map(rules.marker, pieces)) for pieces in ((CHANNEL, HARMONY.label, MESSAGE), (START, "assistant"))
+    )
+    writes_headers = rules.marker(CHANNEL) in answer  # as a grammar for calls does
+    return f"({header} {rules.text_through(END)} {next_start})? {'' if writes_headers else final_header(rules)}"

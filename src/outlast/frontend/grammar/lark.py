@@ -1,0 +1,62 @@
+"""Writes pieces of llguidance's Lark dialect."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from outlast.frontend.tokenization.tokenizer import Tokenizer
+
+# Enough for indented JSON. With no bound, a model can write blank lines until max_tokens.
+SOME_WHITESPACE = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
+NO_WHITESPACE = {"whitespace_flexible": False}
+ON_ONE_LINE = NO_WHITESPACE | {"item_separator": ", ", "key_separator": ": "}  # as chat templates write JSON
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def json_value(schema: dict[str, Any], layout: dict[str, Any]) -> str:
+    """The schema's own options are replaced, since they could make llguidance skip keywords."""
+    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
+
+
+def text_without(*markers: str) -> str:
+    """For a terminal's definition."""
+    return " & ".join(["/(?s:.*)/", *(f"~/(?s:.*){_escaped(marker)}(?s:.*)/" for marker in markers)])
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\[\]|/\n]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Builder:
+    """A grammar that is being put together. Its methods give expressions for use in its rules."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lines: list[str] = []
+
+    def define(self, name: str, body: str, attribute: str = "") -> str:
+        """A name in capitals makes a terminal."""
+        name = f"{name}_{len(self._lines)}"
+        self._lines.append(f"{name}{attribute}: {body}")
+        return name
+
+    def marker(self, text: str) -> str:
+        token_id = self._tokenizer.marker_id(text)
+        return literal(text) if token_id is None else f"<[{token_id}]>"
+
+    def text_through(self, marker: str) -> str:
+        """Any text, and then the marker, which comes nowhere else in it."""
+        if self._tokenizer.marker_id(marker) is None:
+            return self.define("through", f"/(?s:.*){_escaped(marker)}/", "[lazy]")
+        return f"{self.define('TEXT', text_without(marker))} {self.marker(marker)}"
+
+    def start_at(self, body: str) -> str:
+        return "\n".join([f"start: {body}", *self._lines])

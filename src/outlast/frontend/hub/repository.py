@@ -1,0 +1,135 @@
+"""A folder, or a name on the Hugging Face Hub whose files are fetched as they are needed."""
+
+import importlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from outlast.common import environment
+from outlast.common.errors import InvalidInputError
+from outlast.common.logs import warn_once
+
+_DESCRIPTIONS = [
+    "config.json",
+    "*_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*.model",
+    "*.tiktoken",
+]
+
+
+def commit_of(folder: Path) -> str | None:
+    """Of a folder in the download cache. Later downloads ask for it, since a branch may move."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+    trust_remote_code: bool = False
+    token: bool | str | None = field(default=None, repr=False)
+
+    def folder(self, names: list[str] | None = None) -> Path:
+        """Downloads these files, or by default the configs and the tokenizer."""
+        local = Path(self.name).expanduser()
+        if local.is_dir():
+            return local.absolute()
+        if local.is_file():
+            raise InvalidInputError(f"{self.name} is a file: name a folder of safetensors and its config.", "model")
+        if environment.flag("VLLM_USE_MODELSCOPE"):
+            return self._from_modelscope(names or _DESCRIPTIONS)
+        try:
+            return self._from_hub(names).absolute()
+        except Exception as error:  # the Hub's own errors, and its HTTP library's
+            raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
+
+    def _from_hub(self, names: list[str] | None) -> Path:
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+        access: dict[str, Any] = {"cache_dir": self.download_dir, "token": self.token}
+        patterns = names or _DESCRIPTIONS + ["*.py"] * self.trust_remote_code
+        try:
+            folder = Path(
+                snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # a star matches folders too
+                    **access,
+                )
+            )
+        except errors.LocalEntryNotFoundError as error:
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                # A mirror's record of a branch can be ahead of its files. A file names the commit that it has.
+                file = Path(hf_hub_download(self.name, patterns[0], revision=self.revision, **access))
+                if (commit := commit_of(file.parent)) not in (None, self.revision):
+                    return replace(self, revision=commit)._from_hub(names)
+            # Another program fetches fewer of the descriptions, and its choice is usually enough.
+            partial = getattr(error, "snapshot_path", None)
+            if names or not (partial and Path(partial, "config.json").exists()):
+                raise
+            warn_once(f"Going on with what the download cache has. {error}")
+            return Path(partial)
+        # Without the Hub, a snapshot may come back as it is. This tells an uncached file from an absent one.
+        for name in names or ():
+            try:
+                if not (folder / name).exists():
+                    hf_hub_download(self.name, name, revision=folder.name, **access)
+            except errors.EntryNotFoundError as error:
+                if isinstance(error, errors.LocalEntryNotFoundError):
+                    raise
+        return folder
+
+    def _explain(self, error: BaseException) -> str:
+        from huggingface_hub import errors
+
+        causes = [error]
+        while cause := causes[-1].__cause__:
+            causes.append(cause)
+        uncached = "is not a folder, nor complete in the download cache, and"
+        meanings: dict[type[Exception], str] = {
+            errors.HFValidationError: "is not a folder, nor a name that the Hugging Face Hub allows: check the path",
+            errors.GatedRepoError: f"is gated: accept its terms at huggingface.co/{self.name}, and set HF_TOKEN",
+            errors.RevisionNotFoundError: f"has no revision {self.revision!r} on the Hugging Face Hub: check it",
+            errors.RepositoryNotFoundError: (
+                "is not a folder, and the Hugging Face Hub has no such model: check the spelling, or set HF_TOKEN "
+                "if it is private"
+            ),
+            errors.OfflineModeIsEnabled: f"{uncached} HF_HUB_OFFLINE is set: unset it, or pass a folder",
+        }
+        for kind, meaning in meanings.items():
+            if any(isinstance(each, kind) for each in causes):
+                return meaning
+        for each in causes:
+            if (response := getattr(each, "response", None)) is not None and (status := response.status_code) >= 400:
+                said = f" ({message})" if (message := getattr(each, "server_message", None)) else ""
+                way_out = "check HF_TOKEN and what it may read" if status in (401, 403) else "try again later"
+                return f"{uncached} the Hugging Face Hub answers {status}{said}: {way_out}"
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            return f"{uncached} the Hugging Face Hub cannot be reached: check the network, or pass a folder"
+        return (
+            f"could not be fetched from the Hugging Face Hub ({' '.join(str(error).split())[:200]}): check the "
+            "network, and that the download cache has room and can be written"
+        )
+
+    def _from_modelscope(self, patterns: list[str]) -> Path:
+        try:
+            download = importlib.import_module("modelscope").snapshot_download
+            return Path(
+                download(self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns)
+            )
+        except Exception as error:
+            raise InvalidInputError(
+                f"VLLM_USE_MODELSCOPE is set, and the modelscope package could not fetch {self.name!r}: {error}",
+                "model",
+            ) from error

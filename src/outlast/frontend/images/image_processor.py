@@ -1,0 +1,193 @@
+"""Turns images into tiles for the tower, and their placeholders into as many tokens as they need."""
+
+import contextlib
+import hashlib
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cachetools
+import numpy as np
+from msgspec.structs import replace
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.sequence_params import Tile
+from outlast.common.logs import warn_ignored, warn_once
+from outlast.frontend.images.decoding import file_bytes, open_image
+from outlast.frontend.tokenization.tokenizer import Tokenizer
+from outlast.frontend.tokenization.truncation import refuse_length
+from outlast.models.vision import Pixels, VisionFamily
+
+SMALLER_IMAGES = ", or make its images smaller with mm_processor_kwargs"
+_CACHE_BYTES = 64 << 20
+_IGNORED_OPTIONS = ("use_fast", "fps", "nframes", "do_sample_frames")
+_ANY_SIZE = {"min_pixels": 1, "max_pixels": 1 << 24}  # within these an image is only rounded to whole tokens
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An image that has been processed. Its tiles count from its own first token."""
+
+    token_ids: list[int]
+    tiles: list[Tile]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(tile.pixels) + 1024 for tile in self.tiles)
+
+
+class ImageProcessor:
+    def __init__(
+        self, family: VisionFamily, folder: Path, tokenizer: Tokenizer, options: Mapping[str, Any], max_images: int
+    ) -> None:
+        self._family, self._tokenizer, self._options, self._max_images = family, tokenizer, options, max_images
+        self._processor = processor = _load_processor(folder, family.image_processor)
+        self._layouts = cachetools.LRUCache[object, Layout](_CACHE_BYTES, lambda layout: layout.size_bytes)
+        self._lock = threading.Lock()
+        self.placeholder = tokenizer.piece(family.placeholder_id)
+        self.placeholder_text = family.placeholder_text.format(self.placeholder)
+        if not self.placeholder:
+            raise InvalidInputError(f"The tokenizer lacks the image token {family.placeholder_id}.", "tokenizer")
+        mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        factors = 1 / np.broadcast_to(deviation, 3)
+        self._scales = tuple((factors * (processor.rescale_factor if processor.do_rescale else 1)).tolist())
+        self._offsets = tuple((-factors * mean).tolist())
+        self._arguments(None)  # a bad default fails the start, and not every request
+
+    def check_count(self, images: int) -> None:
+        if images > self._max_images:
+            raise InvalidInputError(
+                f"The prompt has {images} images, and limit_mm_per_prompt allows {self._max_images}.", "image"
+            )
+
+    def check(self, images: int, options: Mapping[str, Any] | None, token_ids: Sequence[int]) -> None:
+        """Checks all that can be checked without opening the images."""
+        self.check_count(images)
+        if images:
+            self._arguments(options)
+        if images > (found := token_ids.count(self._family.placeholder_id)):
+            raise InvalidInputError(
+                f"The prompt has {images} images and {found} placeholders: write "
+                f"{self.placeholder_text} for each image.",
+                "prompt",
+            )
+
+    def lay_out(
+        self, images: Sequence[Any], options: Mapping[str, Any] | None, cache_salt: bytes, max_model_len: int
+    ) -> list[Layout]:
+        """Decodes and preprocesses each image, or finds it among the recent ones with the same salt."""
+        layouts: list[Layout] = []
+        for number, image in enumerate(images, 1):
+            try:
+                layouts.append(self._layout(image, self._arguments(options), cache_salt))
+            except InvalidInputError as error:
+                if len(images) == 1:
+                    raise
+                raise InvalidInputError(f"Image {number} of {len(images)}: {error}", error.parameter) from None
+            if (tokens := sum(len(layout.token_ids) for layout in layouts)) > max_model_len:
+                refuse_length(f"at least {tokens}", max_model_len, SMALLER_IMAGES)
+        return layouts
+
+    def expand(self, token_ids: list[int], layouts: Sequence[Layout]) -> tuple[list[int], tuple[Tile, ...]]:
+        """Images take the first placeholders. Any others stay as they are."""
+        places = [at for at, token_id in enumerate(token_ids) if token_id == self._family.placeholder_id]
+        if len(places) > len(layouts) and (tiles := _already_expanded(places, layouts)):
+            return token_ids, tiles
+        if len(places) > len(layouts):
+            warn_once("A prompt has more image placeholders than images. The last ones are read as plain tokens.")
+        expanded: list[int] = []
+        placed: list[Tile] = []
+        copied = 0
+        for at, layout in zip(places, layouts, strict=False):
+            expanded += token_ids[copied:at]
+            placed += [replace(tile, start=len(expanded) + tile.start) for tile in layout.tiles]
+            expanded += layout.token_ids
+            copied = at + 1
+        return expanded + token_ids[copied:], tuple(placed)
+
+    def _arguments(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        merged = {**self._options, **checks.mapping("mm_processor_kwargs", given)}
+        options = {name: value for name, value in merged.items() if value is not None}
+        if not checks.one_of("do_resize", options.pop("do_resize", True), (True, False)):
+            # The caller has sized the image already, and the model's own bounds would size it again.
+            options |= _ANY_SIZE if _ANY_SIZE.keys() <= set(self._family.image_options) else {"do_resize": False}
+        for name in [name for name in options if name not in self._family.image_options]:
+            if name not in _IGNORED_OPTIONS:
+                allowed = ", ".join(self._family.image_options) or "nothing"
+                checks.refuse("mm_processor_kwargs", f"among what this model takes ({allowed})", name)
+            warn_ignored(f"mm_processor_kwargs.{name}")
+            del options[name]
+        return self._family.processor_arguments(options, self._processor)
+
+    def _layout(self, source: object, arguments: Mapping[str, Any], cache_salt: bytes) -> Layout:
+        data = file_bytes(source)
+        image = open_image(source) if data is None else None
+        content = image and image.size, hashlib.sha256(image.tobytes() if image else data or b"").digest()
+        key = content, repr(arguments), cache_salt
+        with self._lock:
+            layout = self._layouts.get(key)
+        if not layout:
+            layout = self._process(image or open_image(data), arguments)
+            with self._lock, contextlib.suppress(ValueError):  # it is larger than the cache
+                self._layouts[key] = layout
+        return layout
+
+    def _process(self, image: Any, arguments: Mapping[str, Any]) -> Layout:
+        def process(**more: Any) -> Any:
+            plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
+            return self._processor(images=[image], **plain, **{**arguments, **more})  # bytes are a quarter of floats
+
+        layout = Layout([], [])
+        for is_text, pieces in itertools.groupby(self._family.lay_out(process), lambda piece: isinstance(piece, str)):
+            if is_text:
+                layout.token_ids.extend(self._tokenizer.encode_continuation("".join(map(str, pieces))))
+                continue
+            for piece in pieces:
+                assert isinstance(piece, Pixels)
+                layout.tiles.append(tile := self._tile(piece, len(layout.token_ids)))
+                layout.token_ids.extend([self._family.placeholder_id] * (tile.end - tile.start))
+        return layout
+
+    def _tile(self, piece: Pixels, start: int) -> Tile:
+        values, grid = np.asarray(piece.values).astype(np.uint8, copy=False), (int(piece.grid[0]), int(piece.grid[1]))
+        pixels, digest = values.tobytes(), hashlib.sha256(repr((grid, values.shape)).encode())
+        digest.update(pixels)
+        return Tile(
+            start=start,
+            grid=grid,
+            pixels=pixels,
+            shape=values.shape,
+            scales=self._scales,
+            offsets=self._offsets,
+            digest=digest.digest(),
+        )
+
+
+def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Tile, ...]:
+    """The tiles, if the placeholders lie in runs of just their lengths, as transformers' processors write them."""
+    tiles, used = [], 0
+    for tile in (tile for layout in layouts for tile in layout.tiles):
+        run = places[used : used + tile.end - tile.start]
+        if not run or run[-1] - run[0] + 1 != len(run) or len(run) != tile.end - tile.start:
+            return ()
+        tiles.append(replace(tile, start=run[0]))
+        used += len(run)
+    return tuple(tiles) if used == len(places) else ()
+
+
+def _load_processor(folder: Path, name: str | None) -> Any:
+    """The one on PIL, which needs no PyTorch and gives the same pixels wherever it runs."""
+    import transformers
+
+    on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
+    try:
+        if name:
+            return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)).from_pretrained(folder)
+        auto: Any = transformers.AutoImageProcessor
+        return auto.from_pretrained(str(folder), trust_remote_code=False, **on_pil)
+    except Exception as error:  # transformers and json each have their own
+        raise InvalidInputError(f"The image processor in {folder} cannot be loaded: {error}", "model") from error

@@ -1,0 +1,294 @@
+"""Turns a prompt and its sampling parameters into a `PreparedRequest`. Every way into the engine passes here."""
+
+import asyncio
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import random
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.common.fair_queue import Share
+from outlast.common.ipc.sequence_params import Tile
+from outlast.common.ipc.worker_config import Adapter
+from outlast.common.logs import logger, warn_ignored
+from outlast.frontend.chat.template import Chat
+from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar, lark_of
+from outlast.frontend.images.image_processor import SMALLER_IMAGES, ImageProcessor
+from outlast.frontend.request import OutputParams, PreparedRequest, Prompt
+from outlast.frontend.resolver import ParamsResolver, footprint
+from outlast.frontend.sampling_params import SamplingParams
+from outlast.frontend.settings import Settings
+from outlast.frontend.thinking import HARMONY, Thinking
+from outlast.frontend.tokenization.tokenizer import Tokenizer
+from outlast.frontend.tokenization.truncation import Truncation, refuse_length, refuse_truncating_images
+
+AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)
+_MAX_TOKENIZE_BYTES = 2_000_000
+
+
+class Processor:
+    """Safe on any thread. It fills in the prompts that it is given, so each must be the request's own."""
+
+    def __init__(self, settings: Settings, cache_tokens: Callable[[], int]) -> None:
+        self._settings, self._cache_tokens, self._max_model_len = settings, cache_tokens, settings.worker.max_model_len
+        origin, folder = settings.tokenizer or settings.repository, settings.files.folder
+        self.tokenizer = tokenizer = Tokenizer(
+            origin.folder() if settings.tokenizer else folder, origin=origin, code_revision=settings.code_revision
+        )
+        eos_token_ids = settings.files.eos_token_ids(tokenizer.eos_token_id, settings.vocab_size)
+        self.grammars = Grammars(tokenizer, settings.vocab_size, eos_token_ids)
+        self._resolver = ParamsResolver(settings, tokenizer, eos_token_ids)
+        family, options = settings.vision_family, settings.image_options
+        self.images = ImageProcessor(family, folder, tokenizer, options, settings.max_images) if family else None
+        if options and not family:
+            warn_ignored("mm_processor_kwargs, for a model that takes text only,")
+        self._seeds, self._calls = random.Random(settings.seed), itertools.count(1)
+        self._cache_epochs: dict[int, bytes] = {}  # by tenant
+        # Slow work has pools of its own, so text never waits behind it. They are small, since decoded images are not.
+        self._image_threads = ThreadPoolExecutor(2, "outlast-images")
+        self._grammar_threads = ThreadPoolExecutor(2, "outlast-grammars")
+
+    def default_params(self, fallbacks: Mapping[str, Any] | None = None, **given: Any) -> SamplingParams:
+        """Lays the given values over the model's defaults, and those over `fallbacks`. The operator's cap holds."""
+        chosen = {name: value for name, value in given.items() if value is not None}
+        params = SamplingParams(**{**(fallbacks or {}), **self._settings.sampling_defaults, **chosen})
+        if cap := self._settings.max_tokens_cap:
+            params.max_tokens, params.min_tokens = min(params.max_tokens or cap, cap), min(params.min_tokens, cap)
+        return params
+
+    def new_share(self, tenant: int = 0) -> Share:
+        """For the prompts of one call, which together get as much of the engine as a single prompt would."""
+        return Share(tenant, next(self._calls))
+
+    def reset_prefix_cache(self, tenant: int = 0) -> None:
+        """Changes the tenant's cache salt, so that its later requests find none of its earlier blocks."""
+        self._cache_epochs[tenant] = os.urandom(16)
+
+    def stamp(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Fixes the seed, the priority and the share, which must follow the order of arrival."""
+        priority = checks.integer("priority", prompt.priority, -(2**63), 2**63 - 1)
+        prompt.priority = priority if self._settings.honours_priority else 0
+        if params.seed is None and prompt.seed is None:
+            prompt.seed = self._seeds.getrandbits(64)
+        if not prompt.share.call:
+            prompt.share = self.new_share(prompt.share.tenant)
+
+    def render(self, prompt: AnyPrompt) -> AnyPrompt:
+        """Applies the chat template, if the prompt is a conversation that has no text yet."""
+        if isinstance(prompt, Chat) and prompt.text is None:
+            given, settings = checks.mapping("chat_template_kwargs", prompt.template_kwargs), self._settings
+            prompt.template_kwargs = settings.template_kwargs | given
+            if prompt.content_format == "auto":
+                prompt.content_format = settings.content_format
+            prompt.render(self.tokenizer, self.images, expects_reasoning=settings.expects_reasoning)
+        return prompt
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> PreparedRequest:
+        """Raises whatever is wrong with the request. `grammar` is its own, if that has been checked already."""
+        self.stamp(self.render(prompt), params)
+        if self._settings.logs_requests:
+            shown = prompt.token_ids if prompt.text is None else prompt.text
+            shown = shown and shown[: self._settings.max_log_len]
+            logger.info("Received request %r: prompt: %r, params: %r.", prompt.request_id, shown, params)
+        return self._prepare(prompt, params, grammar, opens_images=True)
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Raises what `prepare` would, short of opening the images. The prompt keeps its token ids for later."""
+        self.stamp(self.render(prompt), params)
+        prompt.token_ids = array("i", self._prepare(prompt, params, None, opens_images=False).token_ids)
+
+    async def prepare_call(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        on_fetched: Callable[[int], None],
+        *,
+        constraint_field: str,
+        needs_room: bool,
+    ) -> list[PreparedRequest]:
+        """Prepares raw prompts, or one chat, off the event loop. Their results are to be held all at once.
+
+        A bad grammar is reported under `constraint_field`. With `needs_room`, no prompt may fill the whole context.
+        """
+        first, grammar = prompts[0], None
+        if self.images or params.constraint or (isinstance(first, Chat) and first.tool_use):
+            check = functools.partial(self._grammar, first, params, constraint_field)
+            try:
+                grammar = await asyncio.to_thread(check, only_known=True)
+            except UncheckedGrammar:
+                grammar = await asyncio.get_running_loop().run_in_executor(self._grammar_threads, check)
+            first.images = await self._settings.media.read_all(first.images, on_fetched)
+        threads = self._image_threads if first.images else None
+        work = functools.partial(self._prepare_all, prompts, params, grammar, needs_room)
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def load_pixels(self, request: PreparedRequest) -> PreparedRequest:
+        """Fills in the tiles of a request that has waited with its image files."""
+        assert self.images
+        sequence = request.sequence
+        layouts = self.images.lay_out(
+            request.image_files, request.image_options, sequence.cache_salt, sequence.max_length
+        )
+        filled = zip(sequence.tiles, (tile for layout in layouts for tile in layout.tiles), strict=True)
+        tiles = tuple(replace(tile, pixels=source.pixels) for tile, source in filled)
+        return replace(request, sequence=replace(sequence, tiles=tiles), image_files=())
+
+    async def tokenize(self, prompt: Prompt, tenant: int, on_fetched: Callable[[int], None]) -> list[int]:
+        """Returns all of a prompt's token ids, even if they are more than the context holds."""
+
+        def encode() -> list[int]:
+            text = checks.text("prompt", prompt.text)
+            if (size := len(text.encode())) > _MAX_TOKENIZE_BYTES:
+                checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
+            ids = self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens, cuts=_cuts(prompt))
+            return self._expand(prompt, ids, self._cache_salt(prompt, None))[0] if prompt.images else ids
+
+        prompt.share = Share(tenant)
+        await asyncio.to_thread(self.render, prompt)
+        prompt.images = await self._settings.media.read_all(prompt.images, on_fetched)
+        return await asyncio.get_running_loop().run_in_executor(self._image_threads if prompt.images else None, encode)
+
+    def _prepare_all(
+        self, prompts: Sequence[Prompt], params: SamplingParams, grammar: str | None, needs_room: bool
+    ) -> list[PreparedRequest]:
+        for prompt in prompts:
+            self.stamp(prompt, params)
+        # The longest is the likeliest to be refused.
+        longest_first = sorted(enumerate(prompts), key=lambda each: -len(each[1].token_ids or each[1].text or ""))
+        prepared = {at: self.prepare(prompt, params, grammar) for at, prompt in longest_first}
+        sizes, limit = [request.sequence.prompt_length for request in prepared.values()], self._max_model_len
+        if needs_room and limit in sizes and params.truncate_prompt_tokens is None:
+            refuse_length(str(limit), limit)
+        # Each choice repeats its prompt's logprobs. A lone prompt with no max_tokens is answered as far as they fit.
+        answers = sum(min(params.max_tokens or (limit if len(sizes) > 1 else 1), limit - size) for size in sizes)
+        self._resolver.check_logprob_entries(params, prompt_tokens=sum(sizes) * params.n, output_tokens=answers)
+        return [_with_image_files(prepared[at], prompt) for at, prompt in enumerate(prompts)]
+
+    def _prepare(
+        self, prompt: Prompt, params: SamplingParams, grammar: str | None, *, opens_images: bool
+    ) -> PreparedRequest:
+        token_ids, tiles = self._tokenize(prompt, params), tuple[Tile, ...]()
+        adapter = None if prompt.lora_request is None else self._settings.adapters.resolve(prompt.lora_request)
+        salt = self._cache_salt(prompt, adapter, is_private=bool(params.skip_reading_prefix_cache))
+        if self.images and opens_images:
+            token_ids, tiles = self._expand(prompt, token_ids, salt)
+            if len(token_ids) > self._max_model_len:
+                refuse_length(str(len(token_ids)), self._max_model_len, SMALLER_IMAGES)
+            if 0 < (params.truncate_prompt_tokens or 0) < len(token_ids):
+                refuse_truncating_images()
+        if grammar := grammar or self._grammar(prompt, params):
+            grammar = self.grammars.after_reasoning(grammar, self._separate_thinking(prompt))
+        sequence, output = self._resolver.resolve(
+            *(params, len(token_ids), self._cache_tokens(), prompt.thinking if isinstance(prompt, Chat) else None),
+            seed=(prompt.seed or 0 if params.seed is None else params.seed) % 2**64,
+            priority=prompt.priority,
+            cache_salt=salt,
+            adapter=adapter,
+            grammar=grammar,
+            tiles=tiles,
+        )
+        return PreparedRequest(
+            request_id=prompt.request_id,
+            share=prompt.share,
+            token_ids=array("i", token_ids).tobytes(),
+            sequence=sequence,
+            output=self._output_params(prompt, params, output, has_grammar=bool(grammar)),
+            footprint=footprint(params, len(token_ids), len(grammar or "") + sum(len(tile.pixels) for tile in tiles)),
+            text=prompt.text,
+            lora_request=prompt.lora_request,
+        )
+
+    def _tokenize(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        """Tokenizes the prompt, leaving one placeholder token per image."""
+        keep, side = params.truncate_prompt_tokens, params.truncation_side
+        truncation = Truncation(self._max_model_len, keep, side, has_images=bool(prompt.images))
+        if prompt.token_ids is None:
+            text = checks.text("prompt", prompt.text)
+            given = truncation.encode(self.tokenizer, text, prompt.add_special_tokens, _cuts(prompt))
+        else:
+            given = truncation.cut(prompt.token_ids)
+        token_ids = checks.token_ids("prompt", given, self._settings.vocab_size)
+        if self.images:
+            self.images.check(len(prompt.images), prompt.image_options, token_ids)
+        elif prompt.images:
+            raise InvalidInputError("This model takes text only, and the prompt has an image.", "prompt")
+        elif prompt.image_options:
+            warn_ignored("mm_processor_kwargs, for a model that takes text only,")
+        return token_ids
+
+    def _expand(self, prompt: Prompt, token_ids: list[int], salt: bytes) -> tuple[list[int], tuple[Tile, ...]]:
+        assert self.images
+        layouts = self.images.lay_out(prompt.images, prompt.image_options, salt, self._max_model_len)
+        return self.images.expand(token_ids, layouts)
+
+    def _cache_salt(self, prompt: Prompt, adapter: Adapter | None, *, is_private: bool = False) -> bytes:
+        """Only requests with the same salt share cached blocks and images."""
+        given = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
+        if is_private or not self._settings.shares_prefixes:
+            return os.urandom(16)  # the request still finds its own blocks after a restart
+        tenant = prompt.share.tenant
+        return _salt(tenant, self._cache_epochs.get(tenant, bytes(16)), given, adapter.stamp if adapter else b"")
+
+    def _grammar(
+        self, prompt: Prompt, params: SamplingParams, field: str = "structured_outputs", *, only_known: bool = False
+    ) -> str | None:
+        """The checked Lark grammar of all that follows the reasoning: the answer, or tool calls."""
+        self.render(prompt)
+        check = functools.partial(self.grammars.check, tenant=prompt.share.tenant, only_known=only_known)
+        constraint, defaults = params.constraint, self._settings.constraint_defaults
+        if constraint and defaults:
+            constraint = dataclasses.replace(constraint, **defaults)
+        answer = check(lark_of(constraint), field) if constraint else None
+        with_calls = isinstance(prompt, Chat) and prompt.reply and prompt.reply.grammar(self.tokenizer, answer)
+        return check(with_calls, "tools") if with_calls else answer
+
+    def _separate_thinking(self, prompt: Prompt) -> Thinking:
+        """How the reply begins, if its reasoning counts apart. Otherwise grammars and stops apply to all of it."""
+        if isinstance(prompt, Chat) and prompt.reply:
+            return prompt.thinking
+        if not self._settings.expects_reasoning:
+            return Thinking.OFF
+        end = prompt.text or self.tokenizer.decode(list((prompt.token_ids or ())[-16:]))
+        return Thinking.after(end, self.tokenizer.thinking_tags)
+
+    def _output_params(
+        self, prompt: Prompt, params: SamplingParams, shared: OutputParams, *, has_grammar: bool
+    ) -> OutputParams:
+        chat, tags = prompt if isinstance(prompt, Chat) else None, self.tokenizer.thinking_tags
+        reply, own = chat.reply if chat else None, dict[str, Any]()
+        # A caller who gets one text, and stops at the closing tag, asks for the reasoning alone.
+        if shared.stop and (reply or not any(tags.close in stop for stop in shared.stop)):
+            state = chat.thinking if chat and not has_grammar else self._separate_thinking(prompt)
+            if state is not Thinking.OFF or (chat and tags == HARMONY):
+                own["stops_skip_reasoning"] = state
+        # Under a constraint, a first space was asked for.
+        if chat and not (chat.continue_final_message or params.constraint) and self.tokenizer.has_space_prefix:
+            own["drops_first_space"] = True
+        if reply:
+            own |= {"reply": reply, "shown_token_ids": reply.marker_ids(self.tokenizer)}
+        return replace(shared, **own) if own else shared
+
+
+def _cuts(prompt: Prompt) -> Sequence[int]:
+    return prompt.cuts if isinstance(prompt, Chat) else ()
+
+
+@functools.lru_cache(64)  # so that waiting requests share one object
+def _salt(tenant: int, epoch: bytes, given: str, adapter_stamp: bytes) -> bytes:
+    return tenant.to_bytes(8) + epoch + hashlib.sha256(given.encode()).digest() + adapter_stamp
+
+
+def _with_image_files(request: PreparedRequest, prompt: Prompt) -> PreparedRequest:
+    if not prompt.images:
+        return request
+    sequence = replace(request.sequence, tiles=tuple(replace(tile, pixels=b"") for tile in request.sequence.tiles))
+    return replace(request, sequence=sequence, image_files=tuple(prompt.images), image_options=prompt.image_options)

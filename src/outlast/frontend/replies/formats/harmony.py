@@ -1,0 +1,68 @@
+"""gpt-oss's reply is a row of messages, whose headers tell reasoning, text and calls apart:
+
+<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>commentary to=functions.NAME json<|message|>{...}
+"""
+
+import re
+
+from outlast.frontend.chat.harmony import final_header
+from outlast.frontend.grammar import lark
+from outlast.frontend.replies.cursor import Cursor, Reading
+from outlast.frontend.replies.formats.base import Format, Schemas, arguments_of
+from outlast.frontend.replies.transcript import Transcript
+from outlast.frontend.thinking import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START
+
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+
+def read_messages(cursor: Cursor, out: Transcript, calling: Format | None = None) -> Reading[None]:
+    """What has no header is text. A message to a tool is reasoning, where no call is expected."""
+    opener = " to=" if (yield from cursor.accept(" to=")) else (yield from _next_header(cursor, out))
+    while opener:
+        header, marker = yield from cursor.word_before(MESSAGE)
+        cursor.settle()
+        header, sink = opener + header, out.text
+        if not marker:
+            return
+        if (recipient := _RECIPIENT.search(header)) and calling:
+            out.call(recipient[1], calling.new_id())
+            sink = out.arguments
+        elif recipient or CHANNEL + HARMONY.label in header:
+            sink = out.reasoning
+        opener = yield from cursor.until(END, START, CHANNEL, sink=sink)
+        out.end_block()
+        if opener == END:
+            opener = yield from _next_header(cursor, out)
+
+
+def _next_header(cursor: Cursor, out: Transcript) -> Reading[str | None]:
+    while (marker := (yield from cursor.until(END, START, CHANNEL, sink=out.text))) == END:
+        pass
+    return marker
+
+
+class Harmony(Format):
+    """A call ends the reply, so there is at most one."""
+
+    signs = (CHANNEL, "functions.")
+    markers = HARMONY.markers
+
+    def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
+        yield from read_messages(cursor, out, self)
+
+    def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
+        """With its header, in which the recipient comes before the channel or after it."""
+        channel, kind = rules.marker(CHANNEL), f'{rules.marker(CONSTRAIN)}? "json" {rules.marker(MESSAGE)}'
+        return lark.one_of(
+            f'({channel} "commentary" {to} | {to} {channel} "commentary") " " {kind} {arguments_of(schema)}'
+            for to, schema in ((lark.literal(f" to=functions.{name}"), each) for name, each in schemas.items())
+        )
+
+    def only_calls(self, rules: lark.Builder, calls: str) -> str:
+        return calls
+
+    def text_or_calls(self, rules: lark.Builder, calls: str) -> str:
+        return f"{self.before_answer(rules)} {rules.define('TEXT', lark.text_without(CHANNEL))} | {calls}"
+
+    def before_answer(self, rules: lark.Builder) -> str:
+        return final_header(rules)

@@ -1,0 +1,41 @@
+"""The engine's settings, with every argument checked and every default filled in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.frontend.adapters import Adapters
+from outlast.frontend.hub.model_files import ModelFiles
+from outlast.frontend.hub.repository import Repository
+from outlast.frontend.images.media import Media
+from outlast.models.vision import VisionFamily
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    files: ModelFiles
+    repository: Repository
+    tokenizer: Repository | None  # if it is not with the model
+    code_revision: str | None
+    vocab_size: int
+    vision_family: VisionFamily | None
+    max_images: int
+    image_options: dict[str, Any]
+    media: Media
+    adapters: Adapters
+    worker: WorkerConfig
+    journal_bytes: int
+    stall_timeout_s: float
+    seed: int | None
+    max_logprobs: int
+    sampling_defaults: dict[str, Any]
+    max_tokens_cap: int | None
+    template_kwargs: dict[str, Any]
+    content_format: str
+    constraint_defaults: dict[str, Any]
+    expects_reasoning: bool
+    shares_prefixes: bool
+    honours_priority: bool
+    logs_requests: bool
+    logs_stats: bool
+    max_log_len: int | None

@@ -1,0 +1,118 @@
+"""`StructuredOutputsParams`, and the other spellings of it that requests use."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.common.logs import warn_ignored
+
+MAX_GRAMMAR_LENGTH = 1_000_000
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_ANY_OBJECT = {"json_object": True}
+_GUIDED = ("json", "regex", "choice", "grammar")
+CONSTRAINT_FIELDS = ("response_format", "structured_outputs", *(f"guided_{kind}" for kind in _GUIDED))
+# With llama.cpp's, which are too likely as the names of a dataset's own columns.
+REQUEST_CONSTRAINT_FIELDS = (*CONSTRAINT_FIELDS, "json_schema", "grammar")
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one of the first five says what an answer must be."""
+
+    json: Any = None  # a JSON schema: a dict, its text or a Pydantic model
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+    disable_fallback: bool = False  # there is one backend, so nothing to fall back to
+    backend: str | None = None
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self | None:
+        given = {name: value for name, value in fields.items() if value is not None}
+        return cls(**given) if given.keys() & {*_KINDS, "structural_tag"} else None
+
+    @classmethod
+    def of(cls, name: str, given: object) -> Self:
+        return checks.record(name, given, cls)
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            checks.unsupported("structural_tag", "structural tags, though a Lark grammar can say the same")
+        if self.backend:
+            warn_ignored("The backend of structured outputs")
+        self.json_object = self.json_object or None
+        if len(given := [kind for kind in _KINDS if getattr(self, kind) is not None]) != 1:
+            checks.refuse("a constraint", f"exactly one of {', '.join(_KINDS)}", given)
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if getattr(self, name) is not None:
+                checks.text(name, getattr(self, name), MAX_GRAMMAR_LENGTH)
+        if self.choice is not None:
+            self.choice = [checks.text("choice", each) for each in checks.listed("choice", self.choice, 100_000)]
+            if not self.choice:
+                checks.refuse("choice", "at least one string", self.choice)
+        if self.json is not None:
+            self.json = _own_schema(self.json)
+
+    def fields_set(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
+
+def _own_schema(given: Any) -> dict[str, Any]:
+    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+        given = given.model_json_schema()
+    try:
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)
+        schema = json.loads(checks.text("json", text, MAX_GRAMMAR_LENGTH))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"The schema cannot be read: {error}", "json") from None
+    if not isinstance(schema, dict):
+        checks.refuse("json", "a JSON schema, which is an object", given)
+    return schema
+
+
+def constraint_in(fields: Mapping[str, Any]) -> tuple[str, StructuredOutputsParams] | None:
+    """The one constraint among a request's fields, and the field that holds it."""
+    given = {name: fields[name] for name in REQUEST_CONSTRAINT_FIELDS if fields.get(name) is not None}
+    found = [(name, meant) for name, value in given.items() if (meant := _meaning(name, value)) is not None]
+    if "json_schema" in given:  # it says which object json_object is to be
+        found = [each for each in found if each != ("response_format", _ANY_OBJECT)]
+    if not found:
+        return None
+    (name, meant), *others = found
+    if others:
+        raise InvalidInputError(f"{name} and {others[0][0]} each constrain the answer. Give one.", name)
+    constraint = checks.record(name, meant, StructuredOutputsParams)
+    constraint.whitespace_pattern = constraint.whitespace_pattern or fields.get("guided_whitespace_pattern")
+    return name, constraint
+
+
+def _meaning(name: str, value: Any) -> Any:
+    match name:
+        case "structured_outputs":
+            return value
+        case "response_format":
+            return _response_format(checks.mapping(name, value))
+        case "json_schema":
+            return _ANY_OBJECT if value == {} else {"json": value}
+        case "grammar" if value == "":
+            return None
+    return {name.removeprefix("guided_"): value}
+
+
+def _response_format(form: dict[str, Any]) -> dict[str, Any] | None:
+    if (kind := form.get("type")) == "text":
+        return None
+    schema = checks.mapping("response_format", form.get("json_schema")).get("schema", form.get("schema"))
+    if kind == "json_object" and schema in (None, {}):
+        return _ANY_OBJECT
+    if kind not in ("json_object", "json_schema") or schema is None:
+        checks.refuse("response_format", "of type text, json_object, or json_schema with a json_schema.schema", form)
+    return {"json": schema}

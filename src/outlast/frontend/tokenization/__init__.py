@@ -1,0 +1,1 @@
+"""Loads the tokenizer, and turns text into token ids."""

@@ -1,0 +1,181 @@
+"""The engine's tokenizer, for any thread.
+
+Callers get the transformers object, `public`, which its own calls reconfigure. The engine encodes with a copy.
+"""
+
+import bisect
+import copy
+import functools
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from outlast.common.allocator import release_free_memory
+from outlast.common.errors import InvalidInputError
+from outlast.frontend.hub.repository import Repository
+from outlast.frontend.thinking import tags_of
+from outlast.frontend.tokenization.tokenizer_files import BYTE_ALPHABET, MISSING, load_tokenizer
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
+_ALPHABET = {character: byte for byte, character in BYTE_ALPHABET.items()}
+_LONG_TEXT = 100_000  # characters, for which the tokenizer takes about 20 MB in small blocks
+_STEERING = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, *, origin: Repository | None = None, code_revision: str | None = None) -> None:
+        """`origin` is the repository that the folder came from, and `code_revision` a revision of it."""
+        self.public = load_tokenizer(Path(folder), bool(origin and origin.trust_remote_code), code_revision, origin)
+        self._backend = copy.copy(self.public.backend_tokenizer)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self.public.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        own = self.public.chat_template
+        self._marker_ids = self.markers_for("".join(own.values()) if isinstance(own, dict) else own or "")
+        self.thinking_tags = tags_of(self.marker_id)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        if self.decode(self._anchor).strip() != "a":
+            raise InvalidInputError(f"{folder} has no usable tokenizer: {MISSING}", "tokenizer")
+        # What add_special_tokens puts around a text.
+        framed = self._backend.encode("a")
+        start = framed.sequence_ids.index(0)
+        self.prefix_ids: list[int] = framed.ids[:start]
+        self.suffix_ids: list[int] = framed.ids[start + len(self._anchor) :]
+        self._bytes: dict[int, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    @functools.cached_property
+    def has_space_prefix(self) -> bool:
+        """Whether the tokenizer puts a space before a text's first word, which decoding takes away."""
+        return self.decode(self.encode_continuation(" a")) == "a"
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def markers_for(self, template: str) -> dict[str, int]:
+        """The control tokens. Other added tokens, such as Gemma's HTML tags and runs of spaces, are ordinary text."""
+        return {
+            text: token_id
+            for token_id, text in self._added.items()
+            if token_id in self.special_ids
+            or _STEERING.fullmatch(text)
+            or (text[0] + text[-1] in ("<>", "[]") and text in template)
+        }
+
+    @property
+    def added_text_ids(self) -> list[int]:
+        """The added tokens that are ordinary text."""
+        return [token_id for token_id, text in self._added.items() if text not in self._marker_ids]
+
+    def marker_id(self, text: str) -> int | None:
+        """For a tag such as <tool_call>, if it has a control token."""
+        return self._marker_ids.get(text)
+
+    def encode(self, text: str, *, add_special_tokens: bool, cuts: Sequence[int] = ()) -> list[int]:
+        """An added token with one of `cuts`, which are in order, inside it is read as ordinary text."""
+        if cuts:
+            ids = self._encode_with_cuts(text, cuts)
+            ids = self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
+        else:  # the batch form releases the GIL
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if len(text) > _LONG_TEXT:
+            release_free_memory()
+        return ids
+
+    def _encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
+        """A tokenizer reads each run between added tokens by itself, so only those with a cut are read again."""
+
+        def has_cut(start: int, end: int) -> bool:
+            return bisect.bisect_right(cuts, start) < bisect.bisect_left(cuts, end)
+
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        ids: list[int] = []
+        run_at = run_start = 0  # in the ids, and in the text
+        for at, token_id in enumerate(encoding.ids):
+            if token_id in self._added:
+                start, end = encoding.token_to_chars(at)
+                if self._added[token_id] in text[start:end] and not has_cut(start, end):
+                    if has_cut(run_start, start):
+                        ids[run_at:] = self._encode_plain(text[run_start:start], is_first=not run_start)
+                    run_at, run_start = len(ids) + 1, end
+            ids.append(token_id)
+        if has_cut(run_start, len(text)):
+            ids[run_at:] = self._encode_plain(text[run_start:], is_first=not run_start)
+        return ids
+
+    @functools.cached_property
+    def _plain(self) -> tuple[Any, str]:
+        """The same model with no added tokens, but for one that stands for whatever precedes a run."""
+        plain, stand_in = tokenizers.Tokenizer(self._backend.model), secrets.token_hex(16)
+        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        plain.add_special_tokens([stand_in])
+        return plain, stand_in
+
+    def _encode_plain(self, text: str, *, is_first: bool) -> list[int]:
+        plain, stand_in = self._plain
+        found = plain.encode_batch_fast([text if is_first else stand_in + text])[0].ids[0 if is_first else 1 :]
+        ids, unknown = [], self.public.unk_token_id
+        for token_id in found:
+            if token_id != unknown and (piece := self._added.get(token_id, "")) in self._marker_ids:
+                # The model's own vocabulary has it too.
+                ids += [token.id for character in piece for token in plain.model.tokenize(character)]
+            else:
+                ids.append(token_id)
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put before a text."""
+        lead, ids = (self.encode(part, add_special_tokens=False) for part in ("\0", f"\0{text}"))
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
+        return text
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # Decoded behind another token, since some decoders drop a text's leading space.
+        before = self.decode(self._anchor)
+        text = self.decode([*self._anchor, token_id])[len(before) :]
+        if "\ufffd" in text:
+            piece = self.piece(token_id)
+            if match := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(character in _ALPHABET for character in piece):
+                return bytes(_ALPHABET[character] for character in piece)
+        return text.encode()
+
+    def chat_template(self, given: str | None, *, with_tools: bool) -> str:
+        """Some models have a second one for tools."""
+        own = self.public.chat_template
+        if isinstance(own, dict):
+            own = (with_tools and own.get("tool_use")) or own.get("default")
+        if not (given or own):
+            raise InvalidInputError("The model has no chat template. Give one with chat_template.", "messages")
+        return str(given or own)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], template: str, **options: Any) -> str:
+        try:
+            text: str = self.public.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+        except Exception as error:  # a template can raise anything
+            raise InvalidInputError(f"The chat template refused the conversation: {error}", "messages") from error
+        return text

@@ -1,1 +1,0 @@
-"""From what the caller gave to checked token ids."""

@@ -1,0 +1,1 @@
+"""Reads rows from each input format."""

@@ -1,0 +1,1 @@
+"""The output file, and the state that lets a job resume."""

@@ -1,0 +1,120 @@
+"""What makes a job the same job: everything that its answers depend on, by content and not by name or date."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from outlast.api.args import EngineArgs
+from outlast.frontend.settings import Settings
+from outlast.jobs.dataset import Dataset
+from outlast.jobs.options import BatchOptions
+
+_TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+_PROCESSOR_FILES = ("tekken.json", "processor_config.json", "additional_chat_templates/*")
+# Digests, which would tell a reader nothing.
+_CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template")
+
+# Every other option that is set belongs to the job's identity, so a new one does until it is listed here.
+_NOT_BY_VALUE = {
+    "recorded by content, or as it was resolved": """
+        model tokenizer revision tokenizer_revision download_dir generation_config override_generation_config device
+        backend dtype quantization max_model_len input_format encoding ignore_columns structured_outputs chat_template
+        load_format served_model_name""",
+    "changes only speed and memory": """
+        instruction_set num_threads gpu_memory_utilization enforce_eager max_num_seqs max_num_batched_tokens
+        max_num_active_seqs max_num_scheduled_tokens scheduling_policy kv_cache_memory_bytes enable_prefix_caching
+        speculation stall_timeout enable_lora max_loras max_lora_rank""",
+    "decides only whether a row or the job fails": """
+        hf_token max_logprobs limit_mm_per_prompt allowed_local_media_path allowed_media_domains
+        allow_private_media_urls trust_request_chat_template trust_request_mm_kwargs enable_auto_tool_choice""",
+    "steers this run": """
+        retry_errors overwrite progress disable_log_stats enable_log_requests disable_log_requests max_log_len
+        log_level""",
+}
+_SKIPPED = frozenset(" ".join(_NOT_BY_VALUE.values()).split())
+_UNRECORDED_IN_FORMAT_1 = """
+    reasoning_parser enable_reasoning structured_outputs_config served_model_name model_family trust_remote_code
+    code_revision load_format processor max_new_tokens quoted_cells ignore_columns"""
+
+
+def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
+    """What is unset is left out, so that a later release with more options still knows the job."""
+    folder, source, worker = settings.files.folder, settings.files.source, settings.worker
+    weights = sorted({Path(tensor.path) for tensor in source.tensors.values()})
+    tokenizer = settings.tokenizer.folder() if settings.tokenizer else folder
+    configs = [folder / name for name in ("config.json", "generation_config.json", "preprocessor_config.json")]
+    template = json.dumps(options.chat_template).encode()
+    processor = sorted(path for pattern in _PROCESSOR_FILES for path in tokenizer.glob(pattern))
+    identity = {
+        **_set_in(args),
+        **_set_in(options),
+        "input": _digest([dataset.path]),
+        "model": _digest([*weights, *filter(Path.exists, configs)]),
+        "tokenizer": _digest(sorted({path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern)})),
+        "processor": _digest(processor) if processor else None,
+        "chat_template": options.chat_template and xxhash.xxh3_128_hexdigest(template),
+        "input_format": dataset.format,
+        "encoding": dataset.encoding,
+        "ignore_columns": sorted(options.ignored()) or None,
+        "seed": args.seed,
+        "load_format": "dummy" if args.load_format == "dummy" else None,
+        "served_model_name": args.served_model_name if dataset.holds_requests else None,
+        "backend": worker.backend,
+        "dtype": None if worker.backend == "native" else worker.dtype,
+        "quantization": worker.quantization,
+        "max_model_len": worker.max_model_len,
+        "max_new_tokens": settings.sampling_defaults.get("max_tokens"),  # which also caps a row's own
+        **settings.sampling_defaults,
+        **options.sampling(),
+    }
+    stored: dict[str, Any] = json.loads(json.dumps(identity, default=str))
+    return {name: value for name, value in stored.items() if value is not None}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> list[str]:
+    """A retry may have a longer context, since that is the remedy for a row that was too long."""
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    if retrying and names == ["max_model_len"] and new["max_model_len"] > old["max_model_len"]:
+        return []
+    return [
+        f"the {name.replace('_', ' ')} has changed"
+        if name in _CONTENTS
+        else f"--{name.replace('_', '-')} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
+        for name in names
+    ]
+
+
+def unrecorded(new: dict[str, Any]) -> dict[str, Any]:
+    """What a job of format 1 may have had too, without saying so."""
+    return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1.split()}
+
+
+def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
+    return {
+        field.name: value
+        for field in dataclasses.fields(options)
+        if field.name not in _SKIPPED
+        and "passing" not in field.metadata  # one of vLLM's, which is ignored or refused
+        and (value := getattr(options, field.name)) != field.default
+    }
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest: Any = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return str(digest.hexdigest())

@@ -1,0 +1,50 @@
+"""Where each layer keeps what it remembers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from outlast.backends.batch import CacheGroup, CacheLayer, CacheSpec, StateSpec
+from outlast.common.errors import InvalidInputError
+from outlast.common.sizes import ceil_div
+from outlast.models.layers.blocks import Attention, DeltaNet
+
+_MOST_GROUPS = 12
+
+
+class CacheLayout:
+    """Groups take about the same memory for a token, so that a block which one frees can serve another."""
+
+    def __init__(self, layers: Sequence[Attention | DeltaNet]) -> None:
+        counts = Counter(each.cache for each in layers if isinstance(each, Attention) and each.borrows_from is None)
+        states = Counter(each.cache for each in layers if isinstance(each, DeltaNet))
+        if not counts or len(states) > 1:
+            raise InvalidInputError("A model needs a layer with attention, and states of one shape.", "model")
+        self.state: StateSpec | None = next(iter(states), None)
+        self.state_layers = states.total()
+        self.places: list[CacheLayer] = []
+        sizes, numbers, seen = _group_sizes(counts), dict[tuple[CacheSpec, int], int](), Counter[object]()
+        for layer in layers:
+            if isinstance(layer, DeltaNet):
+                place = CacheLayer(0, seen[layer.cache])
+            elif layer.borrows_from is not None:
+                lender = self.places[layer.borrows_from]
+                place = CacheLayer(lender.group, lender.index, is_borrowed=True)
+            else:
+                group, index = divmod(seen[layer.cache], sizes[layer.cache])
+                place = CacheLayer(numbers.setdefault((layer.cache, group), len(numbers)), index)
+            self.places.append(place)
+            seen[layer.cache] += not place.is_borrowed
+        self.groups = [CacheGroup(spec, sizes[spec]) for spec, _ in numbers]
+
+
+def _group_sizes(counts: Counter[CacheSpec]) -> dict[CacheSpec, int]:
+    """The layers in a group of each spec."""
+    widths = {spec: spec.kv_heads * spec.head_dim for spec in counts}
+
+    def cost(block: int) -> tuple[bool, int, int]:
+        groups = sum(ceil_div(counts[spec], block // width) for spec, width in widths.items())
+        return groups > _MOST_GROUPS, groups * block, groups
+
+    blocks = {width * layers for spec, width in widths.items() for layers in range(1, counts[spec] + 1)}
+    best = min((block for block in blocks if block >= max(widths.values())), key=cost)
+    return {spec: min(best // width, counts[spec]) for spec, width in widths.items()}

@@ -1,0 +1,73 @@
+"""The transformer inside each vision tower."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+from outlast.backends.batch import MAX_HEAD_DIM, Floats
+from outlast.backends.protocol import Array, TowerOps
+from outlast.backends.weights import Matrix, Norm
+from outlast.common.errors import InvalidInputError
+from outlast.models.config import Config
+from outlast.models.layers.blocks import Mlp
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderLayer:
+    attention_norm: Norm
+    qkv: Matrix
+    heads: int
+    output: Matrix
+    mlp_norm: Norm
+    mlp: Mlp
+    windowed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.output.inputs % self.heads or self.output.inputs > self.heads * MAX_HEAD_DIM:
+            raise InvalidInputError(f"vision_config needs heads of one size, at most {MAX_HEAD_DIM}.", "model")
+
+    @classmethod
+    def of_clip(cls, name: str, config: Config) -> "EncoderLayer":
+        """As CLIP and SigLIP name and configure theirs."""
+        hidden, inner, eps = (
+            config.size("hidden_size"),
+            config.size("intermediate_size"),
+            config.number("layer_norm_eps"),
+        )
+        return cls(
+            attention_norm=Norm.layer(f"{name}.layer_norm1", hidden, eps),
+            qkv=Matrix.of({f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}, hidden, bias=True),
+            heads=config.size("num_attention_heads"),
+            output=Matrix.of({f"{name}.self_attn.out_proj": hidden}, hidden, bias=True),
+            mlp_norm=Norm.layer(f"{name}.layer_norm2", hidden, eps),
+            mlp=Mlp(
+                Matrix.of({f"{name}.mlp.fc1": inner}, hidden, bias=True),
+                config.activation("hidden_act"),
+                Matrix.of({f"{name}.mlp.fc2": hidden}, inner, bias=True),
+            ),
+        )
+
+
+def encode(
+    ops: TowerOps[Array],
+    layers: Sequence[EncoderLayer],
+    x: Array,
+    rows: int,
+    angles: Array | None = None,
+    windows: Sequence[int] = (),
+) -> Generator[float, None, None]:
+    """Runs the layers on `x` in place. A windowed layer attends within runs of the lengths in `windows`."""
+    for layer in layers:
+        spans = windows if layer.windowed else [rows]
+        qkv = ops.linear(ops.add_norm(x, None, layer.attention_norm), layer.qkv)
+        update = ops.linear(ops.dense_attention(qkv, angles, layer.heads, spans), layer.output)
+        del qkv
+        yield rows * (layer.qkv.size + layer.output.size) + 2 * layer.output.inputs * sum(span**2 for span in spans)
+        ops.add(x, layer.mlp(ops, ops.add_norm(x, update, layer.mlp_norm)))
+        yield rows * (layer.mlp.up.size + layer.mlp.down.size)
+
+
+def patches_of(pixels: Floats, size: int) -> Floats:
+    """From [channels, height, width] to [rows, columns, values], as a convolution with that stride reads them."""
+    channels, rows, columns = len(pixels), pixels.shape[1] // size, pixels.shape[2] // size
+    cut = pixels[:, : rows * size, : columns * size].reshape(channels, rows, size, columns, size)
+    return cut.transpose(1, 3, 0, 2, 4).reshape(rows, columns, -1)

@@ -1,0 +1,1 @@
+"""Reads checkpoints and LoRA adapters."""

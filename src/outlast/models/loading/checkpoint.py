@@ -1,0 +1,146 @@
+"""Matches a model's weights with a checkpoint's tensors, and reads them a bounded slice at a time."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlast.backends.batch import Floats, Indices
+from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.worker_config import ModelSource, StoredTensor
+from outlast.common.sizes import ceil_div, round_up
+from outlast.models.decoder import Decoder
+from outlast.models.loading.quantized import FORMATS, STACK_SUFFIXES, QuantizedModule, format_name
+from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, check_tensor, unstacked
+
+_SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
+# Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
+_NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
+
+
+class Checkpoint:
+    """A `WeightReader` that has accounted for every tensor, on the model's side and in the files.
+
+    `on_progress` gets the share of the weights that has been read.
+    """
+
+    def __init__(
+        self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
+    ) -> None:
+        self._reader, weights = reader, model.weights()
+        self._on_progress, self._size, self._size_read = on_progress, sum(weight.size for weight in weights), 0
+        shapes = {name: shape for weight in weights for name, shape in weight.shapes().items()}
+        stacks = {name.partition("[")[0] + suffix for name in shapes if "[" in name for suffix in STACK_SUFFIXES}
+        self._tensors = tensors = unstacked(source.tensors, stacks)
+        self._modules = _quantized_modules(source.config, tensors, reader, weights)
+        floats = shapes.keys() - self._modules.keys()
+        # AutoGPTQ gives every module a bias, of zeros where the model has none.
+        self._idle_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
+        known = floats.union(self._idle_biases, *(module.tensors for module in self._modules.values()))
+        unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
+        unexpected = {name for name in tensors.keys() - known if not unused.search(name)}
+        for problem, names in (("lacks", floats - tensors.keys()), ("has unexpected", unexpected)):
+            if names:
+                _refuse_mismatch(f"it {problem} tensors ({len(names)}, such as {min(names)})")
+        for name in sorted(floats):
+            check_tensor(name, tensors[name], FLOAT_TYPES, shapes[name])
+
+    def identity(self) -> bytes:
+        return self._reader.identity()
+
+    def segments(self, matrix: Matrix) -> list[Segment]:
+        segments: list[Segment] = []
+        first_output = 0
+        for name, outputs in matrix.parts:
+            quantized = self._modules[name].quantized if name in self._modules else None
+            parts, start = ((name, outputs),), first_output
+            if segments and segments[-1].quantized == quantized and not (quantized and quantized.permuted):
+                before, start, *_ = segments.pop()
+                segments.append(Segment(dataclasses.replace(before, parts=before.parts + parts), start, quantized))
+            else:
+                segments.append(Segment(dataclasses.replace(matrix, parts=parts), start, quantized))
+            first_output += outputs
+        return segments
+
+    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
+        first_row = 0
+        for name, rows in weight.parts:
+            for start, values in self._slices(weight, name, rows):
+                yield first_row + start, values
+                self._count(values.size)
+            first_row += rows
+
+    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
+        if matrix.transposed:
+            yield from self.read(matrix)
+            return
+        first_row, step = 0, ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
+        for name, rows in matrix.parts:
+            for start in range(0, rows, step):
+                values = self._reader.stored(self._tensors[name], start, min(step, rows - start))
+                yield first_row + start, values.reshape(-1, matrix.inputs)
+                self._count(values.size)
+            first_row += rows
+
+    def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
+        first_row = 0
+        for name, rows in matrix.parts:
+            if (bias := _bias_of(name)) in self._idle_biases and self._reader.floats(self._tensors[bias]).any():
+                _refuse_mismatch(f"it has an unexpected {bias}")
+            for start, integers in self._modules[name].rows():
+                yield first_row + start, integers
+                self._count(integers.values.size)
+            first_row += rows
+
+    def input_order(self, matrix: Matrix) -> Indices:
+        return self._modules[matrix.parts[0][0]].input_order()
+
+    def input_scales(self, matrix: Matrix) -> Floats:
+        return np.ones(matrix.inputs, np.float32)
+
+    def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
+        if not isinstance(weight, Matrix):
+            stored = self._reader.floats(self._tensors[name]).T.ravel() if name else np.zeros(rows, np.float32)
+            yield 0, (stored + np.float32(weight.plus)) * np.float32(weight.times)
+        elif weight.transposed:
+            yield 0, np.ascontiguousarray(self._reader.floats(self._tensors[name]).T)
+        else:
+            step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
+            for start in range(0, rows, step):
+                yield (
+                    start,
+                    self._reader.floats(self._tensors[name], start, min(step, rows - start)).reshape(-1, weight.inputs),
+                )
+
+    def _count(self, size: int) -> None:
+        self._size_read += size
+        self._on_progress(self._size_read / self._size)
+
+
+def _bias_of(weight_name: str) -> str:
+    return f"{weight_name.removesuffix('.weight')}.bias"
+
+
+def _refuse_mismatch(how: str) -> None:
+    raise InvalidInputError(
+        f"The checkpoint does not match its config.json, since {how}: take both from the same model.", "model"
+    )
+
+
+def _quantized_modules(
+    config: dict[str, Any], tensors: dict[str, StoredTensor], reader: TensorReader, weights: list[Weight]
+) -> dict[str, QuantizedModule]:
+    """By the name that each would have as floats."""
+    if not (name := format_name(config)):
+        return {}
+    kind, modules = FORMATS[name], {}
+    for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
+        for part, outputs in matrix.parts:
+            module = part.removesuffix(".weight")
+            if kind.tensor_name(module, kind.marker) in tensors:
+                modules[part] = kind(config["quantization_config"], tensors, reader, module, outputs, matrix.inputs)
+    return modules

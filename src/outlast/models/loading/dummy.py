@@ -1,0 +1,97 @@
+"""Random weights in a model's shapes, for `load_format="dummy"`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlast.backends.batch import Floats, Indices
+from outlast.backends.weights import MXFP4, IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
+from outlast.common import checks
+from outlast.common.ipc.worker_config import ModelSource
+from outlast.common.sizes import ceil_div
+from outlast.models.decoder import Decoder
+from outlast.models.loading.checkpoint import Checkpoint
+from outlast.models.loading.quantized import FORMATS, format_name
+from outlast.models.loading.tensor_files import TensorReader
+
+_SLICE_ELEMENTS = 1 << 21
+_DEVIATION = 0.02
+_ALL_INPUTS = 1 << 30
+
+
+def _quantized(config: dict[str, Any]) -> Quantized | None:
+    if not (name := format_name(config)):
+        return None
+    if name == "mxfp4":
+        return MXFP4
+    bits, group, act_order = FORMATS[name].stated(config["quantization_config"])
+    if group in (None, -1):
+        return Quantized(bits, _ALL_INPUTS, False)
+    return Quantized(bits, checks.one_of("group_size", group, (32, 64, 128, 256, 512, 1024)), bool(act_order))
+
+
+class DummyWeights:
+    """A `WeightReader` that gives every worker the same values. Drawing billions would take minutes, so they repeat."""
+
+    def __init__(
+        self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
+    ) -> None:
+        self._reader, self._quantized = reader, _quantized(source.config)
+        self._packed = {matrix for matrix in model.layer_matrices() if not matrix.is_delicate}
+        if self._quantized == MXFP4:
+            self._packed -= set(model.dense_matrices())
+        self._size, self._size_read = sum(weight.size for weight in model.weights()), 0
+        self._on_progress, self._random = on_progress, np.random.default_rng(0)
+        self._floats = _DEVIATION * self._random.standard_normal(2 * _SLICE_ELEMENTS, np.float32)
+        self._bfloats = (self._floats.view(np.uint32) >> 16).astype(np.uint16)
+        top = 2 ** (self._quantized.bits if self._quantized else 8)
+        self._integers = self._random.integers(1, top, 2 * _SLICE_ELEMENTS, np.uint8)
+
+    def identity(self) -> bytes:
+        return self._reader.identity()
+
+    def segments(self, matrix: Matrix) -> list[Segment]:
+        if not (self._quantized and matrix in self._packed):
+            return [Segment(matrix, 0, None)]
+        return [Segment(matrix, 0, self._quantized._replace(group=min(self._quantized.group, matrix.inputs)))]
+
+    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
+        if isinstance(weight, Matrix):
+            return self._slices(weight, self._floats)
+        is_gain = not weight.shapes() or weight.parts[0][0].endswith(("weight", "scale", "scalar"))
+        return iter([(0, np.resize(self._floats, weight.size) + is_gain)])
+
+    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
+        return self._slices(matrix, self._bfloats)
+
+    def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
+        assert self._quantized
+        middle = 2 ** (self._quantized.bits - 1)
+        for start, values in self._slices(matrix, self._integers):
+            shape = len(values), ceil_div(matrix.inputs, self._quantized.group)
+            scales = np.full(shape, 2 * _DEVIATION / middle, np.float32)
+            yield start, IntegerRows(values, np.full(shape, middle, np.uint8), scales)
+
+    def input_order(self, matrix: Matrix) -> Indices:
+        return np.random.default_rng(0).permutation(matrix.inputs).astype(np.int32)
+
+    def input_scales(self, matrix: Matrix) -> Floats:
+        return np.ones(matrix.inputs, np.float32)
+
+    def _slices(self, matrix: Matrix, pool: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+        step = max(_SLICE_ELEMENTS // matrix.inputs, 1)
+        for start in range(0, matrix.outputs, step):
+            shape = min(step, matrix.outputs - start), matrix.inputs
+            values = pool[self._random.integers(_SLICE_ELEMENTS) :][: math.prod(shape)].reshape(shape)
+            yield start, values
+            self._size_read += values.size
+            self._on_progress(self._size_read / self._size)
+
+
+def reader_of(
+    source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader | None = None
+) -> WeightReader:
+    return (DummyWeights if source.is_dummy else Checkpoint)(source, model, on_progress, reader or TensorReader())

@@ -1,0 +1,120 @@
+"""Finds tensors in safetensors files, and reads their bytes.
+
+The library checks each file. The bytes are read here, because its NumPy reader has bfloat16 only through
+ml_dtypes, whose import alone takes over a second.
+"""
+
+import json
+import math
+import os
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from outlast.backends.batch import Floats
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.worker_config import StoredTensor
+
+FLOAT_TYPES = ("BF16", "F16", "F32")
+_NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: object, beginning: bytes) -> None:
+    if beginning.startswith(_LFS_POINTER):
+        raise InvalidInputError(
+            f"{path} is a Git LFS pointer and not the file itself: run `git lfs pull` in its folder.", "model"
+        )
+
+
+def index_tensors(paths: Iterable[str]) -> dict[str, StoredTensor]:
+    return {name: tensor for path in paths for name, tensor in _read_header(path).items()}
+
+
+def _read_header(path: str) -> dict[str, StoredTensor]:
+    try:
+        with open(path, "rb") as file:
+            refuse_lfs_pointer(path, file.peek())
+            with safe_open(path, framework="numpy"):
+                size = int.from_bytes(file.read(8), "little")
+                entries = json.loads(file.read(size))
+    except SafetensorError as error:
+        raise InvalidInputError(f"{path} is cut short or damaged ({error}): download it again.", "model") from None
+    except OSError as error:
+        raise InvalidInputError(f"{path} cannot be read: {error.strerror or error}.", "model") from None
+    entries.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in entries.items()
+    }
+
+
+def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> dict[str, StoredTensor]:
+    """Each of the stacks becomes its slices, as "name[0]" and on."""
+    result = {}
+    for name, tensor in tensors.items():
+        path, offset, dtype, shape = tensor.path, tensor.offset, tensor.dtype, tensor.shape
+        if name not in stacks or len(shape) < 2 or dtype not in _NUMPY_TYPES or not math.prod(shape):
+            result[name] = tensor
+            continue
+        stride = math.prod(shape[1:]) * np.dtype(_NUMPY_TYPES[dtype]).itemsize
+        result |= {
+            f"{name}[{at}]": StoredTensor(path, offset + at * stride, dtype, shape[1:]) for at in range(shape[0])
+        }
+    return result
+
+
+def version_of(file: str | int) -> tuple[int, ...]:
+    """What the file system says of a path or a descriptor. Saving the file changes it, and so does touching it."""
+    try:
+        stat = os.stat(file)
+    except OSError:
+        return ()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ino
+
+
+class TensorReader:
+    """Reads tensors, and hashes the bytes as it goes. A path in `descriptors` is read through that descriptor."""
+
+    def __init__(self, descriptors: Mapping[str, int] | None = None, recipe: bytes = b"") -> None:
+        self._descriptors, self._recipe, self._hash = descriptors or {}, recipe, xxhash.xxh3_128()
+
+    def identity(self) -> bytes:
+        """The recipe, and then a digest of all that has been read."""
+        return self._recipe + self._hash.digest()
+
+    def stored(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
+        """By default all of it. bfloat16 comes as its bits."""
+        values = np.empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]), _NUMPY_TYPES[tensor.dtype])
+        data, source = values.reshape(-1).view(np.uint8).data, self._descriptors.get(tensor.path, tensor.path)
+        try:
+            with open(source, "rb", closefd=source == tensor.path) as file:
+                file.seek(tensor.offset + first_row * math.prod(tensor.shape[1:]) * values.itemsize)
+                if file.readinto(data) < len(data):
+                    raise OSError("it is cut short")
+        except OSError as error:
+            raise InvalidInputError(
+                f"{tensor.path} has changed or gone since it was opened ({error}).", "model"
+            ) from None
+        self._hash.update(data)
+        return values
+
+    def floats(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> Floats:
+        stored = self.stored(tensor, first_row, rows)
+        if tensor.dtype == "BF16":
+            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return stored.astype(np.float32, copy=False)
+
+
+def check_tensor(name: str, tensor: StoredTensor, types: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
+    if tensor.dtype not in types or tensor.shape not in shapes:
+        raise InvalidInputError(
+            f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, where its config calls for "
+            f"{'floats' if types == FLOAT_TYPES else types[0]} of shape {list(shapes[0])}: "
+            "take the config and the weights from the same model.",
+            "model",
+        )

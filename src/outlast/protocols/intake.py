@@ -1,0 +1,136 @@
+"""From a request's body to a running `Generation`. Each protocol first translates its own fields into these bodies."""
+
+import asyncio
+import contextlib
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.frontend.chat.template import MAX_MESSAGES, Chat
+from outlast.frontend.replies.tools import ToolUse
+from outlast.frontend.request import Prompt
+from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
+from outlast.frontend.structured import constraint_in
+from outlast.protocols.generation import Generation
+from outlast.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields, TemplateFields
+from outlast.protocols.service import Caller, Service
+from outlast.protocols.unused_fields import account_for_unused
+
+MAX_SEQUENCES = 4096  # prompts times choices, in one request
+_DEFAULT_REPEAT_LAST_N = 64
+_PENALTIES_OFF = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+
+
+async def start(
+    service: Service,
+    caller: Caller,
+    body: GenerationBody,
+    id_prefix: str,
+    make_prompts: Callable[[], Sequence[Prompt]],
+    **own: Any,
+) -> Generation:
+    """Raises whatever is wrong before any of the reply is sent. `own` holds the route's own sampling fields."""
+    engine, adapter = service.engine, service.adapters.get(body.model or "")
+    model, share = service.model_name(body.model), engine.processor.new_share(caller.tenant)
+    request_id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
+
+    def translate() -> tuple[Sequence[Prompt], SamplingParams, str]:
+        field, constraint = constraint_in(vars(body)) or ("", None)
+        prompts, params = make_prompts(), _sampling_params(service, body, own | {"structured_outputs": constraint})
+        if (sequences := len(prompts) * params.width) > MAX_SEQUENCES:
+            checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", sequences)
+        for prompt in prompts:
+            prompt.request_id, prompt.share, prompt.priority = request_id, share, body.priority or 0
+            prompt.cache_salt, prompt.lora_request = body.cache_salt, adapter
+        return prompts, params, field
+
+    prompts, params, field = await asyncio.to_thread(translate)
+    is_echo_only = isinstance(body, CompletionBody) and body.max_tokens == 0
+    requests = await engine.processor.prepare_call(
+        prompts, params, caller.on_fetched, constraint_field=field, needs_room=not is_echo_only
+    )
+    service.check_health()
+    streams = [caller.cleanup.enter_context(contextlib.closing(engine.submit(request))) for request in requests]
+    return Generation(request_id, model, streams, requests[0].output, is_echo_only=is_echo_only)
+
+
+async def start_chat(service: Service, caller: Caller, body: ChatBody, id_prefix: str, **own: Any) -> Generation:
+    def make_prompts() -> list[Chat]:
+        tools, options = checks.listed("tools", body.tools or (), MAX_MESSAGES), service.options
+        use = ToolUse.of(tools, body.tool_choice, body.parallel_tool_calls)
+        if use and not (use.is_required or options.enable_auto_tool_choice):
+            message = "tool_choice is auto, and the server has --no-enable-auto-tool-choice."
+            raise InvalidInputError(message, "tool_choice")
+        chat = chat_of(service, body.messages, body, body.add_special_tokens)
+        chat.parses_reply, chat.tool_use, chat.tool_parser = True, use, options.tool_call_parser
+        return [chat]
+
+    return await start(service, caller, body, id_prefix, make_prompts, **own)
+
+
+def chat_of(service: Service, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None) -> Chat:
+    account_for_unused(fields.model_extra)
+    effort, options = fields.reasoning_effort, service.options
+    variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    variables |= fields.chat_template_kwargs or {}
+    template = variables.pop("chat_template", fields.chat_template)
+    if template is not None and not options.trust_request_chat_template:
+        raise InvalidInputError(
+            "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
+            "chat_template",
+        )
+    if fields.mm_processor_kwargs and not options.trust_request_mm_kwargs:
+        raise InvalidInputError("The server has --no-trust-request-mm-kwargs.", "mm_processor_kwargs")
+    continues, opens = bool(fields.continue_final_message), fields.add_generation_prompt
+    return Chat(
+        messages=messages,
+        template=template or options.chat_template,
+        template_kwargs=variables,
+        add_generation_prompt=not continues if opens is None else opens,
+        continue_final_message=continues,
+        tools=fields.tools or None,
+        documents=fields.documents,
+        image_options=fields.mm_processor_kwargs,
+        add_special_tokens=bool(add_special),
+    )
+
+
+def _sampling_params(service: Service, body: GenerationBody, own: dict[str, Any]) -> SamplingParams:
+    account_for_unused(body.model_extra)
+    if body.stream_options and not body.stream:
+        raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
+    given = {name: getattr(body, name) for name in SamplingFields.model_fields}
+    if body.max_completion_tokens is not None:
+        given["max_tokens"] = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
+    given |= _llama_cpp_fields(body) | own
+    if given["logprob_token_ids"] and given.pop("logprobs", None) is None:
+        raise InvalidInputError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    fallbacks = {"max_tokens": 16 if isinstance(body, CompletionBody) else None}
+    params = service.engine.processor.default_params(fallbacks, output_kind=kind, **given)
+    if (params.max_tokens or 0) >= service.engine.model_config.max_model_len:
+        params.max_tokens = None  # only the context limits it
+    return params
+
+
+def _llama_cpp_fields(body: GenerationBody) -> dict[str, Any]:
+    """The fields of `SamplingParams` that the body sets under llama.cpp's names."""
+    fields: dict[str, Any] = {}
+    if body.n_predict not in (None, -1):
+        fields["max_tokens"] = checks.integer("n_predict", body.n_predict, 1)
+    elif {body.n_predict, body.max_tokens, body.max_completion_tokens} - {None} == {-1}:  # which means no limit
+        fields["max_tokens"] = sys.maxsize
+    if body.repeat_penalty is not None and body.repetition_penalty is None:
+        fields["repetition_penalty"] = checks.number("repeat_penalty", body.repeat_penalty, 0, low_allowed=False)
+    if body.repeat_last_n is not None:
+        count = checks.integer("repeat_last_n", body.repeat_last_n, -1, sys.maxsize)
+        fields |= {"penalty_window": count if count > 0 else sys.maxsize} | ({} if count else _PENALTIES_OFF)
+    elif body.repeat_penalty not in (None, 1):
+        fields["penalty_window"] = _DEFAULT_REPEAT_LAST_N
+    for name in ("thinking_budget_tokens", "reasoning_budget_tokens"):
+        if (budget := getattr(body, name)) not in (None, -1):
+            fields["thinking_token_budget"] = checks.integer(name, budget, 0)
+    return fields

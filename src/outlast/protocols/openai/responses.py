@@ -1,0 +1,172 @@
+"""POST /v1/responses, without stored state."""
+
+import asyncio
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from outlast.common.errors import OutlastError
+from outlast.frontend.replies.transcript import Block, Change, Event
+from outlast.protocols import intake
+from outlast.protocols.errors import error_body
+from outlast.protocols.generation import Generation, Piece, ResponseBody
+from outlast.protocols.openai.responses_input import ResponsesBody, as_chat
+from outlast.protocols.service import Caller, Service
+from outlast.protocols.sse import named_event
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "reasoning",
+    "temperature",
+    "text",
+    "top_p",
+    "top_logprobs",
+    "presence_penalty",
+    "frequency_penalty",
+)
+_NULL_FIELDS = (
+    "max_tool_calls",
+    "previous_response_id",
+    "prompt",
+    "prompt_cache_options",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "user",
+    "metrics",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "input_messages",
+    "output_messages",
+)
+
+
+class _ResponsesWriter:
+    def __init__(self, service: Service, generation: Generation, body: ResponsesBody) -> None:
+        self._tokenizer, self._generation, self._body = service.engine.tokenizer, generation, body
+        generation.keeps_reasoning = body.include_reasoning is not False
+        self._reply = generation.reply()
+        self._token_ids: list[int] = []
+        self._status = "queued"
+        self._numbers = itertools.count()
+
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+        self._read(pieces[0])
+        return self._response()
+
+    def events(self, piece: Piece) -> Iterable[bytes]:
+        yield from self._opening()
+        self._read(piece)
+        for change in piece.events:
+            yield from self._events_of(change)
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+        yield from self._opening()
+        response = self._response()
+        if error:
+            fields = error_body(error)["error"]
+            code = "invalid_prompt" if fields["code"] == 400 else "server_error"
+            response |= {"status": "failed", "error": {"code": code, "message": fields["message"]}}
+        yield self._event(response["status"], response=response)
+
+    def _opening(self) -> Iterable[bytes]:
+        if self._status == "queued":
+            self._status = "in_progress"
+            for kind in ("created", "in_progress"):
+                yield self._event(kind, response=self._response() | {"usage": None})
+
+    def _read(self, piece: Piece) -> None:
+        output = piece.output
+        self._token_ids += output.token_ids
+        if output.finished():
+            self._status = "completed" if output.finish_reason == "stop" else "incomplete"
+
+    def _events_of(self, event: Event) -> Iterable[bytes]:
+        change, block, text = event
+        kind, is_call = _TEXT_EVENTS[block.kind], block.kind == "call"
+        place: dict[str, Any] = {"item_id": self._item_id(block), "output_index": block.index}
+        place |= {} if is_call else {"content_index": 0}
+        scores: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        if change is Change.OPENED:
+            yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_new=True))
+            if not is_call:
+                yield self._event("content_part.added", **place, part=_part(block, ""))
+        elif change is Change.GREW:
+            yield self._event(f"{kind}.delta", **place, **scores, delta=text)
+        else:
+            if is_call:
+                yield self._event(f"{kind}.done", **place, name=block.name, arguments=block.text)
+            else:
+                yield self._event(f"{kind}.done", **place, **scores, text=block.text)
+                yield self._event("content_part.done", **place, part=_part(block, block.text))
+            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._generation.id.removeprefix('resp_')}_{block.index}"
+
+    def _item(self, block: Block, *, is_new: bool = False) -> dict[str, Any]:
+        status = "in_progress" if is_new else "completed" if block in self._reply.complete else "incomplete"
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            arguments = "" if is_new else block.text
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": arguments,
+            }
+        own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
+        return {**item, **own, "content": [] if is_new else [_part(block, block.text)]}
+
+    def _response(self) -> dict[str, Any]:
+        body, counts = self._body, self._generation
+        return {name: getattr(body, name) for name in _ECHOED} | {
+            **dict.fromkeys(_NULL_FIELDS),
+            "id": counts.id,
+            "object": "response",
+            "created_at": counts.created,
+            "model": counts.model,
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": list(map(self._item, self._reply.blocks)),
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "store": False,
+            "background": False,
+            "service_tier": "auto",
+            "truncation": "disabled",
+            "usage": {
+                "input_tokens": counts.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": counts.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+                "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+            },
+        }
+
+    def _reasoning_tokens(self) -> int:
+        if not self._reply.has_reasoned:
+            return 0
+        tail, closer = b"", self._tokenizer.thinking_tags.close.encode()
+        for count, token_id in enumerate(self._token_ids, 1):
+            if closer in (tail := tail[-len(closer) :] + self._tokenizer.token_bytes(token_id)):
+                return count
+        return len(self._token_ids)
+
+
+def _part(block: Block, text: str) -> dict[str, Any]:
+    return {"type": _TEXT_EVENTS[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
+
+
+async def create(service: Service, caller: Caller, body: ResponsesBody) -> ResponseBody:
+    generation = await intake.start_chat(service, caller, await asyncio.to_thread(as_chat, body), "resp_")
+    return await generation.respond(_ResponsesWriter(service, generation, body), stream=body.stream)

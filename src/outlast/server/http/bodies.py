@@ -1,0 +1,72 @@
+"""Reads JSON bodies, and sends JSON, event streams and errors."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from outlast.common.errors import InvalidInputError
+from outlast.protocols.errors import StatusError, anthropic_error_body, error_body, invalid_body
+from outlast.protocols.generation import ResponseBody
+from outlast.protocols.schemas import read_json
+
+
+class _BoundedJsonRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return read_json(await self.body())
+        except InvalidInputError as error:
+            raise HTTPException(400, str(error)) from None  # FastAPI would hide the message of any other kind
+
+
+class BoundedJsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_BoundedJsonRequest(request.scope, request.receive))
+
+        return handle_bounded
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, headers=headers, media_type="text/event-stream")
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """`Admission` cancels this when the client hangs up."""
+        async with contextlib.aclosing(self._events):
+            await self.stream_response(send)
+
+
+def response_of(body: ResponseBody) -> Response:
+    return Response(body, media_type="application/json") if isinstance(body, bytes) else _EventStream(body)
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return "/v1/messages" in scope["path"]
+
+
+def error_response(error: Exception, scope: Scope) -> Json:
+    headers = dict(getattr(error, "headers", None) or {})
+    if isinstance(error, HTTPException):
+        error = StatusError(error.status_code, error.detail)
+    elif isinstance(error, RequestValidationError):
+        error = invalid_body([each | {"loc": each["loc"][1:]} for each in error.errors()])
+    body = anthropic_error_body(error) if is_anthropic(scope) else error_body(error)
+    status = body["error"]["code"]
+    return Json(body, status, headers | ({"Retry-After": "1"} if status == 503 else {}))

@@ -1,0 +1,1 @@
+"""The routes for operators: health, metrics, the tokenizer and LoRA adapters."""

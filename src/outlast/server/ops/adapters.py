@@ -1,0 +1,52 @@
+"""LoRA adapters, served as models of their own."""
+
+import asyncio
+import json
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+
+from outlast.common import checks, environment
+from outlast.common.errors import InvalidInputError
+from outlast.protocols.errors import StatusError
+from outlast.protocols.schemas import AdapterBody
+from outlast.server.http.bodies import BoundedJsonRoute
+from outlast.server.state import ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+
+def parse_module(text: str) -> tuple[str, str]:
+    """A name and a path, from one value of --lora-modules."""
+    try:
+        fields = (
+            json.loads(text)
+            if text.lstrip().startswith("{")
+            else dict(zip(("name", "path"), text.split("=", 1), strict=True))
+        )
+        return checks.text("name", fields["name"]), checks.text("path", fields["path"])
+    except (ValueError, KeyError):
+        checks.refuse("lora_modules", 'name=path or {"name": ..., "path": ...}', text)
+
+
+def _check_allowed() -> None:
+    if not environment.flag(_SWITCH):
+        raise InvalidInputError(f"Clients may load and unload LoRA adapters only if the server has {_SWITCH}=1.")
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_lora_adapter(body: AdapterBody, service: ServiceOf) -> Response:
+    _check_allowed()
+    await asyncio.to_thread(service.add_adapter, body.lora_name, body.lora_path or "")
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(body: AdapterBody, service: ServiceOf) -> Response:
+    """Requests that have begun with it run to their end."""
+    _check_allowed()
+    if not service.adapters.pop(body.lora_name, None):
+        raise StatusError(404, f"There is no LoRA adapter named `{body.lora_name[:200]}`.", "lora_name")
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")

@@ -1,0 +1,127 @@
+"""The routes that generate nothing: probes, the model's entry, its tokenizer and its prefix cache."""
+
+import asyncio
+import json
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+import outlast
+from outlast.common import checks
+from outlast.common.errors import InvalidInputError
+from outlast.frontend.request import Prompt
+from outlast.protocols.errors import StatusError
+from outlast.protocols.intake import chat_of
+from outlast.protocols.schemas import DetokenizeBody, TokenizeBody
+from outlast.server.http.bodies import BoundedJsonRoute, Json
+from outlast.server.state import CallerOf, ServerState, ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank")
+
+
+@router.get("/health")
+@router.get("/ready")
+@router.get("/ping")
+@router.post("/ping")
+async def health(service: ServiceOf) -> Response:
+    """200 while requests can be served, also during a restart. 503 while no worker can start, and after SIGTERM."""
+    service.check_ready()
+    return Response()
+
+
+@router.get("/live")
+async def live() -> Response:
+    """200 as long as this process runs. Replacing it would not help a worker that cannot start, or is starting."""
+    return Response()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return Json({"version": outlast.__version__})
+
+
+@router.get("/load")
+async def load(service: ServiceOf) -> Response:
+    stats = service.engine.stats()
+    return Json({"server_load": stats.running + stats.waiting})
+
+
+def _model_entry(service: ServerState, name: str) -> dict[str, Any]:
+    config, adapter = service.engine.model_config, service.adapters.get(name)
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "vllm",  # clients recognise the dialect by this
+        "root": adapter.lora_path if adapter else config.model,
+        "parent": service.names[0] if adapter else None,
+        "max_model_len": config.max_model_len,
+        "permission": [],
+    }
+
+
+@router.get("/v1/models")
+async def list_models(service: ServiceOf) -> Response:
+    """Fails whenever /health does, since clusters probe it."""
+    service.check_ready()
+    return Json(
+        {"object": "list", "data": [_model_entry(service, name) for name in (*service.names, *service.adapters)]}
+    )
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, service: ServiceOf) -> Response:
+    return Json(_model_entry(service, service.model_name(model)))
+
+
+async def _refuse_pooling(http: Request) -> Response:
+    checks.unsupported(http.scope["route"].path, "embeddings or other pooling tasks")
+
+
+for _path in _POOLING_PATHS:
+    router.add_api_route(_path, _refuse_pooling, methods=["POST"], include_in_schema=False)
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, caller: CallerOf, service: ServiceOf) -> Response:
+    service.model_name(body.model)
+    if body.messages is not None:
+        given: Prompt = chat_of(service, body.messages, body, body.add_special_tokens)
+    elif body.prompt is not None:
+        given = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    else:
+        raise InvalidInputError("Give either prompt or messages.", "prompt")
+    ids = await service.engine.processor.tokenize(given, caller.tenant, caller.on_fetched)
+    limit = service.engine.model_config.max_model_len
+    pieces = await asyncio.to_thread(list, map(service.engine.tokenizer.piece, ids)) if body.return_token_strs else None
+    return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: ServiceOf) -> Response:
+    """The tokenizer's config, without this machine's paths, and the chat template in use."""
+    if not service.options.enable_tokenizer_info_endpoint:
+        raise StatusError(404, "The server has --no-enable-tokenizer-info-endpoint.")
+    tokenizer = service.engine.tokenizer.public
+    config = {
+        name: value for name, value in tokenizer.init_kwargs.items() if not name.endswith(("_file", "_path", "_dir"))
+    }
+    config["tokenizer_class"] = type(tokenizer).__name__
+    config["chat_template"] = service.options.chat_template or tokenizer.chat_template
+    return Response(json.dumps(config, default=str), media_type="application/json")  # an added token gives its text
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(caller: CallerOf, service: ServiceOf) -> Response:
+    """Later requests with the caller's API key find nothing cached. Running ones, and other keys', are untouched."""
+    service.engine.processor.reset_prefix_cache(caller.tenant)
+    return Json({"success": True})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: ServiceOf) -> Response:
+    service.model_name(body.model)
+    ids = checks.token_ids("tokens", body.tokens, service.engine.model_config.vocab_size)
+    return Json({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, ids)})

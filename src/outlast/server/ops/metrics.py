@@ -1,0 +1,191 @@
+"""GET /metrics, under vLLM's names, old and new, so that its dashboards work."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.engine import request as engine_request
+from outlast.engine.core import Engine
+from outlast.engine.executors.supervisor import Cause
+
+router = APIRouter()
+
+_SECONDS = [scale * 10.0**power for power in range(-3, 4) for scale in (1, 2.5, 5, 7.5)]
+_TOKENS = [scale * 10.0**power for power in range(6) for scale in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between two tokens of a request.",
+    "time_per_output_token_seconds": "Between two tokens of a request.",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "e2e_request_latency_seconds": "From arrival to the end.",
+    "request_queue_time_seconds": "From arrival to the first step.",
+    "request_inference_time_seconds": "From the first step to the last token.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens in an answer.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
+    "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
+    "request_num_preemptions": "The times that a request's sequences were preempted.",
+    "request_params_n": "The choices that a request asks for.",
+    "request_params_max_tokens": "The tokens that a request may generate.",
+    "iteration_tokens_total": "Prompt and generated tokens in a step.",
+}
+
+
+class Metrics(Collector):
+    """Observes the engine for what needs a histogram, and reads the rest from its totals."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self._engine = engine
+        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open requests that have one
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                meaning,
+                labels,
+                registry=self.registry,
+                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+            ).labels(**labels)
+            for name, meaning in _HISTOGRAMS.items()
+        }
+        finished = Counter(
+            "vllm:request_success", "Ended choices.", [*labels, "finished_reason"], registry=self.registry
+        )
+        self._finished = {
+            reason: finished.labels(**labels, finished_reason=reason)
+            for reason in ("stop", "length", "repetition", "abort", "error")
+        }
+        self._rejections = Counter(
+            "vllm:admission_rejections", "Requests that found it full.", [*labels, "reason"], registry=self.registry
+        )
+        self.registry.register(self)
+        engine.observe(self)
+
+    def on_rejection(self, limit: str) -> None:
+        self._rejections.labels(**self._labels, reason=limit).inc()
+
+    def on_lora_request(self, request: engine_request.Request) -> None:
+        if adapter := request.input.lora_request:
+            self._adapter_names[request] = adapter.lora_name
+
+    def on_step(self, tokens: int) -> None:
+        self._observe(iteration_tokens_total=tokens)
+
+    def on_first_token(self, wait_s: float) -> None:
+        self._observe(time_to_first_token_seconds=wait_s)
+
+    def on_next_token(self, gap_s: float) -> None:
+        self._observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
+
+    def on_done(self, request: engine_request.Request) -> None:
+        self._adapter_names.pop(request, None)
+        search, times = request.search, request.metrics
+        if request.error or not search:
+            self._finished["error" if request.error else "abort"].inc()
+            return
+        marks = [choice.mark for choice in search.choices]
+        for mark in marks:
+            self._finished[mark.finish_reason or "abort"].inc()
+            self._observe(request_generation_tokens=mark.tokens)
+        if times.first_scheduled_time and times.first_token_time and times.last_token_time and times.finished_time:
+            decode_s = times.last_token_time - times.first_token_time
+            self._observe(
+                request_prompt_tokens=len(search.prompt_token_ids),
+                request_prefill_kv_computed_tokens=len(search.prompt_token_ids) - (search.cached_tokens or 0),
+                request_max_num_generation_tokens=max((mark.tokens for mark in marks), default=0),
+                request_num_preemptions=request.preemptions,
+                request_params_n=search.request.output.n,
+                request_params_max_tokens=search.request.sequence.max_length - len(search.prompt_token_ids),
+                e2e_request_latency_seconds=times.finished_time - times.arrival_time,
+                request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
+                request_inference_time_seconds=times.last_token_time - times.first_scheduled_time,
+                request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
+                request_decode_time_seconds=decode_s,
+                request_time_per_output_token_seconds=decode_s / max([1, *(mark.tokens - 1 for mark in marks)]),
+            )
+
+    def collect(self) -> Iterator[Metric]:
+        stats, worker = self._engine.stats(), self._engine.settings.worker
+        cached = stats.cached_prompt_tokens
+        gauges = {
+            "vllm:num_requests_running": stats.running,
+            "vllm:num_requests_waiting": stats.waiting,
+            "vllm:num_requests_swapped": 0,  # a preempted request is recomputed, never swapped
+            "vllm:kv_cache_usage_perc": stats.kv_cache_usage,
+            "vllm:gpu_cache_usage_perc": stats.kv_cache_usage,
+            "vllm:cpu_cache_usage_perc": 0,  # vLLM's name for its swap space
+            "vllm:gpu_prefix_cache_hit_rate": cached / max(stats.prompt_tokens, 1),
+        }
+        counters = {
+            "vllm:prompt_tokens": stats.prompt_tokens,
+            "vllm:generation_tokens": stats.generated_tokens,
+            "vllm:num_preemptions": stats.preemptions,
+            "vllm:prefix_cache_queries": stats.prompt_tokens,
+            "vllm:prefix_cache_hits": cached,
+            "vllm:prompt_tokens_cached": cached,
+            "vllm:external_prefix_cache_queries": 0,  # the cache has no tier outside the worker
+            "vllm:external_prefix_cache_hits": 0,
+            "vllm:spec_decode_num_drafts": stats.drafts,
+            "vllm:spec_decode_num_draft_tokens": stats.drafted_tokens,
+            "vllm:spec_decode_num_accepted_tokens": stats.accepted_tokens,
+            "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
+        }
+        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, value in values.items():
+                yield self._family(kind, name, [], {(): value})
+        sources = {"local_compute": stats.prompt_tokens - cached, "local_cache_hit": cached, "external_kv_transfer": 0}
+        deferred = min(stats.deferred, stats.waiting)
+        reasons = {"capacity": stats.waiting - deferred, "deferred": deferred}
+        sleep_states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        for kind, name, label, totals in (
+            (CounterMetricFamily, "vllm:prompt_tokens_by_source", "source", sources),
+            (CounterMetricFamily, "vllm:prompt_tokens_cached_by_source", "source", {"device": cached}),
+            (CounterMetricFamily, "outlast:worker_restarts", "cause", stats.restarts),
+            (CounterMetricFamily, "outlast:step_seconds", "part", stats.step_seconds),
+            (GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", "reason", reasons),
+            (GaugeMetricFamily, "vllm:engine_sleep_state", "sleep_state", sleep_states),
+        ):
+            yield self._family(kind, name, [label], {(key,): total for key, total in totals.items()})
+        cache = {
+            "block_size": BLOCK_TOKENS,
+            "num_gpu_blocks": self._engine.executor.cache_tokens // BLOCK_TOKENS,
+            "kv_cache_size_tokens": self._engine.executor.cache_tokens,
+            "gpu_memory_utilization": worker.gpu_share,
+        }
+        yield self._family(GaugeMetricFamily, "vllm:cache_config_info", [*cache], {tuple(map(str, cache.values())): 1})
+        if worker.max_adapters:
+            yield self._adapters_in_use(worker.max_adapters)
+
+    def _adapters_in_use(self, most: int) -> Metric:
+        """Routers read its labels to send a request where its adapter is loaded. Its value is the time."""
+        running, waiting = set[str](), set[str]()
+        for request, name in self._adapter_names.copy().items():  # the supervisor's thread changes it
+            (running if request.metrics.first_scheduled_time else waiting).add(name)
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        values = str(most), ",".join(sorted(running)), ",".join(sorted(waiting))
+        return self._family(GaugeMetricFamily, "vllm:lora_requests_info", labels, {values: time.time()})
+
+    def _family(self, kind: Any, name: str, labels: list[str], samples: Mapping[tuple[str, ...], float]) -> Metric:
+        """`samples` go by the values of `labels`, which come after the model's own."""
+        family = kind(name, name.partition(":")[2].replace("_", " "), labels=[*self._labels, *labels])
+        for values, sample in samples.items():
+            family.add_metric([*self._labels.values(), *values], sample)
+        return cast(Metric, family)
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    return Response(generate_latest(http.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)

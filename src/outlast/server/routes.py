@@ -1,0 +1,44 @@
+"""The routes that generate text. Each hands its body to a protocol, and sends what comes back."""
+
+from fastapi import APIRouter, Response
+
+from outlast.common import checks
+from outlast.protocols.anthropic import messages
+from outlast.protocols.anthropic.messages_input import MessagesBody
+from outlast.protocols.openai import chat, completions, responses
+from outlast.protocols.openai.responses_input import NO_STATE, ResponsesBody
+from outlast.protocols.schemas import ChatBody, CompletionBody
+from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
+from outlast.server.state import CallerOf, ServiceOf
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, caller: CallerOf, service: ServiceOf) -> Response:
+    return response_of(await chat.create(service, caller, body))
+
+
+@router.post("/v1/completions")
+async def create_completion(body: CompletionBody, caller: CallerOf, service: ServiceOf) -> Response:
+    return response_of(await completions.create(service, caller, body))
+
+
+@router.post("/v1/responses")
+async def create_response(body: ResponsesBody, caller: CallerOf, service: ServiceOf) -> Response:
+    return response_of(await responses.create(service, caller, body))
+
+
+@router.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+async def refuse_stored_response() -> Response:
+    checks.unsupported("/v1/responses/{id}", NO_STATE)
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessagesBody, caller: CallerOf, service: ServiceOf) -> Response:
+    return response_of(await messages.create(service, caller, body))
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: MessagesBody, caller: CallerOf, service: ServiceOf) -> Response:
+    return Json(await messages.count_tokens(service, caller, body))

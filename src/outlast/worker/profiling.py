@@ -1,0 +1,97 @@
+"""A process that sizes a model on its backend, and times a few of its layers with random weights.
+
+It reads a `WorkerConfig` and writes a `ModelProfile`.
+"""
+
+import dataclasses
+import mmap
+import sys
+import time
+from typing import Any
+
+import msgspec
+
+from outlast.backends.protocol import Backend
+from outlast.backends.weights import Matrix
+from outlast.common.cache_geometry import blocks_for
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.messages import ModelProfile
+from outlast.common.ipc.progress import ProgressPage
+from outlast.common.ipc.sequence_params import SequenceParams
+from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.machine import memory_file
+from outlast.models.decoder import Decoder
+from outlast.models.layers.blocks import Attention
+from outlast.models.registry import describe
+from outlast.worker import sizing
+from outlast.worker.execution.runner import Runner
+from outlast.worker.startup import create_backend, create_reader
+
+_SAMPLE_BYTES = 512 << 20  # of layers: more than a processor's caches hold
+_GPU_SAMPLE_BYTES = 4 << 30  # so that launching a step takes less than computing it
+_TIMED_S = 0.7
+
+
+def profile_model(config: WorkerConfig) -> ModelProfile:
+    progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
+    backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
+    reader = create_reader(config, model, progress, lambda share: None)
+    sizes = sizing.sizes_of(model, config, backend, reader)
+
+    active_bytes = backend.weight_bytes(model.active_matrices(), reader)
+    sample_bytes = _SAMPLE_BYTES if backend.traits.own_memory_bytes is None else _GPU_SAMPLE_BYTES
+    sample = _first_layers(model, max(len(model.layers) * sample_bytes // sizes.weight_bytes, 1))
+    backend.load_weights(sample.weights(), reader)
+    prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
+    decode_s, prefill_s = _step_seconds(backend, sample, config, (1, prompt_tokens))
+    share = backend.weight_bytes(sample.active_matrices(), reader) / active_bytes
+    with_head = 1 + backend.weight_bytes([model.head], reader) / active_bytes
+    return ModelProfile(
+        description=backend.description,
+        parameters=sum(weight.size for weight in model.weights()),
+        weight_bytes=sizes.weight_bytes,
+        cache_bytes=sizes.cache_bytes,
+        cache_tokens=sizes.cache_tokens,
+        longest_request=min(sizes.geometry.tokens_held(sizes.blocks), config.max_model_len),
+        decode_rate=share / (decode_s * with_head),
+        prefill_rate=share * prompt_tokens / prefill_s,
+    )
+
+
+def _first_layers(model: Decoder, count: int) -> Decoder:
+    table = Matrix.of({"table": 64}, model.embedding.inputs)
+    with_attention = next(at for at, layer in enumerate(model.layers, 1) if isinstance(layer.attention, Attention))
+    layers = tuple(dataclasses.replace(layer, input_block=None) for layer in model.layers[: max(count, with_attention)])
+    return dataclasses.replace(
+        model, layers=layers, embedding=table, head=table, layer_inputs=None, tower=None, tower_depth=1
+    )
+
+
+def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
+    """The best time of a step with each number of rows."""
+    groups, blocks = model.cache_layout.groups, blocks_for(max(sizes))
+    backend.allocate_cache(groups, blocks * len(groups))
+    if state := model.cache_layout.state:
+        backend.allocate_states(state, model.cache_layout.state_layers, 1)
+    runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1), ProgressPage(mmap.mmap(-1, 64)))
+
+    def step_s(rows: int) -> float:
+        tables, start = [range(at * blocks, (at + 1) * blocks) for at in range(len(groups))], time.perf_counter()
+        runner.prefill([0] * rows, SequenceParams(prompt_length=rows, max_length=rows + 1), tables)
+        return time.perf_counter() - start
+
+    def best_s(rows: int) -> float:
+        times = [step_s(rows), step_s(rows)]
+        while sum(times) < _TIMED_S:
+            times.append(step_s(rows))
+        return min(times)
+
+    return list(map(best_s, sizes))
+
+
+if __name__ == "__main__":
+    try:
+        answer: ModelProfile | str = profile_model(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=WorkerConfig))
+    except InvalidInputError as refusal:
+        answer = str(refusal)
+    sys.stdout.buffer.write(msgspec.msgpack.encode(answer))

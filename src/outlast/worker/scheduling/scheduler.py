@@ -1,0 +1,277 @@
+"""Decides what each step computes. Plain data in, a plan out: no tensors, no I/O and no clock.
+
+A step has a budget of tokens. Each decoding sequence gets one, and the prefills take turns with the rest.
+"""
+
+from collections import Counter
+
+from cachetools import LRUCache
+
+from outlast.backends.batch import NO_STATE
+from outlast.common.fair_queue import MAX_OVERTAKES, Share
+from outlast.common.ipc.messages import Abort, Add, Commands, Load, Step, Update
+from outlast.common.sizes import ceil_div
+from outlast.worker.cache.block_hashes import BlockHashes
+from outlast.worker.cache.kv_cache import KvCache
+from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, Chunk, ChunkResult, StepPlan, TaskResult
+from outlast.worker.scheduling.admission import Admission
+from outlast.worker.scheduling.drafts import Drafter, look_up
+from outlast.worker.scheduling.prerequisites import Prerequisites
+from outlast.worker.scheduling.prompt_scores import PromptScores
+from outlast.worker.sequence import Sequence
+
+
+class Scheduler:
+    def __init__(
+        self,
+        cache: KvCache,
+        *,
+        max_sequences: int,
+        max_step_tokens: int,
+        max_adapters: int = 0,
+        speculative_rows: int = 0,
+        drafter: Drafter = look_up,
+        whole_tiles: bool = False,
+        identity: bytes = b"",
+        short_context: int = 0,
+    ) -> None:
+        """A step in which all sequences decode is filled up to `speculative_rows` with guesses.
+
+        With `whole_tiles`, no chunk ends within an image. Block hashes carry the model's `identity`. A sequence that
+        grows past `short_context` gets other rotary factors, and is computed again.
+        """
+        self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
+        self.cache, self._scores = cache, PromptScores()
+        slots = min(max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30)
+        self._prerequisites = Prerequisites(max_adapters)
+        self._admission = Admission(cache, self._prerequisites, self._scores, slots=slots, step_tokens=max_step_tokens)
+        self.running = self._admission.running
+        self._max_step_tokens, self._whole_tiles = max_step_tokens, whole_tiles
+        self._identity, self._short_context = identity, short_context
+        self._tile_ran_alone = False
+        self._turns = 0
+        self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.turn`
+        self._sequences: dict[int, Sequence] = {}
+        self._latest_hashes: LRUCache[Share, BlockHashes] = LRUCache(8)  # of recent calls
+        self._finished_ids: list[int] = []
+        self._updates: list[Update] = []
+        self._load = Load()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sequences
+
+    @property
+    def has_suspects(self) -> bool:
+        return any(sequence.is_suspect for sequence in self._sequences.values())
+
+    def obey(self, commands: Commands) -> None:
+        replayed, fresh = list[Sequence](), list[Sequence]()
+        for command in commands:
+            if isinstance(command, Abort):
+                if sequence := self._sequences.get(command.sequence_id):
+                    self._remove(sequence)
+            elif error := self._refusal(command):
+                self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
+            else:
+                length = len(command.token_ids)
+                sequence = self._sequences[command.sequence_id] = Sequence(command, self._identity_at(length))
+                if sibling := self._latest_hashes.get(command.share):
+                    sequence.hashes.inherit(sibling)
+                sequence.hashes.first(0, sequence.reusable_blocks)
+                self._latest_hashes[command.share] = sequence.hashes
+                (replayed if length > command.params.prompt_length or sequence.is_suspect else fresh).append(sequence)
+        # Least work first: those whose blocks survived claim them before anybody can evict them.
+        for sequence in sorted(replayed, key=self.cache.tokens_to_compute) + fresh:
+            if sequence.id in self._sequences:
+                self._admission.add(sequence)
+
+    def plan(self) -> StepPlan:
+        """Plans the next step, and counts its chunks as computed."""
+        if self.cache.states:
+            self.cache.states.begin_step(self.running)
+        self._admission.begin_step()
+        chunks = sorted(self._fill_step(), key=lambda chunk: chunk.adapter_slot)  # neighbours share a LoRA matmul
+        admitted = (Admitted(each.id, each.params, each.token_ids.tobytes()) for each in self._admission.admitted)
+        tasks = self._prerequisites.tasks(self._admission.upcoming(), self.running)
+        self._load.preemptions += len(self._admission.preempted)
+        self._load.deferred = len({task.sequence_id for task in tasks})
+        finished_ids, self._finished_ids = self._finished_ids, []
+        return StepPlan(tuple(chunks), tuple(admitted), tuple(tasks), tuple(finished_ids))
+
+    def commit_tasks(self, plan: StepPlan, results: list[TaskResult]) -> None:
+        for task, result in zip(plan.tasks, results, strict=True):
+            if not (result and (sequence := self._sequences.get(task.sequence_id))):
+                continue
+            if isinstance(result, str):
+                self._remove(sequence)
+                self._updates.append(Update(sequence.id, error=result, input_at_fault=True))
+            else:
+                self._prerequisites.on_done(task, sequence)
+
+    def _fill_step(self) -> list[Chunk]:
+        admission, budget = self._admission, self._max_step_tokens
+        # A suspect has the step to itself. It is always the latest admitted.
+        if (self.running and self.running[-1].is_suspect) or admission.admit_suspect():
+            return [self._chunk(self.running[-1], budget)]
+        while admission.admit(may_preempt=True):
+            pass
+        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
+        if alone := self._crowded_out(unfinished):
+            return [self._chunk(alone, budget)]
+        self._draft()
+        prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
+        chunks = [self._chunk(sequence, budget) for sequence in unfinished if not sequence.is_prefilling]
+        budget -= sum(len(chunk.token_ids) for chunk in chunks)
+        decodes = len(chunks)
+        while budget and prefills:
+            prefills.remove(sequence := min(prefills, key=self._turn_order))
+            if self._end_within(sequence, budget) > sequence.computed:
+                chunks.append(self._chunk(sequence, budget))
+                budget -= len(chunks[-1].token_ids)
+            while budget and (admitted := admission.admit(may_preempt=False)):
+                prefills.append(admitted)
+        if len(chunks) > decodes:
+            first, self._turns = self._sequences[chunks[decodes].sequence_id], self._turns + 1
+            self._last_turns[first.share.tenant] = self._last_turns[first.turn] = self._turns
+        return chunks
+
+    def _turn_order(self, sequence: Sequence) -> tuple[int, ...]:
+        """The most urgent goes first, but now and then anyone does. Then whoever went first least recently."""
+        priority = sequence.params.priority if (self._turns + 1) % (MAX_OVERTAKES + 1) else 0
+        return priority, self._last_turns[sequence.share.tenant], self._last_turns[sequence.turn]
+
+    def look_past(self, plan: StepPlan) -> None:
+        """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
+        for chunk in plan.chunks:
+            if chunk.samples and (sequence := self._sequences.get(chunk.sequence_id)) and self._lookahead(sequence) > 0:
+                sequence.token_ids.append(UNKNOWN_TOKEN)
+
+    def commit(self, plan: StepPlan, results: list[ChunkResult]) -> Step:
+        """Takes a step's results. The report also covers all that has happened since the last one."""
+        for chunk, result in zip(plan.chunks, results, strict=True):
+            if sequence := self._sequences.get(chunk.sequence_id):
+                self._load.prompt_tokens += max(min(chunk.end, sequence.params.prompt_length) - chunk.start, 0)
+                self._take(sequence, chunk, result)
+        step = Step(self._updates, load := self._load)
+        load.running, load.cache_usage = len(self.running), self.cache.usage
+        self._updates, self._load = [], Load(deferred=load.deferred)
+        return step
+
+    def _refusal(self, add: Add) -> str | None:
+        if (length := len(add.token_ids)) > self.cache.capacity_tokens:
+            return f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
+        longest = max((tile.end - tile.start for tile in add.params.tiles), default=0)
+        if self._whole_tiles and longest > self._max_step_tokens:
+            return (
+                f"An image has {longest:,} tokens, which this model must take in one step, and max_num_batched_tokens "
+                f"is {self._max_step_tokens:,}. Raise that, or make the image smaller with mm_processor_kwargs."
+            )
+        return None
+
+    def _room(self, sequence: Sequence) -> int:
+        """The tokens that it may still get. The last one takes no place in the cache."""
+        return min(sequence.params.max_length, self.cache.capacity_tokens + 1) - len(sequence.token_ids)
+
+    def _lookahead(self, sequence: Sequence) -> int:
+        """The unconfirmed tokens that may follow its known ones. None may change its rotary factors."""
+        room, to_switch = self._room(sequence) - 1, self._short_context - len(sequence.token_ids)
+        return min(room, to_switch) if to_switch >= 0 else room
+
+    def _identity_at(self, length: int) -> bytes:
+        return self._identity + bytes([0 < self._short_context < length])
+
+    def _draft(self) -> None:
+        spare = self._speculative_rows - len(self.running)
+        if spare <= 0 or any(each.computed != len(each.token_ids) - 1 for each in self.running):
+            return
+        for at, sequence in enumerate(self.running):
+            share = min(ceil_div(spare, len(self.running) - at), self._lookahead(sequence))
+            if share > 0 and not sequence.params.grammar and (guesses := self._drafter(sequence.token_ids, share)):
+                sequence.token_ids.extend(guesses)
+                states = self.cache.states
+                if self.cache.grow(sequence) and (not states or states.reserve_for_drafts(sequence, len(guesses))):
+                    sequence.drafted, spare = len(guesses), spare - len(guesses)
+                else:
+                    del sequence.token_ids[-len(guesses) :]
+
+    def _take(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
+        start, end = chunk.start, chunk.end
+        known, stop_ids = sequence.known_tokens, sequence.params.stop_token_ids
+        guesses, right = sequence.token_ids[known : known + sequence.drafted], 0
+        for guess, drawn in zip(guesses, result.token_ids, strict=False):
+            if guess != drawn or drawn in stop_ids:
+                break
+            right += 1
+        token_ids, scores = result.token_ids[: right + 1], result.scores[: right + 1]
+        del sequence.token_ids[known:]
+        sequence.token_ids.extend(token_ids)
+        self._load.drafts += bool(guesses)
+        self._load.drafted_tokens += len(guesses)
+        self._load.accepted_tokens += right
+        prompt_scores = self._scores.take(sequence, result.prompt_scores)
+        update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
+        update.preemptions, sequence.preemptions = sequence.preemptions, 0
+        if result.error and len(token_ids) == right:
+            self._remove(sequence, tainted=result.has_bad_logits)
+            self._updates += [update] * bool(right)
+            self._updates.append(Update(sequence.id, error=result.error, input_at_fault=not result.has_bad_logits))
+            return
+        if guesses:
+            sequence.drafted, sequence.computed = 0, (end := known + right)
+            self.cache.publish(sequence, known, end)
+        self.cache.record(sequence, start, end)
+        if self.cache.states and sequence.computed == end:  # otherwise that was done before the next step's plan
+            self.cache.states.settle(sequence)
+        update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._room(sequence) <= 0)
+        if update.finished:
+            self._remove(sequence)
+        elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # its cached keys are of no more use
+            if sequence.block_tables:
+                self._admission.preempt(sequence)
+            sequence.root_hashes_at(self._identity_at(len(sequence.token_ids)))
+        elif token_ids and sequence.computed > end:  # the next step is computing it already
+            self.cache.publish(sequence, end, sequence.computed)
+        self._updates.append(update)
+
+    def _end_within(self, sequence: Sequence, budget: int) -> int:
+        end = min(len(sequence.token_ids), sequence.computed + budget)
+        cut = sequence.tiles_within(end, end) if self._whole_tiles else None
+        return max(cut[0].start, sequence.computed) if cut else end
+
+    def _crowded_out(self, unfinished: list[Sequence]) -> Sequence | None:
+        """One whose next image does not fit into a step beside the others. They take turns with it."""
+        if not self._whole_tiles:
+            return None
+        share = self._max_step_tokens - len(unfinished) + 1
+        stuck = [sequence for sequence in unfinished if self._end_within(sequence, share) == sequence.computed]
+        self._tile_ran_alone = bool(stuck) and (not self._tile_ran_alone or stuck == unfinished)
+        return stuck[0] if self._tile_ran_alone else None
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        start, end, length = sequence.computed, self._end_within(sequence, budget), len(sequence.token_ids)
+        sequence.computed, unscored = end, sequence.unscored
+        if self.cache.states:
+            self.cache.states.plan(sequence, start, end)
+        if end >= sequence.alone_until:
+            sequence.alone_until = 0
+        if sequence.encoded_tiles:  # the runner drops a tile's features once it is past it
+            sequence.encoded_tiles -= {tile.start for tile in sequence.params.tiles if tile.end <= end}
+        self.cache.publish(sequence, start, min(end, sequence.known_tokens))
+        return Chunk(
+            sequence.id,
+            start,
+            tuple(sequence.token_ids[start:end]),
+            tuple(table.tobytes() for table in sequence.block_tables),
+            samples=1 + sequence.drafted if end == length else 0,
+            scored=(max(start, unscored.start), min(end, unscored.stop)),
+            adapter_slot=sequence.adapter_slot,
+            is_long=0 < self._short_context < length,
+            state_source=sequence.state.source if sequence.state else NO_STATE,
+            state_saves=tuple(sequence.state.saves.items()) if sequence.state else (),
+        )
+
+    def _remove(self, sequence: Sequence, *, tainted: bool = False) -> None:
+        del self._sequences[sequence.id]
+        self._finished_ids.append(sequence.id)
+        self._admission.remove(sequence, tainted=tainted)
