@@ -1,4 +1,4 @@
-"""`outlast batch` under kills, at scale, and beside `LLM.generate`.
+"""Measures `outlast batch`: resuming after kills, memory on large inputs, and throughput against `LLM.generate`.
 
 python -m benchmarks.batch [--only kills]
 """
@@ -49,7 +49,7 @@ def kills(folder: Path) -> None:
 
 
 def scale(folder: Path) -> None:
-    """The cache is small enough to fill at either size."""
+    """Measures peak memory at two input sizes. The KV cache is small enough that both runs fill it."""
     model = save_model(folder / "model")
     for count in (50_000, 500_000):
         rows = jobs.write_rows(folder / "rows.jsonl", ({"prompt": f"Row {number}"} for number in range(count)))

@@ -1,7 +1,7 @@
-"""Sends real signals to the worker of a real server under load, and checks every answer against a calm run.
+"""Sends real signals to the worker of a real server under load, and compares every answer with a fault-free run.
 
-The KV cache is too small for the load, so faults land among preemptions. A fault's pause runs from the signal until
-the last stream that was generating has its next token; that of SIGSTOP includes the stall timeout.
+The KV cache is too small for the load, so faults coincide with preemptions. A pause is measured from the signal until
+every stream that was generating has its next token. After SIGSTOP, that includes the stall timeout.
 """
 
 import argparse
@@ -43,13 +43,13 @@ class Chaos:
     def __init__(self, server: Server, client: httpx.AsyncClient, seed: int) -> None:
         self.server, self.client, self.rng = server, client, random.Random(seed)
         self.jobs = make_jobs(self.rng)
-        self.last_token_at: dict[object, float] = {}  # of each open stream
+        self.last_token_at: dict[object, float] = {}  # one entry per open stream
         self.counts: Counter[str] = Counter()
         self.pauses: defaultdict[str, list[float]] = defaultdict(list)
         self.storming = True
 
     async def answer(self, job: dict) -> dict | None:
-        """Each choice's text, logprobs and ending, or None if the request was lost."""
+        """Returns each choice's text, logprobs and finish reason, or None if the request was lost."""
         choices, key, done = defaultdict(lambda: ["", [], None]), object(), False
         with contextlib.suppress(httpx.HTTPError, KeyError):  # an error event has no choices
             async with self.client.stream("POST", "/v1/completions", json=job) as reply:
@@ -78,7 +78,7 @@ class Chaos:
         while worker.is_running() or not self.server.worker():
             await asyncio.sleep(0.005)
         replaced_at = time.monotonic()
-        if self.rng.random() < 0.15:  # the next fault strikes the restart
+        if self.rng.random() < 0.15:  # send the next signal during the restart
             return await asyncio.sleep(self.rng.uniform(0, 0.3))
         while any(self.last_token_at.get(key, replaced_at) < replaced_at for key in generating):
             await asyncio.sleep(0.005)

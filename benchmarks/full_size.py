@@ -1,8 +1,8 @@
-"""Llama-3.1-8B in bfloat16, Gemma-2-9B in 4-bit GPTQ and gpt-oss-20b in MXFP4, with random weights.
+"""Measures Llama-3.1-8B in bfloat16, Gemma-2-9B in 4-bit GPTQ and gpt-oss-20b in MXFP4, with random weights.
 
 python -m benchmarks.full_size FOLDER [--only llama] [--instruction-set avx2]
 
-It takes 24 GB of memory, and 37 GB of disk.
+It needs 24 GB of memory and 37 GB of disk.
 """
 
 import argparse
@@ -25,12 +25,12 @@ from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine, EngineArgs, SamplingPa
 from outlast.api import settings
 from outlast.models.registry import describe
 
-LLAMA_EMBEDDING_SHARE = 128256 * 4096 / 8_030_261_248  # of its weights; a step reads one row of it
+LLAMA_EMBEDDING_SHARE = 128256 * 4096 / 8_030_261_248  # of all weights; decode reads only one embedding row
 KILL_AFTER_TOKENS = 40
 
 
 def cold_read_s(folder: Path) -> float:
-    """How long the disk takes to give the files. They are out of the page cache before and after."""
+    """Times reading the checkpoint from disk, evicting it from the page cache before and after."""
     buffer, seconds = bytearray(16 << 20), 0.0
     for path in folder.glob("*.safetensors"):
         with path.open("rb", buffering=0) as file:
@@ -74,7 +74,7 @@ def words(count: int, first: int = 1000) -> str:
 
 
 def serve_llama(folder: Path, instruction_set: str | None) -> None:
-    """vLLM's own server command, and one chat of 31 tokens with no max_tokens."""
+    """Starts the server with vLLM's own command, and streams one chat of 31 prompt tokens with no max_tokens."""
     disk_s, rate = cold_read_s(folder), ceilings.measure().read
     flags = ["--served-model-name", "Meta-Llama-3.1-8B-Instruct", "--model", folder, "--max-model-len", 32768]
     flags += ["--instruction-set", instruction_set] if instruction_set else []
@@ -96,12 +96,12 @@ def serve_llama(folder: Path, instruction_set: str | None) -> None:
                     break
         print(f"  first token after {arrivals[0] - start:.1f} s")
         print(f"  a killed worker paused the stream for {max(np.diff(arrivals)):.1f} s")
-        time.sleep(2)  # for the step in hand
+        time.sleep(2)  # lets the running step finish
         report_decode(arrivals[:KILL_AFTER_TOKENS], step_bytes, rate)
 
 
 async def ask_gemma(folder: Path, instruction_set: str | None) -> None:
-    """927 tokens in and 200 out, and a second question after a pause."""
+    """Generates 200 tokens from a 927-token prompt, then asks a second question after an idle minute."""
     import torch
 
     async def ask(prompt: str, max_tokens: int, kill_after: int | None = None) -> list[float]:
@@ -113,7 +113,7 @@ async def ask_gemma(folder: Path, instruction_set: str | None) -> None:
         return arrivals[:max_tokens]
 
     disk_s, rate = cold_read_s(folder), ceilings.measure().read
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of that measurement
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak RSS, which the measurements above raised
     args = AsyncEngineArgs(
         model=str(folder),
         disable_log_requests=True,
@@ -139,7 +139,7 @@ async def ask_gemma(folder: Path, instruction_set: str | None) -> None:
 
 
 def ask_gpt_oss(folder: Path, instruction_set: str | None) -> None:
-    """512 tokens in and 100 out."""
+    """Generates 100 tokens from a 512-token prompt."""
     disk_s, rate = cold_read_s(folder), ceilings.measure().read
     Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()

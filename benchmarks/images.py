@@ -1,4 +1,4 @@
-"""SmolVLM-256M on 512-pixel images, beside transformers in float32 and any peers that are already running.
+"""Measures SmolVLM-256M on 512-pixel images, against transformers in float32 and any servers given with --peer.
 
 python -m benchmarks.images [--peer llama.cpp=http://127.0.0.1:8080] [--longest-edge 512]
 """
@@ -30,7 +30,7 @@ STREAMS, ANSWER_TOKENS, FLOOD = 16, 16, 49_443
 QUESTION = "What is in this image?"
 
 Engine = Callable[[list[bytes], int], int]
-"""Answers about all these images at once, with this many tokens. Gives one prompt's length."""
+"""Answers one question per image concurrently, with the given number of tokens. Returns one prompt's length."""
 
 _seeds = itertools.count(os.getpid())
 
@@ -81,7 +81,7 @@ def seconds(function: Callable[..., object], *arguments: object) -> float:
 
 
 def compare(engines: dict[str, Engine]) -> None:
-    lengths = [engine([fresh_image()], 1) for engine in engines.values()]  # also warms each up
+    lengths = [engine([fresh_image()], 1) for engine in engines.values()]  # also warms up each engine
     rounds = [[seconds(engine, [fresh_image()], 1) for engine in engines.values()] for _ in range(3)]
     firsts = [statistics.median(column) for column in zip(*rounds, strict=True)]
     images = [fresh_image() for _ in range(STREAMS)]
@@ -102,7 +102,7 @@ def second_question(url: str) -> None:
 
 
 async def flood(folder: str) -> None:
-    """Every request at once, each with an image of its own that the caller has opened and not yet decoded."""
+    """Submits all requests at once, each with its own PIL image that is open but not yet decoded."""
     with AsyncLLMEngine.from_engine_args(AsyncEngineArgs(folder, disable_log_stats=True)) as engine:
         processes = [psutil.Process(), psutil.Process(engine.stats().worker_pid)]
         images = [

@@ -1,6 +1,6 @@
-"""Start-up, memory, the pause of a restart and the response to floods, on SmolLM2-135M.
+"""Measures startup time, memory, the pause after a worker restart and latency under floods, on SmolLM2-135M.
 
-Run it where Outlast is installed as users have it.
+Run it in a plain install, without the dev extra, so that startup time and memory are what users see.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ def report_pauses(server: Server, context: int) -> None:
 
 
 async def post(server: Server, body: dict) -> None:
-    """With no HTTP library, so that the load is not limited by the client."""
+    """Sends a completion request over a raw socket, so that an HTTP client library does not limit the load."""
     content = json.dumps(body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
     head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Type: application/json\r\n"

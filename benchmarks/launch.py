@@ -25,7 +25,7 @@ class Server:
         return replicas_under(self.process)
 
     def metrics(self) -> dict[str, float]:
-        """Each name's samples, summed over their labels."""
+        """Returns each metric's value, summed over its labels."""
         totals: dict[str, float] = {}
         for line in httpx.get(f"{self.url}/metrics").text.splitlines():
             if not line.startswith("#"):
@@ -35,7 +35,7 @@ class Server:
 
 
 def replicas_under(command: psutil.Process) -> list[psutil.Process]:
-    """Each is the parent of a worker."""
+    """Finds the command's replica processes, which are the parents of its workers."""
     found = []
     for process in command.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):

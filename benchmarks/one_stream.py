@@ -1,4 +1,4 @@
-"""What one stream sees: speculation, a long prompt beside it, and a busy process on one of its cores.
+"""Measures how speculative decoding, a concurrent long prefill and a busy CPU core affect a stream.
 
 python -m benchmarks.one_stream [FLAGS OF outlast serve]
 """
@@ -28,7 +28,7 @@ ROUNDS = 3
 
 
 def answer(server: Server, task: str, seed: int) -> tuple[float, str]:
-    """The time includes the prompt's."""
+    """Returns the request's duration, including prefill, and its text."""
     body = {"messages": [{"role": "user", "content": task}], "max_tokens": 200, "cache_salt": str(seed)}
     body |= {"temperature": 0 if PASSAGE in task else 0.8, "top_p": 0.95, "seed": seed}
     start, reply = time.perf_counter(), httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=None)

@@ -78,7 +78,7 @@ CONFIGS = {
 
 
 def _filled(pool: torch.Tensor, *shape: int) -> torch.Tensor:
-    """Drawing billions of values would take minutes."""
+    """Fills a tensor by repeating a pool of random values, since generating billions would take minutes."""
     size = math.prod(shape)
     return pool.roll(int(torch.randint(len(pool), ()))).repeat(size // len(pool) + 1)[:size].view(shape)
 
@@ -104,7 +104,7 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
             yield f"{module}.qweight", _filled(words, inputs // 8, outputs)
             yield f"{module}.qzeros", torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32)
             yield f"{module}.scales", _filled(floats, inputs // GROUP, outputs) / 4
-            # Modules that share an input share its order, as GPTQ's calibration makes them.
+            # Modules with the same input get the same act-order permutation, as in a real GPTQ checkpoint.
             order = torch.randperm(inputs, generator=torch.Generator().manual_seed(int(name.split(".")[2])))
             yield f"{module}.g_idx", (order // GROUP).int()
         else:
@@ -112,7 +112,7 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def save_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Each of the words w1, w2, ... is one token, and any other word reads as "a"."""
+    """Saves a tokenizer in which each of the words w1, w2, ... is one token, and any other word reads as "a"."""
     vocabulary = {"▁a": 0} | {f"▁w{index}": index for index in range(1, vocab_size)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="▁a"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -138,7 +138,7 @@ def write(config: PretrainedConfig, folder: Path) -> None:
         shard[name] = tensor
     flush()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    config.save_pretrained(folder)  # last, so that a folder with a config is whole
+    config.save_pretrained(folder)  # written last, so that config.json marks a complete checkpoint
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How two replicas of one core scale over one, and what Ray costs a request.
+"""Measures the speedup from one single-core replica to two, and the latency that Ray adds to a request.
 
 python -m benchmarks.replicas [--model MODEL] [--rounds N]
 """
@@ -14,7 +14,7 @@ import httpx
 from benchmarks.launch import launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, tokens_per_second
 
-SETUPS = {  # threads, and replicas
+SETUPS = {  # (threads, replicas)
     "no Ray, 1 core": (1, 0),
     "1 replica": (1, 1),
     "2 replicas": (1, 2),
@@ -35,7 +35,7 @@ def shortest_request_ms(url: str) -> float:
 
 
 def measure(url: str, cores: int) -> dict[str, float]:
-    """Each core gets a whole `chat`."""
+    """Measures throughput and latency, with the `chat` workload multiplied by the number of cores."""
     chat = replace(WORKLOADS["chat"], streams=16 * cores, requests=32 * cores)
     workloads = {"single": replace(WORKLOADS["single"], requests=1), "chat": chat}
     rates = {f"{name}, tokens/s": asyncio.run(tokens_per_second(url, each)) for name, each in workloads.items()}
@@ -51,7 +51,7 @@ def main() -> None:
     for _ in range(options.rounds):
         for name, (threads, replicas) in SETUPS.items():
             flags = [f"--num-threads={threads}", *[f"--replicas={replicas}"] * bool(replicas)]
-            # One at a time, since an idle cluster takes some of a core.
+            # Only one setup runs at a time, since even an idle Ray cluster uses CPU.
             with launch(options.model, *flags, *COMMON) as server:
                 asyncio.run(tokens_per_second(server.url, WARM_UP))
                 rounds[name].append(measure(server.url, max(threads, replicas)))

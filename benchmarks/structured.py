@@ -1,4 +1,4 @@
-"""What a schema costs: the `chat` workload with one on every request, and bad ones beside a stream.
+"""Measures the `chat` workload with a JSON schema on every request, and how much invalid constraints delay a stream.
 
 python -m benchmarks.structured [FLAGS OF outlast serve]
 """
@@ -21,7 +21,7 @@ PERSON = {
     "role": {"enum": ["author", "editor", "reader"]},
     "notes": {"type": "array", "items": {"type": "string"}},
 }
-# Too many for an answer to end early, so both sides make the same number of tokens.
+# minItems keeps answers from ending early, so runs with and without the schema generate equally many tokens.
 PEOPLE = {
     "type": "array",
     "minItems": 50,

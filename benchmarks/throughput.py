@@ -1,10 +1,10 @@
-"""Workloads over HTTP: Outlast against its peers and against the machine's limits, with where its time goes.
+"""Measures throughput over HTTP against other engines and the machine's limits, and shows where the time goes.
 
     make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 --precision 12-bit int8 -- --no-speculation"
 
 Arguments after `--` go to `outlast serve`. A peer is the URL of a running OpenAI-compatible server, or a command that
-takes a workload's name and prints {"tokens_per_s": N}. All take turns within each round, so that a noisy minute falls
-on all of them, and each figure is the median of the rounds.
+takes a workload's name and prints {"tokens_per_s": N}. The engines take turns within each round, so that machine
+noise affects them all. Each figure is the median of the rounds.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def attentions(model: Decoder) -> list[Attention]:
 
 
 def operations(model: Decoder, workload: Workload) -> tuple[int, int]:
-    """The least that the products and attention must do. Shared tokens are computed once."""
+    """Counts the fewest operations that the matmuls and attention need, with a shared prefix computed once."""
     jobs, shared = workload.jobs(random.Random()), workload.shared_tokens
     spans = [range(shared), *(range(shared, len(prompt) + output - 1) for prompt, output in jobs)]
     products = sum(map(len, spans)) * sum(matrix.size for matrix in model.active_matrices())

@@ -17,10 +17,10 @@ class Workload:
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
-    counts: Literal["output", "prompt", "decode"] = "output"  # the last leaves out the time to the first token
+    counts: Literal["output", "prompt", "decode"] = "output"  # which tokens count; "decode" excludes TTFT
 
     def jobs(self, fresh: random.Random) -> list[tuple[list[int], int]]:
-        """Lengths are the same in every run. Tokens never are, so that only the shared part can hit a cache."""
+        """Returns (prompt, max_tokens) pairs with fixed lengths and new tokens, so only the shared part is cached."""
         fixed = random.Random(0)
         shared = fresh.choices(range(300, 30000), k=self.shared_tokens)
         return [
@@ -45,7 +45,7 @@ WARM_UP = Workload(4, 4, (16, 48), (8, 8))
 async def complete(
     client: httpx.AsyncClient, model: str, prompt: list[int], max_tokens: int, **fields: object
 ) -> list[float]:
-    """When each piece came."""
+    """Streams one completion, and returns the arrival time of each chunk."""
     body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **fields}
     body |= {"temperature": 0.8, "top_p": 0.95, "stream": True, "stream_options": {"include_usage": True}}
     async with client.stream("POST", "/v1/completions", json=body) as reply:

@@ -1,4 +1,7 @@
-"""No main guard, a request made before any loop runs, and a stop token. The last text extends all that was streamed."""
+"""Streams an answer that ends at a stop token. The final text extends all the text that was streamed before it.
+
+The script needs no main guard, and makes its request before any event loop runs.
+"""
 
 import asyncio
 

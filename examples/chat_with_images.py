@@ -1,4 +1,4 @@
-"""A chat that blocks its event loop while you type. Give it an image: python chat_with_images.py photo.jpg"""
+"""Chats about an image, reading your questions from stdin: python chat_with_images.py photo.jpg"""
 
 import asyncio
 import sys
@@ -13,7 +13,7 @@ PARAMS = SamplingParams(temperature=0, max_tokens=60, output_kind=RequestOutputK
 
 async def chat(engine: AsyncLLMEngine, image: Image.Image) -> None:
     text = "<|im_start|>User:<image>"
-    for question in sys.stdin:  # however long this takes, the engine does not mind
+    for question in sys.stdin:  # blocks the event loop, which does not disturb the engine
         text += f"{question.strip()}<end_of_utterance>\nAssistant:"
         async for output in engine.generate(TextPrompt(prompt=text, multi_modal_data={"image": image}), PARAMS, "turn"):
             print(output.outputs[0].text, end="", flush=True)

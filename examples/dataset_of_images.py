@@ -1,4 +1,4 @@
-"""Submits every image at once: python dataset_of_images.py *.png. They are decoded shortly before their turn."""
+"""Submits many images at once, and the engine decodes each just in time: python dataset_of_images.py *.png"""
 
 import asyncio
 import sys

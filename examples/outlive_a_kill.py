@@ -1,4 +1,4 @@
-"""Kills the worker in the middle of an answer, which goes on from its last token."""
+"""Kills the worker in the middle of an answer. The answer continues from its last token."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Two questions to a quantized model, with a pause between them that is longer than the stall timeout."""
+"""Asks a quantized model two questions. The idle time between them exceeds the stall timeout, which is harmless."""
 
 import time
 
