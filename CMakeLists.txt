@@ -11,7 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/bindings.cpp csrc/draws.cpp csrc/experts.cpp csrc/program.cpp
+  csrc/bindings.cpp csrc/experts.cpp csrc/program.cpp csrc/sampling.cpp
   csrc/fault_origin.cpp csrc/instruction_sets.cpp csrc/memory_file.cpp csrc/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

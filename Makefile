@@ -51,11 +51,11 @@ bench: .venv-dev/.installed
 chaos: .venv-dev/.installed
 	$(DEV)/python -m benchmarks.chaos $(ARGS)
 
-# Every check and benchmark that needs a card. It uses PYTHON's own PyTorch, since that must match the driver.
+# Every check and benchmark that needs a GPU. It uses PYTHON's own PyTorch, since that must match the driver.
 gpu:
 	$(PYTHON) -m venv --system-site-packages build/gpu
 	build/gpu/bin/pip install '.[cuda]' compressed-tensors hypothesis peft pytest pytest-timeout
-	build/gpu/bin/pytest --card tests/cuda --ignore tests/cuda/test_compiling.py
+	build/gpu/bin/pytest --gpu tests/cuda --ignore tests/cuda/test_compiling.py
 	build/gpu/bin/python -m benchmarks.gpu $(ARGS)
 
 clean:

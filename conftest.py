@@ -3,9 +3,9 @@
 import os
 import sys
 
-if "--card" not in sys.argv:
+if "--gpu" not in sys.argv:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--card", action="store_true", help="run tests/cuda on a real GPU, and not in the interpreter")
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU, and not in the interpreter")

@@ -1,4 +1,4 @@
-// Prints this machine's read rate in bytes a second, then its int16 and int8 operations a second. ceilings.py runs it.
+// Prints this machine's read bandwidth in bytes/s, then its int16 and int8 operations/s. ceilings.py runs it.
 #if defined(__AVX512BW__)
 #define OUTLAST_VECTOR_512
 #elif defined(__AVX2__)

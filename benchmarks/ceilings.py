@@ -1,4 +1,4 @@
-"""What this machine can do at most, on all of its cores."""
+"""Measures this machine's peak memory bandwidth and integer throughput, on all of its cores."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from outlast.common.machine import usable_cores
 
 
 class Ceilings(NamedTuple):
-    """In bytes and in operations a second."""
+    """Bytes per second for `read`, and operations per second for the others."""
 
     read: float
     int16: float

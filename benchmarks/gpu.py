@@ -1,9 +1,9 @@
-"""The engine on a GPU, with random weights in published shapes, against the card's floor in the same run.
+"""Benchmarks the engine on a GPU, with random weights in published shapes, against the GPU's floor in the same run.
 
 python -m benchmarks.gpu [--only llama] [--rehearse]
 
-A step's floor is its weight products alone in one CUDA graph, plus its KV bytes at the rate of a copy. Each model is
-held to 24 GB, but for Llama, whose largest batch needs 40 GB and is left out on a smaller card.
+A step's floor is the time of its weight matmuls alone in one CUDA graph, plus its KV bytes at copy bandwidth. Each
+model is limited to 24 GB, except Llama, whose largest batch needs 40 GB and is skipped on a smaller GPU.
 """
 
 import argparse
@@ -49,28 +49,28 @@ REHEARSAL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types":
 
 class Bench:
     def __init__(self, *, rehearsal: bool) -> None:
-        self.rehearsal, self.card = rehearsal, Card("cpu" if rehearsal else "cuda")
+        self.rehearsal, self.gpu = rehearsal, Card("cpu" if rehearsal else "cuda")
         self.total_bytes = 80e9 if rehearsal else torch.cuda.mem_get_info()[1]
-        self.bfloat16 = {"dtype": torch.bfloat16, "device": self.card.place}
+        self.bfloat16 = {"dtype": torch.bfloat16, "device": self.gpu.place}
 
     def config(self, full: dict) -> dict:
         if not self.rehearsal:
             return full
-        tower = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 256}
-        return full | REHEARSAL | ({"vision_config": tower} if "vision_config" in full else {})
+        encoder = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 256}
+        return full | REHEARSAL | ({"vision_config": encoder} if "vision_config" in full else {})
 
     def seconds(self, work: Callable[[], object], times: int = 5) -> float:
         def once() -> float:
             start = time.perf_counter()
             work()
-            self.card.download(torch.zeros(1, device=self.card.place))()
+            self.gpu.download(torch.zeros(1, device=self.gpu.place))()
             return time.perf_counter() - start
 
         once()
         return statistics.median(once() for _ in range(1 if self.rehearsal else times))
 
     def floors(self, config: dict, steps: list[tuple[int, int, int]]) -> list[float]:
-        """In seconds. A step is its rows, those of them that have logits, and the cached tokens that it reads."""
+        """Returns each step's floor in seconds. A step is (rows, rows with logits, cached tokens that it reads)."""
         source = torch.randn(1 << (20 if self.rehearsal else 30), **self.bfloat16)
         target = torch.empty_like(source)
         bytes_per_s = 10 * 2 * source.nbytes / self.seconds(lambda: [target.copy_(source) for _ in range(10)])
@@ -86,13 +86,13 @@ class Bench:
         for rows, logit_rows, cached in steps:
             inputs = {width: torch.randn(rows, width, **self.bfloat16) for _, width in shapes[:4]}
 
-            def products(inputs: dict = inputs, logit_rows: int = logit_rows) -> None:
+            def matmuls(inputs: dict = inputs, logit_rows: int = logit_rows) -> None:
                 for weight in weights:
                     inputs[weight.shape[1]] @ weight.T
                 inputs[hidden][:logit_rows] @ head.T
 
-            products()
-            replay = self.card.capture(products)  # the last one is kept until here, and with it their pool
+            matmuls()
+            replay = self.gpu.capture(matmuls)  # the previous graph lives until here, and so does their memory pool
             floors.append(self.seconds(replay, 20) + cached * layers * 4 * keys / bytes_per_s)
         return floors
 
@@ -128,7 +128,7 @@ def generating_s(llm: LLM, batch: list[dict], tokens: int) -> float:
 
 
 def decode_rate(llm: LLM, sequences: int, context: int = CONTEXT, tokens: int = DECODED) -> float:
-    """With every prompt in the cache, a long answer less a short one is pure decode, around that context."""
+    """Decode tokens/s near `context`: a long run minus a short one, with every prompt in the prefix cache."""
     batch, short = prompts(sequences, context - tokens // 2 - 8), 8
     generating_s(llm, batch, 1)
     spans = (generating_s(llm, batch, short + tokens) - generating_s(llm, batch, short) for _ in range(3))
@@ -145,13 +145,13 @@ def pause_s(llm: LLM) -> float:
 
 
 def transformers_rates(bench: Bench, config: dict, batches: list[int]) -> list[float]:
-    """Its weights stay as its own initialization draws them."""
-    with bench.card.place:
+    """Returns transformers' decode rate at each batch size, then its prefill rate, with its own random weights."""
+    with bench.gpu.place:
         described = transformers.AutoConfig.for_model(**config)
         model = transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).eval()
 
     def generating_s(sequences: int, tokens: int) -> float:
-        ids = torch.randint(10, 1000, (sequences, CONTEXT - DECODED // 2), device=bench.card.place)
+        ids = torch.randint(10, 1000, (sequences, CONTEXT - DECODED // 2), device=bench.gpu.place)
         options = {
             "max_new_tokens": tokens,
             "min_new_tokens": tokens,
@@ -183,7 +183,7 @@ def llama(bench: Bench) -> None:
 
 
 def gemma(bench: Bench) -> None:
-    """927 tokens in and 200 out. In bfloat16, 64 sequences do not fit into 24 GB, so that baseline has the card."""
+    """927 tokens in and 200 out. In bfloat16, 64 sequences do not fit into 24 GB, so that baseline is unlimited."""
     packed, rates = bench.config(CONFIGS["gemma"]().to_dict()), []
     for config, gigabytes in ((packed, 24), (packed | {"quantization_config": None}, 80)):
         with bench.engine(config, gigabytes) as llm:
@@ -214,7 +214,7 @@ def main() -> None:
     options = parser.parse_args()
     bench = Bench(rehearsal=options.rehearse)
     for name in [options.only] if options.only else parts:
-        print(f"{name} on {bench.card.name}", flush=True)
+        print(f"{name} on {bench.gpu.name}", flush=True)
         parts[name](bench)
 
 

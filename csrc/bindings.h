@@ -1,4 +1,4 @@
-// What the parts of the Python module share. Callers are trusted with shapes and indices: backends/cpu is the only one.
+// What the Python module's files share. Shapes and indices are not checked, since the only caller is backends/cpu.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -31,7 +31,7 @@ T* data_or_null(const std::optional<Array<T>>& array) {
   return array ? array->data() : nullptr;
 }
 
-// A matrix, with the memory that it points to.
+// A Matrix that keeps its memory alive.
 struct PackedMatrix {
   Array<const uint8_t> memory;
   std::optional<Indices> order;
@@ -47,7 +47,7 @@ struct PackedMatrix {
                data_or_null(input_scales),          is_mxfp4} {}
 };
 
-enum class Work { kProducts, kAttention, kSampling, kOther };
+enum class Work { kMatmul, kAttention, kSampling, kOther };
 constexpr const char* kWorkNames[] = {"products", "attention", "sampling", "other_kernels"};
 
 struct KernelClock {
@@ -72,7 +72,7 @@ struct Device {
       : progress(progress), kernels(kernels_for(instruction_set)), pool(threads, progress.data()) {}
 };
 
-nb::list sample(Device& device, In logits, nb::list draws);
+nb::list sample(Device& device, In logits, nb::list sources);
 
 void bind_program(nb::module_& module);
 

@@ -10,7 +10,7 @@ void route(int rows, int experts, const float* logits, int top_k, bool renormali
            float* routes) {
   for (int row = 0; row < rows; row++, logits += experts, routes += 2 * top_k) {
     float *weights = routes, *numbers = routes + top_k;
-    // An insertion sort, which unlike the library's is sound when a logit is NaN.
+    // An insertion sort, since std::sort is undefined when a logit is NaN.
     for (int expert = 0; expert < experts; expert++) {
       int at = std::min(expert, top_k);
       for (; at > 0 && !(logits[expert] <= weights[at - 1]); at--)
@@ -38,7 +38,7 @@ void ExpertRunner::run(const Kernels& kernels, ThreadPool& pool, int rows, const
     kernels.activate(pool, pairs, experts.inner, experts.activation, {wide_.data(), 2 * experts.inner},
                      {wide_.data() + experts.inner, 2 * experts.inner}, narrow_.data());
   multiply(kernels, pool, experts.down, narrow_.data(), nullptr, experts.width, wide_.data());
-  kernels.mix(pool, rows, experts.width, experts.top_k, wide_.data(), place_of_pair_.data(), routes, out);
+  kernels.moe_sum(pool, rows, experts.width, experts.top_k, wide_.data(), place_of_pair_.data(), routes, out);
 }
 
 void ExpertRunner::sort_by_expert(int rows, const float* routes, const Experts& experts) {
@@ -50,11 +50,11 @@ void ExpertRunner::sort_by_expert(int rows, const float* routes, const Experts& 
   for (int pair = pairs; pair--;) row_at_place_[place_of_pair_[pair] = --starts_[expert_of(pair)]] = pair / top_k;
 }
 
-// Segment by segment, since the kernel takes neighbours that are stored alike in one pass.
+// Goes segment by segment, since the kernel batches adjacent matrices of one format into a single pass.
 void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std::vector<ExpertLinear>& linears,
                             const float* x, const int32_t* sources, int outputs, float* out) {
   for (size_t index = 0;; index++) {
-    products_.clear();
+    matmuls_.clear();
     for (size_t expert = 0; expert < linears.size(); expert++) {
       const size_t start = starts_[expert], rows = starts_[expert + 1] - start;
       if (!rows || index >= linears[expert].segments.size()) continue;
@@ -62,12 +62,12 @@ void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std:
       const float* bias = linears[expert].bias;
       const Columns columns{out + start * outputs + column, size_t(outputs), bias ? bias + column : nullptr, 0};
       if (sources)
-        products_.push_back({&matrix, int(rows), x, sources + start, columns});
+        matmuls_.push_back({&matrix, int(rows), x, sources + start, columns});
       else
-        products_.push_back({&matrix, int(rows), x + start * matrix.inputs, nullptr, columns});
+        matmuls_.push_back({&matrix, int(rows), x + start * matrix.inputs, nullptr, columns});
     }
-    if (products_.empty()) return;
-    kernels.products(pool, int(products_.size()), products_.data());
+    if (matmuls_.empty()) return;
+    kernels.matmuls(pool, int(matmuls_.size()), matmuls_.data());
   }
 }
 

@@ -1,4 +1,4 @@
-// A mixture of experts, over the kernels' products.
+// An MoE layer, built on the matmul kernels.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace outlast {
 
-// A row of `routes` is `top_k` weights, and then the numbers of as many experts. `scales`, by expert, may be null.
+// The router. A row of `routes` is `top_k` weights, then their experts' indices. `scales`, by expert, may be null.
 void route(int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
            float* routes);
 
@@ -24,10 +24,10 @@ struct Experts {
   std::vector<ExpertLinear> up, down;
   int width, inner, top_k;
   Activation activation;
-  ClampedGate clamped;  // takes the place of the activation, unless its limit is 0
+  ClampedGate clamped;  // replaces the activation, unless its limit is 0
 };
 
-// Holds the memory between the products, so that all layers can share it.
+// Owns the intermediate buffers, so that all layers can share them.
 class ExpertRunner {
  public:
   void run(const Kernels&, ThreadPool&, int rows, const float* x, const float* routes, const Experts&, float* out);
@@ -37,10 +37,10 @@ class ExpertRunner {
   void multiply(const Kernels&, ThreadPool&, const std::vector<ExpertLinear>&, const float* x, const int32_t* sources,
                 int outputs, float* out);
 
-  // A pair is a row with one of its experts. Sorted, expert e has the places from starts_[e] to starts_[e + 1].
+  // A pair is a row with one of its experts. Once sorted, expert e's pairs are at starts_[e] to starts_[e + 1].
   std::vector<int32_t> starts_, row_at_place_, place_of_pair_;
   std::vector<float> wide_, narrow_;
-  std::vector<Product> products_;
+  std::vector<Matmul> matmuls_;
 };
 
 }  // namespace outlast

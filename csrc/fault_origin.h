@@ -5,7 +5,7 @@
 
 namespace outlast {
 
-// From now on, before this signal ends the process it sets `*cell`: to 1 if another process sent it, or else to 2.
+// Installs a handler that sets `*cell` before `signal` ends the process: to 1 if another process sent it, else to 2.
 void note_origin_of(int signal, uint64_t* cell);
 
 }  // namespace outlast

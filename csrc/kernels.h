@@ -1,7 +1,7 @@
 // The operations that every instruction set implements, and their arguments.
 //
-// Activations are dense float32 rows. Within one set, a row's result has the same bits whatever the
-// other rows and the number of threads.
+// Activations are dense float32 rows. The kernels are batch-invariant: within one instruction set, a row's result has
+// the same bits whatever the other rows and the number of threads.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +11,14 @@
 
 namespace outlast {
 
-// Weights in a set's private layout (kernels/weight_layout.h).
+// Weights in an instruction set's private layout (kernels/weight_layout.h).
 struct Matrix {
   uint8_t* data;
   int outputs, inputs;
   int bits;   // 12 or 8 for floats, which are quantized as they are packed; 8 or 4 for a checkpoint's integers
   int group;  // the inputs that share one of the checkpoint's scales, a multiple of 32. 0 for floats
   const int32_t* order;       // the inputs in the order in which they are packed, or null
-  const float* input_scales;  // multiply the inputs first, or null. Not with an order, nor in an embedding
+  const float* input_scales;  // per-input factors, or null. Not allowed with an order, or in an embedding
   bool is_mxfp4 = false;      // its 4 bits are a float, whose scale is a power of two; the zeros are unused
 };
 
@@ -32,16 +32,16 @@ struct IntegerRows {
   const float* scales;
 };
 
-// Where a product goes: some columns of wider rows.
+// A matmul's destination: some columns of wider rows.
 struct Columns {
   float* first;
   size_t row_stride;
-  const float* start;   // what the product is added to, or null: a bias, or the columns themselves
+  const float* start;   // what the result is added to, or null: a bias, or the columns themselves
   size_t start_stride;  // 0 for a bias
 };
 
-// out = x * matrix^T, for the rows of `x` that `sources` names, or for its first ones if that is null.
-struct Product {
+// out = x * matrix^T, for the rows of `x` that `sources` lists, or for its first `rows` if `sources` is null.
+struct Matmul {
   const Matrix* matrix;
   int rows;
   const float* x;
@@ -57,17 +57,17 @@ struct StridedRows {
 struct Norm {
   const float *weight, *bias;  // the bias may be null
   float eps;
-  bool centered;  // a layer norm; otherwise RMS
+  bool centered;  // LayerNorm; otherwise RMSNorm
 };
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid };
 
-// gpt-oss's: inputs alternate between gate and value, and both are clamped.
+// gpt-oss's SwiGLU: inputs alternate between gate and value, and both are clamped.
 struct ClampedGate {
   float steepness, limit;
 };
 
-// For each pair of dimensions: its frequency, and which of a row's kAxes positions turns it.
+// RoPE. For each pair of dimensions: its frequency, and which of a row's kAxes positions rotates it.
 constexpr int kAxes = 3;
 struct Rotary {
   const float* frequencies;
@@ -76,7 +76,7 @@ struct Rotary {
   float amplitude;
 };
 
-// What happens to each head before attention. Any of the pointers may be null.
+// The norms and RoPE applied to each head before attention. Any of the pointers may be null.
 struct HeadTransform {
   const Norm *query_norm, *key_norm, *value_norm;
   const float* angles;
@@ -85,10 +85,10 @@ struct HeadTransform {
 
 struct AttentionRule {
   float scale;
-  float soft_cap;                       // 0 for none
-  int window;                           // the tokens that a query sees, its own included. 0 for all
-  const int32_t* visible_ends = nullptr;  // for each row, the position after the last that it sees. Null: after its own
-  const float* sinks = nullptr;         // for each head, the score of one more token, whose value is 0
+  float soft_cap;                         // 0 for none
+  int window;                             // the tokens that a query sees, its own included. 0 for all
+  const int32_t* visible_ends = nullptr;  // for each row, one past the last position that it sees. Null: causal
+  const float* sinks = nullptr;           // for each head, the score of one more token, whose value is 0
 };
 
 constexpr int kCacheBlockTokens = 16;
@@ -109,8 +109,8 @@ struct Sequences {
   int table_stride;
 };
 
-// One layer's states. A sequence starts from the slot in `sources` at its first row, and the state after a row goes to
-// its slot in `saves`. A negative slot reads as zeros, and saves nothing. Only a last row may save into the source.
+// One recurrent layer's states. A sequence starts from its first row's slot in `sources`. The state after a row goes to
+// its slot in `saves`. A negative slot reads as zeros, and saves nothing. Only a last row may overwrite the source.
 struct States {
   float* data;
   size_t slot_stride;
@@ -131,7 +131,7 @@ struct TokenIds {
 
 constexpr int32_t kNonFiniteLogits = -1, kNoTokenAllowed = -2;
 
-struct SampleRow {
+struct SamplingRow {
   double temperature, top_p, min_p, uniform;
   double repetition_penalty, frequency_penalty, presence_penalty;
   int top_k;
@@ -140,7 +140,7 @@ struct SampleRow {
   TokenIds allowed, banned, biased;  // an empty `allowed` allows all
   const float* biases;
   const uint8_t* mask;  // a bit for each token that is allowed; null allows all
-  int32_t token;        // out: the draw or one of the two failures. In: if not negative, scored instead of drawn
+  int32_t token;        // out: the sampled token or a failure. In: if not negative, scored instead of sampling
   bool scores_adjusted;
   int top_count;  // logprobs wanted beside the token's; negative for none at all
   float logprob;
@@ -151,23 +151,23 @@ struct SampleRow {
 
 struct Kernels {
   size_t (*matrix_bytes)(const Matrix&);
-  // `source` holds `rows` of the matrix's rows, from `first_row` on. The matrix starts zeroed, but for its order.
+  // `source` holds `rows` of the matrix's rows, from `first_row` on. The matrix starts zeroed, except for its order.
   void (*pack)(ThreadPool&, const Matrix&, int first_row, int rows, const float* source);
   void (*pack_integers)(ThreadPool&, const Matrix&, int first_row, int rows, const IntegerRows& source);
   // Writes dense IntegerRows, in groups of kRoundedGroup.
   void (*round_to_four_bits)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
                              float* scales);
   void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
-  void (*products)(ThreadPool&, int count, const Product*);
+  void (*matmuls)(ThreadPool&, int count, const Matmul*);
   void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);
   // Adds `update`, if any, to `residual` in place, then normalizes it into `out`.
   void (*add_norm)(ThreadPool&, int rows, int width, float* residual, const float* update, const Norm&, float* out);
-  // activation(x) * values, if there are any. With a stride of 1, a row's one `x` serves all of its values.
+  // activation(x), times `values` if given. An `x` with a stride of 1 is broadcast along each row.
   void (*activate)(ThreadPool&, int rows, int width, Activation, StridedRows x, StridedRows values, float* out);
   void (*gate_clamped)(ThreadPool&, int rows, int width, const float* x, ClampedGate, float* out);
-  // Sums `top_k` rows of `parts` into each, by the weights that begin its row of `routes` (experts.h).
-  void (*mix)(ThreadPool&, int rows, int width, int top_k, const float* parts, const int32_t* places,
-              const float* routes, float* out);
+  // Each output row is a sum of `top_k` rows of `parts`, weighted by its row of `routes` (experts.h).
+  void (*moe_sum)(ThreadPool&, int rows, int width, int top_k, const float* parts, const int32_t* places,
+                  const float* routes, float* out);
   void (*scale)(ThreadPool&, int rows, int width, float* x, float factor);
   void (*soft_cap)(ThreadPool&, int rows, int width, float* x, float cap);
   // Each row of `out` is `pairs` cosines, then as many sines.
@@ -176,17 +176,17 @@ struct Kernels {
                            const int32_t* slots, float* queries);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
                     const AttentionRule&, float* out);
-  // Ends with SiLU. The weights lie as [tap][channel].
+  // A causal depthwise convolution, then SiLU. The weights are laid out as [tap][channel].
   void (*convolve)(ThreadPool&, int rows, int channels, int taps, const float* x, const float* weights, const States&,
                    float* out);
-  // A row of `gates` has each head's strength, and then its pace.
+  // A row of `gates` is b for each head (beta's logit), then a (dt before its bias and softplus).
   void (*delta_rule)(ThreadPool&, int rows, const DeltaRule&, const float* qkv, const float* gates, const States&,
                      float* out);
-  void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SampleRow* requests);
+  void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SamplingRow* requests);
 
   void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {
-    const Product product{&matrix, rows, x, nullptr, out};
-    products(pool, 1, &product);
+    const Matmul matmul{&matrix, rows, x, nullptr, out};
+    matmuls(pool, 1, &matmul);
   }
 };
 

@@ -11,7 +11,7 @@
 namespace outlast {
 namespace {
 
-// One layer's view of the pool: [blocks, kv_heads, keys and values, units].
+// One layer's view of the KV cache: [blocks, kv_heads, keys and values, units].
 using CacheView = nb::ndarray<int32_t, nb::ndim<4>, nb::device::cpu>;
 
 LayerCache layer_cache(const CacheView& view, int head_dim) {
@@ -30,7 +30,7 @@ struct LoadedNorm {
 
 const Norm* norm_or_null(const std::optional<LoadedNorm>& loaded) { return loaded ? &loaded->norm : nullptr; }
 
-// One layer's view of the pool of states, [slots, floats], with the step's buffers that say who uses which.
+// One layer's recurrent states, as [slots, floats], with the step's buffers that map sequences to slots.
 struct StepStates {
   nb::ndarray<float, nb::ndim<2>, nb::device::cpu> slots;
   Indices row_starts, sources, saves;
@@ -53,7 +53,7 @@ std::vector<ExpertLinear> expert_linears(const std::vector<LoadedLinear>& loaded
   return linears;
 }
 
-// What the adapter in each slot adds to one matrix: x * down^T * up^T, from a column on.
+// What the LoRA adapter in each slot adds to one matrix's output: x * down^T * up^T, from a given column on.
 struct LowRanks {
   using Term = std::tuple<PackedMatrix, PackedMatrix, int>;
   std::map<int, std::vector<Term>> by_slot;
@@ -61,7 +61,7 @@ struct LowRanks {
 
 class Program {
  public:
-  // An eager program keeps nothing: it runs each operation at once, on all the rows of its output.
+  // An eager program records nothing: it runs each operation at once, on all the rows of its output.
   Program(Device& device, bool eager)
       : kernels_(device.kernels), pool_(device.pool), clock_(device.clock), eager_(eager) {}
 
@@ -110,10 +110,10 @@ class Program {
           const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
           kernels_.linear(pool_, rows, x.data(), weights.matrix, columns);
         },
-        Work::kProducts);
+        Work::kMatmul);
   }
 
-  // Neighbouring rows with the same slot share their products.
+  // Applies LoRA. Adjacent rows with the same slot share their matmuls.
   void adapt(In x, const LowRanks* low_ranks, Indices slots, Out out) {
     record(
         out,
@@ -132,7 +132,7 @@ class Program {
             }
           }
         },
-        Work::kProducts);
+        Work::kMatmul);
   }
 
   void route(In logits, bool renormalizes, std::optional<In> scales, Out routes) {
@@ -152,7 +152,7 @@ class Program {
         [=, this, kept = std::pair(up, down)](int rows) {
           expert_runner_.run(kernels_, pool_, rows, x.data(), routes.data(), experts, out.data());
         },
-        Work::kProducts);
+        Work::kMatmul);
   }
 
   void add(Out residual, In update) {
@@ -256,7 +256,7 @@ class Program {
   KernelClock& clock_;
   const bool eager_;
   std::vector<std::pair<Work, std::function<void(int)>>> operations_;
-  std::vector<float> narrow_;  // between an adapter's two products
+  std::vector<float> narrow_;  // between a LoRA adapter's two matmuls
   ExpertRunner expert_runner_;
 };
 

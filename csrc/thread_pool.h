@@ -23,7 +23,7 @@ class ThreadPool {
   int threads() const;
   void run(int tasks, Task task, const void* context);
 
-  // Scratch is 64-byte aligned, and valid until the next call that names a size.
+  // Scratch is 64-byte aligned, and valid until the next call that takes a size.
   void* shared_scratch(size_t bytes);
   void reserve_thread_scratch(size_t bytes);
   void* thread_scratch(int thread) const;

@@ -1,4 +1,4 @@
-// Attention over the paged cache, with the same arithmetic for prefill and decode.
+// Paged attention, with the same arithmetic for prefill and decode.
 //
 // The context is cut into segments at fixed absolute positions. Each gives a query a partial softmax,
 // and the partials are merged in order, so the bits depend neither on chunking nor on which thread took
@@ -27,9 +27,9 @@ class Attention {
 
   void run(ThreadPool& pool, int rows, const Sequences& sequences) const {
     const int span_rows = max(1, kTaskQueries / group_), dim = cache_.padded_dim;
-    const int most_queries = round_up(span_rows * group_, kQueryTile);
-    const size_t work_bytes = Partials::bytes(kQueryTile, dim) + sizeof(float) * most_queries * dim;
-    pool.reserve_thread_scratch(work_bytes + Partials::bytes(most_queries, dim));
+    const int max_queries = round_up(span_rows * group_, kQueryTile);
+    const size_t work_bytes = Partials::bytes(kQueryTile, dim) + sizeof(float) * max_queries * dim;
+    pool.reserve_thread_scratch(work_bytes + Partials::bytes(max_queries, dim));
 
     // A few decoding sequences would leave threads idle, so then each segment is a task.
     int spans = 0, segments = 0;
@@ -81,7 +81,7 @@ class Attention {
     }
   }
 
-  // The positions that rows [first, last] of a span see between them.
+  // The positions that any of a span's rows [first, last] attends to.
   Range positions_seen(const RowSpan& span, int first, int last) const {
     return {rule_.window ? max(span.first_position + first + 1 - rule_.window, 0) : 0,
             rule_.visible_ends ? rule_.visible_ends[span.first_row + last] : span.first_position + last + 1};
@@ -106,7 +106,7 @@ class Attention {
       for (int at = 0; at < 4 * dim; at += kCacheLine) prefetch(queries_ + offset(span, kv_head, query), at);
     for (int query = 0; query < count; query++) {
       merged[query].reset(dim);
-      const QuantizedHead head(queries_ + offset(span, kv_head, query), cache_.head_dim, kLongestKey);
+      const QuantizedHead head(queries_ + offset(span, kv_head, query), cache_.head_dim, kMaxKeyNorm);
       head.scatter_pairs(cache_.head_dim, tiles + (query - query % kQueryTile) * dim / 2 + query % kQueryTile,
                          kQueryTile);
       scales[query] = head.scale * rule_.scale * kLog2E;
@@ -133,7 +133,7 @@ class Attention {
         Range visible[kQueryTile];
         for (int query = 0; query < size; query++) {
           visible[query] = seen_by(tile + query, tile + query);
-          work.soften(query, visible[query], seen, rule_.soft_cap * kLog2E, fresh[query]);
+          work.softmax(query, visible[query], seen, rule_.soft_cap * kLog2E, fresh[query]);
         }
         with_constant<kQueryTile>(size, [&](auto n) { work.weigh_values<n.value>(segment, seen, fresh); });
         for (int query = 0; query < size; query++)

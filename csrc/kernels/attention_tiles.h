@@ -1,6 +1,6 @@
 // Attention's arithmetic, for one tile of queries on one segment of the context.
 //
-// Tokens lie across the lanes for the scores and dimensions for the values: no product needs a sum across lanes.
+// Lanes hold tokens for the scores, and dimensions for the values, so no dot product needs a sum across lanes.
 // Scores are in units of log 2.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kSegmentTokens = 256;
 constexpr int kQueryTile = 6;
-// Four sums a query where they fit the registers: fewer loads for each product, and less waiting for one.
+// Four accumulators per query if they fit the registers: fewer loads per multiply, and fewer stalls.
 template <int Queries>
 constexpr int kTileVectors = 4 * Queries + 6 <= kRegisters ? 4 : 2;
 
@@ -89,9 +89,9 @@ OUTLAST_INLINE void accumulate(Ints (&sums)[Queries][Vectors], const int32_t* fa
 // Slots outside `seen` may hold anything, and their blocks may be gone.
 class AttentionTile {
  public:
-  // `queries` lie as [pair of dimensions][query]. If `Cold`, the keys and values come from memory.
+  // `queries` are laid out as [pair of dimensions][query]. If `Cold`, the keys and values are not in the CPU's cache.
   template <int Queries, bool Cold>
-  OUTLAST_APART void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
+  OUTLAST_NOINLINE void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
     constexpr int kVectors = kTileVectors<Queries>, kStripe = kVectors * kLanes;
     const int first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
     const int pairs = ceil_div(segment.cache.head_dim, 2),
@@ -129,8 +129,8 @@ class AttentionTile {
       store(value_scales_ + token, load(segment.values(token).scales + token % kCacheBlockTokens));
   }
 
-  // Turns a query's scores into integer weights, which carry the values' scales. Those outside `visible` are zero.
-  OUTLAST_INLINE void soften(int query, const Range visible, const Range seen, float soft_cap, Partial& out) {
+  // Turns a query's scores into integer weights, with the values' scales folded in. Weights outside `visible` are zero.
+  OUTLAST_INLINE void softmax(int query, const Range visible, const Range seen, float soft_cap, Partial& out) {
     float* scores = scores_[query];
     const int first = seen.begin / kLanes * kLanes;
     if (soft_cap)
@@ -160,7 +160,7 @@ class AttentionTile {
   }
 
   template <int Queries>
-  OUTLAST_APART void weigh_values(const Segment& segment, Range seen, Partials out) const {
+  OUTLAST_NOINLINE void weigh_values(const Segment& segment, Range seen, Partials out) const {
     constexpr int kVectors = kTileVectors<Queries>;
     int at = 0;
     for (; at + kVectors * kLanes <= out.dim; at += kVectors * kLanes) weigh<Queries, kVectors>(segment, seen, at, out);

@@ -1,4 +1,4 @@
-// One block of a row of floats, on its way to integers.
+// One block of a row of floats, held in registers while it is quantized.
 #pragma once
 
 #include <utility>
@@ -61,7 +61,7 @@ struct BlockValues {
     return largest_magnitude(magnitudes);
   }
 
-  // Of the values, and of the sums of values 2i and 2i + 1.
+  // The largest magnitude among the values, and among the sums of values 2i and 2i + 1.
   OUTLAST_INLINE float largest_with_pairs() const {
     Ints magnitudes{};
     OUTLAST_UNROLL
@@ -73,7 +73,7 @@ struct BlockValues {
   }
 };
 
-// Zero where the scale has no inverse. The scale itself still carries a NaN on.
+// 1 / scale, or 0 if the scale has no inverse. The scale itself still propagates a NaN.
 OUTLAST_INLINE float inverse_of(float scale) { return scale > 1e-37f && scale < kInfinity ? 1 / scale : 0; }
 
 }  // namespace

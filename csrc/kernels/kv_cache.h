@@ -1,4 +1,4 @@
-// Keys and values as int16, with a scale for each token and head, so that attention is integer products too.
+// The KV cache: int16 with a scale per token and head, so that attention uses integer dot products too.
 #pragma once
 
 #include "rowwise.h"
@@ -7,8 +7,8 @@ namespace outlast {
 namespace {
 
 constexpr float kLargestWord = 32767;
-// Two vectors this long have a product, and partial sums, under 2^31. Rounding 512 dimensions adds at most 12.
-constexpr float kLongestKey = 46300;
+// Vectors of this L2 norm have a dot product, and partial sums, under 2^31. Rounding 512 dimensions adds at most 12.
+constexpr float kMaxKeyNorm = 46300;
 
 // The keys, or the values, of one KV head in one block. A unit is two int16 that one lane multiplies and adds: keys
 // lie as [pair of dimensions][token], and values as [pair of tokens][dimension].
@@ -24,12 +24,12 @@ OUTLAST_INLINE CachedHalf cached_half(const LayerCache& cache, int block, int in
   return {units, reinterpret_cast<float*>(units + half_units(cache) - kCacheBlockTokens)};
 }
 
-// A query, key or value. Past its end, up to a whole vector, are zeros.
+// A query, key or value in int16, padded with zeros to a whole vector.
 struct QuantizedHead {
   int16_t words[kMaxHeadDim];
   float scale;
 
-  OUTLAST_INLINE QuantizedHead(const float* head, int dim, float longest) {
+  OUTLAST_INLINE QuantizedHead(const float* head, int dim, float max_norm) {
     Ints magnitudes{};
     Floats squares{};
     for (int at = 0; at < dim; at += kLanes) {
@@ -37,7 +37,7 @@ struct QuantizedHead {
       magnitudes = max(magnitudes, magnitude_bits(values));
       squares = fma(values, values, squares);
     }
-    scale = max(largest_magnitude(magnitudes) / kLargestWord, __builtin_sqrtf(sum_lanes(squares)) / longest);
+    scale = max(largest_magnitude(magnitudes) / kLargestWord, __builtin_sqrtf(sum_lanes(squares)) / max_norm);
     const float inverse = scale > 1e-20f ? 1 / scale : 0;  // below this the squares vanish
     for (int at = 0; at < dim; at += kLanes)
       store(words + at, narrowed<int16_t>(round_to_ints(load_first(head + at, dim - at) * inverse)));
@@ -48,7 +48,7 @@ struct QuantizedHead {
   }
 };
 
-// Element i turns with element i + pairs, and those past the last pair stay as they are.
+// Applies the norm and RoPE. Element i pairs with element i + pairs, and elements past the last pair are not rotated.
 OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm, const float* angles, int pairs,
                                    float* out) {
   if (norm) normalize(head, dim, *norm, out);
@@ -63,7 +63,7 @@ OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm,
   for (int at = 2 * pairs; at < dim; at += kLanes) store_first(out + at, load_first(source + at, dim - at), dim - at);
 }
 
-// A cache of no heads is for a layer that has only queries.
+// A layer that borrows its KV cache has only queries, and passes a cache with no heads.
 void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, const HeadTransform& transform,
                       const LayerCache& cache, const int32_t* slots, float* queries) {
   const int dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim, pairs = transform.pairs;
@@ -75,12 +75,12 @@ void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, c
 
     const int block = slots[row] / kCacheBlockTokens, token = slots[row] % kCacheBlockTokens;
     for (int head = 0; head < cache.kv_heads; head++) {
-      float turned[kMaxHeadDim];
-      transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, turned);
-      const QuantizedHead key(turned, dim, kLongestKey);
+      float rotated[kMaxHeadDim];
+      transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, rotated);
+      const QuantizedHead key(rotated, dim, kMaxKeyNorm);
       const float* given = source + (heads + cache.kv_heads + head) * dim;
-      if (transform.value_norm) normalize(given, dim, *transform.value_norm, turned);
-      const QuantizedHead value(transform.value_norm ? turned : given, dim, kInfinity);
+      if (transform.value_norm) normalize(given, dim, *transform.value_norm, rotated);
+      const QuantizedHead value(transform.value_norm ? rotated : given, dim, kInfinity);
       const CachedHalf keys = cached_half(cache, block, 2 * head), values = cached_half(cache, block, 2 * head + 1);
       keys.scales[token] = key.scale, values.scales[token] = value.scale;
       key.scatter_pairs(dim, keys.units + token, kCacheBlockTokens);

@@ -1,17 +1,17 @@
-// out = x * weights^T + bias, as block-scaled integer products.
+// out = x * weights^T + bias, as block-scaled integer dot products.
 //
 // Activations are quantized per row and block. Sums inside a block are exact in int32, and blocks are
 // added in float32 in input order, so no tiling can change a row's bits.
 #pragma once
 
-#include "product_tile.h"
+#include "matmul_tile.h"
 
 namespace outlast {
 namespace {
 
-// Up to here, weights are unpacked in registers and memory is the limit. It is read faster from several places at once.
+// Up to kFewRows a matmul is memory-bound: weights are unpacked in registers, from several streams at once for speed.
 constexpr int kFewRows = kRegisters / 4, kFewRowsPanels = 4;
-// Past that, arithmetic is. Of the shapes that fit the registers, this has the fewest loads for each product.
+// Above that it is compute-bound. Of the tiles that fit the registers, this one has the fewest loads per multiply.
 constexpr int kTileRows = 6, kTilePanels = kRegisters / 16, kFetchingTiles = 6;
 // Rows that share one pass over the weights. Their float32 sums stay in the first-level cache.
 constexpr int kBandRows = 66;
@@ -37,7 +37,7 @@ struct Patch {
         // Near its end, a panel fetches the beginning of its successor in the next patch.
         const bool ends = (layout.blocks - block) * size_t(kBlockStride) <= kPrefetchBytes;
         const size_t ahead = kPrefetchBytes + (ends ? (panels - 1) * layout.panel_bytes : 0);
-        ProductTile<Layout, 1, Rows> tile(x + block * Rows);
+        MatmulTile<Layout, 1, Rows> tile(x + block * Rows);
         tile.multiply_packed(integers, [&](int octet) OUTLAST_INLINED {
           OUTLAST_UNROLL
           for (int at = 0; at < kOctetAhead; at += kCacheLine) prefetch(integers, ahead + octet * kOctetAhead + at);
@@ -48,11 +48,11 @@ struct Patch {
     for (int panel = 0; panel < panels; panel++) finish<2>(sums[panel], first_panel + panel);
   }
 
-  // Each block is unpacked once, and its first tiles fetch a later one between them. A missing panel repeats the first.
-  OUTLAST_APART void multiply_many() const {
+  // Each block is unpacked once, and its first tiles prefetch a later block. A missing panel repeats the first.
+  OUTLAST_NOINLINE void multiply_many() const {
     using Format = typename Layout::Format;
     constexpr int kVectors = 2 * kTilePanels, kUnpackedOctet = kOctetBytes<Plain<typename Format::Dot>>;
-    using FullTile = ProductTile<Layout, kTilePanels, kTileRows>;
+    using FullTile = MatmulTile<Layout, kTilePanels, kTileRows>;
     const size_t stride = ceil_div(kBlockStride, min(ceil_div(rows, kTileRows), kFetchingTiles) * FullTile::kOperands);
     alignas(kCacheLine) uint8_t unpacked[kTilePanels][Layout::kBlockOctets * kUnpackedOctet];
     Floats sums[kVectors * kBandRows];
@@ -76,8 +76,7 @@ struct Patch {
       for (int row = 0; row < rows; row += kTileRows) {
         if (block < kTileRows)  // the rows of the output lie far apart, and must be here before they are written
           for (int at = 0; at < kVectors * kVectorBytes; at += kCacheLine)
-            prefetch_later(out.first + first_panel * kPanelOutputs,
-                           (row + block) * out.row_stride * sizeof(float) + at);
+            prefetch_l2(out.first + first_panel * kPanelOutputs, (row + block) * out.row_stride * sizeof(float) + at);
         if (row >= kFetchingTiles * kTileRows && row + kTileRows <= rows) {
           FullTile tile(x + block * rows + row);
           tile.multiply_plain(plain, [] {});
@@ -85,7 +84,7 @@ struct Patch {
           continue;
         }
         with_constant<kTileRows>(rows - row, [&](auto count) OUTLAST_INLINED {
-          ProductTile<Layout, kTilePanels, count.value> tile(x + block * rows + row);
+          MatmulTile<Layout, kTilePanels, count.value> tile(x + block * rows + row);
           tile.multiply_plain(plain, [&]() OUTLAST_INLINED {
             OUTLAST_UNROLL
             for (const uint8_t* panel : packed) prefetch(panel, ahead);
@@ -119,7 +118,7 @@ struct Patch {
   }
 };
 
-// How one product is cut into tasks, and where its rows and tasks come among those of all.
+// How one matmul is cut into tasks, and the offsets of its rows and tasks among those of all the matmuls.
 struct Share {
   int first_row, first_task, band_rows, tasks;
 
@@ -141,36 +140,36 @@ OUTLAST_INLINE int share_holding(const Share* shares, int count, int Share::* fi
   return low;
 }
 
-// The matrices have one shape and one format. Their tasks go out together, so that threads wait for each other once.
+// Runs matmuls of one shape and format. Their tasks are dispatched together, so that the threads synchronize once.
 template <class Layout>
-void multiply_alike(ThreadPool& pool, int count, const Product* products, const Layout& alike) {
+void multiply_alike(ThreadPool& pool, int count, const Matmul* matmuls, const Layout& alike) {
   using Block = ActivationBlock<Layout>;
   const int inputs = alike.matrix.inputs, blocks = alike.blocks, panels = alike.panels;
   int all_rows = 0, all_tasks = 0;
-  for (int at = 0; at < count; at++) all_rows += products[at].rows;
-  // Laid out [product][band][block][row], the order in which a panel reads it.
+  for (int at = 0; at < count; at++) all_rows += matmuls[at].rows;
+  // Laid out [matmul][band][block][row], the order in which a panel reads it.
   Block* quantized =
       static_cast<Block*>(pool.shared_scratch(sizeof(Block) * all_rows * blocks + sizeof(Share) * count));
   Share* shares = reinterpret_cast<Share*>(quantized + size_t(all_rows) * blocks);
-  for (int at = 0, row = 0; at < count; row += products[at].rows, all_tasks += shares[at++].tasks)
-    shares[at] = Share(row, all_tasks, products[at].rows, panels, pool.threads());
+  for (int at = 0, row = 0; at < count; row += matmuls[at].rows, all_tasks += shares[at++].tasks)
+    shares[at] = Share(row, all_tasks, matmuls[at].rows, panels, pool.threads());
 
   parallel_rows(pool, all_rows, inputs, [&](size_t among_all) {
     const int at = share_holding(shares, count, &Share::first_row, int(among_all));
-    const Product& product = products[at];
+    const Matmul& matmul = matmuls[at];
     const int row = int(among_all) - shares[at].first_row, band_rows = shares[at].band_rows;
-    const int first = row / band_rows * band_rows, rows = min(band_rows, product.rows - first);
-    const float* x = product.x + size_t(product.sources ? product.sources[row] : row) * inputs;
+    const int first = row / band_rows * band_rows, rows = min(band_rows, matmul.rows - first);
+    const float* x = matmul.x + size_t(matmul.sources ? matmul.sources[row] : row) * inputs;
     Block* band = quantized + size_t(shares[at].first_row + first) * blocks;
-    for (int block = 0; block < blocks; block++) band[block * rows + row - first].quantize(x, *product.matrix, block);
+    for (int block = 0; block < blocks; block++) band[block * rows + row - first].quantize(x, *matmul.matrix, block);
   });
 
   parallel_for(pool, all_tasks, [&](int among_all, int) {
     const int at = share_holding(shares, count, &Share::first_task, among_all);
     const Share share = shares[at];
-    const int rows = products[at].rows, task = among_all - share.first_task;
-    const Columns& out = products[at].out;
-    const Layout layout{*products[at].matrix, blocks, alike.header_blocks, alike.headers, panels, alike.panel_bytes};
+    const int rows = matmuls[at].rows, task = among_all - share.first_task;
+    const Columns& out = matmuls[at].out;
+    const Layout layout{*matmuls[at].matrix, blocks, alike.header_blocks, alike.headers, panels, alike.panel_bytes};
     const Block* x = quantized + size_t(share.first_row) * blocks;
     if (rows <= kFewRows) {
       const int first = int(int64_t(task) * panels / share.tasks), end = int(int64_t(task + 1) * panels / share.tasks);
@@ -187,16 +186,16 @@ void multiply_alike(ThreadPool& pool, int count, const Product* products, const 
   });
 }
 
-void products(ThreadPool& pool, int count, const Product* products) {
+void matmuls(ThreadPool& pool, int count, const Matmul* matmuls) {
   for (int first = 0, end = 0; first < count; first = end) {
-    const Matrix& matrix = *products[first].matrix;
+    const Matrix& matrix = *matmuls[first].matrix;
     for (; end < count; end++) {
-      const Matrix& next = *products[end].matrix;
+      const Matrix& next = *matmuls[end].matrix;
       if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || next.bits != matrix.bits ||
           next.group != matrix.group || next.is_mxfp4 != matrix.is_mxfp4)
         break;
     }
-    with_layout(matrix, [&](const auto& layout) { multiply_alike(pool, end - first, products + first, layout); });
+    with_layout(matrix, [&](const auto& layout) { multiply_alike(pool, end - first, matmuls + first, layout); });
   }
 }
 

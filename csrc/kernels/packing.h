@@ -10,7 +10,7 @@ size_t matrix_bytes(const Matrix& matrix) {
   return with_layout(matrix, [](const auto& layout) { return layout.panels * layout.panel_bytes; });
 }
 
-// `fill(row of the source, block, header index, values)` gives a block's integers, and returns what scales them.
+// `fill(row of the source, block, header index, values)` writes a block's integers, and returns their Scaling.
 struct Scaling {
   float scale;
   int zero;

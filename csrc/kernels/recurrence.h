@@ -1,6 +1,6 @@
-// The layers that keep a state in place of keys and values: a short convolution, and the gated delta rule.
+// The recurrent layers, which keep a state instead of a KV cache: a short convolution, and the gated delta rule.
 //
-// Both go token by token in float32, so a prompt in any chunks has the bits of a decode.
+// Both go token by token in float32, so chunked prefill and decode give the same bits.
 #pragma once
 
 #include "rowwise.h"
@@ -51,10 +51,10 @@ void convolve(ThreadPool& pool, int rows, int channels, int taps, const float* x
   });
 }
 
-// What all the columns of a head need of one token. The query and the key count as scaled to a length of 1.
+// One token's inputs to all the columns of a head. The two scales L2-normalize the query and the key.
 struct DeltaToken {
   const float *query, *key;
-  float query_scale, key_scale, overlap, decay, strength;
+  float query_scale, key_scale, overlap, decay, beta;
 };
 
 OUTLAST_INLINE float dot(const float* a, const float* b, int count) {
@@ -64,8 +64,7 @@ OUTLAST_INLINE float dot(const float* a, const float* b, int count) {
   return sum_lanes(sums);
 }
 
-// One token's change to a strip of the state's columns. The query reads the old state, so one pass serves it and the
-// key.
+// Applies one token to a strip of the state's columns. One pass over the old state serves both the query and the key.
 template <bool Cold>
 OUTLAST_INLINE void advance(const DeltaToken& token, int key_dim, const float* from, float* to, const float* values,
                             int count, float* out) {
@@ -83,7 +82,7 @@ OUTLAST_INLINE void advance(const DeltaToken& token, int key_dim, const float* f
   for (int v = 0; v < kStripVectors; v++) {
     const int at = v * kLanes;
     const Floats error = load_first(values + at, count - at) - at_key[v] * (token.decay * token.key_scale);
-    change[v] = error * (token.strength * token.key_scale);
+    change[v] = error * (token.beta * token.key_scale);
     store_first(out + at, (at_query[v] * token.decay + change[v] * token.overlap) * token.query_scale, count - at);
   }
   const Floats decay = splat(token.decay);
@@ -92,13 +91,13 @@ OUTLAST_INLINE void advance(const DeltaToken& token, int key_dim, const float* f
     OUTLAST_UNROLL
     for (int v = 0; v < kStripVectors; v++) {
       const int at = dim * kStateStrip + v * kLanes;
-      if (Cold && v * kVectorBytes % kCacheLine == 0) prefetch_later(from + at, key_dim * kStateStrip * sizeof(float));
+      if (Cold && v * kVectorBytes % kCacheLine == 0) prefetch_l2(from + at, key_dim * kStateStrip * sizeof(float));
       store(to + at, fma(key, change[v], load(from + at) * decay));
     }
   }
 }
 
-// A state lies as [value head][strip][key dimension][column]. A strip stays in the first-level cache for all the rows.
+// A state is laid out as [value head][strip][key dimension][column]. A strip stays in the L1 cache for all the rows.
 void delta_rule(ThreadPool& pool, int rows, const DeltaRule& rule, const float* qkv, const float* gates,
                 const States& states, float* out) {
   const int heads = rule.value_heads, key_dim = rule.key_dim, value_dim = rule.value_dim;
@@ -112,8 +111,8 @@ void delta_rule(ThreadPool& pool, int rows, const DeltaRule& rule, const float* 
     DeltaToken* tokens = reinterpret_cast<DeltaToken*>(unsaved + strip_floats);
     for (size_t row = first; row < end; row++) {
       const float *query = qkv + row * width + head / (heads / rule.key_heads) * key_dim, *key = query + keys_at;
-      const float pace = gates[(2 * row + 1) * heads + head] + rule.dt_bias[head];
-      const float softplus = pace > 20 ? pace : __builtin_log1pf(__builtin_expf(pace));
+      const float dt = gates[(2 * row + 1) * heads + head] + rule.dt_bias[head];
+      const float softplus = dt > 20 ? dt : __builtin_log1pf(__builtin_expf(dt));
       tokens[row] = {query,
                      key,
                      1 / __builtin_sqrtf((dot(query, query, key_dim) + 1e-6f) * float(key_dim)),

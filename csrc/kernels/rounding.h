@@ -7,14 +7,14 @@
 namespace outlast {
 namespace {
 
-// Tries the group's range in several numbers of steps, which may clip its ends, each with its least-squares scale.
+// Tries several step sizes for the group, some of which clip its range, and keeps the best least-squares fit.
 class RoundedGroup {
  public:
   OUTLAST_INLINE RoundedGroup(const float* first, int count) : floats_(first, count) {
     Floats highs{}, negated_lows{};
     for (Floats values : floats_.values) highs = max(highs, values), negated_lows = max(negated_lows, -values);
     const float high = max_lanes(highs), low = -max_lanes(negated_lows);
-    scale = 0 * floats_.largest();  // so that damaged weights stay damaged
+    scale = 0 * floats_.largest();  // so that NaN or infinite weights stay NaN
     float best_fit = 0;
     constexpr float kSteps[] = {14.5f, 15.f, 15.4f, 15.8f, 16.3f, 17.f};
     for (float steps : kSteps) {

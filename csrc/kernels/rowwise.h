@@ -1,4 +1,4 @@
-// Operations that treat each row by itself: norms, activations and rotary angles.
+// Row-wise operations: norms, activations and RoPE's angles.
 #pragma once
 
 #include "../kernels.h"
@@ -94,8 +94,8 @@ void gate_clamped(ThreadPool& pool, int rows, int width, const float* x, Clamped
   });
 }
 
-void mix(ThreadPool& pool, int rows, int width, int top_k, const float* parts, const int32_t* places,
-         const float* routes, float* out) {
+void moe_sum(ThreadPool& pool, int rows, int width, int top_k, const float* parts, const int32_t* places,
+             const float* routes, float* out) {
   parallel_rows(pool, rows, top_k * width, [&](size_t row) {
     for (int at = 0; at < width; at += kLanes) {
       Floats sum{};

@@ -1,6 +1,6 @@
-// Draws a token from each row of logits, and scores it.
+// Samples a token from each row of logits, and computes its logprobs.
 //
-// Nothing is sorted. Top-k and top-p find their cut-off by bisection and keep ties; the draw walks the
+// Nothing is sorted. Top-k and top-p find their cut-off by bisection and keep ties; sampling walks the
 // remaining probability in token order. Rows here are padded to whole chunks with values that never win.
 #pragma once
 
@@ -16,7 +16,7 @@ constexpr float kLargestFloat = __FLT_MAX__;
 // Integers that sort as floats do. The mapping is its own inverse.
 constexpr int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
 
-// The largest value in [low, high] that `holds`, given that `low` does and that it holds up to a point.
+// The largest value in [low, high] for which `holds` is true. It must be true at `low`, and monotonic.
 template <class Predicate>
 float bisect(float low, float high, Predicate holds) {
   const auto value_of = [](int64_t key) {
@@ -66,7 +66,7 @@ class RowSampler {
  public:
   static size_t scratch_bytes(int vocab) { return 2 * sizeof(float) * round_up(vocab, kChunkTokens); }
 
-  RowSampler(const float* logits, int vocab, SampleRow& row, void* scratch)
+  RowSampler(const float* logits, int vocab, SamplingRow& row, void* scratch)
       : logits_(logits),
         vocab_(vocab),
         size_(round_up(vocab, kChunkTokens)),
@@ -89,7 +89,7 @@ class RowSampler {
   }
 
  private:
-  // False if any is NaN or infinite.
+  // Returns false if any logit is NaN or infinite.
   bool load_logits() {
     std::memcpy(work_, logits_, vocab_ * sizeof(float));
     for (int at = vocab_; at < size_; at++) work_[at] = -kInfinity;
@@ -141,13 +141,13 @@ class RowSampler {
     }
     const bool limited = row_.top_k > 0 && row_.top_k < vocab_;
     const float least_logit = limited ? kth_largest(work_, size_, row_.top_k, largest) : -kInfinity;
-    const float coldness = float(max(min(1 / row_.temperature, 1e30), 1e-30)), least_weight = float(row_.min_p);
+    const float inv_temp = float(max(min(1 / row_.temperature, 1e30), 1e-30)), least_weight = float(row_.min_p);
     // Subtracting first keeps any temperature finite. The best token gets weight 1.
     for (int at = 0; at < size_; at += kLanes) {
-      const Floats logits = load(work_ + at), weights = exp((logits - largest) * coldness);
+      const Floats logits = load(work_ + at), weights = exp((logits - largest) * inv_temp);
       store(work_ + at, (logits >= least_logit) & (weights >= least_weight) ? weights : Floats{});
     }
-    return draw(row_.top_p < 1 ? nucleus_cutoff() : 0);
+    return sample_token(row_.top_p < 1 ? nucleus_cutoff() : 0);
   }
 
   // The weight of the token at which the mass, taken from the top, reaches top_p.
@@ -164,8 +164,8 @@ class RowSampler {
     return bisect(0, 1, [&](float least) { return mass_from(spare_, count, least) >= total * row_.top_p; });
   }
 
-  // Rounding can leave a little over at either level. It goes to the last token that has weight.
-  int32_t draw(float least) const {
+  // Rounding can leave some mass over, among chunks or within one. The remainder goes to the last token with weight.
+  int32_t sample_token(float least) const {
     double remaining = row_.uniform * mass_from(work_, size_, least);
     int chunk = 0;
     for (int at = 0; at < size_; at += kChunkTokens) {
@@ -208,11 +208,11 @@ class RowSampler {
 
   const float* logits_;
   int vocab_, size_;
-  SampleRow& row_;
+  SamplingRow& row_;
   float *work_, *spare_;
 };
 
-void sample(ThreadPool& pool, int rows, int vocab, const float* logits, SampleRow* requests) {
+void sample(ThreadPool& pool, int rows, int vocab, const float* logits, SamplingRow* requests) {
   pool.reserve_thread_scratch(RowSampler::scratch_bytes(vocab));
   parallel_for(pool, rows, [&](int row, int thread) {
     RowSampler(logits + size_t(row) * vocab, vocab, requests[row], pool.thread_scratch(thread)).run();

@@ -18,7 +18,7 @@
 
 #define OUTLAST_INLINED __attribute__((always_inline))
 #define OUTLAST_INLINE inline OUTLAST_INLINED
-#define OUTLAST_APART __attribute__((noinline))  // a loop that needs every register
+#define OUTLAST_NOINLINE __attribute__((noinline))  // for a loop that needs every register
 #define OUTLAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace outlast {
@@ -94,7 +94,7 @@ OUTLAST_INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-// Any address is safe.
+// Prefetching never faults, so the address may be out of bounds.
 OUTLAST_INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 3);
 }
@@ -106,13 +106,13 @@ OUTLAST_INLINE Floats load_streamed(const float* from, int count) {
   return load_first(from, count);
 }
 
-// Into the second-level cache.
-OUTLAST_INLINE void prefetch_later(const void* base, size_t offset) {
+// Prefetches into the L2 cache only.
+OUTLAST_INLINE void prefetch_l2(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
 }
 
-// dot_words and dot_bytes add to each 32-bit lane the products of its two int16, or of its four bytes, of which
-// those of `a` are offset by kByteOffset. All lanes of `b` are equal.
+// dot_words adds to each 32-bit lane the dot product of its two int16, and dot_bytes that of its four bytes. The bytes
+// of `a` are offset by kByteOffset. All lanes of `b` are equal.
 #if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
 // These are assembly because GCC otherwise reorders the sums and spills them.
 constexpr int kByteOffset = 128;
@@ -162,7 +162,7 @@ OUTLAST_INLINE void dot_nibbles(Ints& sums, Ints a, Ints b) {
 constexpr bool kHasByteDot = true;
 constexpr int kByteOffset = 0;
 
-// NEON has no product of pairs. The rows of a tile share the two instructions that take `a` apart.
+// NEON has no dot product of int16 pairs. The rows of a tile share the two instructions that split `a`.
 OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
   const int16x4_t pair = vget_low_s16(int16x8_t(b));
   sum = vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);
@@ -204,7 +204,7 @@ OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a,
 OUTLAST_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
-// For lanes that fit a signed T. GCC would narrow to bytes one lane at a time.
+// Narrows each lane, which must fit a signed T. GCC's own conversion would narrow to bytes one lane at a time.
 template <class T>
 OUTLAST_INLINE auto narrowed(Ints value) {
   using Narrow = typename VectorOf<T, kLanes>::Type;
@@ -225,7 +225,7 @@ OUTLAST_INLINE auto narrowed(Ints value) {
 #endif
 }
 
-// Each byte, which is under 16, becomes that entry of the table.
+// Replaces each byte, which is under 16, with that entry of the table.
 OUTLAST_INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 #if defined(OUTLAST_VECTOR_512)
   return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)), __m512i(bytes)));
@@ -241,7 +241,7 @@ OUTLAST_INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 #endif
 }
 
-// A byte for each lane.
+// Loads one byte into each lane.
 OUTLAST_INLINE Unsigneds load_widened(const uint8_t* from) {
 #if defined(OUTLAST_VECTOR_512)
   return Unsigneds(_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from)));
@@ -323,11 +323,11 @@ struct Constant {
 };
 
 // Calls `body` with `count`, which is in 1..Most, as a compile-time constant.
-template <int Most, class Body>
+template <int Max, class Body>
 OUTLAST_INLINE void with_constant(int count, Body body) {
-  if constexpr (Most > 1)
-    if (count < Most) return with_constant<Most - 1>(count, body);
-  body(Constant<Most>{});
+  if constexpr (Max > 1)
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  body(Constant<Max>{});
 }
 
 template <class Body>
@@ -337,7 +337,7 @@ void parallel_for(ThreadPool& pool, int tasks, const Body& body) {
       &body);
 }
 
-// One call of `body` for each row, in tasks large enough to be worth another thread's attention.
+// Calls `body` once for each row, in tasks large enough to be worth sending to another thread.
 template <class Body>
 void parallel_rows(ThreadPool& pool, int rows, int width, const Body& body) {
   const int task_rows = ceil_div(4096, width);

@@ -2,7 +2,7 @@
 //
 // Outputs come in panels of two vectors' worth, and inputs in octets. An octet of one output is a few
 // 32-bit units, and unit u of every output lies side by side, so one lane works for one output and no
-// product needs a sum across lanes. A unit row is two vectors.
+// dot product needs a sum across lanes. A unit row is two vectors.
 #pragma once
 
 #include "../kernels.h"
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kPanelOutputs = 2 * kLanes, kOctet = 8;
 
-// The kinds of integer product. An operand is one vector of consecutive inputs for each half panel. A
+// The kinds of integer dot product. An operand is one vector of consecutive inputs for each half panel. A
 // sum starts from `correction`, which cancels the weights' offset, covers at most 64 inputs, and is
 // exact after `finish`.
 struct WordDot {
@@ -31,7 +31,7 @@ struct ByteDot {
   using Activation = int8_t;
   static constexpr int kLimit = 127;
   static constexpr int kWeightOffset = Offset, kOctetOperands = 2;
-  // A sum stays under 2^22. Begun from the bits of kRounder, it is that float plus the sum, with no conversion.
+  // A sum stays under 2^22. Started from kRounder's bits, it reads as the float kRounder + sum, with no conversion.
   static constexpr bool kSumsInFloatBits = kHasFma;
   static constexpr bool kLimitsPairs =
       !kHasByteDot && Offset == kByteOffset;  // the sums of neighbours keep to kLimit too

@@ -1,6 +1,6 @@
-// Where a matrix's integers and scales lie.
+// The memory layout of a matrix's integers and scales.
 //
-// A panel of outputs is cut into blocks of inputs, within which products are exact. A header of scales
+// A panel of outputs is cut into blocks of inputs, within which dot products are exact. A header of scales
 // comes before the blocks that it covers.
 #pragma once
 
@@ -10,10 +10,10 @@
 namespace outlast {
 namespace {
 
-// For floats that we quantize: one bfloat16 scale a block. The panel's two halves share each lane.
+// For floats that are quantized at load: one bfloat16 scale per block. The panel's two halves share each lane.
 struct BlockScales {
   static constexpr int kBlockInputs = 64, kHeaderBytes = kVectorBytes;
-  static constexpr bool kHasZeros = false, kAreOurs = true;
+  static constexpr bool kHasZeros = false, kFromFloats = true;
 
   static int blocks_per_header(const Matrix&) { return 1; }
   static int offset_of(int output) { return output % kLanes * 4 + output / kLanes * 2; }
@@ -31,7 +31,7 @@ struct BlockScales {
 template <int BlockInputs>
 struct GroupScales {
   static constexpr int kBlockInputs = BlockInputs, kHeaderBytes = 2 * kVectorBytes;
-  static constexpr bool kHasZeros = true, kAreOurs = false;
+  static constexpr bool kHasZeros = true, kFromFloats = false;
 
   static int blocks_per_header(const Matrix& matrix) { return matrix.group / kBlockInputs; }
 
@@ -47,10 +47,10 @@ struct GroupScales {
   }
 };
 
-// MXFP4's: the exponent of a float32, for each 32 inputs.
+// For MXFP4: one float32 exponent per 32 inputs.
 struct ExponentScales {
   static constexpr int kBlockInputs = 32, kHeaderBytes = kPanelOutputs;
-  static constexpr bool kHasZeros = false, kAreOurs = false;
+  static constexpr bool kHasZeros = false, kFromFloats = false;
 
   static int blocks_per_header(const Matrix&) { return 1; }
   static void write(uint8_t* header, int output, float scale, int) { header[output] = load<uint32_t>(&scale) >> 23; }
@@ -66,8 +66,8 @@ struct Layout {
   using Scales = ScaleFormat;
   static constexpr int kBlockInputs = Scales::kBlockInputs, kBlockOctets = kBlockInputs / kOctet;
   static constexpr size_t kBlockBytes = kBlockOctets * kOctetBytes<Format>;
-  // Outliers cost 8-bit activations most of their precision. Where the weights are ours to choose, both are rotated.
-  static constexpr bool kRotates = Scales::kAreOurs && sizeof(typename Format::Dot::Activation) == 1;
+  // Outliers cost 8-bit activations most of their precision. If weights are quantized at load, both are rotated first.
+  static constexpr bool kRotates = Scales::kFromFloats && sizeof(typename Format::Dot::Activation) == 1;
 
   const Matrix& matrix;
   const int blocks = ceil_div(matrix.inputs, kBlockInputs), header_blocks = Scales::blocks_per_header(matrix);
@@ -86,7 +86,7 @@ struct Layout {
     }
   }
 
-  // Between one output's integers and their places in a block.
+  // Converts between one output's integers and their places in a block.
   static OUTLAST_INLINE void encode(const int32_t* values, uint8_t* block, int output) {
     for (int octet = 0; octet < kBlockOctets; octet++) {
       uint32_t units[Format::kOctetUnits] = {};
@@ -110,7 +110,7 @@ struct Layout {
 
 template <class Scales, class Body>
 auto with_eight_bits(const Matrix& matrix, Body body) {
-  if constexpr (kHasByteDot || Scales::kAreOurs)  // only rotated activations can spare the precision that pairs take
+  if constexpr (kHasByteDot || Scales::kFromFloats)  // only rotated activations can spare the precision pairs take
     return body(Layout<EightBitBytes, Scales>{matrix});
   else
     return body(Layout<EightBitWords, Scales>{matrix});

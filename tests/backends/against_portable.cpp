@@ -50,8 +50,8 @@ void compare(const char* what, float tolerance, Compute compute) {
   expect(what, compute(tested_kernels), compute(portable_kernels), tolerance);
 }
 
-// With `rows` of 0, the embedding of one token.
-Floats product(const Kernels& kernels, int bits, int group, int rows) {
+// With `rows` of 0, returns the embedding of one token instead.
+Floats matmul(const Kernels& kernels, int bits, int group, int rows) {
   constexpr int kOutputs = 77, kInputs = 200, kGroups = 7;
   Matrix matrix{nullptr, kOutputs, kInputs, bits, group, nullptr, nullptr, group == 32};
   std::vector<uint8_t> memory(kernels.matrix_bytes(matrix)), values(kOutputs * kInputs), zeros(kOutputs * kGroups);
@@ -122,7 +122,7 @@ Floats recurrence(const Kernels& kernels, int chunk) {
   return out;
 }
 
-Floats mixture(const Kernels& kernels, int rows) {
+Floats moe(const Kernels& kernels, int rows) {
   constexpr int kExperts = 5, kWidth = 70, kInner = 45, kTopK = 2;
   Experts experts{{}, {}, kWidth, kInner, kTopK, Activation::kSilu, {}};
   std::vector<std::vector<uint8_t>> memory;
@@ -138,11 +138,11 @@ Floats mixture(const Kernels& kernels, int rows) {
   return out;
 }
 
-Floats draws(const Kernels& kernels) {
+Floats sampling(const Kernels& kernels) {
   const Floats logits = normal(517, 7);
   Floats out;
   for (double uniform = 0.01; uniform < 1; uniform += 0.07) {
-    SampleRow row{};
+    SamplingRow row{};
     row.temperature = 0.8, row.top_p = 0.9, row.top_k = 100, row.uniform = uniform, row.token = -1;
     kernels.sample(pool, 1, int(logits.size()), logits.data(), &row);
     out.insert(out.end(), {float(row.token), row.logprob});
@@ -154,12 +154,12 @@ Floats draws(const Kernels& kernels) {
 
 int main() {
   for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}, {4, 32}}) {
-    compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return product(kernels, bits, group, 0); });
-    compare("a product", bits == 8 ? kEightBitTolerance : 1e-3f,
-            [=](const Kernels& kernels) { return product(kernels, bits, group, 140); });
+    compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return matmul(kernels, bits, group, 0); });
+    compare("a matmul", bits == 8 ? kEightBitTolerance : 1e-3f,
+            [=](const Kernels& kernels) { return matmul(kernels, bits, group, 140); });
     for (int rows : {1, 3, 8, 9, 23})
-      expect("a row in any batch", product(tested_kernels, bits, group, rows),
-             product(tested_kernels, bits, group, 140), 0);
+      expect("a row in any batch", matmul(tested_kernels, bits, group, rows), matmul(tested_kernels, bits, group, 140),
+             0);
   }
   for (int window : {0, 37}) {
     compare("attention", 3e-4f, [=](const Kernels& kernels) { return attention(kernels, 300, window); });
@@ -167,11 +167,11 @@ int main() {
       expect("attention in any chunks", attention(tested_kernels, chunk, window),
              attention(tested_kernels, 300, window), 0);
   }
-  compare("experts", 1e-3f, [](const Kernels& kernels) { return mixture(kernels, 200); });
-  expect("experts in any batch", mixture(tested_kernels, 3), mixture(tested_kernels, 200), 0);
+  compare("experts", 1e-3f, [](const Kernels& kernels) { return moe(kernels, 200); });
+  expect("experts in any batch", moe(tested_kernels, 3), moe(tested_kernels, 200), 0);
   compare("a recurrence", 1e-5f, [](const Kernels& kernels) { return recurrence(kernels, 12); });
   expect("a recurrence token by token", recurrence(tested_kernels, 1), recurrence(tested_kernels, 12), 0);
   compare("a norm and the activations", 1e-5f, norm_and_activations);
-  compare("draws", 1e-6f, draws);
+  compare("sampling", 1e-6f, sampling);
   return failures;
 }

@@ -88,7 +88,7 @@ def test_sums_do_not_overflow_where_every_number_is_the_largest(native):
 
 
 def test_a_nan_reaches_no_earlier_token(native):
-    """Or a wrong guess could spoil the tokens before it."""
+    """Otherwise a rejected draft token could spoil the tokens before it."""
     scene = Scene(native(), 6, 2, 24, [40])
     clean = scene.step([(0, 0, 40)]).copy()
     scene.qkv[0][37] = np.nan

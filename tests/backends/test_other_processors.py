@@ -47,7 +47,7 @@ def test_arm_chooses_neon_only_with_dotprod(tmp_path):
 
 @pytest.mark.skipif(not _native.instruction_sets().get("avx512vnni"), reason="needs AVX-512 VNNI")
 def test_avx_vnni_in_the_encoding_of_avx_512(tmp_path):
-    """qemu has neither."""
+    """qemu can emulate neither AVX-VNNI nor AVX-512."""
     sets = ["-mavx2", "-mfma", "-mavx512vl", "-mavx512vnni"]
     run_against_portable(tmp_path, "g++", [*sets, "-DOUTLAST_VECTOR_256", "-DOUTLAST_VNNI"])
 

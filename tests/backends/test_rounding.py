@@ -6,7 +6,7 @@ from outlast.backends.weights import Matrix
 
 
 def rounded(rig, weights):
-    """As the rig's backend multiplies them."""
+    """Returns the weights after int4 rounding, as the rig's backend multiplies them."""
     matrix = Matrix.of({"m": len(weights)}, weights.shape[1])
     rig.hold({matrix: weights})
     rig.backend.load_weights([matrix], RoundingReader(rig, rig, [matrix], rig.rounder))

@@ -1,9 +1,9 @@
-"""Compiles, with no card, every kernel that serving a model launches, and prints what it found as JSON.
+"""Compiles, with no GPU, every kernel that serving a model launches, and prints what it found as JSON.
 
     python -m tests.cuda.ahead_of_time FOLDER CAPABILITY ENGINE_ARGS_AS_JSON
 
 The real backend runs on PyTorch's meta device, where tensors have shapes and no values. So anything that would wait
-for the card to read a value fails here.
+for the GPU to read a value fails here.
 """
 
 import json
@@ -22,10 +22,10 @@ from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from tests.cuda.worker import answer, build_worker
 
 
-class AbsentCard(Card):
+class AbsentGpu(Card):
     def __init__(self, capability):
         super().__init__("meta")
-        self.processors = {80: 108, 86: 82, 89: 128, 90: 132}[capability]
+        self.sm_count = {80: 108, 86: 82, 89: 128, 90: 132}[capability]
 
     def memory_bytes(self, share):
         return 22 << 30
@@ -38,14 +38,14 @@ def traffic():
     """Steps of many sizes, with every kind of sampling."""
     samplings = [Sampling(), Sampling(temperature=1, top_k=5, top_p=0.5, frequency_penalty=1, logit_bias={3: 1})]
     for lengths in ([1], [16], [17], [33], [100], [256], [3000], [1, 2, 70], [5] * 16, [2] * 70, [3] * 300):
-        rules = (
+        params = (
             SequenceParams(
                 prompt_length=size, max_length=size + 2 + n % 5, sampling=samplings[n % 2], logprobs=n % 3 or None
             )
             for n, size in enumerate(lengths)
         )
         yield [
-            Add(1 + n, [len(lengths) + each.prompt_length] * each.prompt_length, each) for n, each in enumerate(rules)
+            Add(1 + n, [len(lengths) + each.prompt_length] * each.prompt_length, each) for n, each in enumerate(params)
         ]
 
 
@@ -63,7 +63,7 @@ def main(folder, capability, args):
         kernels[kernel.hash] = kernel
 
     with mock.patch.object(JITFunction, "run", compile_only):
-        worker = build_worker(AbsentCard(capability), folder, load_format="dummy", **args)
+        worker = build_worker(AbsentGpu(capability), folder, load_format="dummy", **args)
         at_start = set(kernels)
         for adds in traffic():
             answer(worker, adds)

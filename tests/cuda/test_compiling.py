@@ -1,4 +1,4 @@
-"""Published widths, with two layers, compiled for each generation of card."""
+"""Compiles models of published widths, with two layers, for each GPU generation."""
 
 import json
 import os
@@ -25,7 +25,7 @@ CASES = {
     "qwen3.5 with experts": ("qwen3.5", EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
     "experts in int4": ("qwen3.5", EXPERTS | {"full_attention_interval": 2}, {"quantization": "int4"}),
 }
-# Llama and Gemma between them use every kernel. The other shapes go on the card with the least shared memory.
+# Llama and Gemma between them use every kernel. The other shapes target the GPU with the least shared memory.
 TARGETS = [
     pytest.param(case, each, marks=() if (case, each) == ("gemma in 4 bits", 86) else pytest.mark.exhaustive)
     for case in CASES
@@ -41,5 +41,5 @@ def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability)
     words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
     printed = subprocess.check_output(words, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = json.loads(printed)
-    assert {"_attend", "_merge", "_add_norm", "_choose"} <= {kernel["name"] for kernel in kernels}
+    assert {"_attend", "_merge", "_add_norm", "_sample"} <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["late"] or kernel["shared"] > SHARED_BYTES[capability]] == []

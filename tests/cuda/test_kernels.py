@@ -59,7 +59,7 @@ def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
     norms = (norm("q", dim, 1e-3), norm("k", dim, 1e-3)) if norm else ()
     rig.load({vector: rng.normal(size=dim) for each in norms for vector in (each.weight, each.bias) if vector})
     rig.backend.allocate_cache([CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, dim, window), 2)], 100)
-    rig.backend._resident.caches[1][1].fill_(torch.nan)
+    rig.backend._loaded.caches[1][1].fill_(torch.nan)
     tables, pairs = rng.permutation(100).reshape(4, -1), dim // 2 if pairs is None else pairs
     rotary, layer, results = Rotary(tuple(np.logspace(0, -4, pairs)), (0,) * pairs), CacheLayer(1, 1), []
     for chunks in steps:
@@ -75,7 +75,7 @@ def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
 
         def function(ops, qkv, batch=batch):
             if isinstance(ops, TritonOps):
-                ops._step = StepBuffers(batch, ops._card)
+                ops._step = StepBuffers(batch, ops._gpu)
                 ops._step.upload(len(qkv))
             angles = ops.rotary_angles(batch.rotary_positions, rotary) if pairs else None
             queries = ops.rotate_and_store(qkv, angles, layer, batch, norms)
@@ -121,7 +121,7 @@ def test_rotation_and_paged_attention(triton_rig, plain, dtype, shape, rule):
     ],
     ids=str,
 )
-def test_quantized_products_and_embeddings(triton_rig, plain, dtype, quantized, outputs, inputs):
+def test_quantized_matmuls_and_embeddings(triton_rig, plain, dtype, quantized, outputs, inputs):
     rng, matrix = np.random.default_rng(0), Matrix.of({"m": outputs}, inputs, bias=True)
     top, groups = 2**quantized.bits, (outputs, -(-inputs // quantized.group))
     integers = rng.integers(0, top, (outputs, inputs), np.uint8), rng.integers(0, top, groups, np.uint8)

@@ -29,27 +29,27 @@ def scored(folder, prompts=1, dtype="float32", lora_request=None, **args):
         return llm.generate([PROMPT[:45]] * prompts, BRIEF, lora_request=lora_request, use_tqdm=False)
 
 
-def needs_time(name, on_card):
-    if name not in INTERPRETED and not on_card:
-        pytest.skip("only on a card")
+def needs_time(name, on_gpu):
+    if name not in INTERPRETED and not on_gpu:
+        pytest.skip("only on a GPU")
 
 
 @pytest.mark.parametrize(
     "variant",
     [pytest.param(name, marks=() if name == "gemma2" else pytest.mark.exhaustive) for name in families.VARIANTS],
 )
-def test_each_family_in_float32(tmp_path, variant, on_card):
-    needs_time(variant, on_card)
+def test_each_family_in_float32(tmp_path, variant, on_gpu):
+    needs_time(variant, on_gpu)
     [result] = scored(families.save(tmp_path, variant))
     assert divergence_of(result, reference_model(tmp_path)) < 1e-8
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", families.VARIANTS)
-def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_card):
-    """The measure is transformers in that type. The interpreter has only float16."""
-    needs_time(variant if variant == "qwen3" else None, on_card)
-    dtype = "bfloat16" if on_card else "float16"
+def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_gpu):
+    """The baseline is transformers in the same dtype. The interpreter has only float16."""
+    needs_time(variant if variant == "qwen3" else None, on_gpu)
+    dtype = "bfloat16" if on_gpu else "float16"
     [result], model = scored(families.save(tmp_path, variant), dtype=dtype), reference_model(tmp_path)
     error, ids = divergence_of(result, model), result.prompt_token_ids + result.outputs[0].token_ids[:-1]
     exact = reference_logprobs(model, ids).numpy()
@@ -58,10 +58,10 @@ def test_each_family_within_the_error_of_its_16_bit_type(tmp_path, variant, on_c
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_each_vision_family(tmp_path, model_type, on_card):
-    needs_time(model_type, on_card)
+def test_each_vision_family(tmp_path, model_type, on_gpu):
+    needs_time(model_type, on_gpu)
     folder = save_vision_model(tmp_path, model_type)
-    for dtype, limit in [("float32", 1e-8), ("bfloat16", 3e-3)][: 1 + on_card]:
+    for dtype, limit in [("float32", 1e-8), ("bfloat16", 3e-3)][: 1 + on_gpu]:
         assert vision.divergence(folder, model_type, dtype=dtype, **ARGS) < limit
 
 
@@ -100,7 +100,7 @@ def test_floats_rounded_to_int8_as_they_load(tiny, reference):
 
 @pytest.mark.exhaustive
 def test_int4_costs_what_it_does_on_the_native_backend(tiny, reference):
-    """Both round to the same integers."""
+    """Both backends round to the same integers."""
     with LLM(tiny, device="cpu", quantization="int4", max_logprobs=-1) as llm:
         native = divergence_of(*llm.generate([PROMPT[:45]], BRIEF, use_tqdm=False), reference)
     assert divergence_of(*scored(tiny, quantization="int4"), reference) == pytest.approx(native, rel=0.1)

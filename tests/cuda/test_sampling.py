@@ -12,7 +12,7 @@ from outlast.common.ipc.sequence_params import Sampling
 pytestmark = pytest.mark.slow
 
 
-def random_draw(rng, likely, vocab):
+def random_row(rng, likely, vocab):
     def sometimes(*choices, otherwise):
         return rng.choice(choices) if rng.random() < 0.35 else otherwise
 
@@ -37,11 +37,11 @@ def random_draw(rng, likely, vocab):
 
 
 @pytest.mark.parametrize("vocab", [1003, 20011])
-def test_the_same_uniforms_draw_the_same_tokens(triton_rig, plain, dtype, vocab):
-    """The logits are sixteenths, which every type holds, and many of them tie."""
+def test_the_same_uniforms_sample_the_same_tokens(triton_rig, plain, dtype, vocab):
+    """The logits are sixteenths, which every dtype holds exactly, and many of them tie."""
     rng, logits = random.Random(0), np.round(np.random.default_rng(0).normal(size=(120, vocab)) * 32) / 16
-    draws = [random_draw(rng, np.argsort(-row)[:10].tolist(), vocab) for row in logits]
-    for got, expected in zip(triton_rig(dtype).sample(logits, draws), plain.sample(logits, draws), strict=True):
+    rows = [random_row(rng, np.argsort(-row)[:10].tolist(), vocab) for row in logits]
+    for got, expected in zip(triton_rig(dtype).sample(logits, rows), plain.sample(logits, rows), strict=True):
         (token, score), (expected_token, expected_score) = got, expected
         assert (token, bool(score)) == (expected_token, bool(expected_score))
         if score:
@@ -56,8 +56,8 @@ def test_scores_can_follow_the_adjustments(triton_rig):
     assert (token, score.top_ids, score.top_logprobs) == (1, [1, 3], pytest.approx([np.log(0.5)] * 2))
 
 
-def test_extreme_settings_still_draw_an_allowed_token(triton_rig):
-    draws = [
+def test_extreme_settings_still_sample_an_allowed_token(triton_rig):
+    rows = [
         SamplingRow(
             Sampling(temperature, 1, 0.5, 1e-300, penalty, allowed_token_ids=(1, 3)), uniform, array("i", [1, 3]), 1
         )
@@ -65,12 +65,12 @@ def test_extreme_settings_still_draw_an_allowed_token(triton_rig):
         for penalty in (1e-300, 1e300)
         for uniform in (0, 1 - 2**-53)
     ]
-    assert {token for token, _ in triton_rig().sample([[9, 4, 9, -4]] * len(draws), draws)} <= {1, 3}
+    assert {token for token, _ in triton_rig().sample([[9, 4, 9, -4]] * len(rows), rows)} <= {1, 3}
 
 
 def test_failures_are_reported_for_their_own_row(triton_rig):
-    rows = [[0, 1, np.nan], [np.inf, 1, 2], [0, 1, 2], [0, 1, 2]]
+    logits = [[0, 1, np.nan], [np.inf, 1, 2], [0, 1, 2], [0, 1, 2]]
     masked = SamplingRow(Sampling(allowed_token_ids=(1,)), banned_token_ids=[1])
-    draws = [SamplingRow(Sampling(temperature=1, top_p=0.5), logprobs=1), masked, masked, SamplingRow(Sampling())]
+    rows = [SamplingRow(Sampling(temperature=1, top_p=0.5), logprobs=1), masked, masked, SamplingRow(Sampling())]
     expected = [*[SamplingFailure.NON_FINITE_LOGITS] * 2, SamplingFailure.NO_TOKEN_ALLOWED, (2, None)]
-    assert triton_rig().sample(rows, draws) == expected
+    assert triton_rig().sample(logits, rows) == expected

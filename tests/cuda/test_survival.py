@@ -32,9 +32,9 @@ def start(new_engine, faults):
     ("action", "cause"),
     [("SIGKILL", "killed"), ("device assert", "crashed"), ("spin", "stalled"), ("too large", "out_of_memory")],
 )
-def test_streams_continue(expected, start, faults, on_card, action, cause):
-    if action != "SIGKILL" and not on_card:
-        pytest.skip("only on a card")
+def test_streams_continue(expected, start, faults, on_gpu, action, cause):
+    if action != "SIGKILL" and not on_gpu:
+        pytest.skip("only on a GPU")
     engine = start()
     faults.add(action, position=35)
     assert tokens(run_all(engine, JOBS)) == expected
@@ -42,9 +42,9 @@ def test_streams_continue(expected, start, faults, on_card, action, cause):
 
 
 @pytest.mark.exhaustive
-def test_a_request_that_always_faults_fails_alone(expected, start, faults, on_card):
+def test_a_request_that_always_faults_fails_alone(expected, start, faults, on_gpu):
     engine = start()
-    faults.add("device assert" if on_card else "raise", token=450, position=5, times=100)
+    faults.add("device assert" if on_gpu else "raise", token=450, position=5, times=100)
     *others, poisoned = run_all(engine, [*JOBS, ([450, 451], SamplingParams(**GREEDY))])
     assert isinstance(poisoned, EngineGenerateError)
     assert tokens(others) == expected

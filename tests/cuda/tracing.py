@@ -31,7 +31,7 @@ class _Trace(TorchDispatchMode):
         return result
 
 
-class TracingCard(Card):
+class TracingGpu(Card):
     def __init__(self):
         super().__init__("cpu")
 

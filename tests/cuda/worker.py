@@ -1,4 +1,4 @@
-"""A worker's parts in this process, on a card of the test's choice."""
+"""A worker's parts in this process, on a real or fake GPU of the test's choice."""
 
 import mmap
 from unittest import mock
@@ -10,15 +10,15 @@ from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 
 
-def build_worker(card, model, **args):
+def build_worker(gpu, model, **args):
     with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
         config = settings.resolve(EngineArgs(model, **args)).worker
-    with mock.patch("outlast.backends.cuda.card.Card", return_value=card):
+    with mock.patch("outlast.backends.cuda.card.Card", return_value=gpu):
         return startup.build(config, ProgressPage(mmap.mmap(-1, 64)), -1, -1, lambda share: None)
 
 
 def answer(parts, adds):
-    """Every update, in order."""
+    """Runs the requests to their end, and returns every update in order."""
     steps = []
     stepper = Stepper(parts.scheduler, parts.runner, overlaps=True, note=lambda spans: None, send=steps.append)
     parts.scheduler.obey(adds)

@@ -56,8 +56,8 @@ class Rig:
     def values(self, x):
         return np.asarray(x.buffer) if isinstance(x, Rows) else self.backend.tower_ops().values(x)
 
-    def sample(self, logits, draws):
-        return list(self.backend.sample(self.array(logits), draws))
+    def sample(self, logits, rows):
+        return list(self.backend.sample(self.array(logits), rows))
 
 
 def new_progress():

@@ -1,4 +1,4 @@
-"""The layout of the KV cache, and the fixed buffers that describe a step."""
+"""The KV cache's layout, and the persistent input buffers that describe one step's batch."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 Indices: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 
-ROTARY_AXES = 3  # time, row and column; in text they are equal
+ROTARY_AXES = 3  # M-RoPE's time, row and column, which are equal for text tokens
 MAX_HEAD_DIM = 512
-NO_STATE = -1  # as a slot: reads as zeros, and saves nothing
+NO_STATE = -1  # a state slot that reads as zeros and saves nothing
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a layer keeps for each token, and for how long."""
+    """The shape of an attention layer's KV cache, and its sliding window."""
 
     kv_heads: int
     head_dim: int
@@ -26,7 +26,7 @@ class CacheSpec:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers with the same spec, which share a sequence's block table. All groups draw on one pool of blocks."""
+    """Layers with the same spec, which share a sequence's block table. All groups allocate from one block pool."""
 
     spec: CacheSpec
     layers: int
@@ -34,13 +34,13 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """What a delta-net layer keeps of a sequence, however long: its convolution's last inputs, and a matrix a head."""
+    """The shape of a Gated DeltaNet layer's state: the convolution's last inputs, and one matrix per value head."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    taps: int  # the convolution's kernel size
 
     @property
     def channels(self) -> int:
@@ -49,15 +49,15 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class CacheLayer:
-    group: int  # meaningless for a layer with state
-    index: int  # within the group, or among the layers with state
-    is_borrowed: bool = False  # an earlier layer fills it
+    group: int  # unused for a recurrent layer
+    index: int  # within the group, or among the recurrent layers
+    is_borrowed: bool = False  # KV sharing: the layer reads the cache that an earlier layer writes
 
 
 class Batch:
-    """All that varies between steps. A recording holds these buffers, so they are written in place.
+    """A step's inputs. Recordings hold the addresses of these buffers, so they are updated in place.
 
-    A step is a list of rows, one for each token. Sequence s owns rows row_starts[s] to row_starts[s + 1],
+    A step has one row per token. Sequence s owns rows row_starts[s] to row_starts[s + 1],
     which are the last of its context_lengths[s] tokens.
     """
 
@@ -78,23 +78,23 @@ class Batch:
         self.token_ids = zeros(max_rows)
         self.positions = zeros(max_rows)
         self.rotary_positions = zeros(max_rows, ROTARY_AXES)
-        self.is_long = zeros(max_rows)  # the row's sequence is past the model's short context
-        self.visible_ends = zeros(max_rows)  # the position after the last that a row sees, in a layer that sees ahead
+        self.is_long = zeros(max_rows)  # LongRoPE: the row's sequence is longer than `Rotary.short_context`
+        self.visible_ends = zeros(max_rows)  # in bidirectional attention, one past the last position that a row sees
         self.slots = zeros(groups, max_rows)  # block * BLOCK_TOKENS + offset
         self.row_starts = zeros(max_sequences + 1)
         self.context_lengths = zeros(max_sequences)
         self.block_tables = zeros(groups, max_sequences, max_blocks)
-        # A sequence starts from the slot at its first row. Only its last row may save into that one.
+        # State slots. A sequence starts from its first row's source, and only its last row may overwrite that slot.
         self.state_sources, self.state_saves = zeros(max_rows), zeros(max_rows)
         self.is_image = zeros(max_rows)
         self.image_features: Floats = np.zeros((image_depth, max_rows, image_width), np.float32)
-        self.adapter_slots = zeros(max_rows)  # 0 for none
-        self.logit_rows = zeros(max_logit_rows)  # the rows that the head is run on
+        self.adapter_slots = zeros(max_rows)  # each row's LoRA slot; 0 for none
+        self.logit_rows = zeros(max_logit_rows)  # the rows that the LM head runs on
         self.logit_adapter_slots = zeros(max_logit_rows)
 
 
 def adapter_runs(slots: Indices | None, rows: int | None) -> list[tuple[int, slice]]:
-    """Each run of neighbouring rows that share an adapter, with its slot."""
+    """Returns (slot, rows) for each run of adjacent rows that share a LoRA adapter."""
     if slots is None:
         return []
     cuts = [0, *(np.flatnonzero(np.diff(slots[:rows])) + 1).tolist(), len(slots[:rows])]

@@ -1,4 +1,4 @@
-"""What a backend provides. `Array` is its own kind of [rows, width] activations, opaque to everyone else."""
+"""The interface of a backend. `Array` is the backend's own type of [rows, width] activations, opaque to callers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,25 +20,25 @@ Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigm
 
 @dataclass(frozen=True)
 class Rotary:
-    """Dimension i of a head turns with dimension i + len(frequencies). Those past the last pair stay as they are."""
+    """RoPE, NeoX style: dimension i of a head pairs with i + len(frequencies). Later dimensions are not rotated."""
 
     frequencies: tuple[float, ...]
-    axes: tuple[int, ...]  # for each pair, which of a token's three positions turns it
-    amplitude: float = 1.0
-    short_context: int = 0  # if not 0, all tokens of a longer sequence turn by `long_frequencies`
+    axes: tuple[int, ...]  # M-RoPE: for each pair, which of a token's three positions rotates it
+    amplitude: float = 1.0  # multiplies the cosines and sines
+    short_context: int = 0  # LongRoPE, if not 0: all tokens of a longer sequence use `long_frequencies`
     long_frequencies: tuple[float, ...] = ()
 
 
 class ClampedGate(NamedTuple):
-    """On alternating gates and values: (value + 1) * gate * sigmoid(steepness * gate), with both within `limit`."""
+    """gpt-oss's SwiGLU, on interleaved gates and values: (value + 1) * gate * sigmoid(steepness * gate)."""
 
     steepness: float
-    limit: float  # the gate has no lower one
+    limit: float  # clamps the value on both sides, and the gate from above
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Gated networks of one shape, of which each row takes `top_k`."""
+    """The experts of an MoE layer: gated MLPs of one shape. Each row is routed to `top_k` of them."""
 
     up: tuple[Matrix, ...]
     activation: Activation | ClampedGate
@@ -47,59 +47,59 @@ class Experts:
 
 
 class Ops(Protocol[Array]):
-    """A decoder calls these and never branches on a buffer's values, so one pass can be replayed."""
+    """The ops that a decoder is written in. Model code must not branch on values, so that a pass can be replayed."""
 
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Array: ...
 
     def gather(self, x: Array, rows: Indices) -> Array:
-        """Where `rows` is [n, k], each k rows are laid side by side."""
+        """Selects rows of `x`. If `rows` is [n, k], each output row is k rows concatenated."""
 
     def columns(self, x: Array, runs: tuple[range, ...]) -> Array:
-        """Those of each run, side by side."""
+        """Selects these ranges of columns, and concatenates them."""
 
     def overlay(self, x: Array, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
-        """Replaces the rows for which `chosen` is not zero, or adds to them."""
+        """Overwrites each row of `x` where `chosen` is nonzero with that row of `features`, or adds it if `adds`."""
 
     def linear(self, x: Array, weights: Matrix) -> Array: ...
 
     def route(self, logits: Array, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Array:
-        """For each row, the largest `top_k` of its softmax, and then their experts' numbers.
+        """The MoE router: returns each row's `top_k` largest softmax weights, followed by their experts' indices.
 
-        Those weights can be made to sum to 1, and are then multiplied by their experts' `scales`.
+        With `renormalizes` the weights are made to sum to 1. Then each is multiplied by its expert's `scales` entry.
         """
 
     def experts(self, x: Array, routes: Array, experts: Experts) -> Array:
-        """The weighted sum of each row's own."""
+        """Runs each row through the experts that `route` chose, and returns their weighted sum."""
 
     def add(self, residual: Array, update: Array) -> None: ...
 
     def add_norm(self, residual: Array, update: Array | None, norm: Norm) -> Array:
-        """Adds `update` to `residual` in place, and returns the sum normalized, in runs of the norm's size."""
+        """Adds `update` to `residual` in place, and returns the sum normalized in groups of the norm's size."""
 
     def activate(self, x: Array, kind: Activation, *, gated: bool = False) -> Array:
-        """If `gated`: activation(first half) * second half."""
+        """Returns activation(x), or activation(first half) * second half if `gated`."""
 
     def gate(self, x: Array, kind: Activation, values: Array) -> Array:
-        """activation(x) * values. `x` may have one column."""
+        """Returns activation(x) * values. An `x` with one column is broadcast."""
 
     def scale(self, x: Array, factor: Vector) -> None:
-        """In place, by one number."""
+        """Multiplies `x` in place by `factor`, which holds one number."""
 
     def soft_cap(self, x: Array, cap: float) -> None:
-        """cap * tanh(x / cap), in place."""
+        """Replaces `x` in place with cap * tanh(x / cap)."""
 
     def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Array:
-        """From [rows, 3] positions: the cosine of position * frequency for each frequency, then the sines.
+        """Returns RoPE's table for [rows, 3] positions: cos(position * frequency) for each frequency, then the sines.
 
-        Rows for which `is_long` is not zero take the long frequencies, if there are any.
+        Rows where `is_long` is nonzero use the long frequencies, if there are any.
         """
 
     def rotate_and_store(
         self, qkv: Array, angles: Array | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Array:
-        """Normalizes each head, rotates the queries and keys, caches keys and values, and returns the queries.
+        """Normalizes each head, applies RoPE, writes keys and values to the KV cache, and returns the queries.
 
-        `norms` are for as many of queries, keys and values as it has. With a borrowed cache there are only queries.
+        `norms` apply to queries, keys and values, in that order, and may be fewer. A borrowing layer has only queries.
         """
 
     def attention(
@@ -113,27 +113,27 @@ class Ops(Protocol[Array]):
         sinks: Vector | None = None,
         is_bidirectional: bool = False,
     ) -> Array:
-        """Within the layer's window, and causal unless it sees ahead. It reads keys and values from the cache alone.
+        """Paged attention over the KV cache, within the layer's window, and causal unless `is_bidirectional`.
 
-        A head's sink is the score of one more token, whose value is zero.
+        A head's attention sink is the score of one extra token whose value is zero.
         """
 
     def convolve(self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch) -> Array:
-        """Each channel with its own last values, and then SiLU. The weights lie as [tap, channel]."""
+        """A causal depthwise convolution, followed by SiLU. `weights` is laid out as [tap, channel]."""
 
     def delta_rule(
         self, qkv: Array, gates: Array, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Array:
-        """`gates` has a strength for each value head, and then a pace. With q and k of length 1, at each token:
+        """The gated delta rule. A row of `gates` is b for each value head, then a. With q and k L2-normalized:
 
-        S *= exp(-exp(log_rate) * softplus(pace + bias)); S += outer(k, sigmoid(strength) * (v - k @ S))
+        S *= exp(-exp(a_log) * softplus(a + dt_bias)); S += outer(k, sigmoid(b) * (v - k @ S))
 
-        The result is q @ S / sqrt(key_dim).
+        Each token's output is q @ S / sqrt(key_dim).
         """
 
 
 class TowerOps(Ops[Array], Protocol[Array]):
-    """These run at once, on as many rows as their inputs have."""
+    """The ops that a vision encoder is written in. They run eagerly, on all the rows of their inputs."""
 
     def array(self, values: Floats) -> Array: ...
 
@@ -142,12 +142,12 @@ class TowerOps(Ops[Array], Protocol[Array]):
     def vector(self, weight: Vector) -> Floats: ...
 
     def join(self, parts: Sequence[Array]) -> Array:
-        """Side by side."""
+        """Concatenates the parts along their columns."""
 
     def clamp(self, x: Array, low: float, high: float) -> Array: ...
 
     def dense_attention(self, qkv: Array, angles: Array | None, heads: int, spans: Sequence[int]) -> Array:
-        """The rows fall into spans of these lengths, and each row sees the whole of its own."""
+        """Bidirectional attention with no KV cache, within each span. `spans` has the spans' lengths in rows."""
 
 
 class Recording(Protocol[Array_co]):
@@ -160,17 +160,17 @@ class Recording(Protocol[Array_co]):
 
 @dataclass(slots=True)
 class SamplingRow:
-    """What to do with one row of logits."""
+    """The sampler's inputs for one row of logits."""
 
     settings: Sampling
-    uniform: float = 0.0  # in [0, 1): where the draw falls in the probability mass, taken in token order
+    uniform: float = 0.0  # in [0, 1): the random number at which the CDF, in token order, is inverted
     history: Sequence[int] = ()  # an int32 buffer, for the penalties
     prompt_length: int = 0
     banned_token_ids: Sequence[int] = ()
-    logprobs: int | None = None  # how many of the best tokens to score beside the drawn one
-    given_token_id: int | None = None  # scored in place of a draw
+    logprobs: int | None = None  # how many top logprobs to return beside the sampled token's
+    given_token_id: int | None = None  # score this token instead of sampling, as for prompt logprobs
     mask: bytes | None = None  # token i is allowed if bit i % 8 of byte i // 8 is set
-    scored_token_ids: Sequence[int] = ()  # in place of the best tokens; `logprobs` is then 0
+    scored_token_ids: Sequence[int] = ()  # score these instead of the top tokens; `logprobs` is then 0
 
 
 class SamplingFailure(Enum):
@@ -182,7 +182,7 @@ Sampled: TypeAlias = tuple[int, Score | None] | SamplingFailure
 
 
 class CacheMemory(NamedTuple):
-    """The cache's memory, where it outlives the worker. Both have a row of bytes for each block, or slot."""
+    """Cache memory that outlives the worker. Both arrays have one row of bytes per KV block or state slot."""
 
     blocks: NDArray[np.uint8]
     records: NDArray[np.uint8]
@@ -192,10 +192,10 @@ RECORD_BYTES = 64
 
 
 class Traits(NamedTuple):
-    logit_rows: int = 64  # logits are made in slices of this many, so that scoring a long prompt takes no more memory
-    overlaps: bool = False  # a step can begin before the tokens of the last one have been read
-    free_rows: int = 0  # a step with this many takes about as long as with one, and gives each the same bits
-    own_memory_bytes: int | None = None  # what a GPU has for the weights, the cache and a step
+    logit_rows: int = 64  # logits are computed this many rows at a time, to bound the memory of prompt logprobs
+    overlaps: bool = False  # async scheduling: a step can start before the previous step's tokens are read
+    free_rows: int = 0  # a step with this many rows takes about as long as with one, and changes no row's bits
+    own_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
 
 
 class Backend(Protocol[Array]):
@@ -205,39 +205,39 @@ class Backend(Protocol[Array]):
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int: ...
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        """Reads the checkpoint only if an earlier worker has not left the weights behind."""
+        """Loads the weights. Reads the checkpoint only if no earlier worker left them in memory."""
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
-        """In place of what the slot held."""
+        """Loads a LoRA adapter into the slot, replacing any that was there."""
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        """Any block can serve any of the groups."""
+        """The size of one KV block, which is large enough for any of the groups."""
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory | None: ...
 
     def state_bytes(self, spec: StateSpec) -> int:
-        """Of one layer, in one slot."""
+        """The size of one layer's recurrent state for one sequence."""
 
     def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory | None:
-        """After the cache."""
+        """Allocates the recurrent states. Must be called after `allocate_cache`."""
 
     def record(
         self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Array]:
-        """With `adapter_slots`, each product also applies the adapter in its row's slot.
+        """Makes `function` replayable. With `adapter_slots`, each matmul also applies its row's LoRA adapter.
 
-        `step` is for the pass over the layers, which uses the cache.
+        `step` is given for the forward pass through the layers, which uses the KV cache.
         """
 
     def tower_ops(self) -> TowerOps[Array]: ...
 
     def take_seconds(self) -> dict[str, float]:
-        """The time in each kind of kernel since the last call. Empty if they are not timed."""
+        """Returns the time spent in each kind of kernel since the last call, or {} if kernels are not timed."""
 
-    def sample(self, logits: Array, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
-        """Applies bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.
+    def sample(self, logits: Array, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
+        """Samples each row after bias, penalties and masks, then temperature, min-p, top-k and top-p. Ties are kept.
 
-        Scores describe the logits as they came, unless the settings say otherwise. Reading the result may wait
-        for the device. `first` counts the step's earlier draws: a backend that overlaps takes the token id ~n, in
-        the next step, for the token of draw n.
+        Logprobs are of the raw logits, unless `scores_adjusted` is set. Reading the result may wait for the device.
+        `first` is the number of rows sampled earlier in this step. A backend that overlaps steps reads the token id
+        ~n, in the next step, as the token sampled from row n.
         """

@@ -1,54 +1,42 @@
-"""`quantization="int4"`: a checkpoint's floats, read as if they had been saved in 4 bits.
+"""`quantization="int4"`: quantizes a float checkpoint as it is read, so that backends see a 4-bit checkpoint.
 
-Each column is first divided by its own size, so that a large one does not set the step of its whole group. That
-needs no calibration text, and takes a third off the KL divergence.
+Each column is first divided by its RMS, so that an outlier column does not set the scale of its whole group. That
+needs no calibration data, and takes a third off the KL divergence.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from outlast import _native
-from outlast.backends.batch import Floats, Indices
-from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
+from outlast.backends.batch import Floats
+from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, WeightReader
 from outlast.common.sizes import ceil_div
 
 _FOUR_BITS = Quantized(bits=4, group=_native.ROUNDED_GROUP, permuted=False)
-_SAMPLED_SLICES = 8  # of a matrix, for the sizes of its columns
+_SAMPLED_SLICES = 8  # how many slices of a matrix are read to estimate its columns' RMS
 
 
 class RoundingReader:
-    """Rounds what is still floats in `matrices`. `sampler` reads the same checkpoint, and reports no progress."""
+    """Rounds the float parts of `matrices` to 4 bits. `silent` reads the same checkpoint, but reports no progress."""
 
     def __init__(
-        self, reader: WeightReader, sampler: WeightReader, matrices: Iterable[Matrix], device: _native.Device
+        self, reader: WeightReader, silent: WeightReader, matrices: Iterable[Matrix], device: _native.Device
     ) -> None:
-        self._reader, self._sampler, self._device = reader, sampler, device
+        self._reader, self._silent, self._device = reader, silent, device
+        self.identity, self.input_order = reader.identity, reader.input_order
+        self.read, self.read_stored = reader.read, reader.read_stored
         segments = (each for matrix in matrices if not matrix.is_delicate for each in reader.segments(matrix))
         self._rounded = {each.matrix for each in segments if not each.quantized}
         self._input_scales: dict[Matrix, Floats] = {}
 
-    def identity(self) -> bytes:
-        return self._reader.identity()
-
     def segments(self, matrix: Matrix) -> list[Segment]:
         return [
-            each._replace(quantized=_FOUR_BITS, balanced=True) if each.matrix in self._rounded else each
+            each._replace(quantized=_FOUR_BITS, has_input_scales=True) if each.matrix in self._rounded else each
             for each in self._reader.segments(matrix)
         ]
-
-    def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
-        return self._reader.read(weight)
-
-    def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
-        return self._reader.read_stored(matrix)
-
-    def input_order(self, matrix: Matrix) -> Indices:
-        return self._reader.input_order(matrix)
 
     def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
         if matrix not in self._rounded:
@@ -63,15 +51,15 @@ class RoundingReader:
 
     def input_scales(self, matrix: Matrix) -> Floats:
         if matrix not in self._input_scales:
-            # Where parts share their inputs, the last is the values or the ungated half, whose errors cost the most.
+            # In a fused matrix the last part is v_proj or up_proj, whose errors cost the most.
             sizes = np.sqrt(self._column_squares(dataclasses.replace(matrix, parts=matrix.parts[-1:])))
             self._input_scales[matrix] = np.maximum(sizes, 1 / 16).astype(np.float32)  # a column may be all zeros
         return self._input_scales[matrix]
 
     def _column_squares(self, matrix: Matrix) -> Floats:
-        """Their mean over rows that are each scaled to a mean of 1."""
+        """Returns each column's mean square, after scaling each row to a mean square of 1."""
         total, count = np.zeros(matrix.inputs, np.float32), 0
-        for _, rows in itertools.islice(self._sampler.read(matrix), _SAMPLED_SLICES):
+        for _, rows in itertools.islice(self._silent.read(matrix), _SAMPLED_SLICES):
             squares = np.square(rows)
             total += np.einsum("ij,i->j", squares, 1 / np.maximum(squares.mean(1), 1e-30))
             count += len(rows)

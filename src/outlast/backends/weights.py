@@ -1,4 +1,4 @@
-"""How a model names its weights. These hold no values: each backend keeps its own loaded form of them."""
+"""Descriptions of a model's weights: names and shapes, with no values. Each backend loads them in its own form."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from outlast.backends.batch import Floats, Indices
 
 @dataclass(frozen=True)
 class Vector:
-    """The checkpoint's 1-D tensors that `parts` names with their sizes, end to end. No name means zeros."""
+    """The concatenation of 1-D checkpoint tensors. `parts` has their names and sizes; an empty name means zeros."""
 
     parts: tuple[tuple[str, int], ...]
     plus: float = 0.0  # each value is read as (stored + plus) * times
     times: float = 1.0
-    shape: tuple[int, ...] | None = None  # of a tensor that is not 1-D, which is read with its axes reversed
+    shape: tuple[int, ...] | None = None  # set for a tensor that is not 1-D, which is read with its axes reversed
 
     @classmethod
     def of(cls, name: str, size: int, plus: float = 0.0) -> "Vector":
@@ -33,9 +33,9 @@ class Vector:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The checkpoint's [outputs, inputs] tensors that `parts` names, stacked so that one product serves all.
+    """[outputs, inputs] checkpoint tensors, stacked for one fused matmul. `parts` has their names and outputs.
 
-    "name[3]" is that slice of a tensor with one more dimension.
+    "name[3]" is slice 3 of a tensor with one more dimension.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -43,7 +43,7 @@ class Matrix:
     bias: Vector | None = None
     transposed: bool = False  # stored as [inputs, outputs]
     input_shape: tuple[int, ...] | None = None  # stored as [outputs, *input_shape], as a convolution is
-    is_delicate: bool = False  # small, and decides much, as a router does: `quantization` leaves it alone
+    is_delicate: bool = False  # small and sensitive, like an MoE router, so `quantization` skips it
 
     @classmethod
     def of(
@@ -55,7 +55,7 @@ class Matrix:
         transposed: bool = False,
         input_shape: tuple[int, ...] | None = None,
     ) -> "Matrix":
-        """From module names, each with its number of outputs."""
+        """Builds a matrix from module names, each mapped to its number of outputs."""
 
         def parts(suffix: str) -> tuple[tuple[str, int], ...]:
             return tuple((f"{module}.{suffix}", outputs) for module, outputs in modules.items())
@@ -71,7 +71,7 @@ class Matrix:
         return self.outputs * self.inputs
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """As floats are stored."""
+        """The shape of each tensor in an unquantized checkpoint."""
         row = (self.inputs,) if self.input_shape is None else self.input_shape
         return {name: (*row, outputs) if self.transposed else (outputs, *row) for name, outputs in self.parts}
 
@@ -84,7 +84,7 @@ class Norm:
     weight: Vector
     eps: float
     bias: Vector | None = None
-    centered: bool = False  # a layer norm; otherwise RMS
+    centered: bool = False  # LayerNorm; otherwise RMSNorm
 
     @classmethod
     def rms(cls, module: str, size: int, eps: float, *, plus: float = 0.0) -> "Norm":
@@ -100,13 +100,13 @@ class Norm:
 
 
 class Quantized(NamedTuple):
-    """A weight format. Loaders produce it, and each backend maps it to a kernel in one place."""
+    """A quantized weight format. Loaders produce it, and each backend maps it to a kernel in one place."""
 
     bits: int  # 4 or 8
     group: int  # the inputs that share a scale: a multiple of 32, or at least all of them
-    permuted: bool  # the inputs of a group are scattered
-    scale: Literal["float", "exponent"] = "float"  # an exponent is a power of two
-    table: tuple[int, ...] = ()  # what each value stands for. Without one, each group has a zero point
+    permuted: bool  # a group's inputs are not adjacent, as with GPTQ's desc_act
+    scale: Literal["float", "exponent"] = "float"  # "exponent" means that every scale is a power of two
+    table: tuple[int, ...] = ()  # what each value stands for. Without a table, each group has a zero point
 
 
 # The table is doubled, so the scales are halved.
@@ -114,12 +114,12 @@ MXFP4 = Quantized(4, 32, False, "exponent", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2,
 
 
 class Segment(NamedTuple):
-    """Neighbouring parts of a matrix that are stored alike."""
+    """Adjacent parts of a matrix that are stored in the same format."""
 
     matrix: Matrix
     first_output: int
     quantized: Quantized | None
-    balanced: bool = False  # each input has a scale too
+    has_input_scales: bool = False
 
 
 class IntegerRows(NamedTuple):
@@ -131,33 +131,33 @@ class IntegerRows(NamedTuple):
 
 
 class WeightReader(Protocol):
-    """Rows come in slices of bounded size, each with the index of its first row."""
+    """Reads a checkpoint's weights. Rows come in slices of bounded size, each with the index of its first row."""
 
     def identity(self) -> bytes:
-        """Of the model, once all of its weights have been read."""
+        """Returns the model's identity. Valid only once all the weights have been read."""
 
     def segments(self, matrix: Matrix) -> list[Segment]:
-        """Reads no file."""
+        """Splits the matrix by storage format, without reading any file."""
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]: ...
 
     def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Like `read`, in larger slices and in the checkpoint's own type. bfloat16 comes as its bits."""
+        """Like `read`, but in larger slices and in the checkpoint's dtype. bfloat16 comes as uint16 bits."""
 
     def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]: ...
 
     def input_order(self, matrix: Matrix) -> Indices:
-        """Of a permuted segment: its inputs, group by group."""
+        """Returns the input indices of a permuted segment, sorted by group."""
 
     def input_scales(self, matrix: Matrix) -> Floats:
-        """weight = (value - zero) * scale * its input's scale. All are 1 unless the segment is balanced."""
+        """Returns an extra factor for each input of a segment with `has_input_scales`."""
 
 
 class LowRank(NamedTuple):
-    """An adapter adds x @ down.T @ up.T to a matrix's outputs, from `first_output` on."""
+    """One LoRA update: adds x @ down.T @ up.T to a matrix's outputs, from `first_output` on."""
 
     matrix: Matrix
     first_output: int
     down: Floats
     up: Floats
-    is_lookup: bool = False  # it adapts the matrix as an embedding: x is a token, one-hot
+    is_lookup: bool = False  # the matrix is used as an embedding, so x is a one-hot token

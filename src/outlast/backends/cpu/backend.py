@@ -8,15 +8,7 @@ import numpy as np
 
 from outlast import _native
 from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, StateSpec
-from outlast.backends.cpu.ops import (
-    EagerOps,
-    GroupCache,
-    LayerStates,
-    Recorder,
-    Resident,
-    Rows,
-    head_units,
-)
+from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, CacheMemory, Ops, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.weights import LowRank, Weight, WeightReader
@@ -28,8 +20,8 @@ from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
-_WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # of floats. At int4 the layers come as integers
-_FREE_ROWS = 8  # up to here, reading the weights takes longer than multiplying them
+_WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # for float weights. With int4, the layers arrive quantized
+_FREE_ROWS = 8  # up to this many rows, a matmul is bound by memory bandwidth
 _FAILURES = {
     _native.NON_FINITE_LOGITS: SamplingFailure.NON_FINITE_LOGITS,
     _native.NO_TOKEN_ALLOWED: SamplingFailure.NO_TOKEN_ALLOWED,
@@ -41,7 +33,7 @@ def _block_units(group: CacheGroup) -> int:
 
 
 def _state_floats(spec: StateSpec) -> tuple[int, int]:
-    """For the convolution, and for the delta rule."""
+    """The sizes of one layer's convolution state and delta-rule state, in floats."""
     strip = _native.STATE_STRIP
     inputs = round_up((spec.taps - 1) * spec.channels, strip)
     return inputs, spec.value_heads * spec.key_dim * round_up(spec.value_dim, strip)
@@ -52,7 +44,7 @@ def best_instruction_set() -> str:
 
 
 class CpuBackend:
-    _resident: Resident
+    _resident: LoadedModel
 
     def __init__(
         self,
@@ -80,7 +72,7 @@ class CpuBackend:
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
         layout = WeightLayout(self._device, weights, reader, self._bits)
-        self._resident = Resident(self._device, layout.open(self._weights_fd))
+        self._resident = LoadedModel(self._device, layout.open(self._weights_fd))
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
         self._resident.load_adapter(slot, terms)
@@ -106,7 +98,7 @@ class CpuBackend:
         return memory
 
     def _map_pool(self, count: int, each_bytes: int) -> CacheMemory:
-        """The next part of the cache's file. An item is contiguous, and takes memory only once it is written."""
+        """Maps the next part of the cache file. Each item is contiguous, and takes memory only once it is written."""
         start = self._cache_bytes
         records_at = round_up(start + count * each_bytes, mmap.PAGESIZE)
         self._cache_bytes = size = round_up(records_at + count * RECORD_BYTES, _native.HUGE_PAGE_BYTES)
@@ -126,14 +118,14 @@ class CpuBackend:
         return self._device.take_seconds()
 
     def tower_ops(self) -> EagerOps:
-        return EagerOps(self._resident)
+        return EagerOps(self._resident, None, eager=True)
 
-    def sample(self, logits: Rows, draws: list[SamplingRow], first: int = 0) -> list[Sampled]:
-        drawn: list[Sampled] = []
-        for row, (token_id, found) in enumerate(self._device.sample(logits.buffer, draws)):
+    def sample(self, logits: Rows, rows: list[SamplingRow], first: int = 0) -> list[Sampled]:
+        sampled: list[Sampled] = []
+        for index, (token_id, found) in enumerate(self._device.sample(logits.buffer, rows)):
             score = Score(*found) if found else None
-            if score and (ids := list(draws[row].scored_token_ids)):  # logprobs differ as their logits do
-                values = logits.buffer[row]
+            if score and (ids := list(rows[index].scored_token_ids)):  # logprobs differ as their logits do
+                values = logits.buffer[index]
                 score.top_ids, score.top_logprobs = ids, (values[ids] - values[token_id] + score.logprob).tolist()
-            drawn.append(_FAILURES.get(token_id) or (token_id, score))
-        return drawn
+            sampled.append(_FAILURES.get(token_id) or (token_id, score))
+        return sampled

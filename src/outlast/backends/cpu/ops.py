@@ -1,4 +1,4 @@
-"""The native `Ops`. They build a program, which either runs each at once or is replayed in one call."""
+"""The native `Ops`. Each op joins a C++ program, which either runs it eagerly or replays all ops in one call."""
 
 import functools
 import weakref
@@ -20,19 +20,19 @@ from outlast.common.sizes import ceil_div, round_up
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    """Zeros that start on a cache line."""
+    """Allocates zeroed bytes that start on a cache line."""
     memory = np.zeros(size + 64, np.uint8)
     skip = -memory.ctypes.data % 64
     return memory[skip : skip + size]
 
 
 def head_units(head_dim: int) -> int:
-    """The size of one head's keys, or of its values, in a block. A unit holds two numbers, or a token's scale."""
+    """The 32-bit units that one head's keys, or values, take in a block. A unit is two int16 or a token's scale."""
     return BLOCK_TOKENS * (round_up(head_dim, _native.CACHE_DIM_MULTIPLE) // 2 + 1)
 
 
 class Rows:
-    """A claim on a buffer. Once model code drops it, later operations reuse the buffer."""
+    """A handle to an activation buffer. Once model code drops the handle, later ops reuse the buffer."""
 
     def __init__(self, buffer: Floats) -> None:
         self.buffer = buffer
@@ -52,19 +52,19 @@ class LayerStates(NamedTuple):
 
 
 @dataclass
-class Resident:
-    """What the backend has loaded."""
+class LoadedModel:
+    """The weights, LoRA adapters, KV cache and recurrent states that the ops work on."""
 
     device: _native.Device
     weights: PackedWeights
     caches: list[GroupCache] = field(default_factory=list)
     states: list[LayerStates] = field(default_factory=list)
     low_ranks: defaultdict[Matrix, _native.LowRanks] = field(default_factory=lambda: defaultdict(_native.LowRanks))
-    # By slot and embedding: a row of factors for each token, and the matrix that widens it.
-    lookups: dict[int, dict[Matrix, tuple[Floats, _native.PackedMatrix]]] = field(default_factory=dict)
+    # LoRA on embeddings, by slot and table: A with one row per token, and B.
+    embedding_loras: dict[int, dict[Matrix, tuple[Floats, _native.PackedMatrix]]] = field(default_factory=dict)
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
-        self.lookups[slot] = {
+        self.embedding_loras[slot] = {
             term.matrix: (term.down.T.copy(), self._packed(term.up)) for term in terms if term.is_lookup
         }
         for matrix, low_ranks in self.low_ranks.items():
@@ -82,9 +82,9 @@ class Resident:
 
 
 class _NativeOps:
-    def __init__(self, resident: Resident, adapter_slots: Indices | None, *, eager: bool) -> None:
-        self._program = _native.Program(resident.device, eager=eager)
-        self._resident, self._weights, self._adapter_slots = resident, resident.weights, adapter_slots
+    def __init__(self, loaded: LoadedModel, adapter_slots: Indices | None, *, eager: bool) -> None:
+        self._program = _native.Program(loaded.device, eager=eager)
+        self._loaded, self._weights, self._adapter_slots = loaded, loaded.weights, adapter_slots
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
 
     def _new(self, count: int, width: int) -> Rows:
@@ -123,7 +123,7 @@ class _NativeOps:
         for packed, first_output in self._weights.segments(weights):
             self._program.linear(x.buffer, packed, self._vector(weights.bias), out.buffer, first_output)
         if self._adapter_slots is not None:
-            self._program.adapt(x.buffer, self._resident.low_ranks[weights], self._adapter_slots, out.buffer)
+            self._program.adapt(x.buffer, self._loaded.low_ranks[weights], self._adapter_slots, out.buffer)
         return out
 
     def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
@@ -179,7 +179,7 @@ class _NativeOps:
     def rotate_and_store(
         self, qkv: Rows, angles: Rows | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Rows:
-        spec, units = self._resident.caches[layer.group]
+        spec, units = self._loaded.caches[layer.group]
         kv_heads = 0 if layer.is_borrowed else spec.kv_heads
         out = self._new(qkv.count, qkv.width - 2 * kv_heads * spec.head_dim)
         query_norm, key_norm, value_norm, *_ = *map(self._norm, norms), None, None, None
@@ -200,7 +200,7 @@ class _NativeOps:
         sinks: Vector | None = None,
         is_bidirectional: bool = False,
     ) -> Rows:
-        spec, units = self._resident.caches[layer.group]
+        spec, units = self._loaded.caches[layer.group]
         out = self._new(queries.count, queries.width)
         self._program.attention(
             queries.buffer,
@@ -217,32 +217,32 @@ class _NativeOps:
         return out
 
     def convolve(self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch) -> Rows:
-        out, states = self._new(x.count, x.width), _in_step(self._resident.states[layer.index].inputs, batch)
+        out, states = self._new(x.count, x.width), _step_states(self._loaded.states[layer.index].inputs, batch)
         self._program.convolve(x.buffer, self._weights.vector(weights), states, out.buffer)
         return out
 
     def delta_rule(
         self, qkv: Rows, gates: Rows, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Rows:
-        spec, _, matrices = self._resident.states[layer.index]
-        out, states = self._new(qkv.count, spec.value_heads * spec.value_dim), _in_step(matrices, batch)
-        rates, biases = map(self._weights.vector, (a_log, dt_bias))
-        self._program.delta_rule(qkv.buffer, gates.buffer, rates, biases, spec.key_heads, states, out.buffer)
+        spec, _, matrices = self._loaded.states[layer.index]
+        out, states = self._new(qkv.count, spec.value_heads * spec.value_dim), _step_states(matrices, batch)
+        log_decay, bias = map(self._weights.vector, (a_log, dt_bias))
+        self._program.delta_rule(qkv.buffer, gates.buffer, log_decay, bias, spec.key_heads, states, out.buffer)
         return out
 
 
-def _in_step(slots: Floats, batch: Batch) -> _native.StepStates:
+def _step_states(slots: Floats, batch: Batch) -> _native.StepStates:
     return _native.StepStates(slots, batch.row_starts, batch.state_sources, batch.state_saves)
 
 
 class Recorder(_NativeOps):
-    """The `Recording` of one pass of model code."""
+    """The native `Recording`: traces model code once, and replays it in C++."""
 
     def __init__(
-        self, resident: Resident, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None
+        self, loaded: LoadedModel, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None
     ) -> None:
-        super().__init__(resident, adapter_slots, eager=False)
-        self._eager = _native.Program(resident.device, eager=True)
+        super().__init__(loaded, adapter_slots, eager=False)
+        self._eager = _native.Program(loaded.device, eager=True)
         self._before_run: list[Callable[[int], None]] = []
         self.output = function(self)
 
@@ -255,17 +255,17 @@ class Recorder(_NativeOps):
         out = super().embed(table, token_ids, scale)
         if self._adapter_slots is not None:
             updates, is_adapted = np.zeros_like(out.buffer), np.zeros_like(token_ids)
-            self._before_run.append(functools.partial(self._adapt_lookup, table, token_ids, scale, updates, is_adapted))
+            self._before_run.append(functools.partial(self._embed_lora, table, token_ids, scale, updates, is_adapted))
             self.overlay(out, updates, is_adapted, adds=True)
         return out
 
-    def _adapt_lookup(
+    def _embed_lora(
         self, table: Matrix, token_ids: Indices, scale: float, updates: Floats, is_adapted: Indices, rows: int
     ) -> None:
-        """Writes what each row's adapter adds to its embedding."""
+        """Writes what each row's LoRA adapter adds to the row's embedding."""
         is_adapted[:rows] = 0
         for slot, run in adapter_runs(self._adapter_slots, rows):
-            if lookup := self._resident.lookups.get(slot, {}).get(table):
+            if lookup := self._loaded.embedding_loras.get(slot, {}).get(table):
                 factors, up = lookup
                 self._eager.linear(factors[token_ids[run]] * np.float32(scale), up, None, updates[run], 0)
                 is_adapted[run] = 1
@@ -273,9 +273,6 @@ class Recorder(_NativeOps):
 
 class EagerOps(_NativeOps):
     """The native `TowerOps`."""
-
-    def __init__(self, resident: Resident) -> None:
-        super().__init__(resident, None, eager=True)
 
     def array(self, values: Floats) -> Rows:
         return Rows(np.array(values, np.float32, order="C"))
@@ -301,8 +298,8 @@ class EagerOps(_NativeOps):
         scratch = self._new(tables.size, heads * 2 * head_units(head_dim))
         cache = scratch.buffer.view(np.int32).reshape(tables.size, heads, 2, -1)
         queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
-        turns, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0)
-        self._program.rotate_and_store(qkv.buffer, None, None, None, turns, cache, head_dim, slots, queries.buffer)
+        cos_sin, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0)
+        self._program.rotate_and_store(qkv.buffer, None, None, None, cos_sin, cache, head_dim, slots, queries.buffer)
         ends = np.repeat(lengths, lengths)
         self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, ends, None, out.buffer)
         return out

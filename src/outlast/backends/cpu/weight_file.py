@@ -1,7 +1,7 @@
 """Packed weights, in a memory file that outlives the worker.
 
-The layout follows from the model's list of weights. The file begins with the model's identity and a fingerprint of that
-and the layout. Those are written last, so a file without them is packed again.
+The layout follows from the model's list of weights. The header holds the model's identity, and a hash of the identity
+and the layout. The header is written last, so an unfinished file is packed again.
 A finished file is sealed and mapped read-only: no stray write can damage it.
 """
 
@@ -19,20 +19,20 @@ from outlast.backends.batch import Floats
 from outlast.backends.weights import MXFP4, Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
-FULL_BITS = 12  # of a weight that `quantization` leaves alone, beside a scale for each 64
-_IS_MXFP4 = {("float", ()): False, (MXFP4.scale, MXFP4.table): True}  # the scales and tables that have a kernel
+FULL_BITS = 12  # per weight when `quantization` is off, plus one scale per 64 weights
+_IS_MXFP4 = {("float", ()): False, (MXFP4.scale, MXFP4.table): True}  # the only scale types and tables with a kernel
 _IDENTITY_BYTES = 32
-_ALIGNMENT = 64  # also the room for the identity and the fingerprint
+_ALIGNMENT = 64  # also the size of the header
 
 
 def packed_identity(fd: int) -> bytes:
-    """Of the model that a finished file holds. Empty if the backend keeps no such file."""
+    """Returns the identity of the model in a finished weight file, or b"" if the backend keeps no such file."""
     return os.pread(fd, _IDENTITY_BYTES, 0)
 
 
-class _Place(NamedTuple):
+class _Placement(NamedTuple):
     segment: Segment
-    kernel: tuple[int, int, bool]  # its bits, its group (0 for floats), and whether it is MXFP4's
+    kernel: tuple[int, int, bool]  # bits, group size (0 for floats), is_mxfp4
     data: slice
     order: slice | None
     input_scales: slice | None
@@ -47,7 +47,7 @@ class _Place(NamedTuple):
 
 class WeightLayout:
     def __init__(self, device: _native.Device, weights: Sequence[Weight], reader: WeightReader, bits: int) -> None:
-        """Floats are packed in `bits`. A checkpoint's integers keep their own."""
+        """Float weights are packed to `bits`. Quantized checkpoints keep their own bit width."""
         self._device, self._reader, self._bits = device, reader, bits
         self.size = _ALIGNMENT
         self.vectors = {weight: self._reserve(4 * weight.size) for weight in weights if isinstance(weight, Vector)}
@@ -71,15 +71,15 @@ class WeightLayout:
         start, self.size = self.size, self.size + round_up(size, _ALIGNMENT)
         return slice(start, start + size)
 
-    def _place(self, segment: Segment) -> _Place:
-        matrix, _, quantized, balanced = segment
+    def _place(self, segment: Segment) -> _Placement:
+        matrix, _, quantized, has_input_scales = segment
         floats = Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0, False)
         bits, group, permuted, scale, table = quantized or floats
         kernel = bits, group if group < matrix.inputs else round_up(matrix.inputs, 64), _IS_MXFP4[scale, table]
         order = self._reserve(4 * matrix.inputs) if permuted else None
-        input_scales = self._reserve(4 * matrix.inputs) if balanced else None
+        input_scales = self._reserve(4 * matrix.inputs) if has_input_scales else None
         data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, *kernel))
-        return _Place(segment, kernel, data, order, input_scales)
+        return _Placement(segment, kernel, data, order, input_scales)
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)
@@ -94,7 +94,7 @@ class WeightLayout:
             for place in places:
                 self._pack_segment(place, memory)
 
-    def _pack_segment(self, place: _Place, memory: NDArray[np.uint8]) -> None:
+    def _pack_segment(self, place: _Placement, memory: NDArray[np.uint8]) -> None:
         matrix, packed = place.segment.matrix, place.within(memory)
         if place.order:
             memory[place.order].view(np.int32)[:] = self._reader.input_order(matrix)
@@ -113,7 +113,7 @@ class PackedWeights:
         self._memory, self._layout = memory, layout
 
     def segments(self, weight: Matrix) -> list[tuple[_native.PackedMatrix, int]]:
-        """Each with its first output."""
+        """Returns each packed segment of the matrix, with the index of its first output."""
         return [(place.within(self._memory), place.segment.first_output) for place in self._layout.matrices[weight]]
 
     def vector(self, weight: Vector) -> Floats:

@@ -1,1 +1,1 @@
-"""The torch backend on an NVIDIA card: Triton kernels for its hot operations, and CUDA graphs for decode."""
+"""The torch backend on an NVIDIA GPU: Triton kernels for the hot ops, and CUDA graphs for decode."""

@@ -9,8 +9,8 @@ from outlast.backends.batch import Batch, Indices
 from outlast.backends.cuda import matrices
 from outlast.backends.cuda.card import Card
 from outlast.backends.cuda.graphs import GraphedRecording
-from outlast.backends.cuda.kernels.quantized import MOST_ROWS, ROW_TILES
-from outlast.backends.cuda.ops import OnCard, PackedOps, TritonOps
+from outlast.backends.cuda.kernels.quantized import MAX_ROWS, ROW_TILES
+from outlast.backends.cuda.ops import GpuState, PackedOps, TritonOps
 from outlast.backends.cuda.sampling import sample
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Ops, Recording, Sampled, SamplingRow, Traits
@@ -18,13 +18,13 @@ from outlast.backends.torch.backend import EagerRecording, TorchBackend
 from outlast.backends.weights import Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.progress import ProgressPage
 
-_LOGIT_ROWS = 256  # so that a whole decode reads the head once
+_LOGIT_ROWS = 256  # so that a large decode batch reads the LM head once
 
 
 class CudaBackend(TorchBackend):
     def __init__(
         self,
-        card: Card,
+        gpu: Card,
         *,
         dtype: str,
         threads: int,
@@ -33,11 +33,11 @@ class CudaBackend(TorchBackend):
         memory_share: float = 1.0,
         graphs: bool = True,
     ) -> None:
-        super().__init__(dtype=dtype, threads=threads, progress=progress, device=card)
-        self._card, self._packs_floats, self._graphs = card, bool(quantization), graphs
-        self._on_card = OnCard(card)
-        self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=card.memory_bytes(memory_share))
-        self.description = f"{card.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and card.is_gpu)}"
+        super().__init__(dtype=dtype, threads=threads, progress=progress, device=gpu)
+        self._gpu, self._packs_floats, self._graphs = gpu, bool(quantization), graphs
+        self._on_gpu = GpuState(gpu)
+        self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=gpu.memory_bytes(memory_share))
+        self.description = f"{gpu.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and gpu.is_gpu)}"
 
     def _packs(self, segment: Segment) -> bool:
         return bool(segment.quantized or (self._packs_floats and not segment.matrix.is_delicate))
@@ -58,37 +58,37 @@ class CudaBackend(TorchBackend):
         for segment in segments:
             outputs = slice(segment.first_output, segment.first_output + segment.matrix.outputs)
             if self._packs(segment):
-                parts.append(matrices.Part(outputs, *matrices.load_packed(segment, reader, self._card)))
+                parts.append(matrices.Part(outputs, *matrices.load_packed(segment, reader, self._gpu)))
             else:
                 parts.append(matrices.Part(outputs, self._dense(segment.matrix, reader)))
-        self._on_card.packed[matrix] = parts
+        self._on_gpu.packed[matrix] = parts
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        """Also runs each form of packed product on each class of rows, which compiles it."""
+        """Loads the weights, then warms up each quantized matmul at each tile size, so that Triton compiles it now."""
         super().load_weights(weights, reader)
         forms = {
             (matrix.inputs, *((each.matrix.outputs, each.quantized) for each in reader.segments(matrix))): matrix
-            for matrix in self._on_card.packed
+            for matrix in self._on_gpu.packed
         }
         for matrix in forms.values():
-            for rows in (*ROW_TILES, MOST_ROWS + 1):
-                self._resident.progress.advance()
-                x = torch.zeros(rows, matrix.inputs, dtype=self._dtype, device=self._card.place)
-                matrices.product(x, self._on_card.packed[matrix], self._card)
+            for rows in (*ROW_TILES, MAX_ROWS + 1):
+                self._loaded.progress.advance()
+                x = torch.zeros(rows, matrix.inputs, dtype=self._dtype, device=self._gpu.place)
+                matrices.matmul(x, self._on_gpu.packed[matrix], self._gpu)
         torch.cuda.empty_cache()  # before the KV cache takes the rest
 
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
         def compute(buffers: StepBuffers | None, rows: int) -> Tensor:
-            return function(TritonOps(self._resident, self._on_card, rows, adapter_slots, buffers))
+            return function(TritonOps(self._loaded, self._on_gpu, rows, adapter_slots, buffers))
 
         if step is None:
             return EagerRecording(lambda rows: compute(None, rows))
-        return GraphedRecording(compute, step, self._card, graphs=self._graphs)
+        return GraphedRecording(compute, step, self._gpu, graphs=self._graphs)
 
     def tower_ops(self) -> PackedOps:
-        return PackedOps(self._resident, self._on_card)
+        return PackedOps(self._loaded, self._on_gpu)
 
-    def sample(self, logits: Tensor, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
-        return sample(self._card, logits, draws, self._resident.drawn[first : first + len(draws)])
+    def sample(self, logits: Tensor, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
+        return sample(self._gpu, logits, rows, self._loaded.sampled_ids[first : first + len(rows)])

@@ -1,4 +1,4 @@
-"""The plain operations, with the hot ones replaced."""
+"""The PyTorch ops, with the hot ones replaced by Triton kernels."""
 
 from dataclasses import dataclass, field
 
@@ -9,50 +9,50 @@ from outlast.backends.batch import Batch, CacheLayer, Indices
 from outlast.backends.cuda import matrices
 from outlast.backends.cuda.card import Card
 from outlast.backends.cuda.kernels import attention, recurrence, rowwise
-from outlast.backends.cuda.kernels.experts import Stack, routed_product, sort_pairs
+from outlast.backends.cuda.kernels.experts import Stack, grouped_matmul, sort_pairs
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Activation, Experts
-from outlast.backends.torch.ops import Resident, TorchOps
+from outlast.backends.torch.ops import LoadedModel, TorchOps
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common.errors import InvalidInputError
 
 
 @dataclass
-class OnCard:
-    """What the backend has loaded beside its dense weights."""
+class GpuState:
+    """The GPU, and what it holds beside the unquantized weights: quantized matrices and experts' address tables."""
 
-    card: Card
+    gpu: Card
     packed: dict[Matrix, list[matrices.Part]] = field(default_factory=dict)
     stacks: dict[Experts, list[list[Stack]]] = field(default_factory=dict)  # up, and down
 
 
 class PackedOps(TorchOps):
-    """With only the products replaced. A tower runs on these, since the start cannot foresee its images' shapes."""
+    """Replaces only the quantized matmuls. Vision encoders use these ops, since warm-up cannot know image shapes."""
 
     def __init__(
-        self, resident: Resident, on_card: OnCard, rows: int | None = None, adapter_slots: Indices | None = None
+        self, loaded: LoadedModel, on_gpu: GpuState, rows: int | None = None, adapter_slots: Indices | None = None
     ) -> None:
-        super().__init__(resident, rows, adapter_slots)
-        self._card, self._packed, self._stacks = on_card.card, on_card.packed, on_card.stacks
+        super().__init__(loaded, rows, adapter_slots)
+        self._gpu, self._packed, self._stacks = on_gpu.gpu, on_gpu.packed, on_gpu.stacks
 
-    def _product(self, x: Tensor, weights: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, weights: Matrix) -> Tensor:
         if weights not in self._packed:
-            return super()._product(x, weights)
-        out, bias = matrices.product(x, self._packed[weights], self._card), self._optional(weights.bias)
+            return super()._matmul(x, weights)
+        out, bias = matrices.matmul(x, self._packed[weights], self._gpu), self._optional(weights.bias)
         return out if bias is None else out.add_(bias)
 
     def _rows_of(self, table: Matrix, ids: Tensor) -> Tensor:
         if table not in self._packed:
             return super()._rows_of(table, ids)
-        return matrices.rows_of(self._packed[table], ids, self._resident.dtype)
+        return matrices.rows_of(self._packed[table], ids, self._loaded.dtype)
 
 
 class TritonOps(PackedOps):
     def __init__(
-        self, resident: Resident, on_card: OnCard, rows: int, adapter_slots: Indices | None, step: StepBuffers | None
+        self, loaded: LoadedModel, on_gpu: GpuState, rows: int, adapter_slots: Indices | None, step: StepBuffers | None
     ) -> None:
-        """`step` is for the pass over the layers."""
-        super().__init__(resident, on_card, rows, adapter_slots)
+        """`step` is given for the forward pass through the layers."""
+        super().__init__(loaded, on_gpu, rows, adapter_slots)
         self._step = step
 
     def _indices(self, buffer: Indices) -> Tensor:
@@ -63,7 +63,7 @@ class TritonOps(PackedOps):
             self._stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
         (weights, chosen), (up, down) = routes.chunk(2, dim=1), self._stacks[experts]
         by_expert = sort_pairs(chosen.int(), len(experts.up))
-        parts = routed_product(self._gated(routed_product(x, up, by_expert), experts.activation), down, by_expert)
+        parts = grouped_matmul(self._gated(grouped_matmul(x, up, by_expert), experts.activation), down, by_expert)
         return torch.bmm(weights[:, None].to(x.dtype), parts.view(len(x), experts.top_k, -1))[:, 0]
 
     def _stacks_of(self, stacked: tuple[Matrix, ...]) -> list[Stack]:
@@ -93,7 +93,7 @@ class TritonOps(PackedOps):
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Tensor:
-        spec, cache = self._resident.caches[layer.group]
+        spec, cache = self._loaded.caches[layer.group]
         if any(norm.centered or norm.bias or norm.eps != norms[0].eps for norm in norms):
             for part, norm in zip(self._heads_of(qkv, layer), norms, strict=False):
                 part.copy_(super().add_norm(part, None, norm))
@@ -114,7 +114,7 @@ class TritonOps(PackedOps):
         is_bidirectional: bool = False,
     ) -> Tensor:
         assert self._step
-        spec, cache = self._resident.caches[layer.group]
+        spec, cache = self._loaded.caches[layer.group]
         return attention.attention(
             *(queries, cache[layer.index], self._step.tables[layer.group], self._step.sequences),
             scale=scale,
@@ -122,22 +122,22 @@ class TritonOps(PackedOps):
             window=spec.window,
             sinks=self._optional(sinks),
             visible_ends=self._indices(batch.visible_ends) if is_bidirectional else None,
-            processors=self._card.processors,
+            sm_count=self._gpu.sm_count,
         )
 
     def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
-        slots = self._resident.states[layer.index].inputs
-        return recurrence.convolve(x, self._weights[weights], slots, *self._states_in_step(batch))
+        slots = self._loaded.states[layer.index].inputs
+        return recurrence.convolve(x, self._weights[weights], slots, *self._step_states(batch))
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Tensor:
-        spec, _, slots = self._resident.states[layer.index]
+        spec, _, slots = self._loaded.states[layer.index]
         inputs = qkv, gates, self._weights[a_log], self._weights[dt_bias]
-        return recurrence.delta_rule(inputs, spec, slots, *self._states_in_step(batch))
+        return recurrence.delta_rule(inputs, spec, slots, *self._step_states(batch))
 
-    def _states_in_step(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
+    def _step_states(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
         assert self._step
         sequences, sources, saves = self._step.sequences, batch.state_sources, batch.state_saves
         indices = sequences.row_starts, self._indices(sources), self._indices(saves)
-        return indices, sequences.singles + sequences.prompts
+        return indices, sequences.decodes + sequences.prefills

@@ -1,4 +1,4 @@
-"""A step's buffers on the device. A graph holds their addresses, so each step is copied to the same place."""
+"""A step's input buffers on the device. CUDA graphs hold their addresses, so every step reuses the same memory."""
 
 import numpy as np
 import torch
@@ -10,20 +10,20 @@ from outlast.backends.torch.device import Device
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.sizes import round_up
 
-_ALIGNMENT = 4  # integers, for the 16 bytes on which Triton specializes
+_ALIGNMENT = 4  # in int32s: Triton specializes on 16-byte alignment
 
 
 class StepBuffers:
-    """All but the block tables lie in one allocation, and go over in one copy."""
+    """All buffers but the block tables share one allocation, and are uploaded in one copy."""
 
     sequences: Sequences
 
     def __init__(self, batch: Batch, device: Device) -> None:
         self._batch, self._device = batch, device
         self._order = np.zeros_like(batch.context_lengths)
-        self._places = [*batch.slots, batch.state_sources, batch.state_saves]  # where -1 is nowhere
+        self._slot_buffers = [*batch.slots, batch.state_sources, batch.state_saves]  # padded with -1, which is no slot
         self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.is_long, batch.visible_ends]
-        buffers = [*self._places, *self._by_row, batch.row_starts, batch.context_lengths, self._order]
+        buffers = [*self._slot_buffers, *self._by_row, batch.row_starts, batch.context_lengths, self._order]
         self._staged = np.zeros(sum(round_up(buffer.size, _ALIGNMENT) for buffer in buffers), np.int32)
         self._whole = torch.zeros(len(self._staged), dtype=torch.int32, device=device.place)
         self._copies: dict[int, tuple[Indices, Tensor]] = {}  # by the address of the batch's buffer
@@ -45,9 +45,9 @@ class StepBuffers:
         return int((self._batch.row_starts == rows).argmax())
 
     def upload(self, rows: int, padding: int = 0) -> None:
-        """A row of padding is a sequence with no context, and stores nothing."""
+        """Uploads the batch. Each padding row is a sequence with no context that writes nothing to the cache."""
         batch, count = self._batch, self.count_sequences(rows)
-        for buffers, blank in ((self._places, -1), (self._by_row, 0)):
+        for buffers, blank in ((self._slot_buffers, -1), (self._by_row, 0)):
             for buffer in buffers:
                 staged = self._staged_for(buffer)
                 staged[:rows], staged[rows : rows + padding] = buffer[:rows], blank
@@ -60,11 +60,11 @@ class StepBuffers:
             used = np.s_[:, :count, : blocks_for(int(lengths.max()))]
             self.tables[used] = self._device.upload(batch.block_tables[used])
 
-    def upload_blank_prompt(self) -> None:
-        """Two rows of one sequence, which read and store nothing."""
+    def upload_dummy_prefill(self) -> None:
+        """Uploads a two-token prefill for warm-up, which neither reads nor writes the cache."""
         self._staged[:] = 0
-        for places in self._places:
-            self._staged_for(places)[:2] = -1
+        for slots in self._slot_buffers:
+            self._staged_for(slots)[:2] = -1
         self._staged_for(self._batch.row_starts)[1] = 2
         self._send(np.array([2]))
 
@@ -73,8 +73,8 @@ class StepBuffers:
         self._staged_for(self._order)[: len(chunks)] = np.argsort(chunks > 1, kind="stable")
         self._device.upload(self._staged, self._whole)
         starts, lengths, order = map(self.on_device, (self._batch.row_starts, self._batch.context_lengths, self._order))
-        singles = int((chunks == 1).sum())
-        self.sequences = Sequences(starts, lengths, order, singles, len(chunks) - singles, int(chunks.max()))
+        decodes = int((chunks == 1).sum())
+        self.sequences = Sequences(starts, lengths, order, decodes, len(chunks) - decodes, int(chunks.max()))
 
     def _staged_for(self, buffer: Indices) -> Indices:
         return self._copies[buffer.ctypes.data][0]

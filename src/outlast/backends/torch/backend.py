@@ -1,4 +1,4 @@
-"""The PyTorch `Backend`. Its weights and cache end with the worker."""
+"""The PyTorch `Backend`. Its weights and KV cache do not outlive the worker."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from outlast.backends.batch import Batch, CacheGroup, Indices, StateSpec
 from outlast.backends.protocol import Ops, Recording, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.torch.device import Device, as_tensor
-from outlast.backends.torch.ops import MAX_DRAWS, LayerStates, Resident, TorchOps
+from outlast.backends.torch.ops import MAX_SAMPLED_ROWS, LayerStates, LoadedModel, TorchOps
 from outlast.backends.torch.sampling import sample_row
 from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -28,19 +28,19 @@ def _state_shapes(spec: StateSpec) -> tuple[tuple[int, ...], ...]:
 
 
 def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, NDArray[Any]]]:
-    matrix, _, quantized, balanced = segment
+    matrix, _, quantized, has_input_scales = segment
     if not quantized:
         yield from reader.read_stored(matrix)
         return
     places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
-    groups, input_scales = places // quantized.group, reader.input_scales(matrix) if balanced else np.float32(1)
+    groups, input_scales = places // quantized.group, reader.input_scales(matrix) if has_input_scales else np.float32(1)
     for first_row, (values, zeros, scales) in reader.read_integers(matrix):
         levels = np.array(quantized.table, "f")[values] if quantized.table else values.astype("f") - zeros[:, groups]
         yield first_row, levels * scales[:, groups] * input_scales
 
 
 class EagerRecording:
-    """Runs the model's code afresh each time."""
+    """A `Recording` that runs the model's Python code on every call."""
 
     output: Tensor
 
@@ -52,7 +52,7 @@ class EagerRecording:
 
 
 class TorchBackend:
-    """On a CPU, overlapping gains nothing. It is done there too, so that the logic runs wherever the tests do."""
+    """Overlaps steps even on a CPU, where that gains nothing, so that the logic is tested without a GPU."""
 
     traits = Traits(overlaps=True)
 
@@ -60,15 +60,15 @@ class TorchBackend:
         torch.set_num_threads(threads)
         self._device = device or Device("cpu")
         self._dtype: torch.dtype = getattr(torch, dtype)
-        drawn = torch.zeros(MAX_DRAWS, dtype=torch.int32, device=self._device.place)
-        self._resident = Resident(self._device, self._dtype, progress, drawn)
+        sampled_ids = torch.zeros(MAX_SAMPLED_ROWS, dtype=torch.int32, device=self._device.place)
+        self._loaded = LoadedModel(self._device, self._dtype, progress, sampled_ids)
         self.description = f"PyTorch in {dtype}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         return sum(weight.size * (self._dtype.itemsize if isinstance(weight, Matrix) else 4) for weight in weights)
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        """A norm's vectors stay float32: 16 bits would round its 1 + weight away."""
+        """Keeps norm weights in float32, since 16 bits would round away most of 1 + weight."""
         biases = {weight.bias for weight in weights if isinstance(weight, Matrix)}
         for weight in weights:
             if isinstance(weight, Matrix):
@@ -76,13 +76,13 @@ class TorchBackend:
             else:
                 values = as_tensor(np.concatenate([part for _, part in reader.read(weight)]))
                 dtype = self._dtype if weight in biases else torch.float32
-                self._resident.weights[weight] = values.to(self._device.place, dtype)
+                self._loaded.weights[weight] = values.to(self._device.place, dtype)
 
     def _load_matrix(self, matrix: Matrix, reader: WeightReader) -> None:
-        self._resident.weights[matrix] = self._dense(matrix, reader)
+        self._loaded.weights[matrix] = self._dense(matrix, reader)
 
     def _dense(self, matrix: Matrix, reader: WeightReader) -> Tensor:
-        """What is quantized is expanded."""
+        """Loads the matrix as one float tensor, dequantizing it if needed."""
         tensor = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device=self._device.place)
         for segment in reader.segments(matrix):
             for first_row, rows in _float_rows(reader, segment):
@@ -90,7 +90,7 @@ class TorchBackend:
         return tensor
 
     def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
-        adapter = self._resident.adapters[slot] = {}
+        adapter = self._loaded.adapters[slot] = {}
         for matrix, first_output, *factors, is_lookup in terms:
             down, up = (as_tensor(factor).to(self._device.place, self._dtype) for factor in factors)
             adapter.setdefault((matrix, is_lookup), []).append((first_output, down, up))
@@ -103,7 +103,7 @@ class TorchBackend:
         pool = torch.empty(blocks, width, dtype=self._dtype, device=self._device.place)
         for group in groups:
             shape = _block_shape(group)
-            self._resident.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
+            self._loaded.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
 
     def state_bytes(self, spec: StateSpec) -> int:
         return 4 * sum(map(math.prod, _state_shapes(spec)))
@@ -111,21 +111,21 @@ class TorchBackend:
     def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> None:
         for _ in range(layers):
             parts = (torch.empty(slots, *shape, device=self._device.place) for shape in _state_shapes(spec))
-            self._resident.states.append(LayerStates(spec, *parts))
+            self._loaded.states.append(LayerStates(spec, *parts))
 
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
-        return EagerRecording(lambda rows: function(TorchOps(self._resident, rows, adapter_slots)))
+        return EagerRecording(lambda rows: function(TorchOps(self._loaded, rows, adapter_slots)))
 
     def take_seconds(self) -> dict[str, float]:
         return {}
 
     def tower_ops(self) -> TorchOps:
-        return TorchOps(self._resident)
+        return TorchOps(self._loaded)
 
-    def sample(self, logits: Tensor, draws: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
-        drawn = [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
-        token_ids = [0 if isinstance(each, SamplingFailure) else each[0] for each in drawn]
-        self._device.upload(np.array(token_ids, np.int32), self._resident.drawn[first : first + len(draws)])
-        return drawn
+    def sample(self, logits: Tensor, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:
+        sampled = [sample_row(values, row) for values, row in zip(logits.cpu(), rows, strict=True)]
+        token_ids = [0 if isinstance(each, SamplingFailure) else each[0] for each in sampled]
+        self._device.upload(np.array(token_ids, np.int32), self._loaded.sampled_ids[first : first + len(rows)])
+        return sampled

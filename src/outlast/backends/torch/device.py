@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def as_tensor(values: NDArray[Any]) -> Tensor:
-    """Shares the memory where it can. uint16 holds the bits of bfloat16."""
+    """Converts to a tensor, without a copy where possible. A uint16 array is taken to hold bfloat16 bits."""
     values = np.require(values, requirements=["C", "W"])
     if values.dtype == np.uint16:
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
@@ -25,13 +25,13 @@ class Device:
         self._reading = torch.cuda.Stream() if self.is_gpu else None  # so that no read waits behind the next step
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """The caller may overwrite `values` at once. PyTorch keeps the pinned copy until the device has read it."""
+        """Copies to the device. `values` may be overwritten at once: PyTorch keeps a pinned copy until it is read."""
         host = as_tensor(values)
         into = torch.empty_like(host, device=self.place) if into is None else into
         return into.copy_(host.pin_memory() if self._pins else host, non_blocking=self._pins)
 
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
-        """The result waits for the work that is queued now and for none that is queued later, and gives lists."""
+        """Returns a function that gives the tensors as lists. It waits only for the work that is queued now."""
         if not self.is_gpu:
             return lambda: [tensor.tolist() for tensor in tensors]
         computed = torch.cuda.Event()
@@ -48,7 +48,7 @@ class Device:
 
 
 def _can_pin() -> bool:
-    """WSL2 may refuse."""
+    """Whether pinned memory is available. Under WSL2 it may not be."""
     try:
         torch.empty(1 << 20, pin_memory=True)
     except RuntimeError:

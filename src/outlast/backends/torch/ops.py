@@ -19,7 +19,7 @@ from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 
-MAX_DRAWS = 1 << 20  # in a step, which has at most one for each row
+MAX_SAMPLED_ROWS = 1 << 20  # per step, which samples at most one token per row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class LayerStates(NamedTuple):
-    """Both are float32, whatever the model's type."""
+    """One recurrent layer's states, in float32 whatever the model's dtype."""
 
     spec: StateSpec
     inputs: Tensor  # [slots, taps - 1, channels]
@@ -39,17 +39,17 @@ class LayerStates(NamedTuple):
 
 
 @dataclass
-class Resident:
-    """What the backend has loaded. A cache is [layers, keys and values, blocks, tokens, kv_heads, head_dim]."""
+class LoadedModel:
+    """The tensors that the ops work on. A KV cache is [layers, keys and values, blocks, tokens, kv_heads, head_dim]."""
 
     device: Device
     dtype: torch.dtype
     progress: ProgressPage
-    drawn: Tensor  # the tokens of the last step's draws
+    sampled_ids: Tensor  # the token ids that the last step sampled
     weights: dict[Weight, Tensor] = field(default_factory=dict)
     caches: list[tuple[CacheSpec, Tensor]] = field(default_factory=list)
     states: list[LayerStates] = field(default_factory=list)
-    # By slot, and then by matrix and whether it serves as an embedding.
+    # LoRA weights by slot, then by (matrix, whether it is used as an embedding).
     adapters: dict[int, dict[tuple[Matrix, bool], list[tuple[int, Tensor, Tensor]]]] = field(default_factory=dict)
     rotaries: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)  # axes and frequencies
     columns: dict[tuple[range, ...], Tensor] = field(default_factory=dict)
@@ -73,7 +73,7 @@ def _attend(
     cap: float = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Each is [tokens, heads, head_dim]."""
+    """Attention on one sequence. Queries, keys and values are each [tokens, heads, head_dim]."""
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     if (cap or sinks is not None) and visible is not None:
         keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], dim=1) for part in (keys, values))
@@ -88,10 +88,10 @@ def _attend(
 
 
 class TorchOps:
-    """For one run over the first `rows` rows of the step's buffers, or for a tower over all that it is given."""
+    """The ops for one pass over the first `rows` rows of the batch, or with `rows=None` for a vision encoder."""
 
-    def __init__(self, resident: Resident, rows: int | None = None, adapter_slots: Indices | None = None) -> None:
-        self._resident, self._weights, self._upload = resident, resident.weights, resident.device.upload
+    def __init__(self, loaded: LoadedModel, rows: int | None = None, adapter_slots: Indices | None = None) -> None:
+        self._loaded, self._weights, self._upload = loaded, loaded.weights, loaded.device.upload
         self._rows, self._adapter_slots = rows, adapter_slots
 
     def _indices(self, buffer: Indices) -> Tensor:
@@ -99,10 +99,10 @@ class TorchOps:
 
     def _token_ids(self, buffer: Indices) -> Tensor:
         ids = self._indices(buffer)
-        return torch.where(ids < 0, self._resident.drawn.index_select(0, (~ids).clamp(min=0)), ids)
+        return torch.where(ids < 0, self._loaded.sampled_ids.index_select(0, (~ids).clamp(min=0)), ids)
 
     def array(self, values: Floats) -> Tensor:
-        return self._upload(values).to(self._resident.dtype)
+        return self._upload(values).to(self._loaded.dtype)
 
     def values(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
@@ -119,7 +119,7 @@ class TorchOps:
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Tensor:
         rows = self._rows_of(table, ids := self._token_ids(token_ids))
         for slot, run in self._adapter_runs:
-            for _, down, up in self._resident.adapters[slot].get((table, True), ()):
+            for _, down, up in self._loaded.adapters[slot].get((table, True), ()):
                 rows[run].addmm_(down.index_select(1, ids[run]).T, up.T)
         return rows if scale == 1 else rows * scale
 
@@ -131,23 +131,23 @@ class TorchOps:
         return x.index_select(0, chosen.flatten()).view(len(chosen), -1)
 
     def columns(self, x: Tensor, runs: tuple[range, ...]) -> Tensor:
-        if runs not in self._resident.columns:
-            self._resident.columns[runs] = self._upload(np.array([*itertools.chain(*runs)]))
-        return x.index_select(1, self._resident.columns[runs])
+        if runs not in self._loaded.columns:
+            self._loaded.columns[runs] = self._upload(np.array([*itertools.chain(*runs)]))
+        return x.index_select(1, self._loaded.columns[runs])
 
     def overlay(self, x: Tensor, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
         if len(rows := chosen[: self._rows].nonzero()[0]):
             (x.index_add_ if adds else x.index_copy_)(0, self._upload(rows), self.array(features[rows]))
 
     def linear(self, x: Tensor, weights: Matrix) -> Tensor:
-        self._resident.progress.advance()
-        out = self._product(x, weights)
+        self._loaded.progress.advance()
+        out = self._matmul(x, weights)
         for slot, rows in self._adapter_runs:
-            for first, down, up in self._resident.adapters[slot].get((weights, False), ()):
+            for first, down, up in self._loaded.adapters[slot].get((weights, False), ()):
                 out[rows, first : first + len(up)].addmm_(x[rows] @ down.T, up.T)
         return out
 
-    def _product(self, x: Tensor, weights: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, weights: Matrix) -> Tensor:
         return functional.linear(x, self._weights[weights], self._optional(weights.bias))
 
     def _optional(self, weight: Vector | None) -> Tensor | None:
@@ -166,10 +166,10 @@ class TorchOps:
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         (weights, chosen), out = routes.chunk(2, dim=1), torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(chosen.int().flatten().tolist())):
-            self._resident.progress.advance()
+            self._loaded.progress.advance()
             rows, places = torch.where(chosen == expert)
-            inner = self._gated(self._product(x[rows], experts.up[expert]), experts.activation)
-            out[rows] += self._product(inner, experts.down[expert]) * weights[rows, places, None]
+            inner = self._gated(self._matmul(x[rows], experts.up[expert]), experts.activation)
+            out[rows] += self._matmul(inner, experts.down[expert]) * weights[rows, places, None]
         return out.to(x.dtype)
 
     def _gated(self, x: Tensor, kind: Activation | ClampedGate) -> Tensor:
@@ -206,10 +206,10 @@ class TorchOps:
         x.copy_(cap * torch.tanh(x / cap) + 0 * x)  # an infinity is a fault, and the sampler must still see one
 
     def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Tensor:
-        if rotary not in self._resident.rotaries:
+        if rotary not in self._loaded.rotaries:
             both = np.array([rotary.frequencies, rotary.long_frequencies or rotary.frequencies], np.float32)
-            self._resident.rotaries[rotary] = self._upload(np.array(rotary.axes)), self._upload(both)
-        axes, choices = self._resident.rotaries[rotary]
+            self._loaded.rotaries[rotary] = self._upload(np.array(rotary.axes)), self._upload(both)
+        axes, choices = self._loaded.rotaries[rotary]
         frequencies = choices[0]
         if rotary.long_frequencies and is_long is not None:
             frequencies = choices.index_select(0, self._indices(is_long))
@@ -223,13 +223,13 @@ class TorchOps:
         for at, norm in enumerate(norms):
             parts[at] = self.add_norm(parts[at], None, norm)
         if not layer.is_borrowed:
-            slots, stored = self._indices(batch.slots[layer.group]), self._resident.caches[layer.group][1][layer.index]
+            slots, stored = self._indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
             stored[:, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = torch.stack([_rotated(parts[1], angles), parts[2]])
         return _rotated(parts[0], angles).flatten(1)
 
     def _heads_of(self, qkv: Tensor, layer: CacheLayer) -> Sequence[Tensor]:
-        """The queries, and any keys and values."""
-        spec = self._resident.caches[layer.group][0]
+        """Splits `qkv` into query, key and value heads. A layer with a borrowed cache has only queries."""
+        spec = self._loaded.caches[layer.group][0]
         cuts = [] if layer.is_borrowed else [-2 * spec.kv_heads, -spec.kv_heads]
         return qkv.view(len(qkv), -1, spec.head_dim).tensor_split(cuts, dim=1)
 
@@ -244,11 +244,11 @@ class TorchOps:
         sinks: Vector | None = None,
         is_bidirectional: bool = False,
     ) -> Tensor:
-        spec, cache = self._resident.caches[layer.group]
+        spec, cache = self._loaded.caches[layer.group]
         heads = queries.reshape(len(queries), -1, spec.head_dim)
         outputs: list[Tensor] = []
         while (start := int(batch.row_starts[len(outputs)])) < len(queries):
-            self._resident.progress.advance()
+            self._loaded.progress.advance()
             sequence = len(outputs)
             rows, length = heads[start : batch.row_starts[sequence + 1]], int(batch.context_lengths[sequence])
             window = spec.window or length
@@ -262,12 +262,12 @@ class TorchOps:
         return torch.cat(outputs)
 
     def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
-        return recurrence.convolve(x, self._weights[weights], self._resident.states[layer.index].inputs, batch)
+        return recurrence.convolve(x, self._weights[weights], self._loaded.states[layer.index].inputs, batch)
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Tensor:
-        (spec, _, matrices), weights = self._resident.states[layer.index], self._weights
+        (spec, _, matrices), weights = self._loaded.states[layer.index], self._weights
         return recurrence.delta_rule(qkv, gates, weights[a_log], weights[dt_bias], spec, matrices, batch)
 
     def dense_attention(self, qkv: Tensor, angles: Tensor | None, heads: int, spans: Sequence[int]) -> Tensor:

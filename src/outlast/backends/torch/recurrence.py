@@ -1,4 +1,4 @@
-"""The layers with state, token by token in plain PyTorch."""
+"""The recurrent layers, token by token in plain PyTorch."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from outlast.backends.batch import NO_STATE, Batch, StateSpec
 
-_Advance: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # from a state and a row, to the next and a result
+_Advance: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # (state, row) -> (next state, output)
 
 
 def _scan(advance: _Advance, slots: Tensor, batch: Batch, rows: int) -> Tensor:
@@ -41,13 +41,13 @@ def delta_rule(
     both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     queries, keys = both.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
     values = qkv[:, keys_end:].float().view(rows, spec.value_heads, 1, spec.value_dim)
-    strengths, paces = gates.float().chunk(2, dim=1)
-    decays = torch.exp(-a_log.exp() * functional.softplus(paces + dt_bias))[..., None, None]
-    strengths = strengths.sigmoid()[..., None, None]
+    betas, dts = gates.float().chunk(2, dim=1)
+    decays = torch.exp(-a_log.exp() * functional.softplus(dts + dt_bias))[..., None, None]
+    betas = betas.sigmoid()[..., None, None]
 
     def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
         state = state * decays[row]
-        state = state + keys[row].mT * strengths[row] * (values[row] - keys[row] @ state)
+        state = state + keys[row].mT * betas[row] * (values[row] - keys[row] @ state)
         return state, (queries[row] @ state).flatten() * spec.key_dim**-0.5
 
     return _scan(advance, slots, batch, rows).to(qkv.dtype)

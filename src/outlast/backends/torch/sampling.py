@@ -12,39 +12,39 @@ from outlast.common.ipc.sequence_params import Sampling, Score
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def sample_row(logits: Tensor, draw: SamplingRow) -> Sampled:
+def sample_row(logits: Tensor, row: SamplingRow) -> Sampled:
     if not logits.isfinite().all():
         return SamplingFailure.NON_FINITE_LOGITS
-    token_id = draw.given_token_id
+    token_id = row.given_token_id
     if token_id is None:
-        adjusted = _adjust(logits.to(torch.float64, copy=True), draw)
+        adjusted = _adjust(logits.to(torch.float64, copy=True), row)
         if adjusted.max() == -math.inf:
             return SamplingFailure.NO_TOKEN_ALLOWED
-        token_id = _choose(adjusted, draw.settings, draw.uniform)
-        if draw.settings.scores_adjusted:
+        token_id = _sample_token(adjusted, row.settings, row.uniform)
+        if row.settings.scores_adjusted:
             logits = adjusted
-    return token_id, None if draw.logprobs is None else _score(logits, token_id, draw)
+    return token_id, None if row.logprobs is None else _score(logits, token_id, row)
 
 
-def _adjust(logits: Tensor, draw: SamplingRow) -> Tensor:
-    settings = draw.settings
+def _adjust(logits: Tensor, row: SamplingRow) -> Tensor:
+    settings = row.settings
     logits[list(settings.logit_bias)] += logits.new_tensor(list(settings.logit_bias.values()))
 
-    history = torch.tensor(list(draw.history), dtype=torch.long)
+    history = torch.tensor(list(row.history), dtype=torch.long)
     seen, penalty = logits[history], settings.repetition_penalty
     logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty).clamp(-_LARGEST, _LARGEST)
-    counts = history[draw.prompt_length :].bincount(minlength=len(logits))
+    counts = history[row.prompt_length :].bincount(minlength=len(logits))
     logits -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
 
     allowed = torch.full_like(logits, not settings.allowed_token_ids, dtype=torch.bool)
     allowed[list(settings.allowed_token_ids)] = True
-    allowed[list(draw.banned_token_ids)] = False
-    if draw.mask:
-        allowed &= torch.from_numpy(np.unpackbits(np.frombuffer(draw.mask, np.uint8), None, len(logits), "little")) > 0
+    allowed[list(row.banned_token_ids)] = False
+    if row.mask:
+        allowed &= torch.from_numpy(np.unpackbits(np.frombuffer(row.mask, np.uint8), None, len(logits), "little")) > 0
     return logits.masked_fill(~allowed, -math.inf)
 
 
-def _choose(logits: Tensor, settings: Sampling, uniform: float) -> int:
+def _sample_token(logits: Tensor, settings: Sampling, uniform: float) -> int:
     if settings.temperature == 0:
         return int(logits.argmax())
     weights = ((logits - logits.max()) / settings.temperature).exp()
@@ -59,9 +59,9 @@ def _choose(logits: Tensor, settings: Sampling, uniform: float) -> int:
     return int(torch.searchsorted(mass, uniform * mass[-1], right=True))
 
 
-def _score(logits: Tensor, token_id: int, draw: SamplingRow) -> Score:
+def _score(logits: Tensor, token_id: int, row: SamplingRow) -> Score:
     logprobs = logits.float().log_softmax(0)
     order = logits.argsort(descending=True, stable=True)
     rank = int((order == token_id).nonzero()) + 1
-    top = list(draw.scored_token_ids) or order[: draw.logprobs].tolist()
+    top = list(row.scored_token_ids) or order[: row.logprobs].tolist()
     return Score(float(logprobs[token_id]), rank, top, logprobs[top].tolist())

@@ -1,8 +1,8 @@
 """Paged attention, with an online softmax.
 
-A program takes one KV head, and a tile of the queries that share it: their heads side by side, for one token in
-decode and for many in prefill. When few sequences decode, each one's keys are split among programs too, and a
-second kernel merges the parts.
+Each program takes one KV head and a tile of the queries that share it: their heads side by side, for one token in
+decode and for many in prefill. In a small decode batch, each sequence's keys are also split among programs (as in
+FlashDecoding), and a second kernel merges the parts.
 """
 
 import math
@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
+from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.cuda.kernels.rowwise import tanh
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
-_MOST_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 2  # below this, a decode splits its keys
+_MAX_SPLITS = 32
+_PROGRAMS_PER_SM = 2  # with fewer programs than this, decode splits the keys
 
 
 class Sequences(NamedTuple):
@@ -26,9 +26,9 @@ class Sequences(NamedTuple):
 
     row_starts: Tensor
     context_lengths: Tensor
-    order: Tensor  # their indexes: first those with one row
-    singles: int
-    prompts: int  # the others
+    order: Tensor  # the sequences' indices, decodes first
+    decodes: int  # the number of sequences with one row
+    prefills: int  # the number with more
     longest_chunk: int
 
 
@@ -59,7 +59,7 @@ def _attend(
     TABLE_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    """With `log_sums`, `out` is float32 and takes this split's part."""
+    """If `log_sums` is given, `out` is float32 and receives this split's partial result."""
     kv_head, split, tile = tl.program_id(0), tl.program_id(1) % splits, tl.program_id(1) // splits
     sequence = tl.load(order + first_in_order + tl.program_id(2))
     first_row = tl.load(row_starts + sequence)
@@ -106,10 +106,10 @@ def _attend(
             visible &= positions[:, None] - places[None, :] < WINDOW
         scores = tl.where(visible, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        weights, rescale = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
         values = tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0.0)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-        best, total = new_best, total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+        best, total = new_best, total * rescale + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1.0, total)  # padding, or a split with no keys
     if log_sums is not None:
@@ -129,12 +129,12 @@ def _merge(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    single, head = tl.program_id(0), tl.program_id(1)
-    split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
-    at = (single * HEADS + head).to(tl.int64) * splits + split
-    row = tl.load(row_starts + tl.load(order + single)).to(tl.int64)
+    decode, head = tl.program_id(0), tl.program_id(1)
+    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    at = (decode * HEADS + head).to(tl.int64) * splits + split
+    row = tl.load(row_starts + tl.load(order + decode)).to(tl.int64)
     await_inputs()
     log_sum = tl.load(log_sums + at, split < splits, -float("inf"))
     weights = tl.exp(log_sum - tl.max(log_sum))
@@ -143,7 +143,7 @@ def _merge(
 
 
 def _tiling(head_bytes: int, group: int, *, decode: bool) -> dict[str, int]:
-    """Each fits the 99 KiB of shared memory that sm_86 and sm_89 have."""
+    """Chooses tile sizes that fit the 99 KiB of shared memory that sm_86 and sm_89 have."""
     keys = min(max(16384 // head_bytes, 16), 64)
     queries = min(max(32768 // head_bytes, 16), 128)
     if decode:
@@ -168,12 +168,12 @@ def attention(
     window: int,
     sinks: Tensor | None,
     visible_ends: Tensor | None,
-    processors: int,
+    sm_count: int,
 ) -> Tensor:
     """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
     kv_heads, dim = cache.shape[-2:]
     heads, padded = queries.shape[1] // dim, max(triton.next_power_of_2(dim), 16)
-    row_starts, lengths, order, singles, prompts, longest_chunk = sequences
+    row_starts, lengths, order, decodes, prefills, longest_chunk = sequences
     out, group = torch.empty_like(queries), heads // kv_heads
 
     def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
@@ -190,21 +190,21 @@ def attention(
             BLOCK_STRIDE=cache.stride(1),
             TABLE_STRIDE=tables.stride(0),
             BLOCK_TOKENS=BLOCK_TOKENS,
-            launch_pdl=starts_early(),
+            launch_pdl=uses_pdl(),
             **tiling,
         )
 
-    if prompts:
-        launch(singles, prompts, longest_chunk, 1, out, None)
-    if not singles:
+    if prefills:
+        launch(decodes, prefills, longest_chunk, 1, out, None)
+    if not decodes:
         return out
-    splits = min(math.ceil(_PROGRAMS_PER_PROCESSOR * processors / (singles * kv_heads)), _MOST_SPLITS)
+    splits = min(math.ceil(_PROGRAMS_PER_SM * sm_count / (decodes * kv_heads)), _MAX_SPLITS)
     if splits == 1:
-        launch(0, singles, 1, 1, out, None)
+        launch(0, decodes, 1, 1, out, None)
         return out
-    parts = queries.new_empty(singles, heads, splits, dim, dtype=torch.float32)
-    launch(0, singles, 1, splits, parts, log_sums := parts.new_empty(singles, heads, splits))
-    _merge[singles, heads](
-        parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MOST_SPLITS, launch_pdl=starts_early()
+    parts = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
+    launch(0, decodes, 1, splits, parts, log_sums := parts.new_empty(decodes, heads, splits))
+    _merge[decodes, heads](
+        parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MAX_SPLITS, launch_pdl=uses_pdl()
     )
     return out

@@ -1,7 +1,7 @@
-"""The products of a mixture of experts, with a grid that does not depend on the routing, so that a graph can hold it.
+"""The grouped matmuls of an MoE layer. The grid does not depend on the routing, so a CUDA graph can capture them.
 
-A pair is a row with one of its experts. A program takes a tile of one expert's pairs, and finds that expert's weights
-in a table of addresses. So each is loaded like any other matrix.
+A pair is a row with one of its experts. Each program takes a tile of one expert's pairs, and finds the expert's weights
+in a table of addresses, so experts are loaded like any other matrix.
 """
 
 from collections.abc import Sequence
@@ -12,27 +12,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outlast.backends.cuda.kernels.quantized import Packed, tile_product
+from outlast.backends.cuda.kernels.quantized import Packed, tile_matmul
 
 _TILE_PAIRS, _TILE_OUTPUTS, _TILE_INPUTS = 16, 64, 64
 
 
 class Sorted(NamedTuple):
-    pairs: Tensor  # expert by expert
-    starts: Tensor  # of each expert's among them, and then their end
+    pairs: Tensor  # sorted by expert
+    starts: Tensor  # where each expert's pairs start, and finally their end
 
 
 class Stack(NamedTuple):
-    """The same outputs of every expert's matrix."""
+    """One segment of outputs, across the matrices of all experts."""
 
     outputs: slice
     first: Packed | Tensor
     addresses: Tensor  # a row each for the weights, groups, order, input scales and bias
-    has: tuple[bool, ...]  # the last three
+    has: tuple[bool, ...]  # whether there are an order, input scales and a bias
 
     @classmethod
     def of(cls, outputs: slice, experts: Sequence[Sequence[Packed | Tensor | None]]) -> "Stack":
-        """Each is its weights, order, input scales and bias."""
+        """Builds the address table from each expert's (weights, order, input scales, bias)."""
         columns = [
             [*((weights.words, weights.groups) if isinstance(weights, Packed) else (weights, None)), *others]
             for weights, *others in experts
@@ -58,7 +58,7 @@ def _address(table: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _routed_product(
+def _grouped_matmul(
     x: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
@@ -84,7 +84,7 @@ def _routed_product(
     MXFP4: tl.constexpr = False,
     SCALED_TOGETHER: tl.constexpr = 0,
 ) -> None:
-    """Without BITS the weights are floats."""
+    """With BITS of 0, the weights are unquantized."""
     every = tl.arange(0, PADDED_EXPERTS)
     counts = tl.load(starts + every + 1, every < EXPERTS, 0) - tl.load(starts + every, every < EXPERTS, 0)
     tiles = tl.cdiv(counts, TILE_PAIRS)
@@ -106,7 +106,7 @@ def _routed_product(
         order = _address(table + 2 * EXPERTS, tl.int32) if HAS_ORDER else None
         scales = _address(table + 3 * EXPERTS, tl.float32) if HAS_SCALES else None
         for at in range(TILES):
-            sums = tile_product(
+            sums = tile_matmul(
                 sums, rows, is_pair, order, scales, words, groups, at, INPUTS, BITS, GROUP, MXFP4, RUN, SCALED_TOGETHER
             )
     else:
@@ -121,8 +121,8 @@ def _routed_product(
     tl.store(out + pair * OUT_STRIDE + FIRST_OUTPUT + outputs, sums, (outputs < OUTPUTS) & is_pair)
 
 
-def routed_product(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Tensor:
-    """Gives a row for each pair. `x` has one too, or one for all the pairs of a row."""
+def grouped_matmul(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Tensor:
+    """Returns one row per (row, expert) pair. `x` has either one row per pair or one per token."""
     pairs, experts = len(by_expert.pairs), len(by_expert.starts) - 1
     out = x.new_empty(pairs, stacks[-1].outputs.stop)
     for outputs, first, addresses, has in stacks:
@@ -130,7 +130,7 @@ def routed_product(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Ten
         if isinstance(first, Packed):
             constants = first.constants | {"SCALED_TOGETHER": first.scaled_together}
         width = outputs.stop - outputs.start
-        _routed_product[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, constants["TILE_OUTPUTS"])](
+        _grouped_matmul[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, constants["TILE_OUTPUTS"])](
             *(x, *by_expert, addresses, out, experts, triton.next_power_of_2(experts), pairs // len(x)),
             OUTPUTS=width,
             FIRST_OUTPUT=outputs.start,

@@ -1,7 +1,7 @@
-"""Products with weights of 4 or 8 bits: weight = (value - zero) * scale.
+"""Matmuls with 4-bit or 8-bit weights: weight = (value - zero) * scale.
 
-The integers become 16-bit floats exactly, and the scale is applied to their float32 sum. The weights are the product's
-left side, so they go from registers to the tensor cores, and the few rows of a decode are its short side.
+The integers convert exactly to 16-bit floats, and the scale is applied to their float32 sum. The weights are the left
+operand, so they go from registers to the tensor cores, and a decode's few rows are the short side.
 """
 
 import math
@@ -12,27 +12,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outlast.backends.cuda.kernels.launching import await_inputs, compiles_for, prefetch, starts_early
+from outlast.backends.cuda.kernels.pdl import await_inputs, compiles_for, prefetch, uses_pdl
 from outlast.backends.weights import MXFP4 as MXFP4_FORMAT
 from outlast.backends.weights import Quantized
 
-MOST_ROWS = 256  # past this the arithmetic binds, and expanding for cuBLAS costs little beside it
+MAX_ROWS = 256  # above this a matmul is compute-bound, so dequantizing for cuBLAS costs little
 ROW_TILES = (16, 32, 64)
 _RUN, _TILE_OUTPUTS = 32, 64
-_COLUMNS = 512  # for one program of the kernels that go by rows
-_PROGRAMS_PER_PROCESSOR, _MOST_SPLITS = 4, 8  # the inputs are split until there are that many programs
+_COLUMNS = 512  # per program, in the row-wise kernels
+_PROGRAMS_PER_SM, _MAX_SPLITS = 4, 8  # split-K until there are this many programs
 _STAGES, _PREFETCHED_TILES = 4, 4
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A tile has 32 words for each of 64 outputs. Field j of its words makes up run j of 32 inputs.
+    """A quantized matrix in tiles of 64 outputs by 32 words. Bit field j of a tile's words is run j of 32 inputs.
 
     So one shift and one mask give a run in the order that the tensor cores want, and a run lies within a group.
     """
 
     words: Tensor  # int16, [tiles of outputs, tiles of inputs, 64, 32]
-    groups: Tensor  # int32, [tiles of outputs, groups, 64]: a float32 scale whose last byte gives way to the zero
+    groups: Tensor  # int32, [tiles of outputs, groups, 64]: a float32 scale with the zero point in its low byte
     outputs: int
     inputs: int
     bits: int
@@ -61,11 +61,11 @@ class Packed:
 
     @property
     def scaled_together(self) -> int:
-        """Runs."""
+        """The number of consecutive runs that share a scale."""
         return math.gcd(self.group // _RUN, 16 // self.bits)
 
     def write(self, first_output: int, values: Tensor, zeros: Tensor, scales: Tensor) -> None:
-        """Each has a row for each output."""
+        """Packs some outputs. `values`, `zeros` and `scales` each have one row per output."""
         outputs = torch.arange(first_output, first_output + len(values), device=values.device)
         tile, within, fields = outputs // _TILE_OUTPUTS, outputs % _TILE_OUTPUTS, 16 // self.bits
         padded = torch.nn.functional.pad(values, (0, -self.inputs % (fields * _RUN)))
@@ -83,7 +83,7 @@ def _centered(
     MXFP4: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """A conversion instruction is slow. Set as the low bits of a suitable power of two, an integer needs none."""
+    """Returns value - zero as floats. Conversions are slow, so each integer is ORed into a power of two's mantissa."""
     zeros = (group & 0xFF)[:, None]
     if MXFP4:  # moved into a float16, its sign, exponent and mantissa make the doubled value over 2^15
         field = words.to(tl.int32) >> FIELD * BITS
@@ -93,7 +93,7 @@ def _centered(
     elif compiles_for(80) and (dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4)):
         negative_power: tl.constexpr = 0xE400 if dtype == tl.float16 else 0xC300
         lowering = (zeros | negative_power).to(tl.int16)
-        program: tl.constexpr = _centering_of_a_pair(FIELD, BITS, dtype == tl.float16)
+        program: tl.constexpr = _centering_ptx(FIELD, BITS, dtype == tl.float16)
         centered = tl.inline_asm_elementwise(program, "=r,r,r", [words, lowering], tl.int16, is_pure=True, pack=2)
         centered = centered.to(dtype, bitcast=True)
     else:
@@ -103,8 +103,8 @@ def _centered(
 
 
 @triton.constexpr_function
-def _centering_of_a_pair(field: int, bits: int, is_half: bool) -> str:
-    """The compiler would take the two words of a register apart, for nearly twice the instructions."""
+def _centering_ptx(field: int, bits: int, is_half: bool) -> str:
+    """PTX for `_centered` on both words of a register. Triton would split them, for nearly twice the instructions."""
     kind, power, one = ("f16x2", 0x6400, 0x3C00) if is_half else ("bf16x2", 0x4300, 0x3F80)
     both = 0x10001
     return f"""{{ .reg .b32 value, one;
@@ -115,7 +115,7 @@ def _centering_of_a_pair(field: int, bits: int, is_half: bool) -> str:
 
 
 @triton.jit
-def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def _concat_columns(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
@@ -131,10 +131,10 @@ def _centered_runs(
 ) -> tl.tensor:
     runs = _centered(words, group, FIRST, BITS, MXFP4, dtype)
     if COUNT >= 2:
-        runs = _beside(runs, _centered(words, group, FIRST + 1, BITS, MXFP4, dtype))
+        runs = _concat_columns(runs, _centered(words, group, FIRST + 1, BITS, MXFP4, dtype))
     if COUNT == 4:
         third, fourth = _centered(words, group, 2, BITS, MXFP4, dtype), _centered(words, group, 3, BITS, MXFP4, dtype)
-        runs = _beside(runs, _beside(third, fourth))
+        runs = _concat_columns(runs, _concat_columns(third, fourth))
     return runs
 
 
@@ -144,7 +144,7 @@ def _scale(group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_product(
+def tile_matmul(
     sums: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
@@ -160,7 +160,7 @@ def tile_product(
     RUN: tl.constexpr,
     SCALED_TOGETHER: tl.constexpr,
 ) -> tl.tensor:
-    """Adds one tile of the inputs to the [outputs, rows] sums. `rows` point to their first inputs."""
+    """Adds one tile of inputs to the [outputs, rows] sums. `rows` has pointers to the start of each row."""
     FIELDS: tl.constexpr = 16 // BITS
     OUTPUTS: tl.constexpr = sums.shape[0]
     within = tl.arange(0, OUTPUTS)
@@ -178,7 +178,7 @@ def tile_product(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _product(
+def _matmul(
     x: tl.tensor,
     words: tl.tensor,
     groups: tl.tensor,
@@ -200,7 +200,7 @@ def _product(
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """Each split of the inputs writes rows of its own."""
+    """With split-K, each split writes its partial sums to its own rows of `out`."""
     TILE_WORDS: tl.constexpr = TILE_OUTPUTS * RUN
     row, split = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
     starts, is_row = x + row[None, :] * INPUTS, (row < rows)[None, :]
@@ -211,7 +211,7 @@ def _product(
     await_inputs()
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for tile in tl.range(first, end, num_stages=STAGES):
-        sums = tile_product(
+        sums = tile_matmul(
             sums, starts, is_row, None, None, words, groups, tile, INPUTS, BITS, GROUP, MXFP4, RUN, SCALED_TOGETHER
         )
     outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
@@ -229,7 +229,7 @@ def _add_splits(
     OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """In a fixed order, which atomic adds would not keep."""
+    """Sums the split-K partials in a fixed order, which atomic adds would not keep."""
     row, outputs = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros([COLUMNS], tl.float32)
     await_inputs()
@@ -238,17 +238,17 @@ def _add_splits(
     tl.store(out + row * OUT_STRIDE + outputs, sums, outputs < OUTPUTS)
 
 
-def product(x: Tensor, weights: Packed, out: Tensor, processors: int) -> None:
-    """`out` may be some of the columns of a wider tensor."""
+def matmul(x: Tensor, weights: Packed, out: Tensor, sm_count: int) -> None:
+    """Writes x @ weights.T to `out`, which may be a slice of a wider tensor's columns."""
     rows, outputs, (output_tiles, tiles) = len(x), weights.outputs, weights.words.shape[:2]
-    if rows > MOST_ROWS:
-        torch.mm(x, expand(weights, x.dtype).T, out=out)
+    if rows > MAX_ROWS:
+        torch.mm(x, dequantize(weights, x.dtype).T, out=out)
         return
     tile_rows = next(size for size in ROW_TILES if size >= min(rows, ROW_TILES[-1]))
-    split_tiles = triton.cdiv(tiles, min(max(_PROGRAMS_PER_PROCESSOR * processors // output_tiles, 1), _MOST_SPLITS))
+    split_tiles = triton.cdiv(tiles, min(max(_PROGRAMS_PER_SM * sm_count // output_tiles, 1), _MAX_SPLITS))
     splits = triton.cdiv(tiles, split_tiles)
     target = out if splits == 1 else x.new_empty(splits * rows, outputs, dtype=torch.float32)
-    _product[triton.cdiv(rows, tile_rows), output_tiles, splits](
+    _matmul[triton.cdiv(rows, tile_rows), output_tiles, splits](
         *(x, weights.words, weights.groups, target, rows),
         **weights.constants,
         OUTPUTS=outputs,
@@ -258,11 +258,11 @@ def product(x: Tensor, weights: Packed, out: Tensor, processors: int) -> None:
         OUT_STRIDE=target.stride(0),
         STAGES=_STAGES if x.itemsize == 2 else 2,
         AHEAD=_PREFETCHED_TILES,
-        launch_pdl=starts_early(),
+        launch_pdl=uses_pdl(),
     )
     if splits > 1:
         _add_splits[rows, triton.cdiv(outputs, _COLUMNS)](
-            target, out, outputs, splits, out.stride(0), _COLUMNS, launch_pdl=starts_early()
+            target, out, outputs, splits, out.stride(0), _COLUMNS, launch_pdl=uses_pdl()
         )
 
 
@@ -281,16 +281,16 @@ def _arrange(
 
 
 def arrange(x: Tensor, order: Tensor | None, scales: Tensor | None) -> Tensor:
-    """The inputs in the order of the weights, and then scaled."""
+    """Permutes the columns of `x` into the weights' order, and then scales them."""
     if order is None and scales is None:
         return x
     out, (rows, inputs) = torch.empty_like(x), x.shape
-    _arrange[rows, triton.cdiv(inputs, _COLUMNS)](x, order, scales, out, inputs, _COLUMNS, launch_pdl=starts_early())
+    _arrange[rows, triton.cdiv(inputs, _COLUMNS)](x, order, scales, out, inputs, _COLUMNS, launch_pdl=uses_pdl())
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _expand(
+def _dequantize(
     words: tl.tensor,
     groups: tl.tensor,
     chosen: tl.tensor,
@@ -318,11 +318,11 @@ def _expand(
         tl.store(out + rows[:, None] * INPUTS + start + run, weight, is_row[:, None] & (start + run < INPUTS))
 
 
-def expand(weights: Packed, dtype: torch.dtype, chosen: Tensor | None = None) -> Tensor:
-    """The weights of all outputs, or of the chosen ones, as floats."""
+def dequantize(weights: Packed, dtype: torch.dtype, chosen: Tensor | None = None) -> Tensor:
+    """Returns the weights as floats: all rows, or the `chosen` ones."""
     count = weights.outputs if chosen is None else len(chosen)
     out = weights.words.new_empty(count, weights.inputs, dtype=dtype)
-    _expand[weights.words.shape[1], triton.cdiv(count, _TILE_OUTPUTS)](
+    _dequantize[weights.words.shape[1], triton.cdiv(count, _TILE_OUTPUTS)](
         weights.words, weights.groups, chosen, out, count, **weights.constants
     )
     return out

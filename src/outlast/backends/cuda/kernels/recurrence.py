@@ -1,4 +1,4 @@
-"""The layers with state. A program takes some channels of one sequence, and goes through its rows in order."""
+"""The recurrent layers. Each program takes some channels of one sequence, and goes through its rows in order."""
 
 import torch
 import triton
@@ -21,7 +21,7 @@ def _input(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """Rows before the first come from the state."""
+    """Loads one row of the convolution's input. Rows before the sequence's first come from the state."""
     in_state, in_step = tl.where((row < first) & (source >= 0), CHANNELS, 0), tl.where(row < first, 0, CHANNELS)
     earlier = tl.load(state + (row - first + TAPS - 1) * CHANNELS + channels, channels < in_state, 0.0)
     return earlier + tl.load(x + row.to(tl.int64) * CHANNELS + channels, channels < in_step, 0.0).to(tl.float32)
@@ -58,7 +58,7 @@ def _convolve(
 
 
 def convolve(x: Tensor, weights: Tensor, slots: Tensor, step: tuple[Tensor, Tensor, Tensor], sequences: int) -> Tensor:
-    """`step` has the row starts, the sources and the saves."""
+    """`step` is the batch's (row_starts, state_sources, state_saves)."""
     out, channels = torch.empty_like(x), x.shape[1]
     _convolve[sequences, triton.cdiv(channels, _CHANNELS)](
         x, weights, slots, *step, out, channels, len(weights) // channels, _CHANNELS
@@ -67,7 +67,7 @@ def convolve(x: Tensor, weights: Tensor, slots: Tensor, step: tuple[Tensor, Tens
 
 
 @triton.jit
-def _unit(start: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _normalized(start: tl.tensor, inside: tl.tensor) -> tl.tensor:
     values = tl.load(start, inside, 0.0).to(tl.float32)
     return (values * tl.rsqrt(tl.sum(values * values) + 1e-6))[:, None]
 
@@ -103,12 +103,13 @@ def _delta_rule(
         row = (first + index).to(tl.int64)
         start = qkv + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
         query_at = start + head // (HEADS // KEY_HEADS) * KEY_DIM + dims
-        query, key = _unit(query_at, dims < KEY_DIM), _unit(query_at + KEY_HEADS * KEY_DIM, dims < KEY_DIM)
+        query = _normalized(query_at, dims < KEY_DIM)
+        key = _normalized(query_at + KEY_HEADS * KEY_DIM, dims < KEY_DIM)
         value = tl.load(start + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
-        strength = tl.sigmoid(tl.load(gates + 2 * row * HEADS + head).to(tl.float32))
-        pace = tl.load(gates + (2 * row + 1) * HEADS + head).to(tl.float32) + bias
-        state *= tl.exp(-rate * (tl.maximum(pace, 0.0) + tl.log(1 + tl.exp(-tl.abs(pace)))))
-        state += key * (strength * (value.to(tl.float32) - tl.sum(state * key, 0)))[None, :]
+        beta = tl.sigmoid(tl.load(gates + 2 * row * HEADS + head).to(tl.float32))
+        dt = tl.load(gates + (2 * row + 1) * HEADS + head).to(tl.float32) + bias
+        state *= tl.exp(-rate * (tl.maximum(dt, 0.0) + tl.log(1 + tl.exp(-tl.abs(dt)))))
+        state += key * (beta * (value.to(tl.float32) - tl.sum(state * key, 0)))[None, :]
         result = tl.sum(state * query, 0) * KEY_DIM**-0.5
         tl.store(out + (row * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
         save = tl.load(saves + row).to(tl.int64)
@@ -119,7 +120,7 @@ def _delta_rule(
 def delta_rule(
     inputs: tuple[Tensor, ...], spec: StateSpec, slots: Tensor, step: tuple[Tensor, Tensor, Tensor], sequences: int
 ) -> Tensor:
-    """`inputs` are those of the operation."""
+    """`inputs` is (qkv, gates, a_log, dt_bias), as in `Ops.delta_rule`."""
     out = inputs[0].new_empty(len(inputs[0]), spec.value_heads * spec.value_dim)
     _delta_rule[sequences, spec.value_heads, triton.cdiv(spec.value_dim, _STRIP)](
         *(*inputs, slots, *step, out, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim),

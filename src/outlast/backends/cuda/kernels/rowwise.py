@@ -1,20 +1,20 @@
-"""The fused operations on single rows. Each computes in float32."""
+"""Fused row-wise kernels: norms, activations and RoPE. All compute in float32."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from outlast.backends.cuda.kernels.launching import await_inputs, starts_early
+from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.protocol import Activation
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
-_COLUMNS = 1024  # for one program
+_COLUMNS = 1024  # per program
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """The exponential cancels near zero, where the series is exact to float32."""
+    """Uses the Taylor series near zero, where the exponential form loses precision to cancellation."""
     decay, square = tl.exp(-2 * tl.abs(x)), x * x
     far = (1 - decay) / (1 + decay)
     return tl.where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), tl.where(x < 0, -far, far))
@@ -64,7 +64,7 @@ def add_norm(
         padded,
         centered,
         num_warps=warps,
-        launch_pdl=starts_early(),
+        launch_pdl=uses_pdl(),
     )
     return out
 
@@ -103,9 +103,7 @@ def _pointwise(
 
 def activate(x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
     out = x.new_empty(len(x), width := x.shape[1] // (1 + gated))
-    _pointwise[len(x), triton.cdiv(width, _COLUMNS)](
-        x, out, 0.0, kind, gated, width, _COLUMNS, launch_pdl=starts_early()
-    )
+    _pointwise[len(x), triton.cdiv(width, _COLUMNS)](x, out, 0.0, kind, gated, width, _COLUMNS, launch_pdl=uses_pdl())
     return out
 
 
@@ -139,23 +137,21 @@ def _rotate_and_store(
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     inside = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM)
     head_at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    is_first, turns = dims < PAIRS, (dims < 2 * PAIRS) & inside & ~is_value
+    is_first, rotates = dims < PAIRS, (dims < 2 * PAIRS) & inside & ~is_value
     partners = tl.where(is_first, dims + PAIRS, dims - PAIRS)
     await_inputs()
-    x, partner = tl.load(head_at + dims, inside, 0.0).to(tl.float32), tl.load(head_at + partners, turns, 0.0)
+    x, partner = tl.load(head_at + dims, inside, 0.0).to(tl.float32), tl.load(head_at + partners, rotates, 0.0)
     partner = partner.to(tl.float32)
     if query_gains is not None:
-        gains, is_normed = (
-            tl.where(is_query, query_gains, tl.where(is_value, value_gains, key_gains)),
-            heads < NORMED_HEADS,
-        )
-        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-        x = tl.where(is_normed, x * shrink * tl.load(gains + dims, inside, 0.0), x)
-        partner = tl.where(is_normed, partner * shrink * tl.load(gains + partners, turns, 0.0), partner)
+        gains = tl.where(is_query, query_gains, tl.where(is_value, value_gains, key_gains))
+        is_normed = heads < NORMED_HEADS
+        inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        x = tl.where(is_normed, x * inv_rms * tl.load(gains + dims, inside, 0.0), x)
+        partner = tl.where(is_normed, partner * inv_rms * tl.load(gains + partners, rotates, 0.0), partner)
     if angles is not None:
         cosines = angles + row * (2 * PAIRS) + tl.where(is_first, dims, dims - PAIRS)
         cos, sin = tl.load(cosines, dims < 2 * PAIRS, 0.0), tl.load(cosines + PAIRS, dims < 2 * PAIRS, 0.0)
-        x = tl.where(turns, x * cos + partner * tl.where(is_first, -sin, sin), x)
+        x = tl.where(rotates, x * cos + partner * tl.where(is_first, -sin, sin), x)
     tl.store(queries + (row * HEADS + heads) * DIM + dims, x, inside & is_query)
     slot = tl.load(slots + row)  # negative in a row of padding
     token_at = cache + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_TOKENS * (KV_HEADS * DIM)
@@ -166,22 +162,15 @@ def _rotate_and_store(
 def rotate_and_store(
     qkv: Tensor, angles: Tensor | None, gains: list[Tensor], eps: float, slots: Tensor, cache: Tensor, kv_heads: int
 ) -> Tensor:
-    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are of RMS norms."""
+    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are RMSNorm weights."""
     dim = cache.shape[-1]
     all_heads, padded = qkv.shape[1] // dim, triton.next_power_of_2(dim)
     heads, tile_heads = all_heads - 2 * kv_heads, max(_COLUMNS // padded, 1)
     queries = qkv.new_empty(len(qkv), heads * dim)
+    qkv_gains = (3 * gains)[:3] or (None, None, None)  # a missing norm borrows a pointer, and its heads are skipped
+    normed_heads = heads + (len(gains) - 1) * kv_heads
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, tile_heads)](
-        *(
-            qkv,
-            angles,
-            *((3 * gains)[:3] or (None, None, None)),
-            heads + (len(gains) - 1) * kv_heads,
-            slots,
-            queries,
-            cache,
-            float(eps),
-        ),
+        *(qkv, angles, *qkv_gains, normed_heads, slots, queries, cache, float(eps)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -190,6 +179,6 @@ def rotate_and_store(
         TILE_HEADS=tile_heads,
         BLOCK_STRIDE=cache.stride(1),
         BLOCK_TOKENS=BLOCK_TOKENS,
-        launch_pdl=starts_early(),
+        launch_pdl=uses_pdl(),
     )
     return queries

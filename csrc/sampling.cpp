@@ -1,4 +1,4 @@
-// Passes Python's draws to the sampling kernel, and its results back.
+// Passes Python's SamplingRows to the sampling kernel, and its results back.
 #include <nanobind/stl/map.h>
 
 #include <algorithm>
@@ -9,42 +9,42 @@
 namespace outlast {
 namespace {
 
-// One backends.protocol.Draw, read into a SampleRow together with the memory that it points to.
-class DrawBuffers {
+// Reads a backends.protocol.SamplingRow into its C++ twin, and owns the memory that the twin points to.
+class SamplingBuffers {
  public:
-  SampleRow read(nb::handle draw, int vocab) {
-    const nb::object settings = draw.attr("settings");
+  SamplingRow read(nb::handle source, int vocab) {
+    const nb::object settings = source.attr("settings");
     const auto number = [&](const char* name) { return nb::cast<double>(settings.attr(name)); };
-    const int top_count = std::min(nb::cast<std::optional<int>>(draw.attr("logprobs")).value_or(-1), vocab);
+    const int top_count = std::min(nb::cast<std::optional<int>>(source.attr("logprobs")).value_or(-1), vocab);
     top_ids_.resize(std::max(top_count, 0));
     top_logprobs_.resize(top_ids_.size());
     allowed_ = nb::cast<std::vector<int32_t>>(settings.attr("allowed_token_ids"));
-    banned_ = nb::cast<std::vector<int32_t>>(draw.attr("banned_token_ids"));
+    banned_ = nb::cast<std::vector<int32_t>>(source.attr("banned_token_ids"));
     for (auto [token, bias] : nb::cast<std::map<int32_t, float>>(settings.attr("logit_bias"))) {
       biased_.push_back(token);
       biases_.push_back(bias);
     }
-    SampleRow row{};
+    SamplingRow row{};
     row.temperature = number("temperature");
     row.top_p = number("top_p");
     row.min_p = number("min_p");
     row.top_k = nb::cast<int>(settings.attr("top_k"));
-    row.uniform = nb::cast<double>(draw.attr("uniform"));
+    row.uniform = nb::cast<double>(source.attr("uniform"));
     row.repetition_penalty = number("repetition_penalty");
     row.frequency_penalty = number("frequency_penalty");
     row.presence_penalty = number("presence_penalty");
     if (row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0) {
-      history_ = nb::cast<Indices>(draw.attr("history"));
+      history_ = nb::cast<Indices>(source.attr("history"));
       row.history = {history_.data(), int(history_.size())};
-      row.prompt_length = nb::cast<int>(draw.attr("prompt_length"));
+      row.prompt_length = nb::cast<int>(source.attr("prompt_length"));
     }
     row.allowed = ids(allowed_);
     row.banned = ids(banned_);
     row.biased = ids(biased_);
     row.biases = biases_.data();
-    if (const nb::object mask = draw.attr("mask"); !mask.is_none())  // the draw keeps it alive
+    if (const nb::object mask = source.attr("mask"); !mask.is_none())  // the Python object keeps it alive
       row.mask = static_cast<const uint8_t*>(nb::cast<nb::bytes>(mask).data());
-    row.token = nb::cast<std::optional<int32_t>>(draw.attr("given_token_id")).value_or(-1);
+    row.token = nb::cast<std::optional<int32_t>>(source.attr("given_token_id")).value_or(-1);
     row.scores_adjusted = nb::cast<bool>(settings.attr("scores_adjusted"));
     row.top_count = top_count;
     row.top_ids = top_ids_.data();
@@ -53,7 +53,7 @@ class DrawBuffers {
   }
 
   // (token, None) or (token, (logprob, rank, top ids, their logprobs)), the best first.
-  nb::tuple result(const SampleRow& row) const {
+  nb::tuple result(const SamplingRow& row) const {
     if (row.token < 0 || row.top_count < 0) return nb::make_tuple(row.token, nb::none());
     std::vector<size_t> order(top_ids_.size());
     std::iota(order.begin(), order.end(), 0);
@@ -77,10 +77,10 @@ class DrawBuffers {
 
 }  // namespace
 
-nb::list sample(Device& device, In logits, nb::list draws) {
-  std::vector<DrawBuffers> buffers(draws.size());
-  std::vector<SampleRow> rows;
-  for (size_t i = 0; i < buffers.size(); i++) rows.push_back(buffers[i].read(draws[i], width(logits)));
+nb::list sample(Device& device, In logits, nb::list sources) {
+  std::vector<SamplingBuffers> buffers(sources.size());
+  std::vector<SamplingRow> rows;
+  for (size_t i = 0; i < buffers.size(); i++) rows.push_back(buffers[i].read(sources[i], width(logits)));
   {
     nb::gil_scoped_release released;
     device.clock.time(Work::kSampling, [&] {

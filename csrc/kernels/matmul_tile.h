@@ -14,7 +14,7 @@ struct ActivationBlock {
   typename Dot::Activation values[kInputs];
   float scale;
   int32_t correction;
-  float negated_sum;  // of the values: what each unit of a zero point adds
+  float negated_sum;  // minus the sum of the values, which a zero point multiplies
   float offset;       // cancels kRounder in a scaled sum
 
   OUTLAST_INLINE void quantize(const float* row, const Matrix& matrix, int block) {
@@ -27,7 +27,7 @@ struct ActivationBlock {
     if constexpr (Layout::kRotates) floats.rotate();
 
     const float largest = Dot::kLimitsPairs ? floats.largest_with_pairs() : floats.largest();
-    // Two bits short, so that its product with kRounder is exact.
+    // Two mantissa bits are cleared, so that its product with kRounder is exact.
     const float step = __builtin_bit_cast(float, __builtin_bit_cast(int32_t, largest * (1.f / Dot::kLimit)) & ~3);
     const float inverse = inverse_of(step);
     Ints sums{};
@@ -45,7 +45,7 @@ struct ActivationBlock {
 
 // Each `multiply` calls `meanwhile` often, for prefetching a few lines at a time: a burst would stall the arithmetic.
 template <class Layout, int Panels, int Rows>
-class ProductTile {
+class MatmulTile {
   using Format = typename Layout::Format;
   using Dot = typename Format::Dot;
   using Scales = typename Layout::Scales;
@@ -54,7 +54,7 @@ class ProductTile {
  public:
   static constexpr int kOperands = Layout::kBlockInputs / kOperandInputs;
 
-  OUTLAST_INLINE explicit ProductTile(const ActivationBlock<Layout>* x) : x_(x) {
+  OUTLAST_INLINE explicit MatmulTile(const ActivationBlock<Layout>* x) : x_(x) {
     OUTLAST_UNROLL
     for (int row = 0; row < Rows; row++) {
       OUTLAST_UNROLL
@@ -85,7 +85,7 @@ class ProductTile {
     }
   }
 
-  // `sums` lie as [row][vector].
+  // `sums` are laid out as [row][vector].
   OUTLAST_INLINE void add_to(Floats* sums, const uint8_t* const (&headers)[Panels]) const {
     Floats scales[kVectors], zeros[kVectors];
     OUTLAST_UNROLL

@@ -1,4 +1,4 @@
-"""Routing, experts and the recurrence in each instruction set, against plain PyTorch."""
+"""MoE routing, experts and the recurrent layers in each instruction set, against plain PyTorch."""
 
 import numpy as np
 import pytest
@@ -42,28 +42,28 @@ def test_experts_in_any_batch(native, plain, activation, quantized):
     values |= {each.bias: RNG.standard_normal(each.outputs) for each in values}
     x, logits = RNG.standard_normal((200, 160)), RNG.standard_normal((200, 5)) + np.array([2, 0, 0, -2, -9])
 
-    def mixture(ops, x, logits):
+    def moe(ops, x, logits):
         return ops.experts(x, ops.route(logits, 2, renormalizes=True), experts)
 
     for each in (rig := native(threads=3), plain):
         each.load(values, quantized)
-    got, expected = (each.run(mixture, x, logits) for each in (rig, plain))
+    got, expected = (each.run(moe, x, logits) for each in (rig, plain))
     assert abs(got - expected).max() < (0.02 if quantized else 1e-3) * abs(expected).max()
     for rows in (1, 3, 20):
-        assert (rig.run(mixture, x, logits, rows=rows)[:rows] == got[:rows]).all()
+        assert (rig.run(moe, x, logits, rows=rows)[:rows] == got[:rows]).all()
 
 
 def test_the_recurrence_in_any_chunks(native, plain):
     spec, layer = StateSpec(2, 4, 19, 41, taps=4), CacheLayer(0, 1)
-    taps, rates, biases = Vector.of("taps", 4 * spec.channels), Vector.of("rates", 4), Vector.of("biases", 4)
-    values = {each: RNG.standard_normal(each.size) - 2 * (each is rates) for each in (taps, rates, biases)}
+    taps, a_log, dt_bias = Vector.of("taps", 4 * spec.channels), Vector.of("rates", 4), Vector.of("biases", 4)
+    values = {each: RNG.standard_normal(each.size) - 2 * (each is a_log) for each in (taps, a_log, dt_bias)}
     x, gates = RNG.standard_normal((24, spec.channels)), RNG.standard_normal((24, 8))
 
     def in_chunks(rig, size):
         batch, results = Batch(max_rows=24, max_sequences=1, max_blocks=1, max_logit_rows=1, groups=1), []
 
         def step(ops, x, gates):
-            return ops.delta_rule(ops.convolve(x, taps, layer, batch), gates, rates, biases, layer, batch)
+            return ops.delta_rule(ops.convolve(x, taps, layer, batch), gates, a_log, dt_bias, layer, batch)
 
         rig.load(values)
         rig.backend.allocate_states(spec, 2, 3)

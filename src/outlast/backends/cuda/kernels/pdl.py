@@ -1,4 +1,4 @@
-"""From Hopper on, a kernel can start while the one before it runs. A decode has hundreds that take microseconds."""
+"""Programmatic dependent launch (PDL): from Hopper on, a decode's hundreds of tiny kernels can overlap."""
 
 import functools
 
@@ -10,13 +10,13 @@ from triton.language.target_info import cuda_capability_geq
 
 @triton.constexpr_function
 def compiles_for(capability: int) -> bool:
-    """At least that one, as in 90 for Hopper."""
+    """Whether the target has at least this compute capability, such as 90 for Hopper."""
     return not triton.knobs.runtime.interpret and cuda_capability_geq(*divmod(capability, 10))
 
 
 @functools.cache
-def starts_early() -> bool:
-    """For `launch_pdl`. Such a kernel must call `await_inputs` in every program, before it touches an activation."""
+def uses_pdl() -> bool:
+    """The value for `launch_pdl`. Every program of such a kernel must call `await_inputs` before using activations."""
     return bool(compiles_for(90))
 
 
@@ -29,7 +29,7 @@ def await_inputs() -> None:
 
 @triton.jit
 def prefetch(start: tl.tensor, size: tl.tensor) -> None:
-    """Has that many bytes brought into the L2 cache. Before `await_inputs`, that uses a bus that would be idle."""
+    """Prefetches `size` bytes into the L2 cache. Before `await_inputs`, this uses otherwise idle bandwidth."""
     if compiles_for(90):
         tl.inline_asm_elementwise(
             """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
