@@ -23,7 +23,7 @@ from outlast.worker import startup
 
 
 def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
-    """Each holds rows of logits or logprobs."""
+    """The mean KL divergence between two arrays whose rows are logits or logprobs."""
     expected, got = (torch.tensor(rows).double().log_softmax(-1) for rows in (expected, got))
     return float((expected.exp() * (expected - got)).sum(-1).mean())
 
@@ -36,7 +36,7 @@ def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
 
 
 def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
-    """From a worker's parts in this process: whole rows of logprobs would be gigabytes of Python objects."""
+    """Runs the model in this process, since whole rows of logprobs would be gigabytes of Python objects."""
     args.backend, args.max_num_batched_tokens = "native", Traits().logit_rows
     weights_fd, cache_fd = map(_native.create_memory_file, ("weights", "cache"))
     progress = ProgressPage(mmap.mmap(-1, 64))

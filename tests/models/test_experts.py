@@ -1,4 +1,4 @@
-"""Mixtures whose routers choose, and their quantized forms."""
+"""MoE models with real top-k routing, and their quantized forms."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ FORMATS = {
 
 @pytest.mark.parametrize("variant", CHOOSING)
 def test_routing_matches_transformers(tmp_path, variant):
-    """In float32 no tie is near enough. With the native kernels a few are, which the median passes over."""
+    """Rounding in the native kernels flips a few near ties in the router, so they are judged by the median."""
     reference = reference_model(save(tmp_path, variant, **CHOOSING[variant]))
     assert divergence(tmp_path, reference, backend="torch") < 1e-9
     assert divergence(tmp_path, reference, np.median) < 1e-4

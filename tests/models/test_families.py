@@ -94,7 +94,7 @@ def test_each_family_matches_transformers_in_float32(tmp_path, variant):
     "variant", [pytest.param(v, marks=[] if v in QUICK else pytest.mark.exhaustive) for v in VARIANTS]
 )
 def test_a_planted_bug_fails_in_float32(tmp_path, variant):
-    """The native backend's rounding hides them."""
+    """The native backend's rounding would hide these bugs."""
     reference, model_type = reference_model(save(tmp_path, variant)), variant.split()[0]
     for bug in (wrong_epsilon, wrong_gelu) if model_type.startswith(("gemma", "gpt2")) else (wrong_epsilon,):
         assert float32_error(tmp_path, reference, model_family=family_with(bug, model_type, tmp_path)) > FLOAT32_LIMIT
@@ -186,7 +186,7 @@ def test_a_constant_that_a_config_leaves_out_is_that_of_transformers(model_type)
 
 
 @pytest.mark.slow
-def test_the_text_model_of_a_gemma_3_with_a_tower(tmp_path):
+def test_the_text_model_of_a_gemma_3_with_a_vision_encoder(tmp_path):
     reference = reference_model(save(tmp_path, "gemma3_text"))
     text, path = json.loads((tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
@@ -203,7 +203,7 @@ def test_learned_positions_cannot_be_exceeded(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_gemma_4_as_it_was_published(tmp_path):
-    """With two global entries in its config, keys that no layer uses, and a tower for audio."""
+    """With two global entries in its config, keys that no layer uses, and an audio encoder."""
     reference = reference_model(save(tmp_path, "gemma4_text with experts", num_kv_shared_layers=2))
     text = json.loads((tmp_path / "config.json").read_text()) | {"per_layer_config": None, "global_head_dim": 40}
     config = {"model_type": "gemma4", "text_config": text | {"num_global_key_value_heads": 1}, "vision_config": None}

@@ -55,7 +55,7 @@ def test_a_window_lets_a_sequence_outgrow_the_cache_and_resume_without_a_new_pre
     assert (small.stats().restarts["killed"], small.stats().computed_prompt_tokens) == (1, 992)
 
 
-def test_a_state_is_the_same_with_guesses_and_after_preemption(tmp_path, new_engine):
+def test_a_state_is_the_same_with_draft_tokens_and_after_preemption(tmp_path, new_engine):
     folder, few = save(tmp_path, "qwen3_5_text"), {"allowed_token_ids": [5, 6], "temperature": 0.3, **COMMON}
     jobs = [([5, 6, 7] * 10 + [seed], SamplingParams(seed=seed, **few)) for seed in range(3)]
     plain = list(map(answer, run_all(new_engine(folder, speculation=False), jobs)))

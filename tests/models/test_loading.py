@@ -51,7 +51,7 @@ DAMAGE = {
     "vocab_size in config.json must be an integer": lambda folder: edit_config(folder, vocab_size=None),
     "head_dim in config.json must be between 1 and 512": lambda folder: edit_config(folder, head_dim=514),
     "does not describe a Llama": lambda folder: edit_config(folder, layer_types=["full_attention"]),
-    "'ntk' rotary scaling": lambda folder: edit_config(folder, rope_parameters={"rope_type": "ntk"}),
+    "'ntk' RoPE scaling": lambda folder: edit_config(folder, rope_parameters={"rope_type": "ntk"}),
     "weights are damaged": lambda folder: edit_tensors(folder, {"model.norm.weight": torch.full([102], torch.nan)}),
     "'mamba', which Outlast does not support": lambda folder: edit_config(folder, model_type="mamba"),
     "quantized with bitsandbytes": quantized_as(quant_method="bitsandbytes"),

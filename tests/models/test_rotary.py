@@ -1,4 +1,4 @@
-"""Rotary scaling against transformers, above all where it depends on a sequence's length."""
+"""RoPE scaling against transformers, above all where it depends on a sequence's length."""
 
 import json
 from types import SimpleNamespace
@@ -69,7 +69,7 @@ def test_longrope_gives_the_same_bits_with_a_shared_prefix_draft_tokens_and_deat
 
 def test_dynamic_scaling_is_refused_where_it_would_begin(tiny, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    with pytest.raises(ValueError, match=r"past 2048 tokens.*dynamic rotary scaling"):
+    with pytest.raises(ValueError, match=r"past 2048 tokens.*dynamic RoPE scaling"):
         LLM(tiny, rope_scaling={"rope_type": "dynamic", "factor": 2.0}, max_model_len=2049)
 
 

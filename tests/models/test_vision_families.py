@@ -92,7 +92,7 @@ def test_a_tied_embedding_that_is_stored_as_the_head(tmp_path):
     assert divergence(tmp_path, "gemma4", reference) < 2e-5
 
 
-def test_a_checkpoint_without_its_tower_runs_on_text(tmp_path):
+def test_a_checkpoint_without_its_vision_encoder_runs_on_text(tmp_path):
     reference = vision_reference(save_vision_model(tmp_path, "qwen3_5"))
     edit_tensors(tmp_path, {name: None for name in reference.state_dict() if "visual" in name})
     with LLM(tmp_path, max_logprobs=-1) as llm:

@@ -11,7 +11,7 @@ from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import Span
 from outlast.common.ipc.sequence_params import Score
-from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
@@ -61,17 +61,15 @@ class Fault(Exception):
 
 
 class FakeWorker:
-    """One that overlaps its steps is like a GPU's: it inherits no blocks, and learns of a fault only when it waits."""
+    """With `overlaps` it acts like a GPU worker: it inherits no blocks, and sees a fault only in `collect`."""
 
-    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, strike):
+    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, inject_fault):
         self.states, self.whole_tiles = None, whole_tiles
         if state_memory:
             self.state_slots = state_memory.blocks.view(np.int64)
-            self.states = States(
-                BlockPool(len(self.state_slots), None if overlaps else PersistentBlockIndex(state_memory)), 32
-            )
+            self.states = States(BlockPool(len(self.state_slots), None if overlaps else BlockIndex(state_memory)), 32)
         self.slots, self.windows = memory.blocks.view(np.int64), windows
-        self.pool = BlockPool(len(memory.blocks), None if overlaps else PersistentBlockIndex(memory))
+        self.pool = BlockPool(len(memory.blocks), None if overlaps else BlockIndex(memory))
         self.geometry = CacheGeometry(windows, config.max_step_tokens)
         self.scheduler = Scheduler(
             KvCache(self.pool, self.geometry, self.states),
@@ -79,40 +77,40 @@ class FakeWorker:
             max_step_tokens=config.max_step_tokens,
             max_adapters=2,
             speculative_rows=8 if config.speculates and not overlaps else 0,
-            drafter=self.guess,
+            drafter=self.draft,
             whole_tiles=whole_tiles,
         )
-        self.config, self.strike = config, strike
+        self.config, self.inject_fault = config, inject_fault
         self.inbox, self.outbox = deque(), deque()
         self.stepper = Stepper(self.scheduler, self, overlaps=overlaps, note=self.note, send=self.outbox.append)
-        self.counter, self.frozen_by, self.in_hand = 0, None, []
-        self.computed, self.sampled, self.drawn = [], [], {}
+        self.counter, self.frozen_by, self.spans = 0, None, []
+        self.computed, self.sampled, self.sampled_ids = [], [], {}
         self.sequences, self.adapters, self.prepared, self.attempts = {}, {}, set(), Counter()
         self.forward_fault = self.sampled_fault = None
         self.marks = Counter()
 
-    def guess(self, token_ids, most):
-        """Mostly right."""
+    def draft(self, token_ids, most):
+        """Proposes draft tokens, most of which are accepted."""
         [sequence] = (each for each in self.scheduler.running if each.token_ids is token_ids)
-        values, guesses = entries(token_ids), []
+        values, draft_ids = entries(token_ids), []
         for _ in range(values[-1] % (most + 1)):
             token_id = predict(values, sampling.uniform(sequence.params.seed, len(values)))
-            guesses.append(token_id if values[-1] % 5 else 1)
-            values.append(entry(values[-1], guesses[-1]))
-        return guesses
+            draft_ids.append(token_id if values[-1] % 5 else 1)
+            values.append(entry(values[-1], draft_ids[-1]))
+        return draft_ids
 
     def note(self, spans):
-        self.in_hand = [Span(*span) for span in spans]
+        self.spans = [Span(*span) for span in spans]
 
     def step(self):
-        """Says whether anything was computed."""
+        """Returns whether anything was computed."""
         while self.inbox:
             self.scheduler.obey(self.inbox.popleft())
-        before, was_landing = self.computed, self.stepper._flight
+        before, was_pending = self.computed, self.stepper._pending
         self.oldest = self.scheduler.running[:1]
         self.stepper.step()
         worked = self.computed is not before
-        assert worked or was_landing or self.scheduler.is_idle or self.plan.tasks, "work waits and nothing runs"
+        assert worked or was_pending or self.scheduler.is_idle or self.plan.tasks, "work waits and nothing runs"
         self.check()
         return worked
 
@@ -126,7 +124,7 @@ class FakeWorker:
         return list(map(self.run_task, plan.tasks))
 
     def run_task(self, task):
-        """Some take two steps, as if an encoder ran for them."""
+        """Some tasks take two steps, as if an encoder ran for them."""
         self.marks[type(task).__name__] += 1
         self.attempts[task] += 1
         if isinstance(task, LoadAdapter):
@@ -152,7 +150,7 @@ class FakeWorker:
                 assert sources.count(slot) == is_own, "a source is overwritten"
             self.marks["overlap"] += UNKNOWN_TOKEN in chunk.token_ids
             self.marks["window freed"] += any(-1 in array("i", table) for table in chunk.block_tables)
-        self.forward_fault, reached = (None, 0) if self.sampled_fault else self.strike(chunks)
+        self.forward_fault, reached = (None, 0) if self.sampled_fault else self.inject_fault(chunks)
         self.computed = [(chunk, self.compute(chunk)) for chunk in chunks[:reached]]
 
     def check_prepared(self, chunk, params):
@@ -167,7 +165,7 @@ class FakeWorker:
 
     def compute(self, chunk):
         start, end, known = chunk.start, chunk.end, self.sequences[chunk.sequence_id].token_ids
-        token_ids = [self.drawn[chunk.sequence_id] if token == UNKNOWN_TOKEN else token for token in known]
+        token_ids = [self.sampled_ids[chunk.sequence_id] if token == UNKNOWN_TOKEN else token for token in known]
         truth, groups = entries(token_ids[:start]), []
         for group, (window, data) in enumerate(zip(self.windows, chunk.block_tables, strict=True)):
             table, unseen = array("i", data), max(start + 1 - window, 0) if window else 0
@@ -192,7 +190,7 @@ class FakeWorker:
         return values
 
     def sample(self):
-        self.sampled, self.drawn, self.sampled_fault = [], defaultdict(int), self.forward_fault
+        self.sampled, self.sampled_ids, self.sampled_fault = [], defaultdict(int), self.forward_fault
         for chunk, values in self.computed:
             state = self.sequences[chunk.sequence_id]
             scores = [Score(logprob(values[at], state.token_ids[at + 1]), 1, [], []) for at in range(*chunk.scored)]
@@ -202,8 +200,8 @@ class FakeWorker:
                 if GIVES_NAN in state.token_ids:
                     result.error, result.has_bad_logits = "NaN", True
                     break
-                self.drawn[state.id] = predict(values[: at + 1], sampling.next_token(state, at).uniform)
-                result.token_ids.append(self.drawn[state.id])
+                self.sampled_ids[state.id] = predict(values[: at + 1], sampling.next_token(state, at).uniform)
+                result.token_ids.append(self.sampled_ids[state.id])
 
     def collect(self):
         if fault := self.sampled_fault or self.forward_fault:
@@ -218,5 +216,5 @@ class FakeWorker:
             self.states.pool.check(sequence.state.held() for sequence in self.scheduler.running)
         for sequence in self.scheduler.running:
             held = sum(block >= 0 for table in sequence.block_tables for block in table)
-            with_guesses = len(sequence.token_ids) + 7 * self.config.speculates
-            assert held <= self.geometry.blocks_needed(with_guesses), "blocks behind a window were kept"
+            with_drafts = len(sequence.token_ids) + 7 * self.config.speculates
+            assert held <= self.geometry.blocks_needed(with_drafts), "blocks behind a window were kept"

@@ -8,7 +8,7 @@ from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.engine.executors.supervisor import Cause, Supervisor
 from outlast.engine.journal import Journal
 from outlast.worker.cache.block_hashes import BlockHashes
-from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.states import States
 from tests.simulator.fakes import FakeWorker, new_memory
@@ -32,8 +32,8 @@ def test_every_request_ends_once_with_the_right_tokens():
         "window freed",
         "resumed from a snapshot",
         "overlap",
-        "right guess",
-        "wrong guess",
+        "accepted draft",
+        "rejected draft",
         *(cause.value for cause in Cause),
     ]
     assert [name for name in rare if not marks[name]] == []
@@ -42,7 +42,13 @@ def test_every_request_ends_once_with_the_right_tokens():
 def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
     config = replace(World(1).supervisor.config, max_sequences=2, max_step_tokens=8)
     worker = FakeWorker(
-        config, (7,), new_memory(4), None, overlaps=False, whole_tiles=False, strike=lambda chunks: (None, len(chunks))
+        config,
+        (7,),
+        new_memory(4),
+        None,
+        overlaps=False,
+        whole_tiles=False,
+        inject_fault=lambda chunks: (None, len(chunks)),
     )
     worker.inbox.append([Add(1, [1] * 40, SequenceParams(prompt_length=40, max_length=47))])
     for _ in range(5):
@@ -56,7 +62,7 @@ def test_a_suspect_that_is_preempted_again_and_again_starves_nobody():
 
 
 def trust_damaged_blocks(patch):
-    patch.setattr(PersistentBlockIndex, "is_intact", lambda self, block: True)
+    patch.setattr(BlockIndex, "is_intact", lambda self, block: True)
 
 
 def hash_blocks_without_their_prefix(patch):
@@ -72,8 +78,8 @@ def leak_shared_blocks(patch):
     patch.setattr(BlockPool, "hold", lambda self, *blocks: hold(self, *blocks, *blocks))
 
 
-def keep_the_state_of_a_wrong_guess(patch):
-    patch.setattr(States, "reserve_for_drafts", lambda self, sequence, guesses: True)
+def keep_the_state_of_a_rejected_draft(patch):
+    patch.setattr(States, "reserve_for_drafts", lambda self, sequence, draft_ids: True)
 
 
 def forget_to_replay(patch):
@@ -96,8 +102,8 @@ def blame_outside_kills(patch):
     [
         (trust_damaged_blocks, "changed|logprobs are wrong"),
         (hash_blocks_without_their_prefix, "changed|logprobs are wrong"),
-        (leak_shared_blocks, "holder counts"),
-        (keep_the_state_of_a_wrong_guess, "changed"),
+        (leak_shared_blocks, "reference counts"),
+        (keep_the_state_of_a_rejected_draft, "changed"),
         (forget_to_replay, "never ended"),
         (blame_outside_kills, "wrong request|innocent"),
     ],

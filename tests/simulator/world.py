@@ -11,7 +11,7 @@ from outlast.engine.journal import Journal
 from tests.simulator.clients import TILE_TOKENS, random_client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
-STORM_TICKS, MOST_TICKS = 40, 5000
+STORM_TICKS, MAX_TICKS = 40, 5000
 
 
 class World:
@@ -48,7 +48,7 @@ class World:
         self.marks, self.smallest_pool = Counter(), math.inf
 
     def run(self):
-        for tick in range(MOST_TICKS):
+        for tick in range(MAX_TICKS):
             self.storm = tick < self.storm_ticks
             if not self.storm and all(client.stream.ended for client in self.clients.values()):
                 break
@@ -96,7 +96,7 @@ class World:
             if not supervisor.work_is_pending:
                 self.watch.reset()
             elif self.watch.is_stalled(self.now, worker.counter) and worker.frozen_by:
-                self.bury(worker.frozen_by)
+                self.on_worker_death(worker.frozen_by)
         elif supervisor.start_at <= self.now:
             self.start_worker()
         if supervisor.error:
@@ -113,8 +113,8 @@ class World:
                 continue
             self.supervisor.on_step(report)
             self.marks["preemption"] += report.load.preemptions
-            self.marks["right guess"] += report.load.accepted_tokens
-            self.marks["wrong guess"] += report.load.drafted_tokens - report.load.accepted_tokens
+            self.marks["accepted draft"] += report.load.accepted_tokens
+            self.marks["rejected draft"] += report.load.drafted_tokens - report.load.accepted_tokens
             for update in report.updates:
                 self.marks["cache hit"] += update.cached_tokens > 0
                 self.marks["scores reused"] += bool(update.cached_tokens and update.prompt_scores)
@@ -136,7 +136,7 @@ class World:
             *self.memory,
             overlaps=self.overlaps,
             whole_tiles=self.whole_tiles,
-            strike=self.strike,
+            inject_fault=self.inject_fault,
         )
         self.worker.marks = self.marks
         self.smallest_pool = min(self.smallest_pool, self.worker.scheduler.cache.capacity_tokens)
@@ -148,13 +148,13 @@ class World:
         except Fault as fault:
             [cause] = fault.args
         if cause in (Cause.STALLED, Cause.STOPPED):
-            worker.frozen_by = Death(cause, "", worker.in_hand)
+            worker.frozen_by = Death(cause, "", worker.spans)
         elif cause:
-            self.bury(Death(cause, "", worker.in_hand))
+            self.on_worker_death(Death(cause, "", worker.spans))
         else:
             worker.counter += 1
 
-    def strike(self, chunks):
+    def inject_fault(self, chunks):
         """What goes wrong in this step, and how many of its chunks are computed before that."""
         tokens = {token for chunk in chunks for token in chunk.token_ids}
         cause = Cause.CRASHED if CRASHES in tokens else Cause.STALLED if HANGS in tokens else self.random_fault(chunks)
@@ -165,11 +165,11 @@ class World:
             return None
         cause = self.rng.choice([Cause.KILLED] * 4 + [Cause.STOPPED, Cause.OUT_OF_MEMORY, Cause.CRASHED])
         # Any more of these would be fair grounds for blame.
-        most = {Cause.OUT_OF_MEMORY: 3, Cause.CRASHED: 1 if chunks else 0}.get(cause, MOST_TICKS)
+        most = {Cause.OUT_OF_MEMORY: 3, Cause.CRASHED: 1 if chunks else 0}.get(cause, MAX_TICKS)
         return cause if self.marks[cause.value] < most else None
 
-    def bury(self, death):
-        self.deliver(self.rng.randint(0, 2) if death.cause is Cause.KILLED else MOST_TICKS)  # a kill can tear a frame
+    def on_worker_death(self, death):
+        self.deliver(self.rng.randint(0, 2) if death.cause is Cause.KILLED else MAX_TICKS)  # a kill can tear a frame
         self.marks[death.cause.value] += 1
         self.worker = None
         self.supervisor.on_death(death, self.now)

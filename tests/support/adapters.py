@@ -9,7 +9,7 @@ from outlast import LoRARequest
 
 
 def save_adapter(folder, base, seed=0, **settings):
-    """The request for it, and the adapted model."""
+    """Saves a random adapter. Returns its `LoRARequest` and the adapted model."""
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 5, "lora_alpha": 3, "target_modules": "all-linear"} | settings)
     model = peft.get_peft_model(copy.deepcopy(base), config).eval().requires_grad_(False)

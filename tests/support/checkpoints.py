@@ -75,7 +75,7 @@ GEMMA_4 = {
 
 
 def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
-    """No norm or bias is trivial."""
+    """Saves a random model in which no norm or bias is trivial."""
     torch.manual_seed(0)
     model = build()
     for name, parameter in model.named_parameters():

@@ -34,7 +34,7 @@ def divergence_of(result, model, average=np.mean, **inputs):
 
 
 def largest_error(result, model, **inputs):
-    """Of any logprob. KL divergence goes with its square, and so hides a small bug."""
+    """The largest error of any logprob. KL divergence goes with its square, and so hides a small bug."""
     return np.abs(np.subtract(*_logprobs(result, model, **inputs))).max()
 
 
@@ -61,7 +61,7 @@ def float32_error(folder, model, **args):
 
 
 def divergence(folder, model=None, average=np.mean, **args):
-    """Over a chunked prefill and then decode."""
+    """The KL divergence over a chunked prefill and then decode."""
     with LLM(folder, **CHUNKED | args) as llm:
         [result] = llm.generate([PROMPT], SCORED, use_tqdm=False)
     return divergence_of(result, model or reference_model(folder), average)

@@ -44,7 +44,7 @@ def install():
         original = getattr(owner, name)
 
         def wrapped(self, *args, **kwargs):
-            _strike(at, self, args[0].chunks if at == "step" else None)
+            _fire_rules(at, self, args[0].chunks if at == "step" else None)
             return original(self, *args, **kwargs)
 
         setattr(owner, name, wrapped)
@@ -56,14 +56,14 @@ def install():
     before(Runner, "forward", "step")
 
 
-def _strike(at, owner, chunks):
+def _fire_rules(at, owner, chunks):
     for path in sorted(Path(os.environ[VARIABLE]).glob("*.rule")):
-        rule, tally = json.loads(path.read_text()), path.with_suffix(".fired")
-        if rule["at"] != at or (tally.exists() and tally.stat().st_size >= rule["times"]):
+        rule, counter = json.loads(path.read_text()), path.with_suffix(".fired")
+        if rule["at"] != at or (counter.exists() and counter.stat().st_size >= rule["times"]):
             continue
         victim = next((chunk for chunk in chunks or () if _matches(rule, owner, chunk)), None)
         if victim or at != "step":
-            with tally.open("a") as file:
+            with counter.open("a") as file:
                 file.write("x")
             _act(rule["action"], owner, victim)
 
@@ -96,15 +96,15 @@ def _act(action, owner, chunk):
         case "no memory":
             raise MemoryError("planted shortage")
         case "device assert" | "spin" | "too large":
-            _harm_the_card(action)
+            _cause_gpu_fault(action)
         case "nan":
-            owner._backend._resident.caches[0].units[memoryview(chunk.block_tables[0]).cast("i")[0]] = 0x7FC00000
+            owner.backend._resident.caches[0].units[memoryview(chunk.block_tables[0]).cast("i")[0]] = 0x7FC00000
         case _:
             os.kill(os.getpid(), signal.Signals[action])
 
 
-def _harm_the_card(how):
-    """Each ends with the process, and leaves the card as it was."""
+def _cause_gpu_fault(how):
+    """Each fault ends with the process, and leaves the GPU usable."""
     import torch
 
     if how == "device assert":

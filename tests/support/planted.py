@@ -20,7 +20,7 @@ class Planted(pkgutil.resolve_name({family!r})):
 
 
 def wrong_epsilon(part):
-    """Each of the two usual values, in place of the other."""
+    """Swaps the two usual values of epsilon."""
     return dataclasses.replace(part, eps=1e-6 if part.eps == 1e-5 else 1e-5) if isinstance(part, Norm) else None
 
 
@@ -29,7 +29,7 @@ def wrong_gelu(part):
 
 
 def plant(bug, part):
-    """A copy, with the bug wherever it applies."""
+    """Returns a copy of `part`, with the bug wherever it applies."""
     if planted := bug(part):
         return planted
     if type(part) in (tuple, list):
@@ -41,7 +41,7 @@ def plant(bug, part):
 
 
 def family_with(bug, model_type, folder):
-    """For `model_family`. A vision model gets the bug in its vision encoder alone."""
+    """Writes a family with the bug, for `model_family`. A vision model gets it in its vision encoder alone."""
     path = Path(folder, f"{bug.__name__}.py")
     path.write_text(_FAMILY.format(here=__file__, family=built_in_path(model_type), bug=bug.__name__))
     return f"{path}:Planted"

@@ -23,7 +23,7 @@ _CLIP = {
     "num_attention_heads": 3,
     "initializer_range": 0.1,
 }
-_QWEN_TOWER = {"depth": 2, "num_heads": 3, "initializer_range": 0.1}
+_QWEN_ENCODER = {"depth": 2, "num_heads": 3, "initializer_range": 0.1}
 
 
 def _template(image):
@@ -34,7 +34,7 @@ def _template(image):
     )
 
 
-def _qwen(tower):
+def _qwen(encoder):
     rope = {"rope_type": "default", "mrope_section": [2, 3, 4]}
     text = {name: value for name, value in SHAPE.items() if name != "head_dim"} | {
         "hidden_size": 108,
@@ -42,24 +42,24 @@ def _qwen(tower):
     }
     ids = {"image_token_id": IMAGE, "video_token_id": 5, "vision_start_token_id": 6, "vision_end_token_id": 7}
     processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 50176}
-    return {"text_config": text, "vision_config": _QWEN_TOWER | tower, **ids}, processor, _QWEN_TOKENS, QWEN_IMAGE
+    return {"text_config": text, "vision_config": _QWEN_ENCODER | encoder, **ids}, processor, _QWEN_TOKENS, QWEN_IMAGE
 
 
-def _qwen3(text, sections, **tower):
+def _qwen3(text, sections, **encoder):
     sizes = {"hidden_size": 60, "intermediate_size": 83, "out_hidden_size": 102, "num_position_embeddings": 25}
-    settings, processor, *rest = _qwen(sizes | tower)
+    settings, processor, *rest = _qwen(sizes | encoder)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
     return settings | {"text_config": SHAPE | text | {"rope_parameters": rope}}, processor | {"patch_size": 16}, *rest
 
 
-_GEMMA_TOWER = _CLIP | {"head_dim": 12, "num_key_value_heads": 1, "patch_size": 4, "position_embedding_size": 200}
+_GEMMA_ENCODER = _CLIP | {"head_dim": 12, "num_key_value_heads": 1, "patch_size": 4, "position_embedding_size": 200}
 FAMILIES = {
     "qwen3_vl": _qwen3({"num_hidden_layers": 3}, [6, 3, 3], deepstack_visual_indexes=[0, 1]),
     "qwen3_5": _qwen3(DELTA_NET | {"head_dim": 56}, [3, 2, 2]),
     "gemma4": (
         {
             "text_config": SHAPE | GEMMA_4 | {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2},
-            "vision_config": _GEMMA_TOWER | {"use_clipped_linears": True, "standardize": True},
+            "vision_config": _GEMMA_ENCODER | {"use_clipped_linears": True, "standardize": True},
             "image_token_id": IMAGE,
         },
         {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},

@@ -1,1 +1,1 @@
-"""What the engine and the worker share: parameters, errors, messages and facts about the machine."""
+"""Code that the engine and the worker share: messages, errors, input checks and machine limits."""

@@ -1,4 +1,4 @@
-"""How many cache blocks a sequence holds. The engine and the worker must agree on it."""
+"""Counts the KV blocks that a sequence holds. The engine and the worker must agree on the count."""
 
 import bisect
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ def first_block_seen(window: int, position: int) -> int:
 
 @dataclass(frozen=True)
 class CacheGeometry:
-    windows: tuple[int, ...]  # of each cache group; 0 where it attends to everything
+    windows: tuple[int, ...]  # each cache group's sliding window; 0 for full attention
     step_tokens: int
 
     def span(self, window: int, computed: int, tokens: int) -> range:
         """The indexes of the blocks that a group holds for a sequence's next step.
 
-        One block stays behind a window, since after a death the engine may be a few tokens behind the worker.
+        One extra block is kept behind a sliding window: after a worker crash, the engine may be a few tokens behind.
         """
         if not window:
             return range(blocks_for(tokens))
@@ -33,10 +33,10 @@ class CacheGeometry:
         return range(first, min(blocks_for(tokens), first + blocks_for(window + self.step_tokens) + 2))
 
     def blocks_needed(self, tokens: int) -> int:
-        """The most that a sequence of this length ever holds."""
+        """The most blocks that a sequence of this length ever holds."""
         return sum(len(self.span(window, 0, tokens)) for window in self.windows)
 
     def tokens_held(self, blocks: int) -> int:
-        """The longest sequence that fits."""
+        """The length of the longest sequence that fits in this many blocks."""
         lengths = range(0, _ANY_LENGTH_BLOCKS * BLOCK_TOKENS, BLOCK_TOKENS)
         return lengths[bisect.bisect_right(lengths, blocks, key=self.blocks_needed) - 1]

@@ -1,4 +1,4 @@
-"""Checks on single values from callers. Each returns the value as a plain Python one, or names what is wrong."""
+"""Validates callers' values. Each check returns a plain Python value, or raises an error that names the problem."""
 
 import inspect
 import math
@@ -60,14 +60,14 @@ def listed(name: str, value: Any, max_length: float = math.inf) -> list[Any]:
 
 
 def mapping(name: str, value: Any) -> dict[Any, Any]:
-    """None reads as empty."""
+    """Returns a dict copy of a mapping, or an empty dict for None."""
     if value is not None and not isinstance(value, Mapping):
         refuse(name, "a dict", value)
     return dict(value or {})
 
 
 def record(name: str, value: Any, kind: type[Record]) -> Record:
-    """A checked copy of a dataclass, from one of them or from a dict of its fields."""
+    """Builds a validated dataclass from an instance or from a dict of its fields."""
     given = vars(value) if isinstance(value, kind) else mapping(name, value)
     known = tuple(inspect.signature(kind).parameters)
     try:

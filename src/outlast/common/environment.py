@@ -8,10 +8,10 @@ from outlast.common import checks
 
 
 def for_children() -> dict[str, str]:
-    """For a Python process of ours, which must import what this one does."""
+    """The environment for a Python subprocess, which must import the same modules as this process."""
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "OPENBLAS_NUM_THREADS": "1",  # a second spinning pool would delay ours
+        "OPENBLAS_NUM_THREADS": "1",  # a second spinning thread pool would slow the kernels' pool
     }
 
 
@@ -20,7 +20,7 @@ def flag(name: str) -> bool:
 
 
 def positive_number(name: str) -> float | None:
-    """Zero counts as unset, as it does in vLLM."""
+    """Reads a positive number. Zero counts as unset, as in vLLM."""
     if not (text := os.environ.get(name)):
         return None
     try:
@@ -30,7 +30,7 @@ def positive_number(name: str) -> float | None:
 
 
 def cpu_list(name: str) -> tuple[int, ...]:
-    """From "0-3,8". Lists for further ranks follow a "|" and are left out. Empty means any."""
+    """Parses a CPU list such as "0-3,8", ignoring other ranks' lists after a "|". An empty result means any CPU."""
     text = os.environ.get(name, "").partition("|")[0].replace(" ", "")
     if text in ("", "all", "auto", "nobind"):
         return ()

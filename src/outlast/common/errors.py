@@ -5,11 +5,11 @@ from typing import Any
 
 class OutlastError(Exception):
     outputs: list[Any] | None = None
-    """From a call with several prompts that had begun to run: each result, with None for those that failed."""
+    """For a multi-prompt call that had started: each prompt's result, or None if that prompt failed."""
 
 
 class InvalidInputError(OutlastError, ValueError):
-    """A prompt, parameter or engine argument cannot be served. `parameter` names it, where one is at fault."""
+    """A prompt, parameter or engine argument is invalid. `parameter` names the one at fault, if known."""
 
     def __init__(self, message: str, parameter: str | None = None) -> None:
         super().__init__(message)
@@ -27,8 +27,8 @@ class EngineGenerateError(OutlastError, RuntimeError):
 
 
 class EngineDeadError(OutlastError, RuntimeError):
-    """The engine is shut down, or no worker can start. In the second case it keeps trying."""
+    """The engine is shut down, or no worker can start. In the second case the engine keeps retrying."""
 
 
 class OutputError(OutlastError, OSError):
-    """A batch job could not write its output. It can be resumed."""
+    """A batch job could not write its output. The job can be resumed."""

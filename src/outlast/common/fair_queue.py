@@ -1,4 +1,4 @@
-"""A queue for a limited number of places, which it divides evenly among API keys and then among a key's calls."""
+"""A queue that divides a limited number of slots evenly among API keys, and then among each key's calls."""
 
 import heapq
 import itertools
@@ -17,12 +17,12 @@ MAX_OVERTAKES = 16
 class Share(NamedTuple):
     """Who a request runs for. The engine is divided evenly among tenants, and a tenant's part among its calls."""
 
-    tenant: int = 0  # the API key's number. Each has its own prefix cache
+    tenant: int = 0  # the API key's number. Each key has its own prefix cache
     call: int = 0  # one HTTP request or Python call, with all of its prompts and choices
 
 
 class _Lane(NamedTuple):
-    """The items of one call and priority. They keep their order."""
+    """The items of one call and priority, which are served in FIFO order."""
 
     priority: int
     tenant: int
@@ -33,28 +33,28 @@ class _Head(NamedTuple):
     """A lane's first waiting item."""
 
     priority: int
-    places: int  # that its lane holds
+    slots: int  # held by its lane
     ticket: int
     lane: _Lane
 
 
 class FairQueue(Generic[Item]):
-    """An item waits, or holds a place.
+    """A priority queue in which each item either waits or holds a slot.
 
-    A lower priority goes first, then the key that holds the fewest places, then the call that does, then the earlier
-    arrival. So that nobody starves, the oldest item is overtaken at most MAX_OVERTAKES times, other than by
-    its equals while its call holds a place.
+    The order is: lowest priority value, key with the fewest slots, call with the fewest slots, earliest arrival.
+    To prevent starvation, the oldest item is overtaken at most MAX_OVERTAKES times. While its call holds a slot,
+    only more urgent items count toward that limit.
     """
 
     def __init__(self) -> None:
-        self.holders: dict[Item, None] = {}  # in the order in which they got their places
+        self.holders: dict[Item, None] = {}  # in the order in which they got their slots
         self._tickets: dict[Item, tuple[_Lane, int]] = {}
         self._waiting: SortedDict[int, Item] = SortedDict()
-        self._by_lane: SortedList[tuple[_Lane, int]] = SortedList()  # those that wait
+        self._by_lane: SortedList[tuple[_Lane, int]] = SortedList()  # the waiting items
         self._heads: defaultdict[int, SortedList[_Head]] = defaultdict(SortedList)  # by tenant
         self._head_of: dict[_Lane, _Head] = {}
-        self._lane_places: Counter[_Lane] = Counter()
-        self._tenant_places: Counter[int] = Counter()
+        self._lane_slots: Counter[_Lane] = Counter()
+        self._tenant_slots: Counter[int] = Counter()
         self._counter = itertools.count()
         self._overtakes = 0
 
@@ -62,19 +62,19 @@ class FairQueue(Generic[Item]):
         self._tickets[item] = _Lane(priority, *share), next(self._counter)
         self._wait(item)
 
-    def candidates(self, places: float = math.inf) -> Iterator[Item]:
-        """The first of each call, in the order of their claims. With no place free, only those that have a victim.
+    def candidates(self, slots: float = math.inf) -> Iterator[Item]:
+        """Yields each call's first waiting item, in serving order. With no slot free, only items that can preempt.
 
-        Any change to the queue ends the iterator's use.
+        Any change to the queue invalidates the iterator.
         """
         if not self._waiting:
             return
         lines: list[Iterator[_Head]] = list(map(iter, self._heads.values()))
-        if len(self.holders) >= places:
+        if len(self.holders) >= slots:
             lines = [itertools.takewhile(self._has_victim, line) for line in lines]
         elif self._overtakes >= MAX_OVERTAKES:
             yield self._waiting.peekitem(0)[1]
-        for head in heapq.merge(*lines, key=lambda head: (head.priority, self._tenant_places[head.lane.tenant], head)):
+        for head in heapq.merge(*lines, key=lambda head: (head.priority, self._tenant_slots[head.lane.tenant], head)):
             yield self._waiting[head.ticket]
 
     def call_of(self, item: Item) -> Iterator[Item]:
@@ -82,12 +82,12 @@ class FairQueue(Generic[Item]):
         return (self._waiting[ticket] for _, ticket in self._waiting_in(self._tickets[item][0]))
 
     def victims(self, item: Item) -> Iterator[Item]:
-        """The holders that a waiting item may displace, one after another.
+        """Yields the holders that a waiting item may preempt, best victim first.
 
-        Each is of a call or key that would still hold as many places as the item's, or of a less urgent call that
-        would still hold one. The oldest holder is never displaced, so the work always advances.
+        A victim's call or key must be left with as many slots as the item's, or with one slot if it is less urgent.
+        The oldest holder is never preempted, which guarantees progress.
         """
-        mine, lanes, tenants = self._tickets[item][0], self._lane_places.copy(), self._tenant_places.copy()
+        mine, lanes, tenants = self._tickets[item][0], self._lane_slots.copy(), self._tenant_slots.copy()
 
         def has_spare(lane: _Lane) -> bool:
             if lane.priority > mine.priority and lanes[lane] > 1:
@@ -97,8 +97,10 @@ class FairQueue(Generic[Item]):
             return lane.priority == mine.priority and lanes[lane] > lanes[mine] + 1
 
         spared = set(itertools.islice(self.holders, 1))
-        while rich := set(filter(has_spare, lanes)):
-            others = [each for each in reversed(self.holders) if self._tickets[each][0] in rich and each not in spared]
+        while with_spare := set(filter(has_spare, lanes)):
+            others = [
+                each for each in reversed(self.holders) if self._tickets[each][0] in with_spare and each not in spared
+            ]
             if not others:
                 return
             victim = max(others, key=lambda each: _excess(self._tickets[each][0], lanes, tenants))
@@ -109,23 +111,23 @@ class FairQueue(Generic[Item]):
             tenants[lane.tenant] -= 1
 
     def weakest_holder(self) -> Item:
-        """The one to give up its place if any must: the latest of the least urgent and best served. Not the oldest."""
+        """The holder to preempt when one must go: least urgent, then best served, then newest. Never the oldest."""
         others = reversed(list(self.holders)[1:])
-        return max(others, key=lambda each: _excess(self._tickets[each][0], self._lane_places, self._tenant_places))
+        return max(others, key=lambda each: _excess(self._tickets[each][0], self._lane_slots, self._tenant_slots))
 
     def places_of(self, item: Item) -> int:
-        """Those that its call holds."""
-        return self._lane_places[self._tickets[item][0]]
+        """The number of slots that the item's call holds."""
+        return self._lane_slots[self._tickets[item][0]]
 
     def grant(self, item: Item) -> None:
         oldest = self._tickets[self._waiting.peekitem(0)[1]][0]
-        self._overtakes += not self._lane_places[oldest] or self._tickets[item][0].priority < oldest.priority
+        self._overtakes += not self._lane_slots[oldest] or self._tickets[item][0].priority < oldest.priority
         self._stop_waiting(item)
         self.holders[item] = None
         self._count(item, 1)
 
     def revoke(self, item: Item) -> None:
-        """It waits again, with its first time of arrival."""
+        """Returns a holder to the queue, at its original arrival position."""
         self._release(item)
         self._wait(item)
 
@@ -159,10 +161,10 @@ class FairQueue(Generic[Item]):
 
     def _count(self, item: Item, change: int) -> None:
         lane = self._tickets[item][0]
-        self._tenant_places[lane.tenant] += change
-        self._lane_places[lane] += change
-        if not self._lane_places[lane]:
-            del self._lane_places[lane]
+        self._tenant_slots[lane.tenant] += change
+        self._lane_slots[lane] += change
+        if not self._lane_slots[lane]:
+            del self._lane_slots[lane]
         self._update_head(lane)
 
     def _waiting_in(self, lane: _Lane) -> Iterator[tuple[_Lane, int]]:
@@ -172,7 +174,7 @@ class FairQueue(Generic[Item]):
         if head := self._head_of.pop(lane, None):
             self._heads[lane.tenant].remove(head)
         if first := next(self._waiting_in(lane), None):
-            head = self._head_of[lane] = _Head(lane.priority, self._lane_places[lane], first[1], lane)
+            head = self._head_of[lane] = _Head(lane.priority, self._lane_slots[lane], first[1], lane)
             self._heads[lane.tenant].add(head)
 
 

@@ -1,4 +1,4 @@
-"""For processes that are Outlast's own, and so may decide what is imported."""
+"""Import control for Outlast's own processes. Not for use inside a user's program."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def keep_torch_out() -> None:
-    """transformers imports PyTorch if it can: seconds and 200 MB for nothing, since only a worker computes."""
+    """Stops transformers from importing PyTorch, which costs seconds and 200 MB and which only a worker needs."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("torch", None)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

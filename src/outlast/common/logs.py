@@ -9,7 +9,7 @@ logger = logging.getLogger("outlast")
 
 @functools.cache
 def configure_logging(logger_name: str = "outlast") -> None:
-    """Leaves alone whatever the application has set up itself."""
+    """Sets a default level and handler, unless the application has configured its own."""
     target = logging.getLogger(logger_name)
     if target.level == logging.NOTSET:
         name = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()

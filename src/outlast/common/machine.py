@@ -22,7 +22,7 @@ def _counts(path: Path) -> dict[str, int]:
 
 
 def _cgroups(controller: str, root: Path) -> list[Path]:
-    """Our group's folder and its ancestors', innermost first. In a container only the last may exist."""
+    """The folders of this process's cgroup and its ancestors, innermost first. A container may have only the last."""
     folders = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -34,7 +34,7 @@ def _cgroups(controller: str, root: Path) -> list[Path]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, within the affinity mask and the CPU quota. More threads than that only wait."""
+    """Counts the physical cores within the affinity mask and the CPU quota. Extra threads would only wait."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     for folder in _cgroups("cpu", root):
@@ -47,7 +47,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    """What can still be taken without swapping or an OOM kill. Cached files count as free."""
+    """The memory that can still be allocated without swapping or an OOM kill. The page cache counts as free."""
     available: int = psutil.virtual_memory().available
     for folder in _cgroups("memory", root):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -60,7 +60,7 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
 
 
 def memory_file(name: str) -> int:
-    """A descriptor. It counts as this group's memory, and needs neither /dev/shm nor a folder that can be written."""
+    """Opens an anonymous in-memory file, which is charged to the cgroup and needs no /dev/shm or writable folder."""
     if sys.platform == "linux":
         return _native.create_memory_file(f"outlast-{name}")
     with tempfile.TemporaryFile() as unlinked:
@@ -68,7 +68,7 @@ def memory_file(name: str) -> int:
 
 
 def oom_kill_count(root: Path = Path("/")) -> int:
-    """Processes that the kernel has killed for memory: in our cgroup, or failing that on the machine."""
+    """Counts the kernel's OOM kills in this cgroup or, failing that, on the machine."""
     names = ("memory.events", "memory.oom_control")
     sources = [folder / name for folder in _cgroups("memory", root) for name in names]
     for source in (*sources, root / "proc/vmstat"):

@@ -1,4 +1,4 @@
-"""Models, described over one shared decoder, and their checkpoints. These names are what a family is written with."""
+"""Model definitions over one shared decoder, and checkpoint loading. The exports are the API for writing a family."""
 
 from outlast.backends.batch import CacheSpec, StateSpec
 from outlast.backends.protocol import Experts, Ops, Rotary, TowerOps

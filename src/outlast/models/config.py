@@ -1,4 +1,4 @@
-"""Reads a model's config.json, in the spellings of old and new versions of transformers."""
+"""Reads a model's config.json, as written by old or new versions of transformers."""
 
 import json
 from collections import ChainMap
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Config(ChainMap[str, Any]):
-    """Entries over their defaults, with checked readers. For these a null entry counts as missing."""
+    """Config entries layered over their defaults. The validating getters treat a null entry as missing."""
 
     def size(self, name: str, default: int | None = None) -> int:
         return checks.integer(f"{name} in config.json", self._given(name, default), 1, 2**31 - 1)
@@ -54,8 +54,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """In the older spelling, which overrides may use. They reach a vision model's text_config too."""
-    config = _respelled(_respelled(saved) | dict(overrides))
+    """Applies overrides, also to a vision model's text_config. RoPE settings are converted to their older keys."""
+    config = _with_legacy_rope_keys(_with_legacy_rope_keys(saved) | dict(overrides))
     for_text = {name: value for name, value in overrides.items() if name != "model_type"}
     for name, shared in (("text_config", for_text), ("vision_config", {})):
         if isinstance(section := saved.get(name), Mapping):
@@ -63,7 +63,7 @@ def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return config
 
 
-def _respelled(given: Mapping[str, Any]) -> dict[str, Any]:
+def _with_legacy_rope_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     config = dict(given)
     if not isinstance(config.get("rope_parameters"), Mapping):
         return config

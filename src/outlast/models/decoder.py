@@ -1,4 +1,4 @@
-"""The decoder that every family describes itself in. It holds names and shapes, and no values."""
+"""The generic decoder that every family builds. It holds weight names and shapes, but no values."""
 
 import dataclasses
 import functools
@@ -23,14 +23,14 @@ class Layer:
     mlp: FeedForward
     mlp_output_norm: Norm | None = None
     input_block: InputBlock | None = None
-    output_scale: Vector | None = None  # of the whole residual
+    output_scale: Vector | None = None  # multiplies the whole residual stream
 
 
 class Tower(Protocol):
-    """A dataclass, whose fields hold its weights."""
+    """A vision encoder. It must be a dataclass whose fields hold its weights."""
 
     def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
-        """A row of features for each of a tile's tokens. Between layers it yields the multiplications it has done."""
+        """Returns a row of features per token of the tile. Between layers, yields the multiplications just done."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +44,11 @@ class Decoder:
     head: Matrix
     logit_cap: float = 0.0
     tower: Tower | None = None
-    tower_depth: int = 1  # the sets of features in a row of its result. Set n + 1 is added after layer n
-    image_token_id: int = 0  # what `layer_inputs` sees of an image
-    usual_tile_tokens: int = 0  # where layers see ahead, a step must hold a whole tile
+    tower_depth: int = 1  # feature sets per output row (DeepStack). Set n + 1 is added after layer n
+    image_token_id: int = 0  # the token that `layer_inputs` embeds at image positions
+    usual_tile_tokens: int = 0  # with bidirectional attention, a step must hold a whole tile
     context_length: int
-    unused_tensors: tuple[str, ...] = ()  # patterns of those that a checkpoint may have beside the weights
+    unused_tensors: tuple[str, ...] = ()  # regexes for the extra tensors that a checkpoint may have
     overflows_float16: bool = False
 
     @property
@@ -57,12 +57,12 @@ class Decoder:
 
     @property
     def has_grid_positions(self) -> bool:
-        """Whether an image's tokens are placed by row and column."""
+        """Whether image tokens get row and column positions (M-RoPE)."""
         return any(layer.attention.rotary and any(layer.attention.rotary.axes) for layer in self.layers)
 
     @property
     def short_context(self) -> int:
-        """The longest sequence that LongRoPE's short factors serve, or 0 if the rotary frequencies never change."""
+        """The longest sequence that uses LongRoPE's short factors, or 0 if the RoPE frequencies never change."""
         return max(layer.attention.rotary.short_context if layer.attention.rotary else 0 for layer in self.layers)
 
     @property
@@ -89,8 +89,8 @@ class Decoder:
         inputs = self.layer_inputs(ops, residual, batch) if self.layer_inputs else None
         update = ops.embed(self.position_embedding, batch.positions) if self.position_embedding else None
         for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=True), 1):
-            turns = angles[layer.attention.rotary] if layer.attention.rotary else None
-            update = layer.attention(ops, normed(residual, update, layer.attention_norm), turns, cache, batch)
+            layer_angles = angles[layer.attention.rotary] if layer.attention.rotary else None
+            update = layer.attention(ops, normed(residual, update, layer.attention_norm), layer_angles, cache, batch)
             update = normed(update, None, layer.attention_output_norm)
             update = layer.mlp(ops, normed(residual, update, layer.mlp_norm))
             update = normed(update, None, layer.mlp_output_norm)
@@ -116,12 +116,12 @@ class Decoder:
         return dataclasses.replace(self, tower=None, tower_depth=1, unused_tensors=(*self.unused_tensors, *unused))
 
     def outline(self) -> str:
-        """Its names, shapes and constants, written alike in every process."""
+        """The model's weight names, shapes and constants, as a string that is the same in every process."""
         plain = Matrix | Vector | Rotary | range | str | float | int | None
         return repr([part for part in _parts_of(self) if isinstance(part, plain)])
 
     def weights(self) -> list[Weight]:
-        """Each once, in the order of use."""
+        """All weights without duplicates, in order of use."""
         return list(dict.fromkeys(part for part in _parts_of(self) if isinstance(part, Matrix | Vector)))
 
     def layer_matrices(self) -> list[Matrix]:
@@ -131,12 +131,12 @@ class Decoder:
         return [part for part in _parts_of(self.layers) if isinstance(part, Experts)]
 
     def dense_matrices(self) -> list[Matrix]:
-        """Those of the layers that every token takes."""
+        """The layers' matrices that every token uses: all but the routed experts'."""
         routed = {matrix for experts in self.experts() for matrix in experts.up + experts.down}
         return [matrix for matrix in self.layer_matrices() if matrix not in routed]
 
     def active_matrices(self) -> list[Matrix]:
-        """As many of the layers' as one token takes."""
+        """The layers' matrices that one token uses, with the first `top_k` experts standing in for the routed ones."""
         chosen = (each.up[: each.top_k] + each.down[: each.top_k] for each in self.experts())
         return self.dense_matrices() + [matrix for matrices in chosen for matrix in matrices]
 

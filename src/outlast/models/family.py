@@ -1,4 +1,4 @@
-"""A family describes a checkpoint as a `Decoder`. This one reads Llama's; the others override what differs."""
+"""A family builds the `Decoder` for a checkpoint. The base class reads Llama, and subclasses override what differs."""
 
 import functools
 from dataclasses import replace
@@ -13,11 +13,11 @@ from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.config import Config
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.layers import rotary
-from outlast.models.layers.blocks import Attention, FeedForward, Mlp
+from outlast.models.layers.blocks import Attention, FeedForward, Mlp, mlp_of
 
 
 def prefix_before(source: ModelSource, part: str, default: str) -> str:
-    """What precedes `part` in the checkpoint's names. It differs with the class and version that saved them."""
+    """Finds the prefix before `part` in the tensor names. It varies with the class and version that saved them."""
     prefixes = [f".{name}".partition(f".{part}") for name in source.tensors if not name.startswith("mtp.")]
     found = min((before for before, match, _ in prefixes if match), key=len, default=None)
     return default if found is None else f"{found}."[1:]
@@ -29,7 +29,7 @@ class Family:
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 2048,
     }
-    """For entries that config.json leaves out. A subclass's are laid over its parents'."""
+    """Defaults for entries that config.json omits. A subclass's are layered over its parents'."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -56,7 +56,7 @@ class Family:
         )
 
     def prefix(self) -> str:
-        """What precedes the names of the embedding and the layers."""
+        """The prefix of the embedding's and the layers' tensor names."""
         of_layers = prefix_before(self.source, "layers.0.input_layernorm.", "model.")
         return prefix_before(self.source, "embed_tokens.", of_layers)
 
@@ -67,13 +67,13 @@ class Family:
         return rotary.context_length(self.config)
 
     def embedding(self, name: str) -> Matrix:
-        """Where it is tied, a checkpoint may hold it under the head's name alone."""
+        """The token embedding. A checkpoint with tied weights may store it only under the LM head's name."""
         if self._is_tied and not self._stores(name) and self._stores(self._head_name):
             name = self._head_name
         return Matrix.of({name: self.config.size("vocab_size")}, self.hidden_size)
 
     def head(self, embedding: Matrix) -> Matrix:
-        """A head that is in the checkpoint is used, even if the config says that it is tied."""
+        """The LM head. A head in the checkpoint is used even if the config says that it is tied."""
         if self._is_tied and not self._stores(self._head_name):
             return embedding
         return Matrix.of({self._head_name: embedding.outputs}, self.hidden_size)
@@ -105,11 +105,11 @@ class Family:
         return Matrix.of(modules, self.hidden_size, bias)
 
     def head_norms(self, name: str) -> tuple[Norm, Norm]:
-        """For the families that normalize each head of the queries and keys."""
+        """The per-head norms of queries and keys, for families with QK-norm."""
         return self.norm(f"{name}.q_norm", self.head_dim), self.norm(f"{name}.k_norm", self.head_dim)
 
     def slides(self, index: int) -> bool:
-        """Whether this layer keeps to the config's sliding_window, where it lists no layer_types."""
+        """Whether this layer uses sliding-window attention, for configs without layer_types."""
         return False
 
     def is_local(self, index: int) -> bool:
@@ -117,7 +117,7 @@ class Family:
         return bool(types[index] == "sliding_attention") if types else self.slides(index)
 
     def window(self, index: int) -> int:
-        """0 for a layer that sees all that a request can hold."""
+        """The layer's sliding window, or 0 if it has none or the window covers max_model_len."""
         window = self.config.size("sliding_window") if self.is_local(index) and self.config.get("sliding_window") else 0
         return window if window < self.max_model_len else 0
 
@@ -132,11 +132,11 @@ class Family:
 
     def mlp(self, name: str, inner: int | None = None) -> Mlp:
         inner, bias = inner or self.config.size("intermediate_size"), bool(self.config.get("mlp_bias"))
-        up = Matrix.of({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, self.hidden_size, bias)
-        return Mlp(up, self.activation(), Matrix.of({f"{name}.down_proj": self.hidden_size}, inner, bias))
+        sizes = self.hidden_size, inner, self.hidden_size
+        return mlp_of(name, "gate_proj up_proj down_proj", sizes, self.activation(), bias)
 
     def expert_counts(self, top_k_entry: str = "num_experts_per_tok") -> tuple[int, int]:
-        """All of a layer, and those that a token takes."""
+        """The number of experts in a layer, and the number that each token is routed to."""
         count = self.config.get("num_local_experts") or self.config.get("num_experts")
         count = checks.integer("num_experts in config.json", count, 1, 4096)
         return count, checks.integer(f"{top_k_entry} in config.json", self.config.size(top_k_entry), 1, count)
@@ -145,7 +145,7 @@ class Family:
         return replace(Matrix.of({name: outputs}, self.hidden_size, bias), is_delicate=True)
 
     def experts(self, name: str, count: int, top_k: int) -> Experts:
-        """Checkpoints have either a module for each, or two tensors for all."""
+        """A layer's routed experts. A checkpoint has either a module per expert, or two fused tensors for all."""
         inner = self.config.size("moe_intermediate_size")
         if f"{name}.gate_up_proj" in self.source.tensors:
             up = (Matrix(((f"{name}.gate_up_proj[{at}]", 2 * inner),), self.hidden_size) for at in range(count))

@@ -1,4 +1,4 @@
-"""Finds a model's family: the one that the user names, or an installed package's, or ours."""
+"""Finds a model's family: the user's choice, else an installed package's entry point, else a built-in one."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ ENTRY_POINT_GROUP = "outlast.families"
 
 
 def family_path(config: Mapping[str, Any], given: object = None) -> str:
-    """An import path that means the same in the worker."""
+    """Returns the family's import path, in a form that the worker process can import too."""
     if isinstance(given, type):
         given = f"{given.__module__}:{given.__qualname__}"
     model_type = str(config.get("model_type"))

@@ -1,4 +1,4 @@
-"""A vision family: a text family, a tower that the worker runs, and how an image is laid out in a prompt."""
+"""The base of vision-language families: a text family, a vision encoder, and an image's layout in the prompt."""
 
 import functools
 import pkgutil
@@ -18,24 +18,24 @@ from outlast.models.family import Family, prefix_before
 
 
 class Pixels(NamedTuple):
-    """One pass of the tower."""
+    """The input of one vision encoder pass."""
 
-    values: NDArray[Any]  # from 0 to 255, as [..., channels, height, width]. The tower gets them normalized
+    values: NDArray[Any]  # 0 to 255, as [..., channels, height, width]. The encoder gets them normalized
     grid: tuple[int, int]  # the rows and columns of the tokens that they become
 
 
 class VisionFamily(ABC):
     text_family: ClassVar[type[Family] | None] = None
-    """By default the built-in one for the model_type of text_config."""
+    """The text model's family. By default the built-in family for text_config's model_type."""
     vision_defaults: ClassVar[dict[str, Any]] = {}
     image_options: ClassVar[tuple[str, ...]] = ()
-    """What mm_processor_kwargs may set."""
+    """The keys that mm_processor_kwargs may set."""
     image_processor: ClassVar[str | None] = None
-    """A class of transformers. By default the one that the checkpoint names."""
+    """The name of transformers' image processor class. By default the class that the checkpoint names."""
     placeholder_text: ClassVar[str] = "{}"
     """What a chat template writes for an image, around the placeholder token."""
     tower_part: ClassVar[str | None] = None
-    """Of its tensors' names. A checkpoint without it, or without vision_config, then runs as its text model."""
+    """A substring of the vision encoder's tensor names. Without such tensors or a vision_config, only text runs."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source, self.config = source, Config(source.config)
@@ -58,7 +58,7 @@ class VisionFamily(ABC):
         return replace(self.text.describe(), tower=self.tower())
 
     def prefix_before(self, part: str) -> str:
-        """What precedes `part` in the checkpoint's names."""
+        """Finds the prefix before `part` in the checkpoint's tensor names."""
         return prefix_before(self.source, part, "")
 
     @abstractmethod
@@ -70,4 +70,4 @@ class VisionFamily(ABC):
 
     @abstractmethod
     def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> Sequence[str | Pixels]:
-        """What takes the place of one placeholder. `process` runs the image processor on its image."""
+        """Returns the text and pixels that replace one placeholder. `process` runs the image processor on the image."""

@@ -1,1 +1,1 @@
-"""The disposable process that schedules and computes. It knows single sequences only."""
+"""The restartable process that schedules and runs the model. It sees only sequences, never whole requests."""

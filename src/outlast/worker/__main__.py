@@ -29,11 +29,11 @@ def _die_with(parent_pid: int) -> None:
 def main() -> None:
     parent_pid, *descriptors = map(int, sys.argv[1:])
     _die_with(parent_pid)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # then it reads as a kill, and blames no request
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so SIGINT counts as an outside kill, and no request is blamed
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # losing the worker loses nothing
+        Path("/proc/self/oom_score_adj").write_text("1000")  # the OOM killer should pick the restartable worker
 
-    from outlast.worker import loop  # slow, so only now that no orphan can be left
+    from outlast.worker import loop  # a slow import, so it waits until the process cannot be orphaned
 
     loop.run(*descriptors)
     os._exit(1)

@@ -1,6 +1,6 @@
-"""A model's identity: a digest of its recipe, followed by one of its weights' bytes.
+"""A model's identity: a digest of its configuration, followed by a digest of its weights.
 
-The recipe is all else that decides the model's output. The bytes are hashed as the worker reads them anyway.
+The configuration is everything but the weights that determines the output. The weights are hashed while they load.
 """
 
 import importlib
@@ -16,27 +16,27 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.models.loading.tensor_files import version_of
 
-_WAY_OUT = "so no request can go on. Put back what was there, or start the engine again"
+_ADVICE = "so no request can go on. Put back what was there, or start the engine again"
 
 
-def recipe_of(config: WorkerConfig, model: Decoder, backend_description: str) -> bytes:
-    """A digest of the config, the quantization and the kernels' arithmetic. It must be the first worker's."""
+def config_digest_of(config: WorkerConfig, model: Decoder, backend_description: str) -> bytes:
+    """Hashes the config, the quantization and the kernels, and checks the digest against the first worker's."""
     kernels = [config.instruction_set or best_instruction_set(), Path(_native.__file__).read_bytes()]
-    if config.backend != "native":  # whose bits also depend on the device, the dtype and the threads
+    if config.backend != "native":  # other backends' results also depend on the device, dtype and threads
         kernels += [backend_description, str(importlib.import_module("torch").__version__)]
     parts = config.model.config, model.outline(), config.quantization, kernels
-    recipe = xxhash.xxh3_128_digest(msgspec.msgpack.encode(parts, order="sorted"))
-    if config.identity and not config.identity.startswith(recipe):
-        raise InvalidInputError(f"The model's family or the kernels have changed since the start, {_WAY_OUT}.", "model")
-    return recipe
+    digest = xxhash.xxh3_128_digest(msgspec.msgpack.encode(parts, order="sorted"))
+    if config.identity and not config.identity.startswith(digest):
+        raise InvalidInputError(f"The model's family or the kernels have changed since the start, {_ADVICE}.", "model")
+    return digest
 
 
 def check_weights(config: WorkerConfig, identity: bytes) -> None:
-    """A later worker must have read the first one's bytes. The first must have read files that stayed as they were."""
+    """Checks that a restarted worker read the same weights, or that no file changed during the first load."""
     versions = config.model.versions
     changed = [path for path, then in versions.items() if version_of(config.weight_files.get(path, path)) != then]
     if config.identity and identity != config.identity:
         where = f" in {changed[0]}" if changed else ""
-        raise InvalidInputError(f"The model's weights{where} have changed since the start, {_WAY_OUT}.", "model")
+        raise InvalidInputError(f"The model's weights{where} have changed since the start, {_ADVICE}.", "model")
     if changed and not config.identity:
         raise InvalidInputError(f"{changed[0]} has changed while it was being loaded: start again.", "model")

@@ -1,4 +1,4 @@
-"""The worker's life: build, report ready, then step until the engine goes away."""
+"""The worker's main loop: load the model, report ready, then step until the engine disconnects."""
 
 import errno
 import gc
@@ -25,7 +25,7 @@ _COMMANDS = msgspec.msgpack.Decoder(Commands | Vocabulary)
 
 
 class _Link:
-    """The worker's end of the channel. The engine always reads, so sending may wait."""
+    """The worker's end of the channel. The engine always reads, so sending may block."""
 
     def __init__(self, fd: int, progress: ProgressPage) -> None:
         self._channel = Channel(socket.socket(fileno=fd))
@@ -64,7 +64,7 @@ class _Link:
 
 
 def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> None:
-    """Returns only after a failure, which it has reported."""
+    """Runs the worker. Returns only after a failure, which it has reported to the engine."""
     progress = ProgressPage(mmap.mmap(progress_fd, 0))
     for number in FAULT_SIGNALS:
         _native.note_origin_of(number, progress.fault_origin)
@@ -86,11 +86,11 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
     scheduler, runner, _ = parts
 
     def send(step: Step) -> None:
-        step.load.kernel_seconds = runner.take_seconds()
+        step.load.kernel_seconds = runner.backend.take_seconds()
         link.send(step)
 
-    stepper = Stepper(scheduler, runner, overlaps=runner.overlaps, note=progress.note, send=send)
-    runner.take_seconds()  # the probe's
+    stepper = Stepper(scheduler, runner, overlaps=runner.backend.traits.overlaps, note=progress.note, send=send)
+    runner.backend.take_seconds()  # discards the probe's kernel times
     while True:
         commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:
@@ -104,6 +104,6 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """PyTorch, the CUDA runtime and cuBLAS each have their own way to say it."""
+    """Recognizes an OOM, which PyTorch, the CUDA runtime and cuBLAS each word differently."""
     said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
     return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

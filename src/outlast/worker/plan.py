@@ -1,4 +1,4 @@
-"""What the scheduler and the runner exchange. A plan is frozen and serializable, so any process can run it."""
+"""The scheduler's interface to the runner. A plan is frozen and serializable, so any process can run it."""
 
 from typing import TypeAlias
 
@@ -18,12 +18,12 @@ class Chunk(Struct, frozen=True, array_like=True):
     start: int
     token_ids: tuple[int, ...]
     block_tables: tuple[bytes, ...]  # int32, one table for each cache group
-    samples: int = 0  # its last rows that each sample a token: one, and one more for each draft token
+    samples: int = 0  # how many of its last rows sample a token: one, plus one per draft token
     scored: tuple[int, int] = (0, 0)  # the range of positions whose logits give prompt logprobs
     adapter_slot: int = 0
-    is_long: bool = False  # the sequence takes LongRoPE's long factors
+    is_long: bool = False  # the sequence uses LongRoPE's long factors
     state_source: int = NO_STATE  # the slot that holds its recurrent state
-    state_saves: tuple[tuple[int, int], ...] = ()  # pairs of a position and the slot for the state up to it
+    state_saves: tuple[tuple[int, int], ...] = ()  # (position, slot): where to save the state at each position
 
     @property
     def end(self) -> int:
@@ -54,7 +54,7 @@ class EncodeImage(Struct, frozen=True, tag=True):
     sequence_id: int
     tile: Tile
     cache_salt: bytes
-    queue: tuple[int, int | None]  # each queue gets its own part of the encoder's time
+    queue: tuple[int, int | None]  # each prefill queue has its own encoder budget
 
 
 Task: TypeAlias = LoadAdapter | CompileGrammar | EncodeImage
@@ -75,5 +75,5 @@ class ChunkResult(Struct):
     token_ids: list[int] = []
     scores: list[Score] = []
     prompt_scores: list[Score] = []
-    error: str | None = None  # of the sample that would have followed these tokens
+    error: str | None = None  # why sampling failed after these tokens
     has_bad_logits: bool = False  # NaN or infinite, so the sequence's KV blocks must not be reused

@@ -1,4 +1,4 @@
-"""A process that sizes a model on its backend, and times a few of its layers with random weights.
+"""A subprocess that computes a model's memory use, and times a few of its layers with random weights.
 
 It reads a `WorkerConfig` and writes a `ModelProfile`.
 """
@@ -6,7 +6,7 @@ It reads a `WorkerConfig` and writes a `ModelProfile`.
 import dataclasses
 import mmap
 import sys
-import time
+import timeit
 from typing import Any
 
 import msgspec
@@ -27,8 +27,8 @@ from outlast.worker import sizing
 from outlast.worker.execution.runner import Runner
 from outlast.worker.startup import create_backend, create_reader
 
-_SAMPLE_BYTES = 512 << 20  # of layers: more than a processor's caches hold
-_GPU_SAMPLE_BYTES = 4 << 30  # so that launching a step takes less than computing it
+_SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
+_GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
 _TIMED_S = 0.7
 
 
@@ -68,22 +68,18 @@ def _first_layers(model: Decoder, count: int) -> Decoder:
 
 
 def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
-    """The best time of a step with each number of rows."""
+    """Measures the fastest step for each batch size in `sizes`."""
     groups, blocks = model.cache_layout.groups, blocks_for(max(sizes))
     backend.allocate_cache(groups, blocks * len(groups))
     if state := model.cache_layout.state:
         backend.allocate_states(state, model.cache_layout.state_layers, 1)
     runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1), ProgressPage(mmap.mmap(-1, 64)))
-
-    def step_s(rows: int) -> float:
-        tables, start = [range(at * blocks, (at + 1) * blocks) for at in range(len(groups))], time.perf_counter()
-        runner.prefill([0] * rows, SequenceParams(prompt_length=rows, max_length=rows + 1), tables)
-        return time.perf_counter() - start
+    tables = [range(at * blocks, (at + 1) * blocks) for at in range(len(groups))]
 
     def best_s(rows: int) -> float:
-        times = [step_s(rows), step_s(rows)]
-        while sum(times) < _TIMED_S:
-            times.append(step_s(rows))
+        params, times = SequenceParams(prompt_length=rows, max_length=rows + 1), list[float]()
+        while len(times) < 2 or sum(times) < _TIMED_S:
+            times.append(timeit.timeit(lambda: runner.prefill([0] * rows, params, tables), number=1))
         return min(times)
 
     return list(map(best_s, sizes))

@@ -1,4 +1,4 @@
-"""A sequence as the worker knows it. All of this can be rebuilt from one `Add` message."""
+"""The scheduler's state for one sequence. All of it can be rebuilt from one `Add` message."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -9,21 +9,21 @@ from outlast.common.ipc.sequence_params import Score, Tile
 from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.plan import UNKNOWN_TOKEN
 
-NO_BLOCK = -1  # in a block table, behind a window
+NO_BLOCK = -1  # a block table entry that was freed behind a sliding window
 
 
 @dataclass
 class StateSlots:
-    """Where a running sequence's recurrent state is. Positions count the tokens that a state has taken in."""
+    """The slots of a running sequence's recurrent state. A state's position is the number of tokens it covers."""
 
     own: int
-    snapshot: int  # its latest, which nobody writes
+    snapshot: int  # the latest snapshot, which is read-only
     snapshot_position: int
-    landmarks: tuple[int, ...]  # the positions at which a snapshot is likeliest to be used
-    # Of its planned step:
+    reuse_positions: tuple[int, ...]  # where a later request is likeliest to resume from a snapshot
+    # For the planned step:
     source: int = NO_STATE
     saves: dict[int, int] = field(default_factory=dict)  # by position
-    snapshots: list[int] = field(default_factory=list)  # the positions among those that are to be kept
+    snapshots: list[int] = field(default_factory=list)  # the positions in `saves` that are kept as snapshots
 
     def held(self) -> list[int]:
         return [slot for slot in dict.fromkeys((self.snapshot, self.own, *self.saves.values())) if slot != NO_STATE]
@@ -35,24 +35,24 @@ class Sequence:
         self.token_ids = array("i", add.token_ids)
         self.params = add.params
         self.share = add.share
-        self.length_class: int | None = None  # of what it has to compute at admission
+        self.length_class: int | None = None  # the size class of its prefill, set at admission
         self.scored = add.scored
-        self.reused_scores: list[Score] = []  # counted as scored, and not yet reported
-        self.block_scores: list[Score] = []  # of the block that is being scored
+        self.reused_scores: list[Score] = []  # prompt logprobs from the cache, not yet reported
+        self.block_scores: list[Score] = []  # the prompt logprobs of the current, incomplete block
         self.alone_until = min(add.alone_until, len(add.token_ids))
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
         self.preemptions = 0  # not yet reported
-        self.drafted = 0  # the last of its tokens that are guesses, while a step checks them
+        self.drafted = 0  # how many of its last tokens are draft tokens, while a step verifies them
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
-        self.state: StateSlots | None = None  # likewise, if the model has any
+        self.state: StateSlots | None = None  # while it runs, if the model has recurrent layers
         self.adapter_slot = 0
         self.lacks_grammar = bool(add.params.grammar)  # until the runner has compiled it
         self.encoded_tiles: set[int] = set()  # the starts of the tiles whose features the runner holds
-        self.root_hashes_at(identity)
+        self.reset_hashes(identity)
 
-    def root_hashes_at(self, identity: bytes) -> None:
-        """`identity` stands for all else that its keys and values depend on: the model, and its rotary factors."""
+    def reset_hashes(self, identity: bytes) -> None:
+        """Restarts the block hashes. `identity` covers what else the KV depends on: the model and its RoPE factors."""
         self.hashes = BlockHashes(self.token_ids, self.params.tiles, identity + self.params.cache_salt)
 
     @property
@@ -60,8 +60,8 @@ class Sequence:
         return self.computed < self.known_tokens - 1
 
     @property
-    def turn(self) -> tuple[int, int | None]:
-        """Prefills with the same value queue behind each other. The others take turns."""
+    def queue_key(self) -> tuple[int, int | None]:
+        """Prefills with the same key run in FIFO order. Prefills with different keys run round-robin."""
         return self.share.tenant, self.length_class
 
     @property
@@ -74,12 +74,12 @@ class Sequence:
 
     @property
     def unscored(self) -> range:
-        """The positions whose logits have yet to score the next token of the prompt."""
+        """The prompt positions whose logits are still needed for prompt logprobs."""
         return range(self.scored, 0 if self.params.prompt_logprobs is None else self.params.prompt_length - 1)
 
     @property
     def reusable_blocks(self) -> int:
-        """Cached positions have no logits, so those that need them are computed again."""
+        """The most blocks that the prefix cache may supply. Positions whose logits are needed must be recomputed."""
         return (self.scored if self.unscored else len(self.token_ids) - 1) // BLOCK_TOKENS
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:

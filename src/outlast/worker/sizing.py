@@ -14,15 +14,15 @@ from outlast.worker.cache import states
 from outlast.worker.execution.encoder_cache import FEATURE_CACHE_BYTES
 
 _INTERPRETER_BYTES = 96 << 20
-_TOWER_BYTES = 256 << 20  # enough for an image of about a million pixels
-_GPU_TOWER_BYTES = 512 << 20
+_VISION_BYTES = 256 << 20  # enough for an image of about a million pixels
+_GPU_VISION_BYTES = 512 << 20
 _GRAPH_BYTES = 384 << 20  # with cuBLAS's workspaces
-_USUAL_RANK = 64
+_TYPICAL_LORA_RANK = 64
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
 
 def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
-    """An upper estimate of what the worker needs beside weights and cache."""
+    """An upper bound on the memory that the worker needs besides the weights and the KV cache."""
     matrices = model.dense_matrices()
     widest = sum(sorted({matrix.outputs for matrix in matrices})[-2:])
     routed = max((each.top_k * (2 * each.up[0].outputs + each.up[0].inputs) for each in model.experts()), default=0)
@@ -30,17 +30,17 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs)
     if traits.own_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
-        return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _TOWER_BYTES if model.tower else 0)
-    logits = 12 * traits.logit_rows * model.head.outputs  # as they come, adjusted, and the keys that rank them
-    adapters = 2 * config.max_adapters * _USUAL_RANK * sum(each.inputs + each.outputs for each in matrices)
+        return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)
+    logits = 12 * traits.logit_rows * model.head.outputs  # raw logits, processed logits and sort keys
+    adapters = 2 * config.max_adapters * _TYPICAL_LORA_RANK * sum(each.inputs + each.outputs for each in matrices)
     expanded = 2 * max(matrix.size for matrix in matrices)
-    return _GRAPH_BYTES + step + logits + adapters + expanded + (_GPU_TOWER_BYTES if model.tower else 0)
+    return _GRAPH_BYTES + step + logits + adapters + expanded + (_GPU_VISION_BYTES if model.tower else 0)
 
 
 class Sizes(NamedTuple):
     weight_bytes: int
     geometry: CacheGeometry
-    blocks: int  # for the probe, each group gets one more
+    blocks: int  # excludes the probe's one block per cache group
     block_bytes: int
     state_slots: int
     slot_bytes: int
@@ -57,10 +57,8 @@ class Sizes(NamedTuple):
 def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> Sizes:
     layout, traits, weight_bytes = model.cache_layout, backend.traits, backend.weight_bytes(model.weights(), reader)
     geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
-    fixed_bytes, block_bytes = (
-        weight_bytes + _working_bytes(model, config, traits),
-        backend.cache_block_bytes(layout.groups),
-    )
+    fixed_bytes = weight_bytes + _working_bytes(model, config, traits)
+    block_bytes = backend.cache_block_bytes(layout.groups)
     slot_bytes = layout.state_layers * backend.state_bytes(layout.state) if layout.state else 0
     slots = _state_slots(config, traits, fixed_bytes, slot_bytes) if slot_bytes else 0
     blocks = _cache_blocks(config, geometry, traits, fixed_bytes + slots * slot_bytes, block_bytes)
@@ -74,7 +72,7 @@ def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_by
     else:
         room = (traits.own_memory_bytes - fixed_bytes - (config.cache_bytes or 0)) // 2
     fitting = min(room // slot_bytes, states.slots_for(config.max_sequences))
-    return max(int(fitting * config.state_share), states.LEAST_SLOTS)
+    return max(int(fitting * config.state_share), states.MIN_SLOTS)
 
 
 def _cache_blocks(
@@ -93,7 +91,7 @@ def _cache_blocks(
             "or 'int4', a 4-bit checkpoint or a smaller model.",
             "model",
         )
-    if config.cache_blocks:  # another program may have taken a part of the card since the first worker
+    if config.cache_blocks:  # another program may have taken GPU memory since the first worker started
         return min(config.cache_blocks, spare // block_bytes)
     if config.cache_bytes is None:
         context = geometry.blocks_needed(config.max_model_len)

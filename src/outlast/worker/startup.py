@@ -1,4 +1,4 @@
-"""Builds a worker's parts from its config and from what earlier workers left behind."""
+"""Builds a worker's scheduler and runner, reusing the packed weights and KV cache of earlier workers."""
 
 import importlib.util
 import os
@@ -24,12 +24,12 @@ from outlast.models.loading.dummy import reader_of
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
 from outlast.worker import sizing
-from outlast.worker.cache.block_index import PersistentBlockIndex
+from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
 from outlast.worker.execution.runner import Runner
-from outlast.worker.identity import check_weights, recipe_of
+from outlast.worker.identity import check_weights, config_digest_of
 from outlast.worker.scheduling.scheduler import Scheduler
 
 
@@ -42,12 +42,12 @@ class Parts(NamedTuple):
 def build(
     config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int, on_loaded: Callable[[float], None]
 ) -> Parts:
-    """`on_loaded` gets the share of the checkpoint that has been read."""
+    """Loads the model and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
     backend = create_backend(config, progress, weights_fd, cache_fd)
-    tensors = TensorReader(config.weight_files, recipe_of(config, model, backend.description))
+    tensors = TensorReader(config.weight_files, config_digest_of(config, model, backend.description))
     checkpoint = create_reader(config, model, progress, on_loaded, tensors)
     sizes, layout = sizing.sizes_of(model, config, backend, checkpoint), model.cache_layout
     backend.load_weights(model.weights(), checkpoint)
@@ -56,9 +56,8 @@ def build(
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
     if layout.state:
-        states = States(
-            _pool(sizes.state_slots, backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots))
-        )
+        memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
+        states = States(_pool(sizes.state_slots, memory))
     runner = Runner(backend, model, config, progress)
     _probe(runner, probe_blocks)
 
@@ -77,7 +76,7 @@ def build(
         f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
     )
     if states:
-        description += f", with states for {states.most_sequences} requests at a time"
+        description += f", with states for {states.max_sequences} requests at a time"
     return Parts(scheduler, runner, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
 
 
@@ -129,13 +128,13 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
 def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
     if memory is None:
         return BlockPool(blocks)
-    return BlockPool(blocks, PersistentBlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
+    return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
 
 
 def _probe(runner: Runner[Any], blocks: range) -> None:
-    """Generates one token, in blocks of its own.
+    """Generates one token as a health check, in KV blocks reserved for the purpose.
 
-    A worker that has done this is sound, so the supervisor can blame its later death on a request.
+    A worker that passes is known to work, so the supervisor can blame a later crash on a request.
     """
     params = SequenceParams(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
     if runner.prefill([0], params, [range(block, block + 1) for block in blocks]).error:

@@ -1,4 +1,4 @@
-"""The order of a step's phases. Where the backend allows, the host's work hides behind the next forward pass."""
+"""Runs the phases of each step. If the backend allows, host work overlaps the next forward pass (async scheduling)."""
 
 import time
 from collections.abc import Callable
@@ -15,20 +15,20 @@ class ModelRunner(Protocol):
     def forward(self, plan: StepPlan) -> None: ...
 
     def sample(self) -> None:
-        """For the last forward pass."""
+        """Starts sampling from the last forward pass."""
 
     def collect(self) -> list[ChunkResult]:
-        """Waits for the last `sample`."""
+        """Waits for the last `sample`, and returns a result for each chunk."""
 
 
-class _Flight(NamedTuple):
+class _PendingStep(NamedTuple):
     plan: StepPlan
     planned_at: float
 
 
 class Stepper:
-    """Overlapped, the order is forward(n + 1), collect(n), sample(n + 1). So only the forward pass runs ahead of
-    the tokens, and penalties and masks always see them.
+    """Drives the scheduler and the runner. With overlap, the order is forward(n + 1), collect(n), sample(n + 1):
+    only the forward pass runs ahead, so penalties and grammar masks always see every sampled token.
     """
 
     def __init__(
@@ -41,35 +41,35 @@ class Stepper:
         send: Callable[[Step], None],
     ) -> None:
         self._scheduler, self._runner, self._overlaps, self._note, self._send = scheduler, runner, overlaps, note, send
-        self._flight: _Flight | None = None
+        self._pending: _PendingStep | None = None
 
     @property
     def is_idle(self) -> bool:
-        return self._scheduler.is_idle and not self._flight
+        return self._scheduler.is_idle and not self._pending
 
     def step(self) -> None:
         scheduler = self._scheduler
-        overlaps = self._overlaps and not scheduler.has_suspects  # a death must point to one step
-        if self._flight and overlaps:
-            scheduler.look_past(self._flight.plan)
-        elif self._flight:
-            self._land(self._flight)
+        overlaps = self._overlaps and not scheduler.has_suspects  # a crash must be traceable to one step
+        if self._pending and overlaps:
+            scheduler.schedule_ahead(self._pending.plan)
+        elif self._pending:
+            self._finish(self._pending)
         planned_at, plan = time.monotonic(), scheduler.plan()
         scheduler.commit_tasks(plan, self._runner.prepare(plan))
-        self._note_work(self._flight.plan.chunks + plan.chunks if self._flight else plan.chunks)
+        self._note_work(self._pending.plan.chunks + plan.chunks if self._pending else plan.chunks)
         if plan.chunks:
             self._runner.forward(plan)
-        if self._flight:
-            self._land(self._flight, still_running=plan.chunks)
+        if self._pending:
+            self._finish(self._pending, still_running=plan.chunks)
         if plan.chunks:
             self._runner.sample()
-        self._flight = _Flight(plan, planned_at)
+        self._pending = _PendingStep(plan, planned_at)
         if not (overlaps and plan.chunks):
-            self._land(self._flight)
+            self._finish(self._pending)
 
-    def _land(self, flight: _Flight, still_running: tuple[Chunk, ...] = ()) -> None:
-        step = self._scheduler.commit(flight.plan, self._runner.collect() if flight.plan.chunks else [])
-        step.duration_s, self._flight = time.monotonic() - flight.planned_at, None
+    def _finish(self, pending: _PendingStep, still_running: tuple[Chunk, ...] = ()) -> None:
+        step = self._scheduler.commit(pending.plan, self._runner.collect() if pending.plan.chunks else [])
+        step.duration_s, self._pending = time.monotonic() - pending.planned_at, None
         self._note_work(still_running)
         self._send(step)
 

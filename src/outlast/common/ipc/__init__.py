@@ -1,1 +1,1 @@
-"""What passes between the engine and the worker."""
+"""Communication between the engine and the worker."""

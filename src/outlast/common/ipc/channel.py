@@ -1,4 +1,4 @@
-"""Length-prefixed msgpack over a socket. A frame cut short by a death is never decoded."""
+"""Length-prefixed msgpack over a socket. A frame that is truncated by the peer's death is never decoded."""
 
 import socket
 from typing import Any
@@ -10,7 +10,7 @@ _READ_BYTES = 1 << 18
 
 
 class Channel:
-    """Never blocks: the owner waits on `socket`, then calls `flush` and `fill`."""
+    """A non-blocking message channel. Its owner polls `socket`, then calls `flush` and `fill`."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -35,10 +35,10 @@ class Channel:
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._outgoing.clear()  # `fill` reports the end, after the peer's last words
+            self._outgoing.clear()  # `fill` reports the disconnect, after the peer's final messages
 
     def fill(self) -> bool:
-        """Reads what has arrived. False once the peer is gone."""
+        """Buffers the bytes that have arrived. Returns False once the peer is gone."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except BlockingIOError:
@@ -49,7 +49,7 @@ class Channel:
         return bool(data)
 
     def take(self, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
-        """The next whole message, or None."""
+        """Returns the next complete message, or None."""
         end = _HEADER_BYTES + int.from_bytes(self._incoming[:_HEADER_BYTES], "little")
         if len(self._incoming) < end:
             return None

@@ -1,4 +1,4 @@
-"""What the engine and the worker say to each other. Both ends are always the same version."""
+"""The messages between the engine and the worker. Both ends always run the same version."""
 
 from typing import Literal, TypeAlias
 
@@ -8,17 +8,17 @@ from outlast.common.fair_queue import Share
 from outlast.common.ipc.sequence_params import Score, SequenceParams
 
 BLOCK_TOKENS = 16
-"""Tokens in one block of the KV cache, and so the grain of prefix caching."""
+"""The tokens in one KV cache block, which is also the granularity of prefix caching."""
 
 
 class Add(Struct, tag=True):
-    """Run this sequence on from these tokens. Admission and replay are the same message."""
+    """Starts a sequence from these tokens. A replay after a worker crash uses the same message."""
 
     sequence_id: int
     token_ids: list[int]
     params: SequenceParams
     scored: int = 0  # prompt positions whose logprobs the engine already has
-    alone_until: int = 0  # a suspect shares no step until it has computed this many tokens
+    alone_until: int = 0  # a sequence suspected of a crash runs alone until it has computed this many tokens
     share: Share = Share()
 
 
@@ -30,7 +30,7 @@ Commands: TypeAlias = list[Add | Abort]
 
 
 class Vocabulary(Struct):
-    """The tokenizer that grammars are matched against. A worker gets it before its first grammar."""
+    """The tokenizer that grammars are matched against. A worker receives it before the first grammar."""
 
     tokenizer_json: str
     size: int  # the larger of the model's and the tokenizer's
@@ -39,7 +39,7 @@ class Vocabulary(Struct):
 
 
 class Update(Struct, array_like=True):
-    """What one step did for one sequence."""
+    """One step's output for one sequence."""
 
     sequence_id: int
     token_ids: list[int] = []
@@ -53,17 +53,17 @@ class Update(Struct, array_like=True):
 
 
 class Load(Struct, array_like=True):
-    """The worker's state after a step, and its counts since the step before."""
+    """The worker's gauges after a step, and its counters since the previous step."""
 
     running: int = 0
     cache_usage: float = 0.0
     preemptions: int = 0
-    prompt_tokens: int = 0  # computed, so without cache hits
+    prompt_tokens: int = 0  # computed ones only, without prefix cache hits
     drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
+    accepted_tokens: int = 0  # of the draft tokens
     drafts: int = 0  # one for each sequence that had draft tokens
     deferred: int = 0  # sequences that wait for their adapter, grammar or vision encoder
-    kernel_seconds: dict[str, float] = {}  # by kind, where the backend times them
+    kernel_seconds: dict[str, float] = {}  # by kind of kernel, if the backend times them
 
 
 class Step(Struct, tag=True, array_like=True):
@@ -73,11 +73,11 @@ class Step(Struct, tag=True, array_like=True):
 
 
 class Ready(Struct, tag=True, array_like=True):
-    """The model is loaded and has answered the probe."""
+    """The model is loaded and has passed the startup probe."""
 
     cache_blocks: int
     description: str
-    windows: tuple[int, ...] = (0,)  # of its cache groups
+    windows: tuple[int, ...] = (0,)  # each cache group's sliding window
     identity: bytes = b""  # of the model
 
 
@@ -86,7 +86,7 @@ class Loading(Struct, tag=True, array_like=True):
 
 
 class Failed(Struct, tag=True, array_like=True):
-    """A worker's last words."""
+    """The error that a worker reports just before it exits."""
 
     message: str
     kind: Literal["input", "memory", "other"]
@@ -96,7 +96,7 @@ Report: TypeAlias = Step | Loading | Ready | Failed
 
 
 class ModelProfile(Struct):
-    """What a worker would make of a model. The rates are tokens a second, estimated."""
+    """A model's memory use on this machine, and its estimated speeds in tokens per second."""
 
     description: str
     parameters: int

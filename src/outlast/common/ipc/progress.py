@@ -1,6 +1,6 @@
-"""A shared page on which the worker shows that it is moving, and what it is working on.
+"""A shared memory page that holds the worker's heartbeat counter and the tokens that it is computing.
 
-The supervisor reads it without the worker's help, also after the worker has died.
+The supervisor reads the page directly, even after the worker has died.
 """
 
 import enum
@@ -47,19 +47,19 @@ class ProgressPage:
 
     @property
     def counter(self) -> memoryview:
-        """One cell, which native code advances too."""
+        """The heartbeat cell, which native code increments too."""
         return self._cells[_COUNTER : _COUNTER + 1]
 
     @property
     def fault_origin(self) -> memoryview:
-        """One cell, in which a native signal handler leaves a `FaultOrigin`."""
+        """The cell in which a native signal handler stores a `FaultOrigin`."""
         return self._cells[_FAULT_ORIGIN : _FAULT_ORIGIN + 1]
 
     def advance(self) -> None:
         self._cells[_COUNTER] += 1
 
     def note(self, spans: Sequence[tuple[int, int, int]]) -> None:
-        """Names the work in hand. A death halfway through this call blames nobody."""
+        """Records the spans being computed. If the worker dies during this call, no request is blamed."""
         cells = self._cells
         cells[_SPAN_COUNT] = 0
         for at, span in zip(range(_SPANS, len(cells), 3), spans, strict=False):

@@ -6,7 +6,7 @@ from outlast.common.ipc.worker_config import Adapter
 
 
 class Sampling(Struct, frozen=True):
-    """How a token is drawn from logits."""
+    """The settings for sampling a token from logits."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -17,7 +17,7 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     allowed_token_ids: tuple[int, ...] = ()
     logit_bias: dict[int, float] = {}
-    scores_adjusted: bool = False  # logprobs follow bias, penalties and masks; for temperature 0 only
+    scores_adjusted: bool = False  # logprobs reflect bias, penalties and masks; for temperature 0 only
 
 
 class ThinkingBudget(Struct, frozen=True, kw_only=True):
@@ -26,11 +26,11 @@ class ThinkingBudget(Struct, frozen=True, kw_only=True):
     opening: tuple[int, ...]
     closing: int
     tokens: int  # counted from the start of `opening`
-    may_be_open: bool  # at the end of the prompt
+    may_be_open: bool  # whether the prompt may end inside the reasoning
 
 
 class Tile(Struct, frozen=True, kw_only=True):
-    """What a vision tower takes in one pass: an image or a part of one. Its features stand in for some tokens."""
+    """The input of one vision encoder pass: an image or a crop. Its features replace placeholder tokens."""
 
     start: int  # in the prompt
     grid: tuple[int, int]  # the rows and columns of its tokens
@@ -46,18 +46,18 @@ class Tile(Struct, frozen=True, kw_only=True):
 
 
 class SequenceParams(Struct, frozen=True, kw_only=True):
-    """What holds for a sequence from start to end. Lengths count the prompt too."""
+    """A sequence's fixed parameters. Lengths include the prompt."""
 
     prompt_length: int
     max_length: int
-    has_max_tokens: bool = True  # or only the context limits it
+    has_max_tokens: bool = True  # if False, only the context length limits it
     min_length: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     early_banned_ids: tuple[int, ...] = ()  # until min_length
     bad_words: tuple[tuple[int, ...], ...] = ()
-    grammar: str | None = None  # as llguidance reads it, and known to compile
+    grammar: str | None = None  # in llguidance's format, and known to compile
     thinking_budget: ThinkingBudget | None = None
-    penalty_window: int | None = None  # all penalties count only the last tokens, a prompt's too, as in llama.cpp
+    penalty_window: int | None = None  # penalties see only the last n tokens, prompt included, as in llama.cpp
     sampling: Sampling = Sampling()
     seed: int = 0
     logprobs: int | None = None
@@ -70,7 +70,7 @@ class SequenceParams(Struct, frozen=True, kw_only=True):
 
 
 class Score(Struct, array_like=True):
-    """A token's logprob and rank, and the most likely tokens, best first, or else the ones that were asked for."""
+    """A token's logprob and rank, with either the top tokens (best first) or the requested `logprob_token_ids`."""
 
     logprob: float
     rank: int

@@ -18,10 +18,10 @@ class ModelSource(Struct, frozen=True):
     config: dict[str, Any]
     tensors: dict[str, StoredTensor]
     family: str = ""  # an import path
-    max_model_len: int | None = None  # once it is settled; some models scale their positions by it
+    max_model_len: int | None = None  # once resolved; some models' RoPE scaling depends on it
     is_dummy: bool = False  # its weights are random, and it has no tensors
-    versions: dict[str, tuple[int, ...]] = {}  # of each file, when its tensors were listed
-    is_text_only: bool = False  # it gets no images, so its vision encoder is not loaded
+    versions: dict[str, tuple[int, ...]] = {}  # each file's size, mtime and inode when its tensors were indexed
+    is_text_only: bool = False  # images are disabled, so the vision encoder is not loaded
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
@@ -38,20 +38,20 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     max_sequences: int
     max_step_tokens: int
     max_adapters: int = 0  # in one step
-    memory_bytes: int  # all of the host's that the worker may take
-    gpu_share: float = 1.0  # of the card's memory
+    memory_bytes: int  # the host memory that the worker may use
+    gpu_share: float = 1.0  # the fraction of the GPU's memory to use
     uses_graphs: bool = True
     speculates: bool = True
     cache_bytes: int | None  # as the user asked
-    cache_blocks: int | None = None  # settled by the first worker, and then kept
-    identity: bytes = b""  # of the model; likewise
-    weight_files: dict[str, int] = {}  # by path: inherited descriptors, which outlast a file's being replaced
-    state_share: float = 1.0  # of the slots that would fit; less once memory has run out
-    least_step_tokens: int = 1  # what max_step_tokens may shrink to then
+    cache_blocks: int | None = None  # chosen by the first worker, and kept across restarts
+    identity: bytes = b""  # the model's identity, also from the first worker
+    weight_files: dict[str, int] = {}  # by path: inherited descriptors, which stay valid if a file is replaced
+    state_share: float = 1.0  # the fraction of recurrent state slots to allocate; lowered after an OOM
+    least_step_tokens: int = 1  # the floor for max_step_tokens, which is also lowered after an OOM
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA adapter: its folder, and the content that the folder must have."""
+    """A LoRA adapter: its folder, and a digest of the content that the folder must have."""
 
     folder: str
-    stamp: bytes  # a digest of its files
+    stamp: bytes

@@ -72,7 +72,7 @@ class Gemma3(Gemma2):
         return replace(super().describe(), unused_tensors=(r"\bvision_tower\.", r"\bmulti_modal_projector\."))
 
     def context_length(self) -> int:
-        return self.config.size("max_position_embeddings")  # its linear scaling is already counted
+        return self.config.size("max_position_embeddings")  # already includes the linear RoPE scaling
 
     def attention(self, name: str, index: int) -> Attention:
         return replace(super().attention(name, index), head_norms=self.head_norms(name), soft_cap=0)

@@ -13,8 +13,8 @@ from outlast.models.layers.rotary import rotary_of
 
 
 @dataclass(frozen=True)
-class _WithExperts:
-    """A dense network and the experts side by side, each between norms of its own."""
+class _MlpWithMoe:
+    """A dense MLP and an MoE block in parallel, each between its own norms."""
 
     mlp_norms: tuple[Norm, Norm]
     mlp: Mlp
@@ -50,7 +50,7 @@ class Gemma4Text(Family):
     def describe(self) -> Decoder:
         if self.config.get("use_bidirectional_attention") == "all":
             checks.unsupported("use_bidirectional_attention", "embedding models")
-        borrowers = "|".join(map(str, range(self.first_borrower(), self.layer_count())))
+        kv_shared = "|".join(map(str, range(self.first_kv_shared_layer(), self.layer_count())))
         return replace(
             super().describe(),
             embedding_scale=self.hidden_size**0.5,
@@ -58,11 +58,11 @@ class Gemma4Text(Family):
             logit_cap=self.config.number("final_logit_softcapping", 0),
             image_token_id=self.config.get("pad_token_id") or 0,
             overflows_float16=True,
-            unused_tensors=(r"\b(audio_tower|embed_audio)\.", rf"\blayers\.({borrowers})\.self_attn\.[kv]_"),
+            unused_tensors=(r"\b(audio_tower|embed_audio)\.", rf"\blayers\.({kv_shared})\.self_attn\.[kv]_"),
         )
 
     def layer_inputs(self) -> LayerInputs:
-        """The projection's scale is folded into its norm's epsilon, and the mean's into both of its terms."""
+        """The per-layer embeddings. The projection's scale is folded into epsilon, and the sum's into both terms."""
         name, size = self.prefix(), self.config.size("hidden_size_per_layer_input")
         vocab, width = self.config.size("vocab_size"), size * self.layer_count()
         tokens = checks.integer(
@@ -77,7 +77,7 @@ class Gemma4Text(Family):
         )
 
     def layer(self, name: str, index: int) -> Layer:
-        is_wide = self.config.get("use_double_wide_mlp") and index >= self.first_borrower()
+        is_wide = self.config.get("use_double_wide_mlp") and index >= self.first_kv_shared_layer()
         mlp = self.mlp(f"{name}.mlp", self.config.size("intermediate_size") * (2 if is_wide else 1))
         has_experts = self.config.get("enable_moe_block")
         return Layer(
@@ -91,10 +91,10 @@ class Gemma4Text(Family):
             output_scale=Vector.of(f"{name}.layer_scalar", 1),
         )
 
-    def with_experts(self, name: str, mlp: Mlp) -> _WithExperts:
+    def with_experts(self, name: str, mlp: Mlp) -> _MlpWithMoe:
         count, top_k = self.expert_counts("top_k_experts")
         gains = replace(Vector.of(f"{name}.router.scale", self.hidden_size), times=self.hidden_size**-0.5)
-        return _WithExperts(
+        return _MlpWithMoe(
             (self.norm(f"{name}.pre_feedforward_layernorm"), self.norm(f"{name}.post_feedforward_layernorm_1")),
             mlp,
             Norm(gains, self.config.number("rms_norm_eps")),
@@ -117,9 +117,11 @@ class Gemma4Text(Family):
     def attention(self, name: str, index: int) -> Attention:
         spec, is_local, bias = self.cache(index), self.is_local(index), bool(self.config.get("attention_bias"))
         dim, queries, keys = spec.head_dim, self.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        alike = [each for each in range(self.first_borrower()) if self.is_local(each) == is_local]
-        lender = None if index in alike else alike[-1]
-        parts = "q" if lender is not None else "qk" if self.config.get("attention_k_eq_v") and not is_local else "qkv"
+        alike = [each for each in range(self.first_kv_shared_layer()) if self.is_local(each) == is_local]
+        kv_source = None if index in alike else alike[-1]
+        parts = (
+            "q" if kv_source is not None else "qk" if self.config.get("attention_k_eq_v") and not is_local else "qkv"
+        )
         eps = self.config.number("rms_norm_eps")
         norms = self.norm(f"{name}.q_norm", dim), self.norm(f"{name}.k_norm", dim), Norm.unweighted(dim, eps)
         local = {"rope_theta": self.config["rope_local_base_freq"], "rope_scaling": None, "partial_rotary_factor": 1}
@@ -131,12 +133,12 @@ class Gemma4Text(Family):
             scale=1,
             rotary=rotary_of(self.config.new_child(local if is_local else {}), dim, self.max_model_len),
             head_norms=norms[:1] if parts == "q" else norms,
-            borrows_from=lender,
+            borrows_from=kv_source,
             is_bidirectional=is_local and self.config.get("use_bidirectional_attention") == "vision",
         )
 
     def cache(self, index: int) -> CacheSpec:
-        """transformers saves per_layer_config, and the published configs have the two global entries."""
+        """A layer's KV shape. transformers saves per_layer_config, while published configs have two global entries."""
         if (listed := self.config.get("per_layer_config")) is not None:
             own = {int(key): entries for key, entries in listed.items()}.get(index, {})
         elif self.is_local(index):
@@ -151,7 +153,7 @@ class Gemma4Text(Family):
         dim = checks.integer("head_dim in config.json", config.size("head_dim"), 1, MAX_HEAD_DIM)
         return CacheSpec(kv_heads, dim, self.window(index))
 
-    def first_borrower(self) -> int:
+    def first_kv_shared_layer(self) -> int:
         return self.layer_count() - int(self.config.get("num_kv_shared_layers") or 0)
 
     def is_local(self, index: int) -> bool:

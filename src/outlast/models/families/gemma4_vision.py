@@ -1,4 +1,4 @@
-"""Gemma 4 with images: a tower on patches in any proportions, whose results are pooled in squares."""
+"""Gemma 4 with images: a vision encoder for any aspect ratio, whose patches are average-pooled in squares."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class _Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tower:
+class _VisionEncoder:
     patch_embedding: Matrix
     position_embeddings: tuple[Matrix, ...]  # of the column, and of the row
     rotary: Rotary
@@ -99,7 +99,7 @@ class Gemma4(VisionFamily):
     def describe(self) -> Decoder:
         return replace(super().describe(), usual_tile_tokens=self.config.size("vision_soft_tokens_per_image", 280))
 
-    def tower(self) -> _Tower:
+    def tower(self) -> _VisionEncoder:
         config, name = self.vision_config, self.prefix_before("patch_embedder.")
         hidden, dim = config.size("hidden_size"), config.size("head_dim")
         if dim % 4 or dim > MAX_HEAD_DIM or config.size("num_attention_heads") % config.size("num_key_value_heads"):
@@ -108,7 +108,7 @@ class Gemma4(VisionFamily):
         table, places = f"{name}patch_embedder.position_embedding_table", config.size("position_embedding_size")
         standardization = Vector.of(f"{name}std_bias", hidden), Vector.of(f"{name}std_scale", hidden)
         projection = f"{self.prefix_before('embed_vision.')}embed_vision.embedding_projection"
-        return _Tower(
+        return _VisionEncoder(
             patch_embedding=Matrix.of({f"{name}patch_embedder.input_proj": hidden}, 3 * config.size("patch_size") ** 2),
             position_embeddings=tuple(Matrix(((f"{table}[{axis}]", places),), hidden) for axis in range(2)),
             rotary=Rotary(tuple(2 * frequencies), (2,) * (dim // 4) + (1,) * (dim // 4)),
@@ -123,11 +123,11 @@ class Gemma4(VisionFamily):
         config, attention = self.vision_config, f"{name}.self_attn"
         hidden, inner, dim = map(config.size, ("hidden_size", "intermediate_size", "head_dim"))
         heads, kv_heads, eps = *map(config.size, ("num_attention_heads", "num_key_value_heads")), config["rms_norm_eps"]
-        # The queries' gains cancel the scale that attention applies, which this tower does without.
+        # This encoder's attention is unscaled, so the query norm cancels the kernel's 1 / sqrt(head_dim).
         query_norm = Norm(replace(Vector.of(f"{attention}.q_norm.weight", dim), times=dim**0.5), eps)
         keys = [heads + head // (heads // kv_heads) for head in range(heads)]
-        # Each half of a head turns by itself. In this order, the whole head pairs up as in other models.
-        turned = [head * dim + quarter * dim // 4 for head in (*range(heads), *keys) for quarter in (0, 2, 1, 3)]
+        # RoPE rotates each half of a head separately. This column order gives the usual pairing over the whole head.
+        rotated = [head * dim + quarter * dim // 4 for head in (*range(heads), *keys) for quarter in (0, 2, 1, 3)]
         values = (range((key + kv_heads) * dim, (key + kv_heads + 1) * dim) for key in keys)
         return _Layer(
             norms=tuple(Norm.rms(f"{name}.{each}_layernorm", hidden, eps) for each in _NORMS),
@@ -136,7 +136,7 @@ class Gemma4(VisionFamily):
                 (self.linear(f"{attention}.k_proj", kv_heads * dim, hidden), Norm.rms(f"{attention}.k_norm", dim, eps)),
                 (self.linear(f"{attention}.v_proj", kv_heads * dim, hidden), Norm.unweighted(dim, eps)),
             ),
-            qkv_columns=(*(range(start, start + dim // 4) for start in turned), *values),
+            qkv_columns=(*(range(start, start + dim // 4) for start in rotated), *values),
             heads=heads,
             output=self.linear(f"{attention}.o_proj", hidden, heads * dim),
             mlp=(

@@ -9,7 +9,7 @@ from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family, prefix_before
 from outlast.models.layers.blocks import Attention, Mlp
 
-_SPELLINGS = {
+_CONFIG_ALIASES = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",
     "n_layer": "num_hidden_layers",
@@ -27,7 +27,7 @@ class Gpt2(Family):
     }
 
     def __init__(self, source: ModelSource) -> None:
-        config = {_SPELLINGS.get(name, name): value for name, value in source.config.items()}
+        config = {_CONFIG_ALIASES.get(name, name): value for name, value in source.config.items()}
         super().__init__(replace(source, config=config))
 
     def describe(self) -> Decoder:

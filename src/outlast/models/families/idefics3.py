@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a SigLIP tower on square tiles, whose neighbouring patches are merged."""
+"""Idefics3 and SmolVLM: a SigLIP encoder on square tiles, whose neighbouring patches are merged (pixel shuffle)."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _BORDER = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tower:
+class _VisionEncoder:
     patch_size: int
     patch_embedding: Matrix
     position_embedding: Matrix
@@ -49,15 +49,12 @@ class Idefics3(VisionFamily):
     }
     image_options = ("do_image_splitting", "size")
 
-    def tower(self) -> _Tower:
+    def tower(self) -> _VisionEncoder:
         config, name = self.vision_config, self.prefix_before("embeddings.patch_embedding.")
-        hidden, patch, merge = (
-            config.size("hidden_size"),
-            config.size("patch_size"),
-            self.config.size("scale_factor", 2),
-        )
+        hidden, patch = map(config.size, ("hidden_size", "patch_size"))
+        merge = self.config.size("scale_factor", 2)
         projection = f"{self.prefix_before('modality_projection.')}modality_projection.proj"
-        return _Tower(
+        return _VisionEncoder(
             patch_size=patch,
             patch_embedding=Matrix.of(
                 {f"{name}embeddings.patch_embedding": hidden}, 3 * patch**2, bias=True, input_shape=(3, patch, patch)

@@ -1,4 +1,4 @@
-"""LLaVA 1.5: an inner layer of CLIP, through a small MLP."""
+"""LLaVA 1.5: the features of an inner CLIP layer, projected by a small MLP."""
 
 import re
 from collections.abc import Callable, Generator, Mapping
@@ -12,16 +12,16 @@ from outlast.backends.protocol import Array, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
 from outlast.models.decoder import Decoder
-from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.blocks import Mlp, mlp_of
 from outlast.models.layers.encoder import EncoderLayer, encode, patches_of
 from outlast.models.vision import Pixels, VisionFamily
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tower:
+class _VisionEncoder:
     patch_size: int
     patch_embedding: Matrix
-    class_embedding: Matrix  # of one input, which is 1 for the first row alone
+    class_embedding: Matrix  # a matrix with one input, which is 1 only for the class token's row
     position_embedding: Matrix
     first_norm: Norm
     layers: tuple[EncoderLayer, ...]
@@ -57,13 +57,14 @@ class Llava(VisionFamily):
         unused = ("post_layernorm", r"embeddings\.position_ids", *(rf"encoder\.layers\.{index}\." for index in later))
         return replace(super().describe(), unused_tensors=tuple(f"^{name}{part}" for part in unused))
 
-    def tower(self) -> _Tower:
+    def tower(self) -> _VisionEncoder:
         config, name = self.vision_config, self.prefix_before("embeddings.patch_embedding.")
         checks.one_of("vision_config's model_type", config["model_type"], ("clip_vision_model",))
         hidden, patch, width = config.size("hidden_size"), config.size("patch_size"), self.text.hidden_size
         projector = f"{self.prefix_before('multi_modal_projector.')}multi_modal_projector"
         bias = bool(self.config.get("multimodal_projector_bias", True))
-        return _Tower(
+        activation = self.config.activation("projector_hidden_act", "gelu")
+        return _VisionEncoder(
             patch_size=patch,
             patch_embedding=Matrix.of(
                 {f"{name}embeddings.patch_embedding": hidden}, 3 * patch**2, input_shape=(3, patch, patch)
@@ -75,11 +76,7 @@ class Llava(VisionFamily):
                 EncoderLayer.of_clip(f"{name}encoder.layers.{index}", config) for index in range(self._layers_used())
             ),
             first_kept=self._first_kept(),
-            projector=Mlp(
-                Matrix.of({f"{projector}.linear_1": width}, hidden, bias),
-                self.config.activation("projector_hidden_act", "gelu"),
-                Matrix.of({f"{projector}.linear_2": width}, width, bias),
-            ),
+            projector=mlp_of(projector, "linear_1 linear_2", (hidden, width, width), activation, bias),
         )
 
     def processor_arguments(self, options: Mapping[str, Any], processor: Any) -> dict[str, Any]:
@@ -93,7 +90,7 @@ class Llava(VisionFamily):
         return (self.vision_config.size("image_size") // self.vision_config.size("patch_size")) ** 2
 
     def _first_kept(self) -> int:
-        """The class token is dropped by default."""
+        """The first row of features to keep: by default 1, which drops the class token."""
         return int(self.config.get("vision_feature_select_strategy", "default") == "default")
 
     def _layers_used(self) -> int:

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4, whose checkpoints have their projections already stacked."""
+"""Phi-3, Phi-3.5 and Phi-4, whose checkpoints have fused QKV and gate-up projections."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The text model of Qwen3.5: delta-net layers between those with attention, dense or with experts."""
+"""The text model of Qwen3.5: Gated DeltaNet layers between full attention layers, dense or MoE."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ class Qwen35Text(Family):
 
     def describe(self) -> Decoder:
         checks.one_of("hidden_act in config.json", self.activation(), ("silu",))
-        return replace(super().describe(), unused_tensors=(r"^(model\.)?mtp\.",))  # it predicts several tokens at once
+        return replace(super().describe(), unused_tensors=(r"^(model\.)?mtp\.",))  # multi-token prediction head
 
     def layer(self, name: str, index: int) -> Layer:
         layer, types = super().layer(name, index), self.config.get("layer_types")
@@ -36,7 +36,7 @@ class Qwen35Text(Family):
         return Norm.rms(name, size or self.hidden_size, self.config.number("rms_norm_eps"), plus=1)
 
     def attention(self, name: str, index: int) -> Attention:
-        """Each head's query is followed by its gate."""
+        """Gated attention. In q_proj's output, each head's query is followed by its gate."""
         dim, end, keys = self.head_dim, 2 * self.heads * self.head_dim, self.kv_heads * self.head_dim
         modules = {f"{name}.q_proj": end, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         runs = tuple(range(start, start + dim) for start in range(0, end, dim))

@@ -1,4 +1,4 @@
-"""Qwen3-VL, and Qwen3.5 with images: Qwen2-VL's layout, with learned positions and features from several depths."""
+"""Qwen3-VL, and Qwen3.5 with images: Qwen2-VL's layout, with learned position embeddings and DeepStack features."""
 
 import math
 from collections.abc import Generator
@@ -15,25 +15,25 @@ from outlast.models.families.qwen import Qwen3
 from outlast.models.families.qwen3_5 import Qwen35MoeText, Qwen35Text
 from outlast.models.families.qwen_vl import EPS, Qwen2Vl, as_video, patch_positions
 from outlast.models.family import Family
-from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.blocks import Mlp, mlp_of
 from outlast.models.layers.encoder import EncoderLayer, encode
 
 
 def _interpolation(size: int, side: int) -> Floats:
-    """[size, side] weights, which stretch `side` points over `size` with their ends in place."""
+    """The [size, side] weights that linearly interpolate `side` points to `size`, with aligned corners."""
     places = np.linspace(0, side - 1, size)[:, None]
     return np.maximum(1 - abs(places - np.arange(side)), 0).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tower:
+class _VisionEncoder:
     frames: int
     patch_embedding: Matrix
     position_embedding: Matrix
     rotary: Rotary
     layers: tuple[EncoderLayer, ...]
     merger: tuple[Norm, Mlp]
-    early_mergers: dict[int, int]  # by layer, a place in `deep_mergers`
+    early_mergers: dict[int, int]  # by layer, an index into `deep_mergers`
     deep_mergers: tuple[tuple[Norm, Mlp], ...]
 
     def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
@@ -93,11 +93,10 @@ class Qwen3Vl(Qwen2Vl):
         merged = self.width() * config.size("spatial_merge_size") ** 2
 
         def merger(module: str, normed: int) -> tuple[Norm, Mlp]:
-            up = Matrix.of({f"{module}.linear_fc1": merged}, merged, bias=True)
-            down = Matrix.of({f"{module}.linear_fc2": self.text.hidden_size}, merged, bias=True)
-            return Norm.layer(f"{module}.norm", normed, EPS), Mlp(up, "gelu", down)
+            mlp = mlp_of(module, "linear_fc1 linear_fc2", (merged, merged, self.text.hidden_size), "gelu")
+            return Norm.layer(f"{module}.norm", normed, EPS), mlp
 
-        return _Tower(
+        return _VisionEncoder(
             frames=config.size("temporal_patch_size"),
             patch_embedding=self.patch_embedding(name, bias=True),
             position_embedding=Matrix.of({f"{name}pos_embed": config.size("num_position_embeddings")}, self.width()),
@@ -112,12 +111,8 @@ class Qwen3Vl(Qwen2Vl):
         return self.vision_config.size("hidden_size")
 
     def mlp(self, name: str) -> Mlp:
-        inner = self.vision_config.size("intermediate_size")
-        return Mlp(
-            Matrix.of({f"{name}.linear_fc1": inner}, self.width(), bias=True),
-            self.vision_config.activation("hidden_act"),
-            Matrix.of({f"{name}.linear_fc2": self.width()}, inner, bias=True),
-        )
+        sizes = self.width(), self.vision_config.size("intermediate_size"), self.width()
+        return mlp_of(name, "linear_fc1 linear_fc2", sizes, self.vision_config.activation("hidden_act"))
 
 
 class Qwen35(Qwen3Vl):

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: an image keeps its proportions, and tokens are placed by row and column."""
+"""Qwen2-VL and Qwen2.5-VL: an image keeps its aspect ratio, and its tokens get M-RoPE positions."""
 
 import math
 from collections.abc import Callable, Generator, Mapping
@@ -14,12 +14,12 @@ from outlast.common import checks
 from outlast.models.decoder import Tower
 from outlast.models.families.qwen import Qwen2
 from outlast.models.family import Family
-from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.blocks import Mlp, mlp_of
 from outlast.models.layers.encoder import EncoderLayer, encode
 from outlast.models.vision import Pixels, VisionFamily
 
 EPS = 1e-6
-_MOST_PIXELS = 1 << 24
+_MAX_PIXELS = 1 << 24
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # two names for each
 
 
@@ -31,13 +31,13 @@ def patch_positions(pixels: Floats) -> Indices:
 
 
 def as_video(pixels: Floats, frames: int) -> Floats:
-    """A row for each patch, of a video that repeats one frame."""
+    """Flattens each patch into a row, repeating the image as the frames of a video."""
     patches = math.prod(pixels.shape[:4])
     return pixels.reshape(patches, 3, 1, -1).repeat(frames, axis=2).reshape(patches, -1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tower:
+class _VisionEncoder:
     frames: int
     patch_embedding: Matrix
     rotary: Rotary
@@ -83,18 +83,14 @@ class Qwen2Vl(VisionFamily):
         config, name = self.vision_config, self.prefix_before("patch_embed.")
         patch, merge = map(config.size, ("patch_size", "spatial_merge_size"))
         merged = self.width() * merge**2
-        return _Tower(
+        return _VisionEncoder(
             frames=config.size("temporal_patch_size"),
             patch_embedding=self.patch_embedding(name, bias=False),
             rotary=self.rotary(),
             window=max(config.size("window_size") // patch // merge, 1),
             layers=tuple(self.layer(f"{name}blocks.{index}", index) for index in range(config.size("depth"))),
             merger_norm=self.norm(f"{name}merger.ln_q"),
-            merger=Mlp(
-                Matrix.of({f"{name}merger.mlp.0": merged}, merged, bias=True),
-                "gelu",
-                Matrix.of({f"{name}merger.mlp.2": self.text.hidden_size}, merged, bias=True),
-            ),
+            merger=mlp_of(f"{name}merger.mlp", "0 2", (merged, merged, self.text.hidden_size), "gelu"),
         )
 
     def patch_embedding(self, prefix: str, *, bias: bool) -> Matrix:
@@ -125,12 +121,8 @@ class Qwen2Vl(VisionFamily):
         return Norm.layer(name, self.width(), EPS)
 
     def mlp(self, name: str) -> Mlp:
-        inner = int(self.width() * self.vision_config.number("mlp_ratio"))
-        return Mlp(
-            Matrix.of({f"{name}.fc1": inner}, self.width(), bias=True),
-            self.vision_config.activation("hidden_act"),
-            Matrix.of({f"{name}.fc2": self.width()}, inner, bias=True),
-        )
+        sizes = self.width(), int(self.width() * self.vision_config.number("mlp_ratio")), self.width()
+        return mlp_of(name, "fc1 fc2", sizes, self.vision_config.activation("hidden_act"))
 
     def is_windowed(self, index: int) -> bool:
         return False
@@ -140,7 +132,7 @@ class Qwen2Vl(VisionFamily):
         given = {_BOUNDS.get(checks.one_of("size", key, (*_BOUNDS, *_BOUNDS.values())), key): size[key] for key in size}
         given |= options
         least, most = (
-            checks.integer(name, given.get(name, min(processor.size[edge], _MOST_PIXELS)), 1, _MOST_PIXELS)
+            checks.integer(name, given.get(name, min(processor.size[edge], _MAX_PIXELS)), 1, _MAX_PIXELS)
             for edge, name in _BOUNDS.items()
         )
         if least > most and "min_pixels" in given:
@@ -165,12 +157,8 @@ class Qwen25Vl(Qwen2Vl):
         return Norm.rms(name, self.width(), EPS)
 
     def mlp(self, name: str) -> Mlp:
-        inner = self.vision_config.size("intermediate_size")
-        return Mlp(
-            Matrix.of({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, self.width(), bias=True),
-            self.vision_config.activation("hidden_act"),
-            Matrix.of({f"{name}.down_proj": self.width()}, inner, bias=True),
-        )
+        sizes = self.width(), self.vision_config.size("intermediate_size"), self.width()
+        return mlp_of(name, "gate_proj up_proj down_proj", sizes, self.vision_config.activation("hidden_act"))
 
     def is_windowed(self, index: int) -> bool:
         return index not in self.vision_config["fullatt_block_indexes"]

@@ -1,4 +1,4 @@
-"""The parts of a layer. Like the decoder, they hold names and shapes, and no values."""
+"""The parts of a decoder layer. Like the decoder, they hold weight names and shapes, but no values."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -15,29 +15,29 @@ class Attention:
     cache: CacheSpec
     scale: float
     rotary: Rotary | None
-    head_norms: tuple[Norm, ...] = ()  # for as many of queries, keys and values as it has
+    head_norms: tuple[Norm, ...] = ()  # per-head norms for queries, keys and values; a shorter tuple omits the rest
     soft_cap: float = 0.0
     sinks: Vector | None = None
-    qkv_columns: tuple[range, ...] = ()  # where the product is not just queries, keys and values, in that order
-    gate_columns: tuple[range, ...] = ()  # of the product, whose sigmoid multiplies the heads' results
-    borrows_from: int | None = None  # the layer whose keys and values it reads. Then `qkv` makes only queries
+    qkv_columns: tuple[range, ...] = ()  # picks queries, keys and values if `qkv`'s output has another layout
+    gate_columns: tuple[range, ...] = ()  # the columns of `qkv`'s output whose sigmoid gates the attention output
+    borrows_from: int | None = None  # KV sharing: the layer whose KV it reads. `qkv` then makes only queries
     is_bidirectional: bool = False  # within an image
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
-        product = ops.linear(x, self.qkv)
-        qkv = ops.columns(product, self.qkv_columns) if self.qkv_columns else product
+        projected = ops.linear(x, self.qkv)
+        qkv = ops.columns(projected, self.qkv_columns) if self.qkv_columns else projected
         queries = ops.rotate_and_store(qkv, angles, layer, batch, self.head_norms)
         heads = ops.attention(
             queries, layer, batch, self.scale, self.soft_cap, sinks=self.sinks, is_bidirectional=self.is_bidirectional
         )
         if self.gate_columns:
-            heads = ops.gate(ops.columns(product, self.gate_columns), "sigmoid", heads)
+            heads = ops.gate(ops.columns(projected, self.gate_columns), "sigmoid", heads)
         return ops.linear(heads, self.output)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet:
-    """Takes the place of attention, with a state of fixed size."""
+    """Gated DeltaNet: linear attention with a recurrent state of fixed size."""
 
     rotary: ClassVar[None] = None
 
@@ -59,14 +59,14 @@ class DeltaNet:
 
 
 class FeedForward(Protocol):
-    """A dataclass, whose fields hold its weights."""
+    """A feed-forward block. It must be a dataclass whose fields hold its weights."""
 
     def __call__(self, ops: Ops[Array], x: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """Gated if `up` has twice the outputs that `down` takes: first the gate's, then the others."""
+    """An MLP. It is gated if `up` has twice as many outputs as `down` has inputs: the gate's outputs come first."""
 
     up: Matrix
     activation: Activation
@@ -77,12 +77,19 @@ class Mlp:
         return ops.linear(ops.activate(ops.linear(x, self.up), self.activation, gated=gated), self.down)
 
 
+def mlp_of(name: str, modules: str, sizes: tuple[int, int, int], activation: Activation, bias: bool = True) -> Mlp:
+    """Builds an MLP from module names such as "gate_proj up_proj down_proj", and the input, inner and output sizes."""
+    (*ups, down), (inputs, inner, outputs) = modules.split(), sizes
+    up = Matrix.of({f"{name}.{module}": inner for module in ups}, inputs, bias)
+    return Mlp(up, activation, Matrix.of({f"{name}.{down}": outputs}, inner, bias))
+
+
 @dataclass(frozen=True)
 class Mixture:
     router: Matrix
     experts: Experts
     renormalizes: bool = True
-    shared: tuple[Matrix, Mlp] | None = None  # an expert that every row takes, behind a gate of one output
+    shared: tuple[Matrix, Mlp] | None = None  # the shared expert, after its one-output sigmoid gate
 
     def __call__(self, ops: Ops[Array], x: Array) -> Array:
         routes = ops.route(ops.linear(x, self.router), self.experts.top_k, renormalizes=self.renormalizes)
@@ -95,11 +102,11 @@ class Mixture:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInputs:
-    """Gemma 4's second embedding, of which each layer takes some columns."""
+    """Gemma 4's per-layer embeddings (PLE). Each layer uses its own range of the columns."""
 
     embedding: Matrix
     embedding_scale: float
-    projection: Matrix  # of the first embedding
+    projection: Matrix  # applied to the main token embedding
     norm: Norm
 
     def __call__(self, ops: Ops[Array], embedded: Array, batch: Batch) -> Array:
@@ -110,7 +117,7 @@ class LayerInputs:
 
 @dataclass(frozen=True, kw_only=True)
 class InputBlock:
-    """Brings a layer's columns of the `LayerInputs` into the residual."""
+    """Mixes a layer's columns of the `LayerInputs` into the residual stream."""
 
     columns: range
     gate: Matrix

@@ -1,4 +1,4 @@
-"""Where each layer keeps what it remembers."""
+"""Assigns each layer its place in the KV cache or in the recurrent state."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div
 from outlast.models.layers.blocks import Attention, DeltaNet
 
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
 class CacheLayout:
-    """Groups take about the same memory for a token, so that a block which one frees can serve another."""
+    """Splits layers into cache groups of about equal bytes per token, so that all groups can share one block pool."""
 
     def __init__(self, layers: Sequence[Attention | DeltaNet]) -> None:
         counts = Counter(each.cache for each in layers if isinstance(each, Attention) and each.borrows_from is None)
@@ -27,8 +27,8 @@ class CacheLayout:
             if isinstance(layer, DeltaNet):
                 place = CacheLayer(0, seen[layer.cache])
             elif layer.borrows_from is not None:
-                lender = self.places[layer.borrows_from]
-                place = CacheLayer(lender.group, lender.index, is_borrowed=True)
+                kv_source = self.places[layer.borrows_from]
+                place = CacheLayer(kv_source.group, kv_source.index, is_borrowed=True)
             else:
                 group, index = divmod(seen[layer.cache], sizes[layer.cache])
                 place = CacheLayer(numbers.setdefault((layer.cache, group), len(numbers)), index)
@@ -38,12 +38,12 @@ class CacheLayout:
 
 
 def _group_sizes(counts: Counter[CacheSpec]) -> dict[CacheSpec, int]:
-    """The layers in a group of each spec."""
+    """Chooses the number of layers per cache group for each spec."""
     widths = {spec: spec.kv_heads * spec.head_dim for spec in counts}
 
     def cost(block: int) -> tuple[bool, int, int]:
         groups = sum(ceil_div(counts[spec], block // width) for spec, width in widths.items())
-        return groups > _MOST_GROUPS, groups * block, groups
+        return groups > _MAX_GROUPS, groups * block, groups
 
     blocks = {width * layers for spec, width in widths.items() for layers in range(1, counts[spec] + 1)}
     best = min((block for block in blocks if block >= max(widths.values())), key=cost)

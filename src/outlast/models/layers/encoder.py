@@ -1,4 +1,4 @@
-"""The transformer inside each vision tower."""
+"""The transformer layers that the vision encoders share."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from outlast.backends.protocol import Array, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.common.errors import InvalidInputError
 from outlast.models.config import Config
-from outlast.models.layers.blocks import Mlp
+from outlast.models.layers.blocks import Mlp, mlp_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,23 +27,16 @@ class EncoderLayer:
 
     @classmethod
     def of_clip(cls, name: str, config: Config) -> "EncoderLayer":
-        """As CLIP and SigLIP name and configure theirs."""
-        hidden, inner, eps = (
-            config.size("hidden_size"),
-            config.size("intermediate_size"),
-            config.number("layer_norm_eps"),
-        )
+        """Builds a layer with the tensor names and config keys of CLIP and SigLIP."""
+        hidden, inner = map(config.size, ("hidden_size", "intermediate_size"))
+        eps = config.number("layer_norm_eps")
         return cls(
             attention_norm=Norm.layer(f"{name}.layer_norm1", hidden, eps),
             qkv=Matrix.of({f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}, hidden, bias=True),
             heads=config.size("num_attention_heads"),
             output=Matrix.of({f"{name}.self_attn.out_proj": hidden}, hidden, bias=True),
             mlp_norm=Norm.layer(f"{name}.layer_norm2", hidden, eps),
-            mlp=Mlp(
-                Matrix.of({f"{name}.mlp.fc1": inner}, hidden, bias=True),
-                config.activation("hidden_act"),
-                Matrix.of({f"{name}.mlp.fc2": hidden}, inner, bias=True),
-            ),
+            mlp=mlp_of(f"{name}.mlp", "fc1 fc2", (hidden, inner, hidden), config.activation("hidden_act")),
         )
 
 
@@ -67,7 +60,7 @@ def encode(
 
 
 def patches_of(pixels: Floats, size: int) -> Floats:
-    """From [channels, height, width] to [rows, columns, values], as a convolution with that stride reads them."""
+    """Cuts [channels, height, width] into [rows, columns, values], in a patch convolution's order of values."""
     channels, rows, columns = len(pixels), pixels.shape[1] // size, pixels.shape[2] // size
     cut = pixels[:, : rows * size, : columns * size].reshape(channels, rows, size, columns, size)
     return cut.transpose(1, 3, 0, 2, 4).reshape(rows, columns, -1)

@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the context that their scaling gives a model."""
+"""RoPE frequencies, and the context length that RoPE scaling gives a model."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ def _original_length(config: Config, scaling: Config) -> int:
 
 
 def context_length(config: Config) -> int:
-    """Configs that scale linearly, or by YaRN, often state the length from before the scaling."""
+    """The context length after scaling. Configs with linear or YaRN scaling often state the unscaled length."""
     (kind, scaling), stated = _scaling(config), config.size("max_position_embeddings")
     if kind == "linear":
         return int(stated * scaling.number("factor"))
@@ -35,10 +35,10 @@ def context_length(config: Config) -> int:
 def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
     kind, scaling = _scaling(config)
     share = config.number("partial_rotary_factor", scaling.number("partial_rotary_factor", 1))
-    turning, theta = int(head_dim * share), config.number("rope_theta", 10000)
-    dim = head_dim if kind == "proportional" else turning
+    rotary_dim, theta = int(head_dim * share), config.number("rope_theta", 10000)
+    dim = head_dim if kind == "proportional" else rotary_dim
     if dim % 2 or not 0 < dim <= head_dim:
-        raise InvalidInputError(f"config.json has {dim} rotary dimensions, which must pair up within a head.", "model")
+        raise InvalidInputError(f"config.json has {dim} RoPE dimensions, which must pair up within a head.", "model")
     frequencies, amplitude = theta ** (-np.arange(0, dim, 2) / dim), 1.0
     short_context, long_frequencies = 0, frequencies[:0]
     match kind:
@@ -47,17 +47,17 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
         case "dynamic":  # it scales only past the stated length
             if max_model_len > (stated := config.size("max_position_embeddings")):
                 raise InvalidInputError(
-                    f"max_model_len is {max_model_len}, and past {stated} tokens the model's dynamic rotary scaling "
+                    f"max_model_len is {max_model_len}, and past {stated} tokens the model's dynamic RoPE scaling "
                     "changes with every token, which Outlast does not support: lower it, or use yarn.",
                     "max_model_len",
                 )
         case "linear":
             frequencies /= scaling.number("factor")
         case "proportional":
-            frequencies *= (np.arange(dim // 2) < turning // 2) / scaling.number("factor", 1)
+            frequencies *= (np.arange(dim // 2) < rotary_dim // 2) / scaling.number("factor", 1)
         case "llama3":
-            turns = _original_length(config, scaling) * frequencies / (2 * math.pi)
-            kept = np.interp(turns, [scaling.number("low_freq_factor"), scaling.number("high_freq_factor")], [0, 1])
+            rotations = _original_length(config, scaling) * frequencies / (2 * math.pi)
+            kept = np.interp(rotations, [scaling.number("low_freq_factor"), scaling.number("high_freq_factor")], [0, 1])
             frequencies *= kept + (1 - kept) / scaling.number("factor")
         case "yarn":
             factors, amplitude = _yarn(config, scaling, dim, theta)
@@ -69,7 +69,7 @@ def rotary_of(config: Config, head_dim: int, max_model_len: int) -> Rotary:
             frequencies /= scaling["short_factor"]
         case _:
             raise InvalidInputError(
-                f"The model uses {kind!r} rotary scaling, and Outlast has only linear, llama3, yarn, longrope and "
+                f"The model uses {kind!r} RoPE scaling, and Outlast has only linear, llama3, yarn, longrope and "
                 "proportional: set one of those with rope_scaling.",
                 "model",
             )
@@ -90,24 +90,24 @@ def _yarn(config: Config, scaling: Config, dim: int, theta: float) -> tuple[NDAr
     original = _original_length(config, scaling)
     factor = scaling.number("factor", config.size("max_position_embeddings") / original)
 
-    def pair_that_makes(turns: float) -> float:
-        return dim * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+    def correction_dim(rotations: float) -> float:
+        return dim * math.log(original / (rotations * 2 * math.pi)) / (2 * math.log(theta))
 
-    def boost(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    low, high = pair_that_makes(scaling.number("beta_fast", 32)), pair_that_makes(scaling.number("beta_slow", 1))
+    low, high = correction_dim(scaling.number("beta_fast", 32)), correction_dim(scaling.number("beta_slow", 1))
     if scaling.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dim - 1)
     scaled = np.clip((np.arange(dim // 2) - low) / (high - low or 0.001), 0, 1)
     weights = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
-    amplitude = boost(weights[0]) / boost(weights[1]) if all(weights) else boost(1)
+    amplitude = mscale(weights[0]) / mscale(weights[1]) if all(weights) else mscale(1)
     return 1 - scaled + scaled / factor, scaling.number("attention_factor", amplitude)
 
 
 def _longrope(config: Config, scaling: Config) -> tuple[int, float]:
-    """The longest sequence that takes the short factors, and the amplitude."""
+    """Returns the longest sequence that uses the short factors, and the attention factor."""
     original = _original_length(config, scaling)
     factor = scaling.number("factor", config.size("max_position_embeddings") / original)
     amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))

@@ -18,14 +18,14 @@ from outlast.models.loading.quantized import FORMATS, STACK_SUFFIXES, QuantizedM
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, check_tensor, unstacked
 
 _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
-# Frequencies follow from the config, and the other scales are for an 8-bit KV cache.
+# RoPE frequencies are computed from the config, and the scales are for an 8-bit KV cache.
 _NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
 
 
 class Checkpoint:
-    """A `WeightReader` that has accounted for every tensor, on the model's side and in the files.
+    """A `WeightReader` for safetensors files, which refuses missing, unexpected and misshapen tensors.
 
-    `on_progress` gets the share of the weights that has been read.
+    `on_progress` receives the fraction of the weights read so far.
     """
 
     def __init__(
@@ -39,8 +39,8 @@ class Checkpoint:
         self._modules = _quantized_modules(source.config, tensors, reader, weights)
         floats = shapes.keys() - self._modules.keys()
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
-        self._idle_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
-        known = floats.union(self._idle_biases, *(module.tensors for module in self._modules.values()))
+        self._zero_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
+        known = floats.union(self._zero_biases, *(module.tensors for module in self._modules.values()))
         unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
         unexpected = {name for name in tensors.keys() - known if not unused.search(name)}
         for problem, names in (("lacks", floats - tensors.keys()), ("has unexpected", unexpected)):
@@ -54,47 +54,39 @@ class Checkpoint:
 
     def segments(self, matrix: Matrix) -> list[Segment]:
         segments: list[Segment] = []
-        first_output = 0
-        for name, outputs in matrix.parts:
+        for name, start, outputs in located_parts(matrix):
             quantized = self._modules[name].quantized if name in self._modules else None
-            parts, start = ((name, outputs),), first_output
+            parts: tuple[tuple[str, int], ...] = ((name, outputs),)
             if segments and segments[-1].quantized == quantized and not (quantized and quantized.permuted):
                 before, start, *_ = segments.pop()
-                segments.append(Segment(dataclasses.replace(before, parts=before.parts + parts), start, quantized))
-            else:
-                segments.append(Segment(dataclasses.replace(matrix, parts=parts), start, quantized))
-            first_output += outputs
+                parts = before.parts + parts
+            segments.append(Segment(dataclasses.replace(matrix, parts=parts), start, quantized))
         return segments
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
-        first_row = 0
-        for name, rows in weight.parts:
+        for name, first_row, rows in located_parts(weight):
             for start, values in self._slices(weight, name, rows):
                 yield first_row + start, values
                 self._count(values.size)
-            first_row += rows
 
     def read_stored(self, matrix: Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
         if matrix.transposed:
             yield from self.read(matrix)
             return
-        first_row, step = 0, ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
-        for name, rows in matrix.parts:
+        step = ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
+        for name, first_row, rows in located_parts(matrix):
             for start in range(0, rows, step):
                 values = self._reader.stored(self._tensors[name], start, min(step, rows - start))
                 yield first_row + start, values.reshape(-1, matrix.inputs)
                 self._count(values.size)
-            first_row += rows
 
     def read_integers(self, matrix: Matrix) -> Iterator[tuple[int, IntegerRows]]:
-        first_row = 0
-        for name, rows in matrix.parts:
-            if (bias := _bias_of(name)) in self._idle_biases and self._reader.floats(self._tensors[bias]).any():
+        for name, first_row, _ in located_parts(matrix):
+            if (bias := _bias_of(name)) in self._zero_biases and self._reader.floats(self._tensors[bias]).any():
                 _refuse_mismatch(f"it has an unexpected {bias}")
             for start, integers in self._modules[name].rows():
                 yield first_row + start, integers
                 self._count(integers.values.size)
-            first_row += rows
 
     def input_order(self, matrix: Matrix) -> Indices:
         return self._modules[matrix.parts[0][0]].input_order()
@@ -111,14 +103,20 @@ class Checkpoint:
         else:
             step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
             for start in range(0, rows, step):
-                yield (
-                    start,
-                    self._reader.floats(self._tensors[name], start, min(step, rows - start)).reshape(-1, weight.inputs),
-                )
+                values = self._reader.floats(self._tensors[name], start, min(step, rows - start))
+                yield start, values.reshape(-1, weight.inputs)
 
     def _count(self, size: int) -> None:
         self._size_read += size
         self._on_progress(self._size_read / self._size)
+
+
+def located_parts(weight: Weight) -> Iterator[tuple[str, int, int]]:
+    """Yields the name, first row and row count of each tensor that is stacked in `weight`."""
+    first_row = 0
+    for name, rows in weight.parts:
+        yield name, first_row, rows
+        first_row += rows
 
 
 def _bias_of(weight_name: str) -> str:
@@ -134,7 +132,7 @@ def _refuse_mismatch(how: str) -> None:
 def _quantized_modules(
     config: dict[str, Any], tensors: dict[str, StoredTensor], reader: TensorReader, weights: list[Weight]
 ) -> dict[str, QuantizedModule]:
-    """By the name that each would have as floats."""
+    """Finds the quantized modules, keyed by the name that each weight would have in a float checkpoint."""
     if not (name := format_name(config)):
         return {}
     kind, modules = FORMATS[name], {}

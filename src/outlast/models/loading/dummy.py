@@ -34,7 +34,7 @@ def _quantized(config: dict[str, Any]) -> Quantized | None:
 
 
 class DummyWeights:
-    """A `WeightReader` that gives every worker the same values. Drawing billions would take minutes, so they repeat."""
+    """A `WeightReader` with the same random values in every worker. They repeat, as billions would take minutes."""
 
     def __init__(
         self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader

@@ -17,13 +17,14 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import Adapter, StoredTensor
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
+from outlast.models.loading.checkpoint import located_parts
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, index_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 _WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer"}
 _TENSOR = re.compile(r"(.+)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|base_layer\.weight)")
-# Each makes the adapter more than a low-rank sum over an unchanged base.
+# PEFT options that make an adapter more than a low-rank update to an unchanged base model.
 _UNSUPPORTED = (
     "use_dora",
     "use_qalora",
@@ -37,9 +38,9 @@ _UNSUPPORTED = (
     "kasa_config",
     "use_bdlora",
 )
-_REMEMBERED_FILES = 2048
+_CACHED_DIGESTS = 2048
 _COMPARED_ROWS = 2048
-_ROUNDING_ERROR = 0.3  # of a row's length: more than 4 bits lose, and less than a new token's row differs by
+_ROUNDING_ERROR = 0.3  # relative to a row's norm: above 4-bit quantization error, below a new token's difference
 _MERGE = "merge it into the model with PEFT"
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
@@ -51,13 +52,13 @@ class _Target(NamedTuple):
     is_lookup: bool = False
 
 
-class _Term(NamedTuple):
+class _AdaptedModule(NamedTuple):
     module: str
     target: _Target
     down: StoredTensor
     up: StoredTensor
     scale: float
-    base: StoredTensor | None  # the weights that it was trained over, if they were saved too
+    base: StoredTensor | None  # the base weights that it was trained on, if they were saved too
 
 
 def _refuse(folder: object, why: str) -> NoReturn:
@@ -65,7 +66,7 @@ def _refuse(folder: object, why: str) -> NoReturn:
 
 
 def stamped(folder: Path) -> Adapter:
-    """The adapter that is in the folder now. Its files are hashed again only if they may have changed."""
+    """Identifies the adapter that is in the folder now. Its files are rehashed only if they may have changed."""
     try:
         return Adapter(str(folder), b"".join(_digest_of(folder / name) for name in FILES))
     except OSError as error:
@@ -74,18 +75,18 @@ def stamped(folder: Path) -> Adapter:
 
 
 def _digest_of(path: Path) -> bytes:
-    stat = path.stat()  # a copy may keep the time of modification, but not the time of change
+    stat = path.stat()  # a copy may preserve mtime, but not ctime
     return _digest_of_version(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 
 
-@functools.lru_cache(_REMEMBERED_FILES)
+@functools.lru_cache(_CACHED_DIGESTS)
 def _digest_of_version(path: Path, version: object) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
 
 class AdapterFiles:
-    """Building one checks the adapter against the model, and reads no values."""
+    """A LoRA adapter's files. The constructor checks them against the model without reading any weights."""
 
     def __init__(self, adapter: Adapter, model: Decoder) -> None:
         self._adapter, folder = adapter, Path(adapter.folder)
@@ -95,19 +96,19 @@ class AdapterFiles:
         modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in index_tensors([str(folder / WEIGHTS_FILE)]).items():
             if any(re.search(pattern, name) for pattern in model.unused_tensors):
-                continue  # such as the tower of a model that runs on text alone
+                continue  # such as the vision encoder of a model that runs on text alone
             if not (match := _TENSOR.fullmatch(name)):
                 _refuse(folder, f"has {name}, and Outlast adapts only linear layers and embeddings: {_MERGE}")
             modules.setdefault(match[1].removeprefix("base_model.model."), {})[match[2] or "base"] = tensor
         if not modules:
             _refuse(folder, "has no tensors")
         targets = _targets(model)
-        self._terms = [self._match(module, tensors, targets, config) for module, tensors in modules.items()]
-        self.rank = max(term.down.shape[0] for term in self._terms)
+        self._modules = [self._match(module, tensors, targets, config) for module, tensors in modules.items()]
+        self.rank = max(each.down.shape[0] for each in self._modules)
 
     def check_base(self, ops: TowerOps[Any]) -> None:
-        """PEFT saves an adapted embedding or head beside its factors, and would load it in place of the model's."""
-        for module, (matrix, *_), *_, base in self._terms:
+        """Refuses an adapter whose saved embedding or LM head differs from the model's: PEFT would use that copy."""
+        for module, (matrix, *_), *_, base in self._modules:
             if not base:
                 continue
             for start in range(0, matrix.outputs, _COMPARED_ROWS):
@@ -122,12 +123,12 @@ class AdapterFiles:
 
     def read(self) -> list[LowRank]:
         reader = TensorReader()
-        terms = [
+        low_ranks = [
             LowRank(matrix, first_output, reader.floats(down), reader.floats(up) * np.float32(scale), is_lookup)
-            for _, (matrix, first_output, _, is_lookup), down, up, scale, _ in self._terms
+            for _, (matrix, first_output, _, is_lookup), down, up, scale, _ in self._modules
         ]
         self._check_unchanged()
-        return terms
+        return low_ranks
 
     def _check_unchanged(self) -> None:
         if stamped(Path(self._adapter.folder)) != self._adapter:
@@ -151,7 +152,7 @@ class AdapterFiles:
         tensors: Mapping[str, StoredTensor],
         targets: Mapping[str, _Target],
         config: Mapping[str, Any],
-    ) -> _Term:
+    ) -> _AdaptedModule:
         folder = self._adapter.folder
         if (target := targets.get(_unwrapped(module))) is None:
             _refuse(folder, f"adapts {module}, which is no linear layer or embedding of this language model: {_MERGE}")
@@ -169,7 +170,7 @@ class AdapterFiles:
             _refuse(folder, f"stores {module} as {min(others)}, and not as floats")
         alpha = checks.number(f"lora_alpha in {CONFIG_FILE}", self._alpha(module, config), -1e30, 1e30)
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        return _Term(module, target, down, up, scale, base)
+        return _AdaptedModule(module, target, down, up, scale, base)
 
     def _alpha(self, module: str, config: Mapping[str, Any]) -> Any:
         try:
@@ -185,7 +186,7 @@ def _unwrapped(module: str) -> str:
 
 
 def _targets(model: Decoder) -> dict[str, _Target]:
-    """By module. A tied matrix has two names, and an adapter of one leaves the other as it is."""
+    """The adaptable matrices by module name. A tied matrix has two names, and each is adapted independently."""
     embeddings = {"embed_tokens": model.embedding, "wte": model.embedding, "wpe": model.position_embedding}
     matrices = model.dense_matrices()
     if model.layer_inputs:
@@ -194,8 +195,6 @@ def _targets(model: Decoder) -> dict[str, _Target]:
     targets = {name: _Target(table, 0, table.outputs, True) for name, table in embeddings.items() if table}
     targets["lm_head"] = _Target(model.head, 0, model.head.outputs)
     for matrix in matrices:
-        first_output = 0
-        for name, outputs in matrix.parts:
+        for name, first_output, outputs in located_parts(matrix):
             targets[_unwrapped(name.removesuffix(".weight"))] = _Target(matrix, first_output, outputs)
-            first_output += outputs
     return targets

@@ -1,6 +1,6 @@
 """Reads the integers of GPTQ, AWQ, compressed-tensors and MXFP4 checkpoints.
 
-Bits and groups are taken from each module's own tensors, so the patterns by which configs pick modules need no
+Bit widths and group sizes are inferred from each module's tensors, so the configs' module name patterns need no
 matching. Packed values fill 32-bit words from the low bits up.
 """
 
@@ -20,7 +20,7 @@ from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, check
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Settings: TypeAlias = Mapping[str, Any]
-ValuesOf: TypeAlias = Callable[[int, int], Bytes]  # from a first output and an end
+ValuesOf: TypeAlias = Callable[[int, int], Bytes]  # takes the start and end of a range of outputs
 
 STACK_SUFFIXES = ("", "_blocks", "_scales")  # of the tensors that hold a stack of matrices
 _SLICE_ELEMENTS = 1 << 21
@@ -36,7 +36,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _unpack_along_rows(words: NDArray[Any], bits: int) -> Bytes:
-    """[n, m] words to [n, m * 32 / bits] values."""
+    """Unpacks [n, m] words into [n, m * 32 / bits] values."""
     pairs = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return pairs
@@ -46,7 +46,7 @@ def _unpack_along_rows(words: NDArray[Any], bits: int) -> Bytes:
 
 
 def _unpack_down_columns(words: NDArray[Any], bits: int, order: Sequence[int] | None = None) -> Bytes:
-    """[n, m] words to [n * 32 / bits, m] values. Field i of a word holds the row `order[i]` of its run."""
+    """Unpacks [n, m] words into [n * 32 / bits, m] values. Field i of a word holds row `order[i]` of its run."""
     words = np.ascontiguousarray(words)
     values = np.empty((len(words), 32 // bits, words.shape[1]), np.uint8)
     for field, row in enumerate(order or range(32 // bits)):
@@ -55,9 +55,9 @@ def _unpack_down_columns(words: NDArray[Any], bits: int, order: Sequence[int] | 
 
 
 class QuantizedModule(ABC):
-    """One linear module. Building it checks its tensors' types and shapes, and reads no file."""
+    """One quantized linear module. The constructor checks its tensors' dtypes and shapes, and reads no file."""
 
-    marker: ClassVar[str]  # the tensor by which such a module is known
+    marker: ClassVar[str]  # the suffix of the tensor that identifies this format
     quantized: Quantized
 
     def __init__(
@@ -71,7 +71,7 @@ class QuantizedModule(ABC):
     ) -> None:
         self._settings, self._all_tensors, self._reader, self._module = settings, tensors, reader, module
         self.outputs, self.inputs = outputs, inputs
-        self.tensors: dict[str, StoredTensor] = {}  # those that it accounts for
+        self.tensors: dict[str, StoredTensor] = {}  # the checkpoint tensors that belong to this module
         self._group_index: StoredTensor | None = None
         self._describe()
 
@@ -81,7 +81,7 @@ class QuantizedModule(ABC):
 
     @staticmethod
     def stated(settings: Settings) -> tuple[Any, Any, Any]:
-        """The bits, the group size and act-order by the config alone, for when there are no tensors."""
+        """The bit width, group size and act-order that the config states, for dummy weights."""
         group = settings.get("group_size", settings.get("q_group_size", 128))
         return settings.get("bits", 4), group, settings.get("desc_act")
 
@@ -94,7 +94,7 @@ class QuantizedModule(ABC):
 
     @abstractmethod
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
-        """With [outputs, groups] zeros and scales."""
+        """Returns a reader of the values, and the zero points and scales as [outputs, groups]."""
 
     def rows(self) -> Iterator[tuple[int, IntegerRows]]:
         if not self.quantized.permuted and (self.input_order() != np.arange(self.inputs)).any():
@@ -137,7 +137,7 @@ class QuantizedModule(ABC):
             self._group_index = self._take(suffix, ("I32", "I64"), (self.inputs,))
 
     def _bits_in(self, words: int) -> int:
-        """From the words that hold one output's inputs."""
+        """Infers the bit width from the number of words that hold one output's weights."""
         bits = next((bits for bits in (4, 8) if ceil_div(self.inputs * bits, 32) == words), None)
         return bits or _refuse(f"{32 * words / self.inputs:.2g} bits (in {self._module})")
 
@@ -162,7 +162,7 @@ class _Gptq(QuantizedModule):
             _refuse(f"GPTQ in the {layout} format")
         if (word := settings.get("pack_dtype") or "int32") != "int32":
             _refuse(f"GPTQ in words of {word}")
-        if rotation := settings.get("rotation"):  # no tensor shows that activations must be rotated too
+        if rotation := settings.get("rotation"):  # the activations would have to be rotated too
             _refuse(f"a {rotation} rotation")
 
     @staticmethod
@@ -184,7 +184,7 @@ class _Gptq(QuantizedModule):
 
     def _open(self) -> tuple[ValuesOf, Bytes, NDArray[np.float32]]:
         bits, words, stored = self.quantized.bits, self._reader.stored(self._words), self._reader.stored(self._zeros)
-        # The first version stores each zero less one. That is taken from a whole word, so a 0 borrows from the next.
+        # GPTQ v1 stores each zero point minus one, subtracted from the whole word, so a 0 borrows from its neighbour.
         if self._layout(self._settings) == "gptq":
             stored += np.int32(0x11111111 if bits == 4 else 0x01010101)
         zeros = _unpack_down_columns(stored.T, bits)
@@ -228,7 +228,7 @@ class _Awq(QuantizedModule):
 
 
 class _CompressedTensors(QuantizedModule):
-    """Its values are signed. Those that are packed have half of their range added, as ours do."""
+    """The compressed-tensors format. Its values are signed, but packed ones are offset by half the range, like ours."""
 
     marker = "weight_scale"
 
@@ -254,7 +254,7 @@ class _CompressedTensors(QuantizedModule):
 
     @staticmethod
     def _schemes(settings: Settings) -> list[Settings]:
-        groups = (settings.get("config_groups") or {}).values()  # a preset's is only a list of targets
+        groups = (settings.get("config_groups") or {}).values()  # a preset scheme is only a list of targets
         return [group["weights"] for group in groups if isinstance(group, Mapping) and group.get("weights")]
 
     def _describe(self) -> None:
@@ -274,7 +274,7 @@ class _CompressedTensors(QuantizedModule):
         elif self._zeros or {weights.get("symmetric") for weights in schemes} == {False}:
             self._take("weight_zero_point", ("I8",), *shapes)
         self._take_group_index("weight_g_idx")
-        # Activations are scaled as they come, by blocks, which is finer than any scale that was saved for them.
+        # Saved activation scales are ignored: activations are quantized dynamically per block, which is finer.
         for suffix in ("weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point"):
             self._find(suffix)
         stated = [weights.get("group_size") for weights in schemes]
@@ -298,13 +298,13 @@ class _CompressedTensors(QuantizedModule):
 
 
 class _Mxfp4(QuantizedModule):
-    """One of a stack of experts, as gpt-oss stores them. A scale is a byte, the exponent of a float32."""
+    """One expert of a stacked MXFP4 tensor, as gpt-oss stores it. Each scale is one byte, a float32's exponent."""
 
     marker = "blocks"
 
     @staticmethod
     def check_settings(settings: Settings) -> None:
-        """It has none that matter."""
+        """MXFP4 has no settings to check."""
 
     @staticmethod
     def tensor_name(module: str, suffix: str) -> str:
@@ -334,7 +334,7 @@ FORMATS: dict[str, type[QuantizedModule]] = {
 
 
 def format_name(config: Mapping[str, Any]) -> str | None:
-    """One of FORMATS, or None for floats. Any other is refused."""
+    """Returns the checkpoint's key in FORMATS, or None if it is not quantized. Other methods are refused."""
     if not (settings := config.get("quantization_config")):
         return None
     name = str(settings.get("quant_method")).lower().replace("_", "-")

@@ -1,7 +1,7 @@
 """Finds tensors in safetensors files, and reads their bytes.
 
-The library checks each file. The bytes are read here, because its NumPy reader has bfloat16 only through
-ml_dtypes, whose import alone takes over a second.
+The safetensors library validates each file. The bytes are read here, because its NumPy reader has bfloat16 only
+through ml_dtypes, whose import alone takes over a second.
 """
 
 import json
@@ -54,7 +54,7 @@ def _read_header(path: str) -> dict[str, StoredTensor]:
 
 
 def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> dict[str, StoredTensor]:
-    """Each of the stacks becomes its slices, as "name[0]" and on."""
+    """Replaces each tensor named in `stacks` with its slices: "name[0]", "name[1]" and so on."""
     result = {}
     for name, tensor in tensors.items():
         path, offset, dtype, shape = tensor.path, tensor.offset, tensor.dtype, tensor.shape
@@ -69,7 +69,7 @@ def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> di
 
 
 def version_of(file: str | int) -> tuple[int, ...]:
-    """What the file system says of a path or a descriptor. Saving the file changes it, and so does touching it."""
+    """The size, mtime and inode of a path or descriptor. Saving or touching the file changes them."""
     try:
         stat = os.stat(file)
     except OSError:
@@ -80,15 +80,15 @@ def version_of(file: str | int) -> tuple[int, ...]:
 class TensorReader:
     """Reads tensors, and hashes the bytes as it goes. A path in `descriptors` is read through that descriptor."""
 
-    def __init__(self, descriptors: Mapping[str, int] | None = None, recipe: bytes = b"") -> None:
-        self._descriptors, self._recipe, self._hash = descriptors or {}, recipe, xxhash.xxh3_128()
+    def __init__(self, descriptors: Mapping[str, int] | None = None, config_digest: bytes = b"") -> None:
+        self._descriptors, self._config_digest, self._hash = descriptors or {}, config_digest, xxhash.xxh3_128()
 
     def identity(self) -> bytes:
-        """The recipe, and then a digest of all that has been read."""
-        return self._recipe + self._hash.digest()
+        """The configuration's digest, followed by a digest of all bytes read so far."""
+        return self._config_digest + self._hash.digest()
 
     def stored(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
-        """By default all of it. bfloat16 comes as its bits."""
+        """Reads rows (by default all) in their stored dtype. bfloat16 is returned as uint16 bits."""
         values = np.empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]), _NUMPY_TYPES[tensor.dtype])
         data, source = values.reshape(-1).view(np.uint8).data, self._descriptors.get(tensor.path, tensor.path)
         try:

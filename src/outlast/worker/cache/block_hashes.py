@@ -11,7 +11,7 @@ from outlast.common.ipc.sequence_params import Tile
 
 
 class BlockHashes:
-    """A SHA-256 chain over a salt, and every token and image up to a block's end. The tokens may grow."""
+    """A SHA-256 chain over a salt and every token and image up to a block's end. `token_ids` may grow in place."""
 
     def __init__(self, token_ids: "array[int]", tiles: Iterable[Tile], salt: bytes) -> None:
         self._token_ids = token_ids
@@ -35,7 +35,7 @@ class BlockHashes:
         return hashes[:count]
 
     def inherit(self, other: "BlockHashes") -> None:
-        """Takes those of the blocks that the two share, so that a beam or a choice hashes only what is its own."""
+        """Copies the hashes of the common prefix, so that a beam or a choice hashes only its own blocks."""
         if other._chain[0] != self._chain[0] or other._tiles != self._tiles:
             return
         length = min(len(self._token_ids), (len(other._chain) - 1) * BLOCK_TOKENS)

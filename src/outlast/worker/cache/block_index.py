@@ -1,10 +1,8 @@
-"""Tells the next worker which cache blocks hold what.
+"""Persists the prefix cache's index, so that a restarted worker can reuse the KV blocks.
 
 A record is a block's hash and a checksum of that hash and the contents. A torn record or an overwritten
-block fails the check, so no order of writes matters and a death at any moment costs at most a miss.
+block fails the check, so write order does not matter and a crash at any moment costs at most a cache miss.
 """
-
-from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -14,22 +12,12 @@ from outlast.backends.protocol import CacheMemory
 _HASH, _CHECKSUM = slice(0, 32), slice(32, 48)
 
 
-class BlockIndex(Protocol):
-    def entries(self) -> dict[int, bytes]:
-        """The hash that each recorded block claims to have."""
-
-    def record(self, block: int, block_hash: bytes) -> None: ...
-
-    def erase(self, block: int) -> None: ...
-
-    def is_intact(self, block: int) -> bool: ...
-
-
-class PersistentBlockIndex:
+class BlockIndex:
     def __init__(self, memory: CacheMemory) -> None:
         self._blocks, self._records = memory
 
     def entries(self) -> dict[int, bytes]:
+        """The hash that each recorded block claims to have."""
         recorded = np.flatnonzero(self._records.view(np.uint64).any(axis=1))
         return {int(block): self._records[block, _HASH].tobytes() for block in recorded}
 

@@ -1,4 +1,4 @@
-"""The blocks of the KV cache: who holds each, and which can be found again by its hash."""
+"""The KV block allocator: reference counts, lookup by hash and LRU eviction."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from outlast.worker.cache.block_index import BlockIndex
 
 
 class BlockPool:
-    """A block is held, or empty, or idle: held by nobody and still worth finding."""
+    """Each block is held (referenced), idle (unreferenced, but still in the prefix cache) or empty."""
 
     def __init__(self, size: int, block_index: BlockIndex | None = None) -> None:
         self.size = size
         self._block_index = block_index
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         self._hashes: dict[int, bytes] = {}
         # Two sequences can compute the same block. Each copy is listed, so it survives the other's eviction.
         self._copies: dict[bytes, list[int]] = {}
@@ -29,21 +29,21 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     def is_held(self, block: int) -> bool:
-        return self._holders[block] > 0
+        return self._ref_counts[block] > 0
 
     def is_shared(self, block: int) -> bool:
-        return self._holders[block] > 1
+        return self._ref_counts[block] > 1
 
-    def lists(self, block_hash: bytes) -> bool:
-        """Like `find`, without the cost of checking an inherited block."""
+    def contains(self, block_hash: bytes) -> bool:
+        """Whether a block has this hash. Unlike `find`, this does not verify a block from an earlier worker."""
         return block_hash in self._copies
 
-    def lists_each(self, block_hashes: list[bytes]) -> bytes:
-        """A byte for each, which is 1 if it is listed."""
+    def contains_each(self, block_hashes: list[bytes]) -> bytes:
+        """Returns one byte per hash: 1 if the pool contains it, else 0."""
         return bytes(map(self._copies.__contains__, block_hashes))
 
     def find_each(self, block_hashes: list[bytes]) -> list[int] | None:
-        """Of listed blocks. None if one turns out to be damaged."""
+        """Returns the blocks for hashes that the pool contains, or None if a block turns out to be corrupt."""
         if self._unverified and None in list(map(self.find, block_hashes)):
             return None
         return [copies[-1] for copies in map(self._copies.__getitem__, block_hashes)]
@@ -61,24 +61,24 @@ class BlockPool:
         return len(self._idle.keys() & blocks)
 
     def hold(self, *blocks: int) -> None:
-        holders = self._holders
+        ref_counts = self._ref_counts
         for block in blocks:
-            if not holders[block]:
+            if not ref_counts[block]:
                 del self._idle[block]
-            holders[block] += 1
+            ref_counts[block] += 1
 
     def allocate(self) -> int:
         if not self._empty:
             self.forget(next(iter(self._idle)))
         block = self._empty.pop()
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def release(self, *blocks: int, evict_first: bool = False) -> None:
-        holders = self._holders
+        ref_counts = self._ref_counts
         for block in blocks:
-            holders[block] -= 1
-            if holders[block]:
+            ref_counts[block] -= 1
+            if ref_counts[block]:
                 continue
             if block not in self._hashes:
                 self._empty.append(block)
@@ -92,12 +92,12 @@ class BlockPool:
         self._copies.setdefault(block_hash, []).append(block)
 
     def record(self, block: int) -> None:
-        """Leaves a published block to later workers, now that it has been computed."""
+        """Persists a published block's hash for later workers. Call it once the block is computed."""
         if self._block_index and block in self._hashes:
             self._block_index.record(block, self._hashes[block])
 
     def forget(self, block: int) -> None:
-        """Nobody finds this block again, in this worker or a later one."""
+        """Removes a block from the prefix cache, for this worker and for later ones."""
         block_hash = self._hashes.pop(block, None)
         if block_hash is None:
             return
@@ -114,7 +114,7 @@ class BlockPool:
     def check(self, tables: Iterable[Iterable[int]]) -> None:
         """Asserts the pool's invariants, given every block table that uses it."""
         held = Counter(block for table in tables for block in table if block >= 0)
-        assert self._holders == [held[block] for block in range(self.size)], "holder counts are wrong"
+        assert self._ref_counts == [held[block] for block in range(self.size)], "reference counts are wrong"
         assert sorted([*held, *self._idle, *self._empty]) == list(range(self.size)), "a block is lost or doubled"
         assert all(block in self._hashes for block in self._idle), "an idle block has no hash"
         assert not any(block in self._hashes for block in self._empty), "an empty block has a hash"

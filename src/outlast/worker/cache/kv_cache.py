@@ -1,4 +1,4 @@
-"""Gives sequences their blocks, in every cache group at once, and with them the slots for their state."""
+"""The KV cache manager: allocates each sequence's blocks in every cache group, and its recurrent state slots."""
 
 import itertools
 from array import array
@@ -14,13 +14,13 @@ from outlast.worker.sequence import NO_BLOCK, Sequence
 
 
 class Prefix(NamedTuple):
-    """Where a sequence can resume, with the blocks that each group needs for it."""
+    """A prefix cache hit: the position at which a sequence can resume, and each cache group's blocks up to there."""
 
     tokens: int
     tables: list["array[int]"]
-    blocks: list[int]  # all that the tables hold
-    state: int | None = NO_STATE  # None while the step that is being planned has yet to save it
-    fork: int = 0  # the tokens that it could skip but for the state
+    blocks: list[int]  # every block in `tables`
+    state: int | None = NO_STATE  # the snapshot's slot; None if the step being planned will save it
+    fork: int = 0  # the length of the hit if the recurrent state were not needed
 
 
 class KvCache:
@@ -33,32 +33,32 @@ class KvCache:
         return 1 - self.pool.free / self.pool.size
 
     def tokens_to_compute(self, sequence: Sequence) -> int:
-        """If it were admitted now, and every inherited block were sound."""
-        return len(sequence.token_ids) - self._listed_blocks(sequence)[0] * BLOCK_TOKENS
+        """The tokens to prefill if the sequence were admitted now and no block from an earlier worker were corrupt."""
+        return len(sequence.token_ids) - self._cached_blocks(sequence)[0] * BLOCK_TOKENS
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         while True:
-            (blocks, fork), tables, held, sound = self._listed_blocks(sequence), [], [], True
+            (blocks, fork), tables, held, intact = self._cached_blocks(sequence), [], [], True
             for group, window in enumerate(self._geometry.windows):
                 first = first_block_seen(window, blocks * BLOCK_TOKENS)
                 found = self.pool.find_each(sequence.hashes.first(group, blocks)[first:])
-                sound &= found is not None  # a damaged block is listed no longer
+                intact &= found is not None  # a corrupt block has now been dropped, so the retry ends sooner
                 tables.append(array("i", [NO_BLOCK] * first + (found or [])))
                 held += found or []
             state = self.states.find(sequence, blocks * BLOCK_TOKENS) if self.states else NO_STATE
-            if sound and (state is not None or (self.states and self.states.lists(sequence, blocks))):
+            if intact and (state is not None or (self.states and self.states.contains(sequence, blocks))):
                 return Prefix(blocks * BLOCK_TOKENS, tables, held, state, fork * BLOCK_TOKENS)
 
     def blocks_needed(self, sequence: Sequence) -> int:
         return self._geometry.blocks_needed(len(sequence.token_ids))
 
     def blocks_short(self, sequence: Sequence, prefix: Prefix) -> int:
-        """How many more must be free for it to be admitted."""
+        """How many more blocks must be free to admit the sequence."""
         missing = sum(self._missing(prefix.tables, prefix.tokens, len(sequence.token_ids)))
         return missing + self.pool.count_idle(prefix.blocks) - self.pool.free
 
     def own_blocks(self, sequence: Sequence) -> int:
-        """At least this many are freed when it stops running."""
+        """A lower bound on the blocks that preempting the sequence would free."""
 
         def is_own(block: int) -> bool:
             return block != NO_BLOCK and not self.pool.is_shared(block)
@@ -66,7 +66,7 @@ class KvCache:
         return sum(len(list(itertools.takewhile(is_own, reversed(table)))) for table in sequence.block_tables)
 
     def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Takes room for all of its tokens, or a window's worth, or none: a long prompt seldom stops halfway."""
+        """Allocates blocks for all of the tokens (or a window's worth) or fails, so a long prefill seldom stalls."""
         if self.blocks_short(sequence, prefix) > 0 or prefix.state is None:
             return False
         if self.states and not self.states.admit(sequence, prefix.tokens, prefix.state, prefix.fork):
@@ -76,10 +76,10 @@ class KvCache:
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Frees what lies behind its windows, and makes room for its next step."""
+        """Frees the blocks behind the sequence's sliding windows, and allocates the blocks for its next step."""
         tables, computed, tokens = sequence.block_tables, sequence.computed, len(sequence.token_ids)
         if tokens == computed + 1 and computed % BLOCK_TOKENS:
-            return True  # most steps of a decode
+            return True  # most decode steps
         for window, table in zip(self._geometry.windows, tables, strict=True):
             index = self._geometry.span(window, computed, tokens).start - 1
             while index >= 0 and table[index] != NO_BLOCK:
@@ -94,9 +94,9 @@ class KvCache:
         return True
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Offers the blocks that a planned step will fill.
+        """Adds the blocks that a planned step will fill to the prefix cache.
 
-        Others can use them in that same step, since a layer stores all of its keys before it reads any.
+        Other sequences can use them in that same step, since a layer stores all of its keys before it reads any.
         """
         for group, index, block in self._filled(sequence, start, end):
             self.pool.publish(block, sequence.hashes.at(group, index))
@@ -111,9 +111,8 @@ class KvCache:
         tables = sequence.block_tables
         for group, table in enumerate(tables) if tainted else ():
             for index, held in enumerate(table):
-                if (
-                    block := self.pool.find(sequence.hashes.at(group, index)) if held == NO_BLOCK else held
-                ) is not None:
+                block = self.pool.find(sequence.hashes.at(group, index)) if held == NO_BLOCK else held
+                if block is not None:
                     self.pool.forget(block)
         # The end of a prefix is evicted before its start.
         by_position = itertools.chain.from_iterable(itertools.zip_longest(*tables, fillvalue=NO_BLOCK))
@@ -130,17 +129,17 @@ class KvCache:
             for group, table in enumerate(sequence.block_tables):
                 yield group, index, table[index]
 
-    def _listed_blocks(self, sequence: Sequence) -> tuple[int, int]:
-        """The longest prefix from which every layer can resume, and the longest for those with attention."""
+    def _cached_blocks(self, sequence: Sequence) -> tuple[int, int]:
+        """The longest cached prefix, in blocks: first for all layers, then for the attention layers alone."""
         windows, most = self._geometry.windows, sequence.reusable_blocks
-        listed = [self.pool.lists_each(sequence.hashes.first(group, most)) for group in range(len(windows))]
-        for window, flags in zip(windows, listed, strict=True):
+        cached = [self.pool.contains_each(sequence.hashes.first(group, most)) for group in range(len(windows))]
+        for window, flags in zip(windows, cached, strict=True):
             most = min(most, flags.rfind(1) + 1 if window else (flags + b"\0").index(0))
         fork = 0
         for blocks in range(most, 0, -1):
             seen = (first_block_seen(window, blocks * BLOCK_TOKENS) for window in windows)
-            if all(flags.find(0, first, blocks) < 0 for first, flags in zip(seen, listed, strict=True)):
+            if all(flags.find(0, first, blocks) < 0 for first, flags in zip(seen, cached, strict=True)):
                 fork = fork or blocks
-                if not self.states or self.states.lists(sequence, blocks):
+                if not self.states or self.states.contains(sequence, blocks):
                     return blocks, fork
         return 0, fork

@@ -1,4 +1,4 @@
-"""Runs the vision encoder a layer at a time between steps, and keeps recent results."""
+"""Runs the vision encoder a layer at a time between steps, and caches recent outputs."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -29,11 +29,11 @@ class ImageFeatures:
 class EncoderCache:
     def __init__(self, backend: Backend[Any], model: Decoder, step_tokens: int) -> None:
         self._backend, self._model = backend, model
-        # A cached prefix ends with a whole block, so a later turn may still need an image's last features.
+        # A prefix cache hit ends at a block boundary, so a later chat turn may still need an image's last features.
         self._recent: LRUCache[tuple[bytes, bytes], Floats] = LRUCache(
             FEATURE_CACHE_BYTES, lambda features: features.nbytes
         )
-        # In multiplications: between two steps, a queue may take about as long as a full step does.
+        # In multiplications: between two steps, each prefill queue may use about one full step's compute.
         self._budget = step_tokens * sum(matrix.size for matrix in model.active_matrices())
         self._spent: defaultdict[object, float] = defaultdict(float)
 
@@ -41,7 +41,7 @@ class EncoderCache:
         self._spent.clear()
 
     def encode(self, task: EncodeImage, features: ImageFeatures) -> bool:
-        """Returns False if the step's budget ran out first. The next call goes on from there."""
+        """Encodes a tile into `features`. Returns False if the step's budget runs out; the next call resumes."""
         tile, key = task.tile, (task.cache_salt, task.tile.digest)
         output = self._recent.get(key)
         while output is None:

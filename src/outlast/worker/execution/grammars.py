@@ -1,4 +1,4 @@
-"""Says which tokens a grammar allows next. That follows from a sequence's tokens alone, so it replays."""
+"""Grammar masks for structured output. A mask depends only on the sequence's tokens, so a replay reproduces it."""
 
 import concurrent.futures
 import re
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _Compiling: TypeAlias = "concurrent.futures.Future[LLMatcher]"
-_KEPT_BYTES = 32 << 20
+_CACHE_BYTES = 32 << 20
 _BYTES_PER_GRAMMAR, _BYTES_PER_CHARACTER = 1 << 19, 100
-_WAIT_S = 0.003  # enough for most, and it keeps an idle worker from spinning
+_WAIT_S = 0.003  # enough for most grammars, and keeps an idle worker from spinning
 
 
 class Matcher:
@@ -30,7 +30,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def mask_after(self, token_ids: Sequence[int], prompt_length: int) -> bytes:
-        """A bit for each allowed token. All are zero once the grammar has failed."""
+        """Returns the bitmask of allowed next tokens, which is all zeros once the grammar has failed."""
         self._matcher.consume_tokens(list(token_ids[max(self._consumed, prompt_length) :]))
         self._consumed = len(token_ids)
         mask = self._matcher.compute_bitmask()
@@ -41,11 +41,11 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Compiles grammars on a thread of its own, while steps go on."""
+    """Compiles grammars on a background thread, while steps continue."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "grammars")
-        self._compiled: LRUCache[tuple[int, str], tuple[_Compiling, int]] = LRUCache(_KEPT_BYTES, lambda kept: kept[1])
+        self._compiled: LRUCache[tuple[int, str], tuple[_Compiling, int]] = LRUCache(_CACHE_BYTES, lambda kept: kept[1])
         self._deadline = 0.0
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
@@ -55,9 +55,9 @@ class GrammarCompiler:
         self._deadline = time.monotonic() + _WAIT_S
 
     def matcher(self, grammar: str, tenant: int) -> Matcher | None:
-        """Returns None until the grammar is compiled. Each API key has its own entries, so timing reveals nothing."""
+        """Returns a new matcher, or None while compiling. The cache is per API key, so timing leaks nothing."""
         if (key := (tenant, grammar)) not in self._compiled:
-            size = min(_BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar), _KEPT_BYTES)
+            size = min(_BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar), _CACHE_BYTES)
             self._compiled[key] = self._thread.submit(self._compile, grammar), size
         try:
             return Matcher(self._compiled[key][0].result(max(self._deadline - time.monotonic(), 0)).deep_copy())
@@ -75,9 +75,9 @@ class GrammarCompiler:
 
 
 class _TextEncoder:
-    """A tokenizer for llguidance, which encodes the text that a grammar forces and demands those very tokens.
+    """A tokenizer wrapper for llguidance, which tokenizes the text that a grammar forces and then allows only that.
 
-    Its own makes a control token of whatever spells one, and takes every added token in angle brackets for one.
+    llguidance's default parses special tokens out of plain text, and treats any added token in <...> as special.
     """
 
     bos_token_id = None

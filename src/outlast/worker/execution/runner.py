@@ -37,8 +37,7 @@ from outlast.worker.plan import (
 
 class Runner(Generic[Array]):
     def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig, progress: ProgressPage) -> None:
-        self._backend, self._model, self._progress = backend, model, progress
-        self.overlaps = backend.traits.overlaps
+        self.backend, self._model, self._progress = backend, model, progress
         self._batch = batch = Batch(
             max_rows=config.max_step_tokens,
             max_sequences=config.max_sequences,
@@ -57,7 +56,7 @@ class Runner(Generic[Array]):
         self._states: dict[int, SequenceState] = {}
         self._matchers: dict[int, Matcher] = {}
         self._features: defaultdict[int, ImageFeatures] = defaultdict(ImageFeatures)
-        self._sample_rows: dict[int, int] = {}  # its place among the rows of the last `sample`
+        self._sample_rows: dict[int, int] = {}  # the sequence's row in the last `sample`
         self._computed: list[tuple[Chunk, SequenceState]] = []
         self._sampled: list[tuple[Chunk, SequenceState]] = []
         self._results: list[Iterable[Sampled]] = []
@@ -66,9 +65,6 @@ class Runner(Generic[Array]):
     def logits(self) -> Array:
         """The logits of the last slice of rows that was sampled."""
         return self._head.output
-
-    def take_seconds(self) -> dict[str, float]:
-        return self._backend.take_seconds()
 
     def prefill(self, token_ids: list[int], params: SequenceParams, block_tables: list[range]) -> ChunkResult:
         """Runs one prompt without a scheduler, to probe or time the model."""
@@ -85,10 +81,8 @@ class Runner(Generic[Array]):
             self._matchers.pop(sequence_id, None)
             self._features.pop(sequence_id, None)
         for new in plan.admitted:
-            matcher = self._matchers.get(new.sequence_id)
-            self._states[new.sequence_id] = SequenceState(
-                new.sequence_id, new.params, array("i", new.token_ids), matcher
-            )
+            token_ids, matcher = array("i", new.token_ids), self._matchers.get(new.sequence_id)
+            self._states[new.sequence_id] = SequenceState(new.sequence_id, new.params, token_ids, matcher)
         self._encoder.begin_step()
         self.grammars.begin_step()
         return list(map(self._run_task, plan.tasks))
@@ -105,9 +99,9 @@ class Runner(Generic[Array]):
             self._progress.note([(task.sequence_id, 0, 1)])
             files = AdapterFiles(task.adapter, self._model)
             if task.adapter.stamp not in self._checked_adapters:
-                files.check_base(self._backend.tower_ops())
+                files.check_base(self.backend.tower_ops())
                 self._checked_adapters.add(task.adapter.stamp)
-            self._backend.load_adapter(task.slot, files.read())
+            self.backend.load_adapter(task.slot, files.read())
         except InvalidInputError as error:
             return str(error)
         return True
@@ -189,7 +183,7 @@ class Runner(Generic[Array]):
             self._batch.logit_rows[:count] = rows[part]
             self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
             self._head.run(count)
-            self._results.append(self._backend.sample(self.logits, wanted[part], start))
+            self._results.append(self.backend.sample(self.logits, wanted[part], start))
 
     def collect(self) -> list[ChunkResult]:
         """Waits for the last `sample`, and returns a result for each of its chunks."""

@@ -1,4 +1,4 @@
-"""Builds the sampler's input for a row. It follows from a sequence's parameters and tokens alone."""
+"""Builds each row's input to the sampler, from the sequence's parameters and tokens alone."""
 
 from array import array
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from outlast.worker.plan import UNKNOWN_TOKEN, Chunk, ChunkResult
 
 _MASK = 2**64 - 1
 _UNUSED = Sampling()
-_MOST_BLANKS = 2  # tokens that a model may write before it opens its reasoning
+_MAX_LEADING_TOKENS = 2  # tokens that a model may generate before it opens its reasoning
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class SequenceState:
     matcher: Matcher | None = None
 
     def advance(self, chunk: Chunk) -> None:
-        if chunk.samples:  # it reaches the sequence's end, and replaces any rejected draft tokens
+        if chunk.samples:  # the chunk ends the sequence, and overwrites any rejected draft tokens
             self.token_ids[chunk.start :] = array("i", chunk.token_ids)
 
     def resolve_unknown(self, result: ChunkResult) -> None:
@@ -64,9 +64,9 @@ def next_token(sequence: SequenceState, position: int) -> SamplingRow:
         settings, banned = Sampling(allowed_token_ids=(budget.closing,), scores_adjusted=settings.scores_adjusted), []
     window = params.penalty_window
     history, prompt_length = (tokens, params.prompt_length) if window is None else (tokens[-window:], 0)
-    place, scored = uniform(params.seed, len(tokens)), params.logprob_token_ids
+    random_value, scored = uniform(params.seed, len(tokens)), params.logprob_token_ids
     return SamplingRow(
-        settings, place, history, prompt_length, banned, params.logprobs, mask=mask, scored_token_ids=scored
+        settings, random_value, history, prompt_length, banned, params.logprobs, mask=mask, scored_token_ids=scored
     )
 
 
@@ -75,10 +75,10 @@ def _allows(mask: bytes | None, token_id: int) -> bool:
 
 
 def _is_spent(budget: ThinkingBudget, tokens: "array[int]", prompt_length: int) -> bool:
-    """Whether the reasoning is still open, and has had its tokens. Those in the prompt count too."""
+    """Whether the reasoning is still open and has used up its budget. Reasoning tokens in the prompt count too."""
     ids = np.frombuffer(tokens, np.int32)
     first = 0 if budget.may_be_open else prompt_length
-    starts = first + np.flatnonzero(ids[first : prompt_length + _MOST_BLANKS + 1] == budget.opening[0])
+    starts = first + np.flatnonzero(ids[first : prompt_length + _MAX_LEADING_TOKENS + 1] == budget.opening[0])
     return any(
         len(ids) - start >= budget.tokens
         and tuple(tokens[start : start + len(budget.opening)]) == budget.opening

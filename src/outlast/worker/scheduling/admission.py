@@ -1,4 +1,4 @@
-"""Decides which sequences run: who gets a slot and KV blocks next, and who is preempted for them."""
+"""Admission and preemption: decides which sequences get a batch slot and KV blocks."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class Admission:
     ) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.admitted: list[Sequence] = []  # in this step
-        self.preempted: set[Sequence] = set()  # in this step, which they sit out
+        self.preempted: set[Sequence] = set()  # in this step; they cannot be readmitted until the next
         self._cache, self._prerequisites, self._scores = cache, prerequisites, scores
         self._slots, self._step_tokens = slots, step_tokens
         self._queue: FairQueue[Sequence] = FairQueue()
@@ -44,7 +44,7 @@ class Admission:
         sequence.length_class = None
 
     def begin_step(self) -> None:
-        """Gives the running their next blocks. The oldest is never preempted and fits alone, so nothing livelocks."""
+        """Allocates running sequences' next blocks. The oldest fits alone and is never preempted, so no livelock."""
         self.preempted.clear()
         self.admitted.clear()
         for sequence in list(self.running):
@@ -52,19 +52,19 @@ class Admission:
                 self.preempt(self._queue.weakest_holder())
 
     def admit_suspect(self) -> Sequence | None:
-        """Not after a preemption, or suspects could take every step and never get further."""
+        """Admits a crash suspect that is first in line. Not after a preemption, or suspects could livelock."""
         first = next(self._queue.candidates(self._slots), None)
         if not first or not first.is_suspect or self.preempted or not (prefix := self._ready_prefix(first)):
             return None
         return first if self._start(first, prefix, may_preempt=True) else None
 
     def admit(self, *, may_preempt: bool) -> Sequence | None:
-        """The first that can start now. One that must wait lets others pass, as long as they cannot starve it."""
+        """Admits the first sequence that can start. Others may pass a blocked sequence if they cannot starve it."""
         if len(self.running) >= self._slots and not may_preempt:
             return None
         prefilling = self._prefilling()
         short_of_blocks: Sequence | None = None
-        is_adapter_awaited = False  # then no other adapter is put to use, so that a slot becomes free
+        is_adapter_awaited = False  # if so, admit no other LoRA sequence, so that an adapter slot frees up
         for sequence in self._queue.candidates(self._slots):
             if sequence.is_suspect:
                 break
@@ -90,9 +90,11 @@ class Admission:
                 if not sequence.is_suspect and any(self._shares_next_block(each, sequence) for each in prefilling):
                     break
                 self._classify(sequence)
-                if tokens[sequence.turn] >= self._step_tokens:
+                if tokens[sequence.queue_key] >= self._step_tokens:
                     break
-                tokens[sequence.turn] += len(sequence.token_ids) - (cached := self._cache.find_prefix(sequence).tokens)
+                tokens[sequence.queue_key] += len(sequence.token_ids) - (
+                    cached := self._cache.find_prefix(sequence).tokens
+                )
                 if sequence in self._with_prerequisites:
                     yield sequence, cached
 
@@ -100,10 +102,10 @@ class Admission:
         return [each for each in self.running if each.is_prefilling or each.unscored]
 
     def _waits(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Whether a prefill that is under way should end first.
+        """Whether the sequence should wait for a running prefill to finish.
 
-        One of the same call or prefix leaves this one less to do. One of the same key and about the same length would
-        only end later, and this one no sooner, if the two took turns.
+        A prefill of the same call or prefix fills the prefix cache for it. Interleaving with a prefill of the same
+        API key and a similar length would delay that prefill without finishing this one sooner.
         """
         ahead = [each for each in prefilling if each.is_prefilling and each.params.priority <= sequence.params.priority]
         if any(each.share == sequence.share for each in ahead) or any(
@@ -112,12 +114,12 @@ class Admission:
             sequence.length_class = None
             return True
         self._classify(sequence)
-        return any(each.turn == sequence.turn for each in ahead)
+        return any(each.queue_key == sequence.queue_key for each in ahead)
 
     def _shares_next_block(self, running: Sequence, waiting: Sequence) -> bool:
         if running.params.priority > waiting.params.priority:
             return False
-        if running.unscored and waiting.unscored:  # scores come a step late, which a few tokens are not worth
+        if running.unscored and waiting.unscored:  # prompt logprobs come a step late: wait only for a long overlap
             position = max(running.scored, waiting.scored) + self._step_tokens // 8
             ends = running.unscored.stop, waiting.unscored.stop
         else:
@@ -131,13 +133,13 @@ class Admission:
             sequence.length_class = self._length_class(self._cache.tokens_to_compute(sequence))
 
     def _length_class(self, tokens: int) -> int:
-        """0 up to one step, 1 up to two, 2 up to four, and so on."""
+        """Buckets a prefill by the steps it needs: 0 for one step, 1 for two, 2 for up to four, and so on."""
         return ((tokens - 1) // self._step_tokens).bit_length()
 
     def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
-        """If it is much smaller, and leaves room for the other once the older ones have ended.
+        """Whether `sequence` is much smaller than `blocked`, and leaves room for it once older sequences finish.
 
-        Those that have passed count against that room. Much longer prompts do not, or one could keep all others out.
+        Sequences that have already passed use up that room, except much longer prompts, which could block all others.
         """
         needed = self._cache.blocks_needed
         if 2 * needed(sequence) > needed(blocked):
@@ -149,7 +151,7 @@ class Admission:
         return passed + needed(sequence) + needed(blocked) <= self._cache.pool.size
 
     def _ready_prefix(self, sequence: Sequence) -> Prefix | None:
-        """Its cached prefix, if it has all that it needs to go on from there."""
+        """Returns the sequence's cached prefix, or None if its adapter, grammar or remaining images are not ready."""
         if not self._prerequisites.are_met(sequence, len(sequence.token_ids)):
             return None
         self._scores.reuse(sequence)
@@ -174,7 +176,7 @@ class Admission:
         return True
 
     def _victims(self, sequence: Sequence, prefix: Prefix) -> list[Sequence]:
-        """Those that must yield for it to start, if it may displace them all. Otherwise none."""
+        """The sequences to preempt so that `sequence` can start. Empty unless it may preempt all of them."""
         short, victims = self._cache.blocks_short(sequence, prefix), list[Sequence]()
         offered = self._queue.victims(sequence)
         while short > 0 or len(self.running) - len(victims) >= self._slots:
@@ -186,7 +188,7 @@ class Admission:
         return victims
 
     def _would_hold_most(self, sequence: Sequence, victim: Sequence) -> bool:
-        """Whether its key, or its call if the key is the victim's too, would hold over half of the blocks."""
+        """Whether the sequence's API key (or its call, if the victim has that key) would hold over half the blocks."""
         depth = 1 + (sequence.share.tenant == victim.share.tenant)
         side = [each for each in (sequence, *self.running) if each.share[:depth] == sequence.share[:depth]]
         return 2 * sum(map(self._cache.blocks_needed, side)) > self._cache.pool.size

@@ -1,6 +1,6 @@
-"""Guesses a sequence's next tokens from its own text: what followed its last few tokens before.
+"""N-gram speculative decoding (prompt lookup): proposes what followed the sequence's last few tokens earlier in it.
 
-A guess counts only if it is the very token that is then drawn, so guesses change a step's size and never an answer.
+A draft token is accepted only if it equals the token that is then sampled, so drafting never changes the output.
 """
 
 import itertools
@@ -14,7 +14,7 @@ Drafter: TypeAlias = Callable[["array[int]", int], list[int]]
 
 
 def look_up(token_ids: "array[int]", most: int) -> list[int]:
-    """A longer match is likelier to go on, so a match of n tokens guesses n - 1, up to `most`."""
+    """Proposes n - 1 draft tokens for a match of n tokens, up to `most`: a longer match is likelier to continue."""
     tokens = np.frombuffer(token_ids, np.int32)
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     while matched <= most and ends.size:
@@ -26,4 +26,4 @@ def look_up(token_ids: "array[int]", most: int) -> list[int]:
     if matched == 1:
         return []
     followed = token_ids[ends[-1] + 1 : ends[-1] + matched]
-    return list(itertools.islice(itertools.cycle(followed), matched - 1))  # a short loop reaches the end, and repeats
+    return list(itertools.islice(itertools.cycle(followed), matched - 1))  # a match near the end repeats

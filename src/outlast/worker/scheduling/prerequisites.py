@@ -10,7 +10,7 @@ from outlast.worker.sequence import Sequence
 
 class Prerequisites:
     def __init__(self, max_adapters: int) -> None:
-        self._slots: dict[Adapter, int] = {}  # of the loaded adapters, least recently used first
+        self._slots: dict[Adapter, int] = {}  # the loaded adapters, least recently used first
         self._all_slots = range(1, max_adapters + 1)
 
     def lacks_adapter(self, sequence: Sequence) -> bool:
@@ -42,7 +42,7 @@ class Prerequisites:
             if params.grammar and sequence.lacks_grammar:
                 tasks.append(CompileGrammar(sequence.id, params.grammar, sequence.share.tenant))
             tiles = _unencoded(sequence, start)
-            tasks += (EncodeImage(sequence.id, tile, params.cache_salt, sequence.turn) for tile in tiles)
+            tasks += (EncodeImage(sequence.id, tile, params.cache_salt, sequence.queue_key) for tile in tiles)
             is_missing = self.lacks_adapter(sequence) and params.adapter not in wanted
             if params.adapter and is_missing and (slot := free.pop(0) if free else self._evict(wanted)):
                 tasks.append(LoadAdapter(sequence.id, params.adapter, slot))

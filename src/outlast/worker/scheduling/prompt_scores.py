@@ -1,4 +1,4 @@
-"""Keeps recent prompt logprobs. A cached block has no logits, so without them a scored prefix is computed again."""
+"""Caches recent prompt logprobs. KV blocks hold no logits, so a scored prefix would otherwise be recomputed."""
 
 from typing import TypeAlias
 
@@ -18,7 +18,7 @@ def _bytes_of(scores: list[Score]) -> int:
 
 
 def _key(sequence: Sequence, block: int) -> _Key:
-    """A block's last position scores the first token of the next."""
+    """A block's cache key. It includes the next block's first token, which this block's last position scores."""
     next_token_id = sequence.token_ids[(block + 1) * BLOCK_TOKENS]
     return sequence.hashes.at(0, block), next_token_id, sequence.params.prompt_logprobs
 
@@ -28,7 +28,7 @@ class PromptScores:
         self._blocks: LRUCache[_Key, list[Score]] = LRUCache(CACHE_BYTES, _bytes_of)
 
     def reuse(self, sequence: Sequence) -> None:
-        """Moves a waiting sequence past the positions whose scores are here."""
+        """Advances a waiting sequence past the positions whose prompt logprobs are cached."""
         for block in range(sequence.scored // BLOCK_TOKENS, sequence.unscored.stop // BLOCK_TOKENS):
             if not (scores := self._blocks.get(_key(sequence, block))):
                 return
@@ -36,7 +36,7 @@ class PromptScores:
             sequence.scored, sequence.block_scores = (block + 1) * BLOCK_TOKENS, []
 
     def take(self, sequence: Sequence, computed: list[Score]) -> list[Score]:
-        """Keeps the scores of its next positions, and returns all that the engine has not been told."""
+        """Caches newly computed prompt logprobs, and returns all that are yet to be reported to the engine."""
         for score in computed:
             sequence.block_scores.append(score)
             sequence.scored += 1

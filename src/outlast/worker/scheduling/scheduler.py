@@ -1,6 +1,6 @@
-"""Decides what each step computes. Plain data in, a plan out: no tensors, no I/O and no clock.
+"""The scheduler: continuous batching with chunked prefill. Plain data in, a plan out: no tensors, I/O or clock.
 
-A step has a budget of tokens. Each decoding sequence gets one, and the prefills take turns with the rest.
+A step has a token budget. Each decoding sequence gets one token, and the prefills share the rest round-robin.
 """
 
 from collections import Counter
@@ -35,14 +35,14 @@ class Scheduler:
         identity: bytes = b"",
         short_context: int = 0,
     ) -> None:
-        """A step in which all sequences decode is filled up to `speculative_rows` with guesses.
+        """A decode-only step is filled up to `speculative_rows` with draft tokens.
 
         With `whole_tiles`, no chunk ends within an image. Block hashes carry the model's `identity`. A sequence that
-        grows past `short_context` gets other rotary factors, and is computed again.
+        grows past `short_context` switches to LongRoPE's long factors, and is recomputed.
         """
         self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
         self.cache, self._scores = cache, PromptScores()
-        slots = min(max_sequences, max_step_tokens, cache.states.most_sequences if cache.states else 1 << 30)
+        slots = min(max_sequences, max_step_tokens, cache.states.max_sequences if cache.states else 1 << 30)
         self._prerequisites = Prerequisites(max_adapters)
         self._admission = Admission(cache, self._prerequisites, self._scores, slots=slots, step_tokens=max_step_tokens)
         self.running = self._admission.running
@@ -50,9 +50,9 @@ class Scheduler:
         self._identity, self._short_context = identity, short_context
         self._tile_ran_alone = False
         self._turns = 0
-        self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.turn`
+        self._last_turns: Counter[object] = Counter()  # by tenant, and by `Sequence.queue_key`
         self._sequences: dict[int, Sequence] = {}
-        self._latest_hashes: LRUCache[Share, BlockHashes] = LRUCache(8)  # of recent calls
+        self._latest_hashes: LRUCache[Share, BlockHashes] = LRUCache(8)  # the latest sequence's, for each recent call
         self._finished_ids: list[int] = []
         self._updates: list[Update] = []
         self._load = Load()
@@ -71,7 +71,7 @@ class Scheduler:
             if isinstance(command, Abort):
                 if sequence := self._sequences.get(command.sequence_id):
                     self._remove(sequence)
-            elif error := self._refusal(command):
+            elif error := self._length_error(command):
                 self._updates.append(Update(command.sequence_id, error=error, input_at_fault=True))
             else:
                 length = len(command.token_ids)
@@ -81,7 +81,7 @@ class Scheduler:
                 sequence.hashes.first(0, sequence.reusable_blocks)
                 self._latest_hashes[command.share] = sequence.hashes
                 (replayed if length > command.params.prompt_length or sequence.is_suspect else fresh).append(sequence)
-        # Least work first: those whose blocks survived claim them before anybody can evict them.
+        # Replays go first, least work first, so they claim their surviving blocks before those can be evicted.
         for sequence in sorted(replayed, key=self.cache.tokens_to_compute) + fresh:
             if sequence.id in self._sequences:
                 self._admission.add(sequence)
@@ -111,13 +111,13 @@ class Scheduler:
 
     def _fill_step(self) -> list[Chunk]:
         admission, budget = self._admission, self._max_step_tokens
-        # A suspect has the step to itself. It is always the latest admitted.
+        # A sequence suspected of a crash runs alone. It is always the last one admitted.
         if (self.running and self.running[-1].is_suspect) or admission.admit_suspect():
             return [self._chunk(self.running[-1], budget)]
         while admission.admit(may_preempt=True):
             pass
         unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
-        if alone := self._crowded_out(unfinished):
+        if alone := self._needs_own_step(unfinished):
             return [self._chunk(alone, budget)]
         self._draft()
         prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
@@ -133,32 +133,32 @@ class Scheduler:
                 prefills.append(admitted)
         if len(chunks) > decodes:
             first, self._turns = self._sequences[chunks[decodes].sequence_id], self._turns + 1
-            self._last_turns[first.share.tenant] = self._last_turns[first.turn] = self._turns
+            self._last_turns[first.share.tenant] = self._last_turns[first.queue_key] = self._turns
         return chunks
 
     def _turn_order(self, sequence: Sequence) -> tuple[int, ...]:
-        """The most urgent goes first, but now and then anyone does. Then whoever went first least recently."""
+        """The sort key for prefills: priority, then round-robin. Priority is periodically ignored, so none starve."""
         priority = sequence.params.priority if (self._turns + 1) % (MAX_OVERTAKES + 1) else 0
-        return priority, self._last_turns[sequence.share.tenant], self._last_turns[sequence.turn]
+        return priority, self._last_turns[sequence.share.tenant], self._last_turns[sequence.queue_key]
 
-    def look_past(self, plan: StepPlan) -> None:
-        """Lets one more step be planned before this one is committed. A stop token is then seen one step late."""
+    def schedule_ahead(self, plan: StepPlan) -> None:
+        """Appends placeholders so the next step can be planned before `plan` is committed. Stops show one step late."""
         for chunk in plan.chunks:
             if chunk.samples and (sequence := self._sequences.get(chunk.sequence_id)) and self._lookahead(sequence) > 0:
                 sequence.token_ids.append(UNKNOWN_TOKEN)
 
     def commit(self, plan: StepPlan, results: list[ChunkResult]) -> Step:
-        """Takes a step's results. The report also covers all that has happened since the last one."""
+        """Applies a step's results. The returned report also covers everything since the previous report."""
         for chunk, result in zip(plan.chunks, results, strict=True):
             if sequence := self._sequences.get(chunk.sequence_id):
                 self._load.prompt_tokens += max(min(chunk.end, sequence.params.prompt_length) - chunk.start, 0)
-                self._take(sequence, chunk, result)
+                self._commit_chunk(sequence, chunk, result)
         step = Step(self._updates, load := self._load)
         load.running, load.cache_usage = len(self.running), self.cache.usage
         self._updates, self._load = [], Load(deferred=load.deferred)
         return step
 
-    def _refusal(self, add: Add) -> str | None:
+    def _length_error(self, add: Add) -> str | None:
         if (length := len(add.token_ids)) > self.cache.capacity_tokens:
             return f"The prompt has {length:,} tokens and the KV cache holds {self.cache.capacity_tokens:,}."
         longest = max((tile.end - tile.start for tile in add.params.tiles), default=0)
@@ -169,13 +169,13 @@ class Scheduler:
             )
         return None
 
-    def _room(self, sequence: Sequence) -> int:
-        """The tokens that it may still get. The last one takes no place in the cache."""
+    def _tokens_left(self, sequence: Sequence) -> int:
+        """How many more tokens the sequence may generate. Its last token needs no KV cache slot."""
         return min(sequence.params.max_length, self.cache.capacity_tokens + 1) - len(sequence.token_ids)
 
     def _lookahead(self, sequence: Sequence) -> int:
-        """The unconfirmed tokens that may follow its known ones. None may change its rotary factors."""
-        room, to_switch = self._room(sequence) - 1, self._short_context - len(sequence.token_ids)
+        """How many draft or placeholder tokens may be appended, without crossing LongRoPE's switch to long factors."""
+        room, to_switch = self._tokens_left(sequence) - 1, self._short_context - len(sequence.token_ids)
         return min(room, to_switch) if to_switch >= 0 else room
 
     def _identity_at(self, length: int) -> bytes:
@@ -187,50 +187,50 @@ class Scheduler:
             return
         for at, sequence in enumerate(self.running):
             share = min(ceil_div(spare, len(self.running) - at), self._lookahead(sequence))
-            if share > 0 and not sequence.params.grammar and (guesses := self._drafter(sequence.token_ids, share)):
-                sequence.token_ids.extend(guesses)
+            if share > 0 and not sequence.params.grammar and (draft_ids := self._drafter(sequence.token_ids, share)):
+                sequence.token_ids.extend(draft_ids)
                 states = self.cache.states
-                if self.cache.grow(sequence) and (not states or states.reserve_for_drafts(sequence, len(guesses))):
-                    sequence.drafted, spare = len(guesses), spare - len(guesses)
+                if self.cache.grow(sequence) and (not states or states.reserve_for_drafts(sequence, len(draft_ids))):
+                    sequence.drafted, spare = len(draft_ids), spare - len(draft_ids)
                 else:
-                    del sequence.token_ids[-len(guesses) :]
+                    del sequence.token_ids[-len(draft_ids) :]
 
-    def _take(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
+    def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
         start, end = chunk.start, chunk.end
         known, stop_ids = sequence.known_tokens, sequence.params.stop_token_ids
-        guesses, right = sequence.token_ids[known : known + sequence.drafted], 0
-        for guess, drawn in zip(guesses, result.token_ids, strict=False):
-            if guess != drawn or drawn in stop_ids:
+        draft_ids, accepted = sequence.token_ids[known : known + sequence.drafted], 0
+        for draft_id, sampled_id in zip(draft_ids, result.token_ids, strict=False):
+            if draft_id != sampled_id or sampled_id in stop_ids:
                 break
-            right += 1
-        token_ids, scores = result.token_ids[: right + 1], result.scores[: right + 1]
+            accepted += 1
+        token_ids, scores = result.token_ids[: accepted + 1], result.scores[: accepted + 1]
         del sequence.token_ids[known:]
         sequence.token_ids.extend(token_ids)
-        self._load.drafts += bool(guesses)
-        self._load.drafted_tokens += len(guesses)
-        self._load.accepted_tokens += right
+        self._load.drafts += bool(draft_ids)
+        self._load.drafted_tokens += len(draft_ids)
+        self._load.accepted_tokens += accepted
         prompt_scores = self._scores.take(sequence, result.prompt_scores)
         update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
         update.preemptions, sequence.preemptions = sequence.preemptions, 0
-        if result.error and len(token_ids) == right:
+        if result.error and len(token_ids) == accepted:
             self._remove(sequence, tainted=result.has_bad_logits)
-            self._updates += [update] * bool(right)
+            self._updates += [update] * bool(accepted)
             self._updates.append(Update(sequence.id, error=result.error, input_at_fault=not result.has_bad_logits))
             return
-        if guesses:
-            sequence.drafted, sequence.computed = 0, (end := known + right)
+        if draft_ids:
+            sequence.drafted, sequence.computed = 0, (end := known + accepted)
             self.cache.publish(sequence, known, end)
         self.cache.record(sequence, start, end)
-        if self.cache.states and sequence.computed == end:  # otherwise that was done before the next step's plan
-            self.cache.states.settle(sequence)
-        update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._room(sequence) <= 0)
+        if self.cache.states and sequence.computed == end:  # else `begin_step` has already committed it
+            self.cache.states.commit(sequence)
+        update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._tokens_left(sequence) <= 0)
         if update.finished:
             self._remove(sequence)
-        elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # its cached keys are of no more use
+        elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # LongRoPE switches, so its KV is stale
             if sequence.block_tables:
                 self._admission.preempt(sequence)
-            sequence.root_hashes_at(self._identity_at(len(sequence.token_ids)))
-        elif token_ids and sequence.computed > end:  # the next step is computing it already
+            sequence.reset_hashes(self._identity_at(len(sequence.token_ids)))
+        elif token_ids and sequence.computed > end:  # the overlapped next step already computes this token
             self.cache.publish(sequence, end, sequence.computed)
         self._updates.append(update)
 
@@ -239,8 +239,8 @@ class Scheduler:
         cut = sequence.tiles_within(end, end) if self._whole_tiles else None
         return max(cut[0].start, sequence.computed) if cut else end
 
-    def _crowded_out(self, unfinished: list[Sequence]) -> Sequence | None:
-        """One whose next image does not fit into a step beside the others. They take turns with it."""
+    def _needs_own_step(self, unfinished: list[Sequence]) -> Sequence | None:
+        """Picks a sequence whose next image needs a step to itself. Such steps alternate with the other sequences'."""
         if not self._whole_tiles:
             return None
         share = self._max_step_tokens - len(unfinished) + 1
