@@ -12,7 +12,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-
 COPY pyproject.toml CMakeLists.txt README.md LICENSE /source/
 COPY csrc /source/csrc
 COPY src /source/src
-# Such as data,ray.
+# Extras to install, such as data,ray.
 ARG EXTRAS=data
 RUN python3 -m venv /opt/outlast \
  && /opt/outlast/bin/pip install --no-cache-dir "/source[$EXTRAS]" \

@@ -32,13 +32,13 @@ gpu:
 
 # Downloaded models and compiled kernels. By default each pod has its own, for as long as it lives.
 cache:
-  # Keeps them in a claim that the chart makes.
+  # Keeps the cache in a PersistentVolumeClaim that the chart creates.
   persistent: false
   size: 50Gi
   storageClassName: ""
   # Several pods need ReadWriteMany.
   accessMode: ReadWriteOnce
-  # Keeps them in a claim that exists already. Set accessMode to its own.
+  # Keeps the cache in an existing claim. Set accessMode to match that claim.
   existingClaim: ""
 
 # The seconds that open requests get to finish when a pod is told to end.

@@ -40,7 +40,7 @@ def nodes(path):
 
 
 def fields_in(path, classes):
-    """Each name with its annotation."""
+    """Maps each field of the classes to its annotation."""
     bodies = (node.body for node in nodes(path) if isinstance(node, ast.ClassDef) and node.name in classes)
     lines = (line for body in bodies for line in body if isinstance(line, ast.AnnAssign))
     return {line.target.id: ast.unparse(line.annotation) for line in lines if not line.target.id.startswith("_")}
@@ -81,7 +81,7 @@ def test_every_flag_is_sorted_and_takes_what_it_does_in_vllm(options, fields):
 
 
 def published_commands():
-    """Those for families that we run. A recipe lists the flags of each feature apart."""
+    """Yields vLLM's published commands for families that we run. Its recipes list each feature's flags apart."""
 
     def flag_lists(tree):
         for key, value in tree.items():

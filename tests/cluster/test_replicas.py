@@ -37,7 +37,7 @@ def test_a_request_does_not_wait_for_ever(tiny, monkeypatch, actors, give_up_s, 
     handle = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=die))
     executor = functools.partial(replicas.Replicas, handle, [Report("a", 1000, 4, EngineStats())])
     engine = Engine(settings.resolve(EngineArgs(tiny)), executor)
-    for name in ("_PATIENCE_S", "_GIVE_UP_S"):
+    for name in ("_UNHEALTHY_S", "_GIVE_UP_S"):
         monkeypatch.setattr(replicas, name, give_up_s)
     try:
         with pytest.raises(kind, match=cause):

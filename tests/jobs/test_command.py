@@ -20,7 +20,7 @@ ROWS = 1500
 
 @pytest.fixture(scope="module")
 def calm(tiny, tmp_path_factory):
-    """A job's words, and its output when nothing disturbs it."""
+    """A job's arguments, and its output when nothing disturbs it."""
     folder = tmp_path_factory.mktemp("calm")
     rows = [{"id": at, "prompt": f"Row {at}", "max_tokens": 1 + at * 7 % 60} for at in range(ROWS)]
     words = [jobs.write_rows(folder / "in.jsonl", rows), "--model", tiny, "--max-num-seqs", 8, "--temperature", 1]
@@ -46,7 +46,7 @@ def test_signals_and_a_full_disk_leave_the_output_of_a_calm_run(calm, tmp_path):
         said = job.communicate()[1]
         assert "Traceback" not in said
         assert job.returncode == {"full": 1, signal.SIGKILL: -9}.get(fault, 130)
-        assert fault == signal.SIGKILL or "same command goes on" in said
+        assert fault == signal.SIGKILL or "same command resumes" in said
         assert expected.startswith(output.read_bytes())
     lines, (status, said) = jobs.count_lines(output), jobs.run(*words, "-o", output)
     assert (status, output.read_bytes()) == (0, expected)

@@ -121,11 +121,11 @@ def test_sharegpts_calls_and_tools_take_openais_form():
 
 def test_media_that_the_model_would_not_get_fail_the_row():
     layout, row = layout_of({"images": "[]", "image": "['a.png' 'b.png']"})
-    assert layout.images(row, is_seen=True) == ["a.png", "b.png"]
+    assert layout.images(row, has_vision=True) == ["a.png", "b.png"]
     for name in ("image", "images", "video", "audios"):
         layout, row = layout_of({name: "a"})
         with pytest.raises(InvalidInputError, match=f"{name}.*--ignore-columns"):
-            layout.images(row, is_seen=False)
+            layout.images(row, has_vision=False)
 
 
 @settings(max_examples=60)

@@ -103,7 +103,7 @@ def test_raw_prompts_from_another_column_with_sampling_columns_as_data(tiny, llm
     assert read_rows(tmp_path / "out")[0]["response"] == llm.generate("Oslo", GREEDY, use_tqdm=False)[0].outputs[0].text
 
 
-def test_a_shared_system_prompt_is_computed_once_and_equal_rows_draw_apart(tiny, tmp_path):
+def test_a_shared_system_prompt_is_computed_once_and_equal_rows_sample_differently(tiny, tmp_path):
     (tmp_path / "in.txt").write_text("Hello\n" * 40)
     summary = run_batch(tmp_path / "in.txt", tmp_path / "out", tiny, system_prompt="Be brief. " * 40, max_tokens=8)
     rows = read_rows(tmp_path / "out")

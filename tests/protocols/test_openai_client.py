@@ -10,7 +10,7 @@ import pytest
 from outlast import SamplingParams
 from tests.support import PROSE
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's warning about /v1/completions
 
 MESSAGES = [{"role": "user", "content": "Where is the ferry?"}]
 SEEDED = {"seed": 4, "max_tokens": 24, "n": 2}

@@ -23,7 +23,7 @@ BOUNDS = {
 
 
 def narrowed(schema):
-    """To values that are mostly served, since a body with any one field out of range never reaches the engine."""
+    """Narrows the schema to mostly valid values, since a body with one field out of range never reaches the engine."""
     if isinstance(schema, list):
         return list(map(narrowed, schema))
     if not isinstance(schema, dict):

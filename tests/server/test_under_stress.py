@@ -58,7 +58,7 @@ def test_probes_fail_while_no_worker_can_start_and_heal_afterwards(tiny, faults)
         assert client.post("/v1/completions", json={"prompt": "A"}).status_code == 200
 
 
-def test_limits_refuse_at_once_and_hanging_up_frees_everything(tiny, faults):
+def test_limits_refuse_at_once_and_a_disconnect_frees_everything(tiny, faults):
     faults.add("dawdle", times=10**6)
     with launch(tiny, "--max-num-seqs=2", "--max-waiting-requests=2", "--max-waiting-bytes=10k") as server:
 

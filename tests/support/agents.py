@@ -66,7 +66,7 @@ def hermes_call(name, arguments):
 
 
 def save_agent_model(folder, markers=MARKERS, template=HERMES):
-    """Its markers are special tokens, which a reply's text leaves out unless a parser needs them."""
+    """Saves a model with markers as special tokens, which a reply's text leaves out unless a parser needs them."""
     save_model(folder)
     byte_level_tokenizer(markers, template).save_pretrained(folder)
     return str(folder)

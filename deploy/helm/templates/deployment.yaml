@@ -80,7 +80,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
-          # Asks only whether the server's process answers. Workers are the engine's to replace.
+          # Asks only whether the server's process answers. The engine restarts its workers itself.
           livenessProbe:
             httpGet: { path: /live, port: http }
             periodSeconds: 15

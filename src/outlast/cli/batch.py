@@ -13,7 +13,7 @@ from outlast.cluster.options import ClusterOptions
 from outlast.jobs.job import run_job
 from outlast.jobs.options import BatchOptions
 
-SOME_ROWS_FAILED = 3  # 1 is a job that was refused or could not go on, and 2 is a wrong command
+SOME_ROWS_FAILED = 3  # 1 is a job that was refused or could not continue, and 2 is a usage error
 
 
 def batch(
@@ -27,7 +27,7 @@ def batch(
         summary = run(input_path, output_path, engine_args, options)
     except KeyboardInterrupt:
         again = "The same command without --overwrite" if options.overwrite else "The same command"
-        print(f"Stopped. {again} goes on from here.", file=sys.stderr)
+        print(f"Stopped. {again} resumes from here.", file=sys.stderr)
         raise
     answered = summary.rows - summary.failed_rows
     print(f"{output_path}: {summary.rows:,} rows, {answered:,} answered, {summary.failed_rows:,} failed.")

@@ -16,11 +16,12 @@ from outlast.api.options import count, option
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.engine.core import Engine
 from outlast.engine.stream import StreamGroup
+from outlast.frontend.chat.history import Message
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.images.decoding import is_image, read_file
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 
-# A model's text must not drive the terminal.
+# Control characters are stripped, so that a model's text cannot send escape sequences to the terminal.
 CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 # A terminal pastes a dragged file in quotes, or with a backslash before each space.
 _WORD = re.compile(r"""(?<![^\s(])(?:'(?:[^']|'\\'')+'|"[^"]+"|`[^`]+`|(?!\()(?:\\.|\S)+?)(?=[),.:;?!]*(?:\s|$))""")
@@ -37,21 +38,19 @@ class ChatOptions:
 def chat(engine_args: EngineArgs, options: ChatOptions) -> None:
     engine = Engine(settings.resolve(engine_args))
     try:
-        _converse(engine, options)
+        _chat_loop(engine, options)
     finally:
         engine.shutdown()
 
 
-def _converse(engine: Engine, options: ChatOptions) -> None:
+def _chat_loop(engine: Engine, options: ChatOptions) -> None:
     params = engine.processor.default_params(
         {"temperature": 0.6, "top_p": 0.9, "max_tokens": None},
         temperature=options.temperature,
         max_tokens=options.max_tokens,
         output_kind=RequestOutputKind.DELTA,
     )
-    opening: list[dict[str, Any]] = (
-        [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
-    )
+    opening: list[Message] = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() line editing
@@ -70,22 +69,17 @@ def _converse(engine: Engine, options: ChatOptions) -> None:
             history = opening
         elif line:
             try:
-                asked = [
-                    *history,
-                    {"role": "user", "content": with_images(line) if engine.processor.images else line},
-                ]
+                content = with_images(line) if engine.processor.images else line
+                asked = [*history, {"role": "user", "content": content}]
                 history = [*asked, {"role": "assistant", "content": _answer(engine, asked, params)}]
             except OutlastError as error:
-                hint = (
-                    " /clear starts over."
-                    if isinstance(error, InvalidInputError) and error.parameter == "prompt" and history
-                    else ""
-                )
+                is_bad_prompt = isinstance(error, InvalidInputError) and error.parameter == "prompt"
+                hint = " /clear starts over." if is_bad_prompt and history else ""
                 print(f"{error}{hint}", file=sys.stderr)
 
 
 def with_images(line: str) -> list[dict[str, Any]]:
-    """The images that the line names, and then the rest of it."""
+    """Splits a typed line into content parts: the image files that it names, and then the remaining text."""
     images: list[bytes] = []
 
     def attach(text: str) -> str:
@@ -107,7 +101,7 @@ def with_images(line: str) -> list[dict[str, Any]]:
     ]
 
 
-def _answer(engine: Engine, messages: list[dict[str, Any]], params: SamplingParams) -> str:
+def _answer(engine: Engine, messages: list[Message], params: SamplingParams) -> str:
     text = ""
     with contextlib.closing(StreamGroup()) as group, contextlib.suppress(KeyboardInterrupt):
         group.add(engine.submit(engine.processor.prepare(Chat(messages=messages, request_id="chat"), params)))

@@ -22,7 +22,7 @@ from outlast.server.options import ServerOptions
 _COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible HTTP API.",
     "chat": "Chat with a model in the terminal.",
-    "batch": "Answer every row of a dataset. The same command again goes on where it stopped.",
+    "batch": "Answer every row of a dataset. Repeat the command to resume where it stopped.",
     "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
     "doctor": "Say what Outlast will use here, and whether a model fits and how fast, without its weights.",
     "run": "Run a command in which the `vllm` package and executable are Outlast.",
@@ -73,7 +73,7 @@ def _parser(command: str, usage: str, *kinds: Any, **defaults: Any) -> FlexibleA
 
 
 def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAULT_MODEL, **defaults: Any) -> list[Any]:
-    """The engine's arguments, and then the options of each kind."""
+    """Parses a command line into `EngineArgs`, followed by an instance of each options class in `kinds`."""
     parser = _parser(command, "[MODEL]", *kinds, model=None, **defaults)
     parser.add_argument(
         "name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {usual_model or 'none'}."
@@ -90,7 +90,7 @@ def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAU
 
 
 def _options(parsed: argparse.Namespace, *kinds: Any) -> list[Any]:
-    """The engine's arguments, less the flags that one of `kinds` has taken over, and then each of those."""
+    """Builds `EngineArgs` and an instance of each of `kinds`. A flag that both declare goes to the latter."""
     own = [values_of(kind, parsed) for kind in kinds]
     rest = {
         name: value for name, value in values_of(EngineArgs, parsed).items() if not any(name in each for each in own)
@@ -99,7 +99,7 @@ def _options(parsed: argparse.Namespace, *kinds: Any) -> list[Any]:
 
 
 def _serve(words: list[str], default_host: str | None) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server runs. A container's pid 1 has no default
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until uvicorn runs: PID 1 has no default handler
     engine_args, options, cluster = _parse("serve", words, ServerOptions, ClusterOptions, host=default_host)
     configure_logging("uvicorn")
     from outlast.server.run import serve

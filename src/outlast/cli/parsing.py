@@ -1,4 +1,4 @@
-"""An argument parser with the habits of vLLM's: underscores, short forms and a config file."""
+"""An argument parser that accepts what vLLM's does: underscores, short forms and a config file."""
 
 import argparse
 import difflib
@@ -90,7 +90,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
 
 def _fold_dotted(words: Iterable[str]) -> list[str]:
-    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`, and `--flag.a+ x,y` adds to a list."""
+    """Folds dotted flags into JSON: `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`, and `--flag.a+ x,y` appends."""
     plain: list[str] = []
     folded: dict[str, Any] = {}
     remaining = iter(words)

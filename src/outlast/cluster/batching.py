@@ -21,7 +21,7 @@ from outlast.jobs.options import BatchOptions
 from outlast.jobs.progress import BatchSummary
 from outlast.jobs.task import TICK_S, Answers, Needs, Task
 
-_CHUNK_ROWS = 8  # in one Ray task: what a replica's death can cost is the open tasks
+_CHUNK_ROWS = 8  # per Ray task. A replica that dies loses only its open tasks
 
 
 def run_job_on_replicas(
@@ -41,11 +41,11 @@ def run_job_on_replicas(
 class _Answerer:
     def __init__(self, plan: Plan, task: Task) -> None:
         self._engine = plan.start_engine()
-        self._form = task.form(self._engine, plan.args)
+        self._handler = task.handler(self._engine, plan.args)
 
     async def __call__(self, chunk: dict[str, bytes]) -> dict[str, bytes]:
         rows = pickle.loads(chunk["rows"])
-        answers = await asyncio.gather(*(answer_or_failure(self._form, row, seed) for _, row, seed in rows))
+        answers = await asyncio.gather(*(answer_or_failure(self._handler, row, seed) for _, row, seed in rows))
         return {"answers": pickle.dumps([(at, answer) for (at, _, _), answer in zip(rows, answers, strict=True)])}
 
 
@@ -101,14 +101,14 @@ def _answer(plan: Plan, task: Task, resolved: Settings, needs: Needs) -> Answers
     timeout_s = None
     while True:
         try:
-            news = arrived.get(timeout=timeout_s)
+            result = arrived.get(timeout=timeout_s)
         except queue.Empty:
             yield None
             continue
-        if news is None:
+        if result is None:
             return
-        if isinstance(news, Exception):
-            raise EngineDeadError(f"The replicas cannot go on: {last_line(news)}") from news
+        if isinstance(result, Exception):
+            raise EngineDeadError(f"The replicas cannot continue: {last_line(result)}") from result
         yield None
-        yield from pickle.loads(news)
+        yield from pickle.loads(result)
         timeout_s = TICK_S

@@ -17,13 +17,13 @@ LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds every port to loopback
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # or any user of the machine could run code as this one
-    "RAY_memory_monitor_refresh_ms": "0",  # the kernel takes a worker first, which loses less than a replica
+    "RAY_memory_monitor_refresh_ms": "0",  # the OOM killer takes a worker first, which costs less than a replica
 }
 
 
 @contextlib.contextmanager
 def local_cluster(cpus: int) -> Iterator[str]:
-    """Gives its address. It has a session of its own, so a signal to our group leaves open streams their replicas."""
+    """Starts a cluster and yields its address. It has its own session, to outlive a SIGTERM to our process group."""
     command = [sys.executable, "-P", "-m", "outlast.cluster.local_node", str(cpus), tempfile.mkdtemp(prefix="ray-")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as node:
         assert node.stdout
@@ -34,7 +34,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
 
 @contextlib.contextmanager
 def connect(address: str | None, local_cpus: int) -> Iterator[None]:
-    """Comes before the first import of Ray, which reads the environment once."""
+    """Connects to a cluster, or starts one. Call this before importing Ray, which reads the environment once."""
     with contextlib.ExitStack() as stack:
         runtime_env = {}
         if address is None:
@@ -48,6 +48,6 @@ def connect(address: str | None, local_cpus: int) -> Iterator[None]:
             ray.init(address=address, runtime_env=runtime_env, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InvalidInputError(f"The Ray cluster at {address} cannot be used: {error}", "ray_address") from None
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has installed its own handler
         stack.callback(ray.shutdown)
         yield

@@ -12,7 +12,7 @@ _INTERNALS, _LISTEN = "ray.serve._private.replica", "add_port_to_grpc_server"
 
 
 def keep_serve_on_loopback() -> None:
-    """Comes before Serve opens the port. Raises if Ray's code is no longer what the patch was written for."""
+    """Patches Serve before it opens the port. Raises if Ray's code no longer matches the patch."""
     try:
         internals = importlib.import_module(_INTERNALS)
         listen, source = getattr(internals, _LISTEN), inspect.getsource(internals)

@@ -28,7 +28,7 @@ _CORES_BESIDE_A_GPU = 4
 @dataclass(frozen=True)
 class Plan:
     replicas: int
-    cores: int  # of each
+    cores: int  # per replica
     backend: placement.BackendName
     args: EngineArgs
 
@@ -37,20 +37,19 @@ class Plan:
         return {"num_cpus": self.cores, "num_gpus": int(self.backend == "cuda")}
 
     def pinned_to(self, resolved: Settings) -> "Plan":
-        """A replica that starts after the Hub's model has changed must still load this commit."""
+        """Pins the model's revision, so that a replica that starts later still loads the same commit."""
         revision = commit_of(resolved.files.folder) or self.args.revision
         return dataclasses.replace(self, args=dataclasses.replace(self.args, revision=revision))
 
     def start_engine(self) -> Engine:
-        """In a replica. Others may be sizing themselves on the same machine at the same moment."""
+        """Starts a replica's engine with a fixed share of its machine's memory, since others may be starting too."""
         import ray
 
         keep_torch_out()
         here = ray.get_runtime_context().get_node_id()
         node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-        neighbours = min(
-            self.replicas, int(node.get("GPU", 1) if self.backend == "cuda" else node["CPU"] // self.cores)
-        )
+        capacity = int(node.get("GPU", 1) if self.backend == "cuda" else node["CPU"] // self.cores)
+        neighbours = min(self.replicas, capacity)
         share = int(node["memory"] + node["object_store_memory"]) // max(neighbours, 1)
         threads = self.args.num_threads or min(self.cores, machine.usable_cores())
         resolved = settings.resolve(dataclasses.replace(self.args, num_threads=threads))
@@ -59,29 +58,29 @@ class Plan:
 
 
 def cores_each(replicas: int, slots: list[tuple[int, int]]) -> int:
-    """The most with which all replicas fit, or 0. A slot is a machine's cores, and the most replicas it may take."""
+    """Returns the most cores per replica with which all fit, or 0. A slot is a machine's (cores, max replicas)."""
     sizes = range(max((cores for cores, _ in slots), default=0), 0, -1)
     return next((size for size in sizes if sum(min(cores // size, most) for cores, most in slots) >= replicas), 0)
 
 
 @contextlib.contextmanager
 def planned(options: ClusterOptions, args: EngineArgs) -> Iterator[Plan]:
-    """Connected to the cluster for as long as it lasts."""
+    """Connects to the cluster for the duration of the block, and yields the replicas' plan."""
     replicas = options.replicas or 1
     local_cpus = max(machine.usable_cores(), replicas * (args.num_threads or 1))
     with connect(options.ray_address, local_cpus):
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cards = sum(int(node.get("GPU", 0)) for node in nodes)
-        backend = _backend(args, has_cards=bool(cards), is_local=not options.ray_address)
+        gpus = sum(int(node.get("GPU", 0)) for node in nodes)
+        backend = _backend(args, has_gpus=bool(gpus), is_local=not options.ray_address)
         on_gpu = backend == "cuda"
         slots = [(int(node.get("CPU", 0)), int(node.get("GPU", 0)) if on_gpu else replicas) for node in nodes]
         cores = cores_each(replicas, slots)
         if cores < (args.num_threads or 1):
             raise InvalidInputError(
                 f"{replicas} replicas need {args.num_threads or 1} cores{' and a GPU' * on_gpu} each, and the cluster "
-                f"has {sum(cores for cores, _ in slots)} cores and {cards} GPUs on {len(nodes)} machines.",
+                f"has {sum(cores for cores, _ in slots)} cores and {gpus} GPUs on {len(nodes)} machines.",
                 "replicas",
             )
         cores = args.num_threads or (min(cores, _CORES_BESIDE_A_GPU) if on_gpu else cores)
@@ -91,17 +90,17 @@ def planned(options: ClusterOptions, args: EngineArgs) -> Iterator[Plan]:
         yield Plan(replicas, cores, backend, _for_replicas(args, on_gpu=on_gpu))
 
 
-def _backend(args: EngineArgs, *, has_cards: bool, is_local: bool) -> placement.BackendName:
+def _backend(args: EngineArgs, *, has_gpus: bool, is_local: bool) -> placement.BackendName:
     if is_local:
         return placement.choose_backend(args)
-    may_use_card = args.device in (None, "auto") and args.backend != "native" and not args.instruction_set
-    if str(args.device).startswith("cuda") or (has_cards and may_use_card):
+    may_use_gpu = args.device in (None, "auto") and args.backend != "native" and not args.instruction_set
+    if str(args.device).startswith("cuda") or (has_gpus and may_use_gpu):
         return "cuda"
-    return placement.choose_backend(dataclasses.replace(args, device="cpu" if may_use_card else args.device))
+    return placement.choose_backend(dataclasses.replace(args, device="cpu" if may_use_gpu else args.device))
 
 
 def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
-    """They have another working directory, and keep the name that the model was given."""
+    """Adapts the arguments for replicas: paths become absolute, and the model keeps its served name."""
     args = dataclasses.replace(
         args,
         served_model_name=args.served_model_name or args.model,

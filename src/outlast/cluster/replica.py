@@ -1,4 +1,4 @@
-"""What Ray Serve runs on each machine: an engine that computes single sequences for the server's."""
+"""The Ray Serve deployment: an engine that computes single sequences for the server's engine."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class Replica:
         self._engine, self._name, self._streams = plan.start_engine(), uuid.uuid4().hex, 0
 
     def check_health(self) -> None:
-        """Ray Serve replaces a replica that raises here. A worker's restart is no error."""
+        """Raises if the engine is dead, so that Ray Serve replaces the replica. A worker restart does not count."""
         if error := self._engine.error:
             raise error
 
@@ -44,7 +44,7 @@ class Replica:
         return Report(self._name, executor.cache_tokens, executor.max_sequences, stats, executor.weights_digest)
 
     async def run(self, prefix_keys: list[int], encoded_add: bytes, weights_digest: bytes) -> AsyncIterator[bytes]:
-        """Yields lists of updates. It raises if the sequence should try another replica."""
+        """Runs one sequence and yields its updates, encoded. Raises if the sequence should try another replica."""
         add = msgspec.msgpack.decode(encoded_add, type=Add)
         if weights_digest != self._engine.executor.weights_digest:
             changed = "The model's weights have changed since the server started, and a replica has loaded the new ones"

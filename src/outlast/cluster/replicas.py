@@ -27,9 +27,9 @@ from outlast.frontend.settings import Settings
 _UPDATES = msgspec.msgpack.Decoder(list[Update])
 _REPORT_INTERVAL_S, _REPORT_TIMEOUT_S = 1.0, 5.0
 _SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 2.0
-_PATIENCE_S = 60.0  # with no word from any replica, before health says so
+_UNHEALTHY_S = 60.0  # with no message from any replica, before health checks fail
 _GIVE_UP_S = 900.0  # likewise, before requests fail: new replicas may have to download the model
-_MOST_LOST = 5  # replicas that may die under a sequence between two of its tokens
+_MAX_DEATHS = 5  # replicas that may die under a sequence between two of its tokens
 _TOTALS = ("computed_prompt_tokens", "drafts", "drafted_tokens", "accepted_tokens", "preemptions")
 
 
@@ -48,31 +48,31 @@ class Replicas:
         self.grammars: Grammars | None = None  # a replica has its own
         self._handle, self._run = handle, handle.options(method_name="run", stream=True)
         self._collector, self._post, self._count = collector, post, len(reports)
-        self._reports = {report.replica: report for report in reports}  # the last of each that ever lived
-        self._followed: dict[int, Future[None]] = {}
-        self._heard_at = self._quiet_until = time.monotonic()
+        self._reports = {report.replica: report for report in reports}  # the latest from each replica, even dead ones
+        self._running: dict[int, Future[None]] = {}
+        self._last_seen = self._quiet_until = time.monotonic()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, name="outlast-replicas", daemon=True)
         self._thread.start()
 
     @property
     def error(self) -> Exception | None:
-        silence_s = time.monotonic() - self._heard_at
-        return EngineDeadError(f"No replica has answered for {silence_s:.0f} s.") if silence_s > _PATIENCE_S else None
+        silence_s = time.monotonic() - self._last_seen
+        return EngineDeadError(f"No replica has answered for {silence_s:.0f} s.") if silence_s > _UNHEALTHY_S else None
 
     def watch(self, poller: "select.poll") -> None:
-        """Its news comes as posts."""
+        """Registers nothing, since updates arrive through `post`."""
 
     def receive(self) -> None:
-        if time.monotonic() - self._heard_at > _GIVE_UP_S and (error := self.error):
+        if time.monotonic() - self._last_seen > _GIVE_UP_S and (error := self.error):
             self.journal.fail_all(error)
 
     def send(self) -> None:
         for command in self.journal.take_commands():
             if isinstance(command, Add):
-                following = asyncio.run_coroutine_threadsafe(self._follow(command), self._loop)
-                self._followed[command.sequence_id] = following
-            elif aborted := self._followed.pop(command.sequence_id, None):
+                running = asyncio.run_coroutine_threadsafe(self._run_sequence(command), self._loop)
+                self._running[command.sequence_id] = running
+            elif aborted := self._running.pop(command.sequence_id, None):
                 aborted.cancel()
 
     def recover(self, error: BaseException) -> None:
@@ -83,7 +83,7 @@ class Replicas:
         self._thread.join(timeout=10)
 
     def disown(self) -> None:
-        """It holds nothing that keeps a replica alive."""
+        """Does nothing, since a forked child holds nothing that keeps a replica alive."""
 
     def _apply(self, sequence_id: int, updates: list[Update]) -> None:
         now = time.time()
@@ -92,52 +92,48 @@ class Replicas:
             if request := self.journal.apply(update):
                 self._collector.on_update(request, update, now, now)
             if _is_last(update):
-                self._followed.pop(sequence_id, None)
+                self._running.pop(sequence_id, None)
 
-    def _add_up(self, living: list[Report]) -> None:
-        self._reports |= {report.replica: report for report in living}
-        self.cache_tokens = min((report.cache_tokens for report in living), default=self.cache_tokens)
+    def _merge_reports(self, alive: list[Report]) -> None:
+        self._reports |= {report.replica: report for report in alive}
+        self.cache_tokens = min((report.cache_tokens for report in alive), default=self.cache_tokens)
         stats, all_stats = self._collector.stats, [report.stats for report in self._reports.values()]
-        stats.running = sum(report.stats.running for report in living)
-        stats.deferred = sum(report.stats.deferred for report in living)
-        stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in living) / max(len(living), 1)
+        stats.running = sum(report.stats.running for report in alive)
+        stats.deferred = sum(report.stats.deferred for report in alive)
+        stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in alive) / max(len(alive), 1)
         for name in _TOTALS:
             setattr(stats, name, sum(getattr(each, name) for each in all_stats))
         stats.step_seconds = dict(sum((Counter(each.step_seconds) for each in all_stats), Counter()))
         stats.restarts = {cause: sum(each.restarts[cause] for each in all_stats) for cause in all_stats[0].restarts}
         stats.restarts["replica_lost"] = len(self._reports) - self._count
 
-    # Its own thread.
+    # The methods below run on the event loop's thread.
 
     def _run_loop(self) -> None:
-        async def report_until_closed() -> None:
-            reporting = asyncio.create_task(self._gather_reports())
-            await self._closing.wait()
-            reporting.cancel()
-
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels what is left
-            runner.run(report_until_closed())
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # cancels the remaining tasks on exit
+            self._reporting = self._loop.create_task(self._gather_reports())  # the loop holds tasks only weakly
+            runner.run(self._closing.wait())
 
     async def _gather_reports(self) -> None:
         while True:
-            living = []
+            alive = []
             with contextlib.suppress(Exception):  # there is no replica just now, or one is frozen
                 asking = self._handle.broadcast("report")
                 answers = await asking.results_async(timeout_s=_REPORT_TIMEOUT_S, return_exceptions=True)
-                living = [answer for answer in answers if isinstance(answer, Report)]
-                self._heard_at = time.monotonic() if living else self._heard_at
-            self._post(functools.partial(self._add_up, living))
+                alive = [answer for answer in answers if isinstance(answer, Report)]
+                self._last_seen = time.monotonic() if alive else self._last_seen
+            self._post(functools.partial(self._merge_reports, alive))
             await asyncio.sleep(_REPORT_INTERVAL_S)
 
-    async def _follow(self, add: Add) -> None:
-        """Keeps `add` up to date, so that it is all that the next replica needs."""
+    async def _run_sequence(self, add: Add) -> None:
+        """Runs a sequence, failing over between replicas. `add` is kept current, so any replica can resume from it."""
         backoff_s, lost = 0.0, set[str]()
         while True:
             response = None
             try:
                 response = self._run.remote(prefix_keys(add), msgspec.msgpack.encode(add), self.weights_digest)
                 async for encoded in response:
-                    updates, backoff_s, self._heard_at = _UPDATES.decode(encoded), 0.0, time.monotonic()
+                    updates, backoff_s, self._last_seen = _UPDATES.decode(encoded), 0.0, time.monotonic()
                     if any(update.token_ids for update in updates):
                         lost.clear()
                     for update in updates:
@@ -154,15 +150,13 @@ class Replicas:
             except Exception as error:
                 if isinstance(error, ActorDiedError):
                     lost.add(str(error.actor_id))
-                if len(lost) >= _MOST_LOST:
-                    failure = Update(
-                        0, error=f"{len(lost)} replicas died in turn under this request: {last_line(error)}"
-                    )
-                    self._post(functools.partial(self._apply, add.sequence_id, [failure]))
+                if len(lost) >= _MAX_DEATHS:
+                    message = f"{len(lost)} replicas died in turn under this request: {last_line(error)}"
+                    self._post(functools.partial(self._apply, add.sequence_id, [Update(0, error=message)]))
                     return
-                if time.monotonic() > self._quiet_until:  # each of its sequences gets the same error
+                if time.monotonic() > self._quiet_until:  # or every sequence of the replica would log this
                     self._quiet_until = time.monotonic() + _REPORT_TIMEOUT_S
-                    logger.warning("A replica is lost, and its sequences go on elsewhere: %s", last_line(error))
+                    logger.warning("A replica is lost, and its sequences resume elsewhere: %s", last_line(error))
             await asyncio.sleep(backoff_s)
             backoff_s = min(max(2 * backoff_s, _SHORTEST_BACKOFF_S), _LONGEST_BACKOFF_S)
 
@@ -172,5 +166,5 @@ def _is_last(update: Update) -> bool:
 
 
 def last_line(error: BaseException | str) -> str:
-    """Ray puts a remote traceback in the message."""
+    """Returns the last line of an error's message, which Ray fills with a remote traceback."""
     return (str(error).strip() or repr(error)).splitlines()[-1]

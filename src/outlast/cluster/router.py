@@ -9,12 +9,12 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 from outlast.common.ipc.messages import Add
 
 STRIDE_TOKENS = 64
-_TOKENS_PER_NEIGHBOUR = 128  # computing this many again is thought as bad as sharing a replica with one more sequence
+_TOKENS_PER_NEIGHBOUR = 128  # one more sequence on a replica costs as much as prefilling this many tokens
 _KEYS_KEPT = 1 << 14  # for each replica: a million tokens
 
 
 def prefix_keys(add: Add) -> list[int]:
-    """One for each stride of the tokens, covering all before it."""
+    """Hashes each prefix of the sequence whose length is a multiple of `STRIDE_TOKENS`."""
     digest, keys = xxhash.xxh3_64(add.params.cache_salt), []
     tokens, tiles = array("i", add.token_ids), list(reversed(add.params.tiles))
     for end in range(STRIDE_TOKENS, len(tokens) + 1, STRIDE_TOKENS):
@@ -26,7 +26,7 @@ def prefix_keys(add: Add) -> list[int]:
 
 
 class PrefixRouter(RequestRouter):
-    """A call's first argument is its `prefix_keys`. A prefix that becomes popular spreads to other replicas."""
+    """Routes by cached prefix and by load, so a hot prefix spreads. A call's first argument is its `prefix_keys`."""
 
     def initialize_state(self, **_: object) -> None:
         self._seen: dict[object, LRUCache[int, bool]] = {}
@@ -65,7 +65,7 @@ class PrefixRouter(RequestRouter):
         request.future.add_done_callback(
             lambda routing: routing.cancelled() and self._forget(request.metadata.internal_request_id)
         )
-        for key in reversed(request.args[0]):  # a prompt's end is forgotten before its start
+        for key in reversed(request.args[0]):  # so that a prompt's end is evicted before its start
             self._seen[replica_id][key] = True
 
     def _forget(self, call: str) -> bool:

@@ -24,7 +24,7 @@ _MAX_ONGOING = 1 << 20  # the journal bounds what is sent
 @contextlib.contextmanager
 def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> Iterator[Engine]:
     configure_logging()
-    name = f"outlast-{socket.gethostname()}-{port}"  # by which a server that was killed replaces what it left
+    name = f"outlast-{socket.gethostname()}-{port}"  # stable, so that a restart replaces a killed server's replicas
     with _claimed(name, port), planned(options, args) as plan:
         resolved = settings.resolve(args, plan.backend)
         with _deployed(plan.pinned_to(resolved), name) as handle:
@@ -41,7 +41,7 @@ def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> 
 
 @contextlib.contextmanager
 def _claimed(name: str, port: int) -> Iterator[None]:
-    """Two servers can bind one port while they load, and the loser would delete the winner's replicas."""
+    """Locks the deployment's name. Two loading servers can bind one port, and the loser would delete the replicas."""
     with socket.socket(socket.AF_UNIX) as claim:
         try:
             if sys.platform == "linux":
@@ -69,7 +69,7 @@ def _deployed(plan: Plan, name: str) -> Iterator[Any]:
         health_check_period_s=_HEALTH_PERIOD_S,
         health_check_timeout_s=_HEALTH_TIMEOUT_S,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=1,  # its sequences go on elsewhere
+        graceful_shutdown_timeout_s=1,  # a replica's sequences resume elsewhere
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False, "log_level": "ERROR"},
     )

@@ -9,14 +9,14 @@ from outlast.frontend.thinking import PARSER_NAMES
 
 
 class PoolingParams:
-    """Can be imported and built. A request that carries one is refused."""
+    """A stub that can be imported and constructed. Pooling requests are refused."""
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
 
 
 class ReasoningParserManager:
-    """Knows the names, so that a client gets as far as being told. Without it ms-swift asks for a newer vLLM."""
+    """A stub that lists the parsers' names and refuses to build one. Without it ms-swift asks for a newer vLLM."""
 
     reasoning_parsers: ClassVar[dict[str, None]] = dict.fromkeys(PARSER_NAMES)
 

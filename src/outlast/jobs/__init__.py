@@ -1,1 +1,1 @@
-"""Dataset jobs: a file of rows in, a line for each row out, whatever happens on the way."""
+"""Resumable batch jobs, which read a dataset and write one line of output per row."""

@@ -1,4 +1,4 @@
-"""What a job gets for a row, whatever the row's form."""
+"""A row's result, and the interface of the handlers that produce it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -17,26 +17,26 @@ class Answer:
     completion_tokens: int = 0
 
 
-class Form(Protocol):
+class RowHandler(Protocol):
     async def answer(self, row: Row, seed: int) -> Answer:
-        """`seed` is for a row that brings none."""
+        """Generates the row's output line. `seed` is used unless the row has its own."""
 
     def failure(self, row: Row, seed: int, message: str) -> Answer: ...
 
 
 def row_seed(job_seed: int | None, index: int) -> int:
-    """Equal rows get different draws, and each row gets the same in every run."""
+    """Derives a row's seed, so that equal rows sample differently and each row samples the same in every run."""
     return int.from_bytes(hashlib.sha256(f"{job_seed} {index}".encode()).digest()[:8]) >> 1
 
 
-async def answer_or_failure(form: Form, row: Row, seed: int) -> Answer:
-    """Raises only what is no fault of the row's."""
+async def answer_or_failure(handler: RowHandler, row: Row, seed: int) -> Answer:
+    """Answers a row, or returns its error as the answer. Raises only if the engine is dead."""
     problem = row.problem
     try:
         if not problem:
-            return await form.answer(row, seed)
+            return await handler.answer(row, seed)
     except EngineDeadError:
         raise
     except Exception as error:
         problem = str(error) if isinstance(error, OutlastError) else f"The row could not be processed: {error!r}"
-    return form.failure(row, seed, f"{row.place}: {problem}")
+    return handler.failure(row, seed, f"{row.place}: {problem}")

@@ -1,4 +1,4 @@
-"""The input file: its format, its rows, and what one pass over them shows."""
+"""The input file: its format, its rows and its columns."""
 
 import functools
 import itertools
@@ -25,7 +25,7 @@ _MAX_COLUMNS_NOTED = 10_000
 
 
 class Dataset:
-    """Reads the file once through, so that one which cannot be read is refused before a model is loaded."""
+    """A job's input. It is scanned once up front, so that an unreadable file is refused before a model is loaded."""
 
     def __init__(self, path: Path, options: BatchOptions) -> None:
         self.path, self.options = path, options
@@ -39,7 +39,7 @@ class Dataset:
         )
         self._stamp = self._read_stamp()
         self.encoding = "utf-8"
-        self.rows = self._reader(suffix)  # a resume state counts these, so what makes a row is part of its format
+        self.rows = self._reader(suffix)  # resume state stores row indices, so row boundaries must never change
         self.size, self.holds_requests = 0, False
         self.columns: set[str] = set()
         try:
@@ -56,12 +56,12 @@ class Dataset:
             )
 
     def free_name(self, name: str) -> str:
-        """For a column that the job adds. It is the same in every row."""
+        """Names a column that the job adds, with a prefix if any input row already has that name."""
         return next(free for times in itertools.count() if (free := "outlast_" * times + name) not in self.columns)
 
     def check_unchanged(self) -> None:
         if self._read_stamp() != self._stamp:
-            self._refuse("changed while the job was reading it. Put it back to go on, or use --overwrite")
+            self._refuse("changed while the job was reading it. Restore it to resume, or use --overwrite")
 
     def _refuse(self, why: str) -> NoReturn:
         raise InvalidInputError(f"{self.path} {why}.", "input")

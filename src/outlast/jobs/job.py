@@ -1,4 +1,4 @@
-"""`run_batch`: takes a job from its input to its summary."""
+"""`run_batch`: runs a job, and saves its answers as they finish."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from outlast.jobs.progress import BatchSummary, Progress
 from outlast.jobs.resume.identity import identify
 from outlast.jobs.resume.output import Output, open_output
 from outlast.jobs.resume.upgrade import Upgrade
-from outlast.jobs.task import TICK_S, Answerer, Answers, Task, answer_here
+from outlast.jobs.task import TICK_S, Answerer, Answers, Task, answer_locally
 
 
 def run_batch(
@@ -30,7 +30,7 @@ def run_batch(
 ) -> BatchSummary:
     """Answers each row of a dataset, as `outlast batch` does, and takes its flags as keywords.
 
-    The same call again goes on where this one stopped. A row that fails raises nothing: see `failed_rows`.
+    Repeating the call resumes an interrupted job. A row that fails raises nothing: see `failed_rows`.
     """
     own = {field.name: options.pop(field.name) for field in dataclasses.fields(BatchOptions) if field.name in options}
     engine_args = EngineArgs(model, **{"disable_log_stats": True, **options})
@@ -44,9 +44,9 @@ def run_job(
     options: BatchOptions,
     *,
     backend: BackendName | None = None,
-    answer: Answerer = answer_here,
+    answer: Answerer = answer_locally,
 ) -> BatchSummary:
-    """The last two are for rows that are answered on other machines."""
+    """Runs or resumes a job. A cluster passes `backend` and `answer` to have the rows answered on its replicas."""
     configure_logging()
     account_for_unused(options)
     sampling: dict[str, Any] = {"max_tokens": None} | options.sampling()
@@ -68,7 +68,7 @@ def run_job(
             next(stack.enter_context(contextlib.closing(answers)))
             output.begin(identity)  # only now, so that a model which cannot load overwrites nothing
             if finished:
-                logger.info("Going on: %s of %s rows are finished.", f"{finished:,}", f"{dataset.size:,}")
+                logger.info("Resuming: %s of %s rows are finished.", f"{finished:,}", f"{dataset.size:,}")
             progress = stack.enter_context(contextlib.closing(Progress(summary, finished, shown=options.progress)))
             _save_all(answers, dataset, output, progress)
         summary.failed_rows, summary.first_error = output.finish()

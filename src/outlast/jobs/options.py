@@ -14,24 +14,20 @@ from outlast.protocols.options import RouteOptions
 
 @dataclass
 class SamplingOptions:
-    """For rows that do not set their own."""
+    """Sampling parameters for rows that do not set their own."""
 
     max_tokens: int | None = option(None, count, "The longest answer. Default: to the end of the context.")
     min_tokens: int | None = option(None, count, "The shortest answer.")
     temperature: float | None = option(None, float, "0 is greedy. Default, here and below: the model's.")
-    top_p: float | None = option(
-        None, float, "SamplingRow from the likeliest tokens that have this probability together."
-    )
-    top_k: int | None = option(None, int, "SamplingRow from this many of the likeliest tokens.")
-    min_p: float | None = option(
-        None, float, "SamplingRow from tokens with this share of the likeliest one's probability."
-    )
+    top_p: float | None = option(None, float, "Sample from the likeliest tokens with this total probability.")
+    top_k: int | None = option(None, int, "Sample from this many of the likeliest tokens.")
+    min_p: float | None = option(None, float, "Sample from tokens with this share of the top token's probability.")
     repetition_penalty: float | None = option(None, float, "Above 1, discourages the tokens seen so far.")
     presence_penalty: float | None = option(None, float, "From -2 to 2.")
     frequency_penalty: float | None = option(None, float, "From -2 to 2.")
     n: int | None = option(None, int, "Answers for each row.")
     stop: list[str] | None = option(None, str, "Ends an answer. May be given several times.", action="append")
-    ignore_eos: bool | None = option(None, bool, "Go on past the model's end token.")
+    ignore_eos: bool | None = option(None, bool, "Keep generating after the EOS token.")
     structured_outputs: Any = option(
         None, json.loads, 'What each answer must be: {"json": SCHEMA}, {"choice": [...]}, ...'
     )
@@ -39,9 +35,8 @@ class SamplingOptions:
     def sampling(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingOptions)}
         if self.structured_outputs is not None:
-            given["structured_outputs"] = StructuredOutputsParams.of(
-                "structured_outputs", self.structured_outputs
-            ).fields_set()
+            constraint = StructuredOutputsParams.of("structured_outputs", self.structured_outputs)
+            given["structured_outputs"] = constraint.fields_set()
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -72,7 +67,7 @@ class BatchOptions(SamplingOptions, RouteOptions):
         names = checks.listed("ignore_columns", self.ignore_columns or [])
         return {plain_name(checks.text("ignore_columns", name)) for name in names}
 
-    def for_routes(self) -> dict[str, Any]:
-        """The options that are set and that apply to OpenAI's batch format alone."""
+    def given_route_options(self) -> list[str]:
+        """Names the options that are set and that apply to OpenAI's batch format alone."""
         fields = [each for each in dataclasses.fields(RouteOptions) if each.repr and each.name != "chat_template"]
-        return {each.name: value for each in fields if (value := getattr(self, each.name)) != each.default}
+        return [each.name for each in fields if getattr(self, each.name) != each.default]

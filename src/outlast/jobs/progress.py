@@ -14,14 +14,14 @@ _LOG_INTERVAL_S = 10.0
 
 @dataclass(kw_only=True)
 class BatchSummary:
-    """The first three are of the whole output. The others are of this run."""
+    """A job's totals. `rows`, `failed_rows` and `first_error` cover the whole output, and the rest only this run."""
 
     rows: int
     failed_rows: int
     first_error: str | None
     computed_rows: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # those of the prompts that were not computed again
+    cached_tokens: int = 0  # prompt tokens found in the prefix cache
     completion_tokens: int = 0
     seconds: float = 0.0  # from when the model was ready
 

@@ -1,4 +1,4 @@
-"""What is to be answered, and the usual way to answer it: with an engine in this process."""
+"""A job's work, and the default way to run it: on an engine in this process."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
@@ -11,18 +11,18 @@ from outlast.engine.core import Engine
 from outlast.frontend.grammar.grammars import lark_of
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
-from outlast.jobs.answer import Answer, Form, row_seed
+from outlast.jobs.answer import Answer, RowHandler, row_seed
 from outlast.jobs.dataset import Dataset
 from outlast.jobs.options import BatchOptions
-from outlast.jobs.prompt_form import PromptForm
+from outlast.jobs.prompt_handler import PromptHandler
 from outlast.jobs.readers.row import Row
 from outlast.jobs.window import Window
 
-TICK_S = 0.2  # between saves: what SIGKILL can cost, against the syncs that each save takes
+TICK_S = 0.2  # between saves: trades the work that SIGKILL can lose against the cost of fsync
 
 Needs: TypeAlias = Callable[[int], bool]
 Answers: TypeAlias = Generator[tuple[int, Answer] | None, None, None]
-"""None once the model has loaded. Then each row's index and answer in any order, and None for each silent tick."""
+"""Yields None once the model has loaded, then each row's index and answer in any order, and None on idle ticks."""
 
 
 @dataclass(frozen=True)
@@ -32,31 +32,30 @@ class Task:
     options: BatchOptions
 
     def rows(self, needs: Needs) -> Iterator[tuple[int, Row, int]]:
-        """Each with its index and its seed."""
+        """Yields the index, the row and the seed of each row that still needs an answer."""
         return ((at, row, row_seed(self.args.seed, at)) for at, row in enumerate(self.dataset.rows()) if needs(at))
 
-    def form(self, engine: Engine, args: EngineArgs) -> Form:
+    def handler(self, engine: Engine, args: EngineArgs) -> RowHandler:
         if constraint := SamplingParams(structured_outputs=self.options.structured_outputs).structured_outputs:
             engine.processor.grammars.check(lark_of(constraint), "structured_outputs")  # or every row would fail
         if not self.dataset.holds_requests:
-            for name in self.options.for_routes():
+            for name in self.options.given_route_options():
                 raise InvalidInputError(f"{name} applies to OpenAI's batch format only.", name)
-            return PromptForm(engine, self.dataset, self.options)
-        from outlast.jobs.request_form import RequestForm  # pydantic is slow to import
+            return PromptHandler(engine, self.dataset, self.options)
+        from outlast.jobs.request_handler import RequestHandler  # pydantic is slow to import
 
-        return RequestForm(engine, self.options, args.served_model_name)
+        return RequestHandler(engine, self.options, args.served_model_name)
 
 
 Answerer: TypeAlias = Callable[[Task, Settings, Needs], Answers]
 
 
-def answer_here(task: Task, resolved: Settings, needs: Needs) -> Answers:
+def answer_locally(task: Task, resolved: Settings, needs: Needs) -> Answers:
     with contextlib.ExitStack() as stack:
         engine = Engine(resolved)
         stack.callback(engine.shutdown)
-        window = stack.enter_context(
-            contextlib.closing(Window(task.form(engine, task.args), 3 * engine.executor.max_sequences))
-        )
+        window = Window(task.handler(engine, task.args), 3 * engine.executor.max_sequences)
+        stack.callback(window.close)
         yield None
         rows = task.rows(needs)
         while True:

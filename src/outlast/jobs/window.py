@@ -1,4 +1,4 @@
-"""The rows that are being answered: enough to keep the engine full, within a bound on their size."""
+"""The rows in flight: enough to keep the engine busy, within a bound on their size."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,17 @@ import queue
 import threading
 from concurrent.futures import Future
 
-from outlast.jobs.answer import Answer, Form, answer_or_failure
+from outlast.jobs.answer import Answer, RowHandler, answer_or_failure
 from outlast.jobs.readers.row import Row
 
 _MAX_BYTES = 128 << 20
 
 
 class Window:
-    """Its event loop has a thread of its own, so the caller may have one running, and gets Ctrl-C where it waits."""
+    """Answers rows on a background event loop, so the caller may run its own loop and still gets Ctrl-C in `take`."""
 
-    def __init__(self, form: Form, max_rows: int) -> None:
-        self._form, self._max_rows = form, max_rows
+    def __init__(self, handler: RowHandler, max_rows: int) -> None:
+        self._handler, self._max_rows = handler, max_rows
         self._open: dict[Future[Answer], tuple[int, int]] = {}  # each row's index and size
         self._bytes = 0
         self._finished: queue.SimpleQueue[Future[Answer]] = queue.SimpleQueue()
@@ -32,7 +32,7 @@ class Window:
         return len(self._open) >= self._max_rows or self._bytes > _MAX_BYTES
 
     def add(self, index: int, row: Row, seed: int) -> None:
-        future = asyncio.run_coroutine_threadsafe(answer_or_failure(self._form, row, seed), self._loop)
+        future = asyncio.run_coroutine_threadsafe(answer_or_failure(self._handler, row, seed), self._loop)
         self._open[future] = index, row.size
         self._bytes += row.size
         future.add_done_callback(self._finished.put)
@@ -50,5 +50,5 @@ class Window:
         self._thread.join(timeout=10)
 
     def _run_loop(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels what is left
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # cancels the remaining tasks on exit
             runner.run(self._closing.wait())

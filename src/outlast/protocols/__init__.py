@@ -1,1 +1,1 @@
-"""Request bodies in, events out. No HTTP is involved, so the server and batch jobs share it."""
+"""The OpenAI and Anthropic APIs without their HTTP layer, so that the server and batch jobs share them."""

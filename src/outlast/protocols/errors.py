@@ -11,7 +11,7 @@ _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "a
 
 
 class StatusError(OutlastError):
-    """A refusal with a status code of its own."""
+    """An error that carries its own HTTP status code."""
 
     def __init__(
         self, status: int, message: str, parameter: str | None = None, headers: dict[str, str] | None = None
@@ -40,7 +40,7 @@ def anthropic_error_body(error: Exception) -> dict[str, Any]:
 
 
 def invalid_body(errors: Sequence[Mapping[str, Any]]) -> InvalidInputError:
-    """Explains pydantic's errors. A union fails once for each of its forms, and the one that got furthest was meant."""
+    """Reduces pydantic's errors to one. A union fails once per member, and the member that got furthest is reported."""
     alike = [each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]]
     first = max(alike, key=lambda each: [part for part in each["loc"] if isinstance(part, int)])
     path = [str(part) for at, part in enumerate(first["loc"]) if at == 0 or len(alike) == 1 or isinstance(part, int)]

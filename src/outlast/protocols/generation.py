@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -17,7 +17,7 @@ from outlast.frontend.replies.transcript import Event
 from outlast.frontend.request import OutputParams
 from outlast.protocols.sse import KEEP_ALIVE
 
-ResponseBody: TypeAlias = bytes | AsyncGenerator[bytes, None]
+ResponseBody: TypeAlias = bytes | AsyncIterator[bytes]
 """One JSON document, or server-sent events."""
 
 _KEEP_ALIVE_S = 1.0
@@ -25,7 +25,7 @@ _KEEP_ALIVE_S = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One choice, or in a stream its latest part. `index` counts across the prompts."""
+    """One choice's output, or its latest delta when streaming. `index` counts the choices across all prompts."""
 
     index: int
     result: RequestOutput
@@ -34,7 +34,7 @@ class Piece:
 
 
 class Writer(Protocol):
-    """A protocol's format for a response."""
+    """Formats a response in one protocol: `whole` without streaming, and the other two methods with it."""
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]: ...
 
@@ -55,7 +55,7 @@ class Generation:
         self._counted: set[int] = set()
 
     def reply(self, index: int = 0) -> Reply:
-        """A choice's text so far, parsed."""
+        """Returns a choice's text so far, parsed into reasoning, content and tool calls."""
         if index not in self._replies:
             self._replies[index] = Reply(self.params.reply or ReplyFormat(), keeps_reasoning=self.keeps_reasoning)
         return self._replies[index]
@@ -82,25 +82,25 @@ class Generation:
             events = self.reply(index).read(output.text, output.finish_reason) if self.params.reply else []
             yield Piece(index, result, output, events)
 
-    async def _events(self, writer: Writer) -> AsyncGenerator[bytes, None]:
+    async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
         waiting, failure = dict(enumerate(self._streams)), None
         try:
             while waiting:
-                pieces = (piece for item in await _news(waiting) for piece in self.pieces(*item))
+                pieces = (piece for item in await _poll(waiting) for piece in self.pieces(*item))
                 yield b"".join(part for piece in pieces for part in writer.events(piece)) or KEEP_ALIVE
         except OutlastError as error:
             failure = error
         yield b"".join(writer.last_events(failure))
 
 
-async def _news(streams: dict[int, Stream]) -> list[tuple[int, RequestOutput]]:
-    """Empty after a silent second. Streams that end are removed."""
+async def _poll(streams: dict[int, Stream]) -> list[tuple[int, RequestOutput]]:
+    """Waits for new outputs, or returns none when a keep-alive is due. Removes finished streams from `streams`."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_KEEP_ALIVE_S):
             outputs = await next_outputs(streams.values())
-            news = [(number, outputs[stream]) for number, stream in streams.items() if stream in outputs]
-            for number, output in news:
+            ready = [(number, outputs[stream]) for number, stream in streams.items() if stream in outputs]
+            for number, output in ready:
                 if output.finished:
                     del streams[number]
-            return news
+            return ready
     return []

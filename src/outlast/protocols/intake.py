@@ -1,4 +1,4 @@
-"""From a request's body to a running `Generation`. Each protocol first translates its own fields into these bodies."""
+"""Turns a chat or completion body into a running `Generation`. Other protocols translate to a chat body first."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.frontend.structured import constraint_in
 from outlast.protocols.generation import Generation
-from outlast.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields, TemplateFields
+from outlast.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields, TokenizeBody
 from outlast.protocols.service import Caller, Service
 from outlast.protocols.unused_fields import account_for_unused
 
@@ -32,7 +32,7 @@ async def start(
     make_prompts: Callable[[], Sequence[Prompt]],
     **own: Any,
 ) -> Generation:
-    """Raises whatever is wrong before any of the reply is sent. `own` holds the route's own sampling fields."""
+    """Validates and submits a request, so errors precede any response. `own` holds route-specific sampling fields."""
     engine, adapter = service.engine, service.adapters.get(body.model or "")
     model, share = service.model_name(body.model), engine.processor.new_share(caller.tenant)
     request_id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
@@ -64,29 +64,27 @@ async def start_chat(service: Service, caller: Caller, body: ChatBody, id_prefix
         if use and not (use.is_required or options.enable_auto_tool_choice):
             message = "tool_choice is auto, and the server has --no-enable-auto-tool-choice."
             raise InvalidInputError(message, "tool_choice")
-        chat = chat_of(service, body.messages, body, body.add_special_tokens)
+        chat = chat_of(service, body)
         chat.parses_reply, chat.tool_use, chat.tool_parser = True, use, options.tool_call_parser
         return [chat]
 
     return await start(service, caller, body, id_prefix, make_prompts, **own)
 
 
-def chat_of(service: Service, messages: list[dict[str, Any]], fields: TemplateFields, add_special: bool | None) -> Chat:
+def chat_of(service: Service, fields: ChatBody | TokenizeBody) -> Chat:
     account_for_unused(fields.model_extra)
     effort, options = fields.reasoning_effort, service.options
     variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     variables |= fields.chat_template_kwargs or {}
     template = variables.pop("chat_template", fields.chat_template)
     if template is not None and not options.trust_request_chat_template:
-        raise InvalidInputError(
-            "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
-            "chat_template",
-        )
+        message = "A request may bring its own chat_template only if the server has --trust-request-chat-template."
+        raise InvalidInputError(message, "chat_template")
     if fields.mm_processor_kwargs and not options.trust_request_mm_kwargs:
         raise InvalidInputError("The server has --no-trust-request-mm-kwargs.", "mm_processor_kwargs")
     continues, opens = bool(fields.continue_final_message), fields.add_generation_prompt
     return Chat(
-        messages=messages,
+        messages=fields.messages or [],
         template=template or options.chat_template,
         template_kwargs=variables,
         add_generation_prompt=not continues if opens is None else opens,
@@ -94,7 +92,7 @@ def chat_of(service: Service, messages: list[dict[str, Any]], fields: TemplateFi
         tools=fields.tools or None,
         documents=fields.documents,
         image_options=fields.mm_processor_kwargs,
-        add_special_tokens=bool(add_special),
+        add_special_tokens=bool(fields.add_special_tokens),
     )
 
 

@@ -26,7 +26,7 @@ from outlast.api.options import option, with_vllm_flags
     },
 )
 class RouteOptions:
-    """How requests are read and answered, by the server and in a batch file of them."""
+    """The options that the server shares with jobs in OpenAI's batch format."""
 
     chat_template: str | None = option(None, str, "A Jinja file, or the template itself, in place of the model's.")
     trust_request_chat_template: bool = option(False, bool, "Let a request bring its own chat template.")

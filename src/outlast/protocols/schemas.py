@@ -29,7 +29,7 @@ def read_json(body: bytes) -> Any:
 
 
 def _as_biases(given: Any) -> Any:
-    """llama.cpp also takes a list of pairs, and false to ban a token."""
+    """Converts llama.cpp's forms of logit_bias: a list of pairs, and false to ban a token."""
     if isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given):
         given = {str(token): bias for token, bias in given}
     return {key: -100 if bias is False else bias for key, bias in given.items()} if isinstance(given, dict) else given
@@ -42,7 +42,7 @@ class ModelBody(BaseModel):
 
 
 class SamplingFields(BaseModel):
-    """Those that `SamplingParams` has under the same name."""
+    """The fields that `SamplingParams` has under the same name."""
 
     n: int | None = None
     best_of: int | None = None
@@ -141,7 +141,7 @@ class ChatBody(GenerationBody, TemplateFields):
 
 
 class TranslatedBody(GenerationBody):
-    """Of a protocol that becomes a chat request. It takes the same extra fields."""
+    """A body that is translated into a `ChatBody`. It takes the same sampling and constraint fields."""
 
     n: Literal[1] | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -1,7 +1,6 @@
-"""What every protocol works with: the served models, and the caller of one request."""
+"""The context that each protocol is given: the engine with its served models, and the caller of one request."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ class Caller:
 
     tenant: int = 0  # the number of its API key, from 1
     request_id: str | None = None
-    on_fetched: Callable[[int], None] = lambda size: None  # hears of the bytes that its URLs bring, and may raise
+    on_fetched: Callable[[int], None] = lambda size: None  # counts bytes fetched from image URLs, and may raise
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closing it aborts the request
 
 
@@ -27,7 +26,6 @@ class Service:
     ) -> None:
         self.engine, self.options, self.reports_cache = engine, options, reports_cache
         self.names = [names] if isinstance(names, str) else names or [engine.model_config.model]
-        self.created = int(time.time())
         self.adapters: dict[str, LoRARequest] = {}
 
     def check_health(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts the routes and their guards together."""
+"""Builds the FastAPI app from the routes and the middleware."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -8,9 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 import outlast
 from outlast.common.errors import OutlastError
 from outlast.server import page, routes
+from outlast.server.http.admission import Admission
 from outlast.server.http.bodies import error_response
 from outlast.server.http.cross_site import RefuseOtherSites
-from outlast.server.http.guards import Admission, RequestIds, RequireKey, RootPath
+from outlast.server.http.guards import RequestIds, RequireKey, RootPath
 from outlast.server.ops import adapters, info, metrics
 from outlast.server.state import ServerState
 
@@ -34,14 +35,8 @@ def create_app(service: ServerState) -> FastAPI:
     for kind in (OutlastError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)
 
-    # The last one added sees a request first.
-    app.add_middleware(
-        Admission,
-        options=options,
-        max_sequences=service.engine.executor.max_sequences,
-        check_open=service.check_open,
-        on_full=app.state.metrics.on_rejection,
-    )
+    # The middleware added last sees a request first.
+    app.add_middleware(Admission, service=service, on_full=app.state.metrics.on_rejection)
     app.add_middleware(RefuseOtherSites, options=options)
     if options.api_key:
         app.add_middleware(RequireKey, keys=options.api_key)

@@ -1,4 +1,4 @@
-"""Ends the server without cutting its streams."""
+"""Graceful shutdown: lets open requests finish before the server exits."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ from outlast.server.state import ServerState
 
 
 class DrainingServer(uvicorn.Server):
-    """After a signal it goes on listening, so that probes get answers and a late request is told to retry."""
+    """A server that keeps listening after a signal, so that probes get answers and late requests are told to retry."""
 
     def __init__(self, config: uvicorn.Config, service: ServerState) -> None:
         super().__init__(config)
@@ -21,7 +21,7 @@ class DrainingServer(uvicorn.Server):
         self._deadline: float | None = None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second Ctrl-C ends the wait. A second SIGTERM does not: a group's and a parent's often come together."""
+        """Starts the grace period. A second Ctrl-C ends it; a second SIGTERM does not, since two often come at once."""
         self.was_interrupted |= sig == signal.SIGINT
         if self._deadline is None:
             self._deadline = time.monotonic() + self._service.options.shutdown_timeout
@@ -39,5 +39,5 @@ class DrainingServer(uvicorn.Server):
             logger.info("Shutting down. %d open requests have %g s to finish.", open_requests, grace_s)
         if open_requests and time.monotonic() < self._deadline:
             return False
-        await asyncio.to_thread(service.engine.shutdown)  # so that what is still open ends with an error of its own
+        await asyncio.to_thread(service.engine.shutdown)  # so that each request still open gets an error
         return True

@@ -41,7 +41,7 @@ class ServerOptions(RouteOptions):
     allowed_hosts: list[str] | None = option(
         None, nonblank, "The server's public names. Default: local ones on loopback, and any elsewhere.", nargs="+"
     )
-    allowed_origins: list[str] | None = option(None, json.loads, "Other sites that may use it, as a JSON list.")
+    allowed_origins: list[str] | None = option(None, json.loads, "CORS origins, as a JSON list.")
     allowed_methods: list[str] | None = option(None, json.loads, "CORS methods, as a JSON list. Default: all.")
     allowed_headers: list[str] | None = option(None, json.loads, "CORS headers, as a JSON list. Default: all.")
     allow_credentials: bool = option(False, bool, "Allow credentials in CORS requests.")
@@ -52,13 +52,13 @@ class ServerOptions(RouteOptions):
     enable_tokenizer_info_endpoint: bool = option(True, bool, "Serve /tokenizer_info. Default: on.")
 
     max_waiting_requests: int = option(2048, count, "Open requests beyond --max-num-seqs. More get 503.")
-    max_num_queued_reqs: int | None = option(None, count, "Open requests in all, in place of --max-waiting-requests.")
-    max_waiting_bytes: int = option(128 << 20, count, "Bodies of open requests, together. More get 503. Default: 128M.")
-    max_body_bytes: int = option(16 << 20, count, "One request's body. Default: 16M.")
-    h11_max_incomplete_event_size: int = option(256 << 10, count, "One request's headers. Default: 256K.")
+    max_num_queued_reqs: int | None = option(None, count, "Total open requests, in place of --max-waiting-requests.")
+    max_waiting_bytes: int = option(128 << 20, count, "Total bytes of open requests. More get 503. Default: 128M.")
+    max_body_bytes: int = option(16 << 20, count, "The size limit of a request's body. Default: 16M.")
+    h11_max_incomplete_event_size: int = option(256 << 10, count, "The size limit of headers. Default: 256K.")
     shutdown_timeout: float = option(30, float, "Seconds that open requests get to finish after SIGTERM. Default: 30.")
     uvicorn_log_level: str = option("info", str, "critical, error, warning, info or debug.")
     disable_uvicorn_access_log: bool = option(False, bool, "Do not log a line for each request.")
-    disable_access_log_for_endpoints: str = option("", str, "Nor for these paths, such as /health,/metrics.")
+    disable_access_log_for_endpoints: str = option("", str, "Paths not to log, such as /health,/metrics.")
     disable_page: bool = option(False, bool, "Do not serve the chat page at /.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")

@@ -38,7 +38,7 @@ _FLUSH_S = 2  # for the last events of streams that outlasted the grace period
 
 
 @contextlib.contextmanager
-def _engine_here(port: int, args: EngineArgs) -> Iterator[Engine]:
+def _local_engine(port: int, args: EngineArgs) -> Iterator[Engine]:
     engine = Engine(settings.resolve(args))
     try:
         yield engine
@@ -49,7 +49,7 @@ def _engine_here(port: int, args: EngineArgs) -> Iterator[Engine]:
 def serve(
     engine_args: EngineArgs,
     options: ServerOptions,
-    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] = _engine_here,
+    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] = _local_engine,
 ) -> None:
     options = checked(options)
     modules = list(map(parse_module, options.lora_modules or ()))
@@ -57,26 +57,26 @@ def serve(
     _raise_descriptor_limit()
     # Bound before the model loads, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
-    with bound as listener, start_engine(_address(listener), engine_args) as engine:
+    with bound as listener, start_engine(_server_id(listener), engine_args) as engine:
         service = ServerState(engine, options, engine_args.served_model_name)
         for name, path in modules:
             service.add_adapter(name, path)
         server = DrainingServer(_uvicorn_config(service), service)
         try:
             listener.listen(_BACKLOG)
-        except OSError as error:  # another server was loading too
+        except OSError as error:  # another server bound the same port while this one was loading
             raise InvalidInputError(f"Cannot listen on port {options.port}: {error.strerror}.", "port") from None
-        _quieten_logs(options)
-        _announce(service, listener)
+        _filter_logs(options)
+        _log_startup(service, listener)
         gc.freeze()
-        allocator.unmap_large_blocks()  # such as bodies
+        allocator.unmap_large_blocks()  # such as request bodies
         server.run(sockets=[listener])
     if server.was_interrupted:
         raise KeyboardInterrupt
 
 
 def checked(options: ServerOptions) -> ServerOptions:
-    """With the template read, and the API key from the environment."""
+    """Validates the options. Returns a copy with the chat template loaded and VLLM_API_KEY applied."""
     account_for_unused(options)
     checks.integer("port", options.port, 0, 65535)
     checks.number("shutdown_timeout", options.shutdown_timeout, 0)
@@ -121,7 +121,7 @@ def _bind(options: ServerOptions) -> socket.socket:
 def _bind_file(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as probe:
         try:
-            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # a killed server left it
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by a killed server
                 path.unlink()
             listener.bind(str(path))
         except OSError as error:
@@ -132,8 +132,8 @@ def _bind_file(path: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-def _address(listener: socket.socket) -> int:
-    """A number that no other server on this machine has: the port, or one that stands for the Unix socket's path."""
+def _server_id(listener: socket.socket) -> int:
+    """A number that is unique to this server on its machine: the port, or a hash of the Unix socket's path."""
     name = listener.getsockname()
     return zlib.crc32(os.fsencode(os.path.abspath(name))) if isinstance(name, str) else int(name[1])
 
@@ -150,7 +150,7 @@ def _uvicorn_config(service: ServerState) -> uvicorn.Config:
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
         timeout_graceful_shutdown=_FLUSH_S,
-        timeout_keep_alive=75,  # longer than clients' pools keep a connection, so that theirs ends first
+        timeout_keep_alive=75,  # longer than clients' pools keep a connection, so that the client closes first
         ssl_keyfile=options.ssl_keyfile,
         ssl_certfile=options.ssl_certfile,
         ssl_ca_certs=options.ssl_ca_certs,
@@ -164,8 +164,8 @@ def _uvicorn_config(service: ServerState) -> uvicorn.Config:
     return config
 
 
-def _quieten_logs(options: ServerOptions) -> None:
-    """Leaves out the paths that the operator names, and uvicorn's advice on each upgrade that it declines."""
+def _filter_logs(options: ServerOptions) -> None:
+    """Drops the access log of the excluded paths, and uvicorn's warnings about protocol upgrades that it declines."""
     paths = {path.strip() for path in options.disable_access_log_for_endpoints.split(",")}
 
     def is_wanted(record: logging.LogRecord) -> bool:
@@ -175,7 +175,7 @@ def _quieten_logs(options: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
 
 
-def _announce(service: ServerState, listener: socket.socket) -> None:
+def _log_startup(service: ServerState, listener: socket.socket) -> None:
     if service.options.uds:
         logger.info("Serving %s at the Unix socket %s.", service.names[0], service.options.uds)
         return

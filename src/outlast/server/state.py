@@ -1,6 +1,7 @@
-"""The server's state, and how a route gets at it and at its caller."""
+"""The server's state, and the FastAPI dependencies that give a route that state and its `Caller`."""
 
-from typing import Annotated
+import time
+from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
@@ -19,7 +20,7 @@ class ServerState(Service):
 
     def __init__(self, engine: Engine, options: ServerOptions, names: str | list[str] | None) -> None:
         super().__init__(engine, options, names, reports_cache=options.enable_prompt_tokens_details)
-        self.is_draining = False
+        self.created, self.is_draining = int(time.time()), False
 
     def add_adapter(self, name: str, path: str) -> None:
         adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))
@@ -37,13 +38,11 @@ class ServerState(Service):
 
 
 async def _state(request: Request) -> ServerState:
-    state: ServerState = request.app.state.service
-    return state
+    return cast(ServerState, request.app.state.service)
 
 
 async def _caller(request: Request) -> Caller:
-    caller: Caller = request.scope[CALLER]
-    return caller
+    return cast(Caller, request.scope[CALLER])
 
 
 ServiceOf = Annotated[ServerState, Depends(_state)]

@@ -61,7 +61,7 @@ BODIES = {
 
 
 def spoilt(value):
-    """Copies with one part replaced."""
+    """Yields copies of a value, each with one part replaced."""
     if isinstance(value, dict):
         for key, part in value.items():
             yield from (value | {key: other} for other in [*WRONG, *spoilt(part)])

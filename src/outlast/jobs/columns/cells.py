@@ -8,12 +8,12 @@ from typing import Any
 from outlast.common.errors import InvalidInputError
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
-# NumPy prints an array with no commas, and one within another as array([...], dtype=object).
+# NumPy prints an array with no commas, and a nested array as array([...], dtype=object).
 _NUMPY = re.compile(rf"""(?P<end>{_STRING}|[]}})\d])(?P<gap>\s+(?=['"[{{\d]|array))?|array(?=\()|,\s*dtype=\w+""")
 
 
 def nested(name: str, value: Any) -> Any:
-    """From JSON, or from Python's notation, in which pandas writes a list. Any other value stays as it is."""
+    """Parses a list or object from JSON, or from the Python notation that pandas writes. Other values pass through."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:

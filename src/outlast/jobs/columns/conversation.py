@@ -21,7 +21,7 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 
 
 def messages_of(name: str, stored: Any) -> list[Message]:
-    """All but the label, which is a last assistant message."""
+    """Converts a stored conversation to messages. A final assistant message is the label, and is dropped."""
     messages: list[Message] = []
     unanswered: list[str] = []
     for turn in checks.listed(name, stored, MAX_MESSAGES):
@@ -41,7 +41,7 @@ def messages_of(name: str, stored: Any) -> list[Message]:
 
 
 def history_of(stored: Any) -> list[Any]:
-    """Each earlier turn is a pair of question and answer, or a message."""
+    """Reads a `history` column, whose turns are [question, answer] pairs or messages."""
     turns = []
     for turn in checks.listed("history", nested("history", stored) or [], MAX_MESSAGES):
         if not (isinstance(turn, Mapping) or (isinstance(turn, list | tuple) and len(turn) == 2)):
@@ -51,7 +51,7 @@ def history_of(stored: Any) -> list[Any]:
 
 
 def tools_of(stored: Any) -> list[Any] | None:
-    """LLaMA-Factory lists bare functions, where templates expect OpenAI's form."""
+    """Reads a `tools` column, wrapping LLaMA-Factory's bare functions in OpenAI's form, which templates expect."""
     tools = [nested("tools", tool) for tool in checks.listed("tools", nested("tools", stored) or [], MAX_MESSAGES)]
     return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in tools] or None
 
@@ -81,7 +81,7 @@ def _messages_in(name: str, turn: Any) -> Iterator[Message]:
 
 
 def _add_calls(messages: list[Message], stored: Any) -> list[str]:
-    """Adds them to the assistant's turn, and gives their ids."""
+    """Adds stored tool calls to the assistant's turn, and returns their ids."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     earlier = checks.listed("tool_calls", messages[-1].get("tool_calls", []))

@@ -1,4 +1,4 @@
-"""What a row's columns mean: its images and its sampling."""
+"""Reads a row's images and sampling parameters from its columns."""
 
 import contextlib
 import os
@@ -55,13 +55,13 @@ def sampling_of(row: Row, ignored: Container[str] = ()) -> dict[str, Any]:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """What cannot be converted is left for `SamplingParams` to refuse."""
+    """Converts a cell to its parameter's type. A cell that does not convert is left for `SamplingParams` to refuse."""
     if not isinstance(value, str):
         return dict(value) if name == "logit_bias" and isinstance(value, list) else value  # Parquet's form of a map
     text = value.strip()
     with contextlib.suppress(ValueError):
         if name in _NUMBERS:
-            return float(text.replace(",", "."))  # no such number has thousands
+            return float(text.replace(",", "."))  # a decimal comma, since these numbers are small
         if name in _INTEGERS:
             return int(text.removesuffix(".0"))  # 1.000 could be one or a thousand
         if name in _LISTS or name in _JSON_CONSTRAINTS:
@@ -78,7 +78,7 @@ def images_of(name: str, value: Any) -> list[Any]:
 
 
 def locate(image: Any, folder: Path) -> bytes | Path | str:
-    """A file's bytes, a path or a URL."""
+    """Resolves an image cell to bytes, a URL, or a path. Relative paths start at `folder`."""
     if isinstance(image, Mapping):  # as Hugging Face datasets store one
         if isinstance(data := image.get("bytes"), str):
             return f"data:;base64,{data}"
@@ -91,7 +91,7 @@ def locate(image: Any, folder: Path) -> bytes | Path | str:
 
 
 def bind_images(messages: list[Any], images: list[Any]) -> list[Any]:
-    """Tags and empty image parts take the last images, in order. Any others open the first user's message."""
+    """Fills image tags and empty image parts with the last images, and puts the rest before the first user message."""
     contents = [_split_at_tags(message.get("content")) for message in messages]
     places = [part for parts in contents for part in parts if part == {"type": "image"}]
     spare = count_spare(len(images), len(places))

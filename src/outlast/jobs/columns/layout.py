@@ -14,7 +14,7 @@ from outlast.jobs.options import BatchOptions
 from outlast.jobs.readers.row import Row, either, find_column, plain_name
 
 IGNORE_HINT = "If that column is data, name it in --ignore-columns."
-_PROMPTS = ("messages", "prompt", "conversations", "conversation", "instruction", "query")  # a row's first one counts
+_PROMPTS = ("messages", "prompt", "conversations", "conversation", "instruction", "query")  # by precedence
 CONVERSATIONS = ("messages", "conversations", "conversation")
 _INPUTS = ("input", "context")  # follow an instruction
 _SYSTEMS = ("system", "system_prompt")
@@ -28,16 +28,16 @@ def prompt_columns(options: BatchOptions) -> list[str]:
 
 @dataclass(slots=True)
 class Question:
-    columns: list[str]  # that it was made of
+    columns: list[str]  # the columns that it was built from
     messages: list[Message]
-    is_text: bool  # one user's message, for which the row gave a plain string
+    is_text: bool  # whether the row gave a plain string, and not a list of messages
 
 
 class Layout:
     def __init__(self, columns: Iterable[str], options: BatchOptions, *, is_json: bool) -> None:
         self.columns = set(map(plain_name, columns)) - options.ignored()
         self._prompts = prompt_columns(options)
-        # JSON can hold a list as it is, so a string there is meant as one.
+        # JSON can hold a list as it is, so a string there is plain text.
         self._text_may_be_conversation = not (is_json or options.raw_prompts)
 
     def get(self, row: Row, name: str) -> Any:
@@ -68,31 +68,31 @@ class Layout:
         return Question(used, messages, isinstance(given, str))
 
     def unread(self, row: Row, question: Question) -> list[str]:
-        """Columns that hold part of the prompt in another layout."""
+        """Returns the row's unused columns that would be part of the prompt in another layout."""
         names = (*_PROMPTS, *_INPUTS, *_SYSTEMS, "history")
         return [name for name in names if name not in question.columns and self.get(row, name) not in (None, [], "[]")]
 
     def tools(self, row: Row) -> list[Any] | None:
         return conversation.tools_of(self.get(row, "tools"))
 
-    def images(self, row: Row, *, is_seen: bool) -> list[Any] | None:
-        """None if the row has no such column or the model sees none, so that a tag in the row is text."""
+    def images(self, row: Row, *, has_vision: bool) -> list[Any] | None:
+        """Returns the row's images. None, for no image column or a text-only model, makes an <image> tag plain text."""
         for name in ("videos", "video", "audios", "audio"):
             if nested(name, self.get(row, name)):
                 raise InvalidInputError(f"{name} is not supported: Outlast has no video or audio input. {IGNORE_HINT}")
         names = [name for name in ("images", "image") if name in self.columns and find_column(row.columns, name)]
         for name in names:
             if images := fields.images_of(name, self.get(row, name)):
-                if not is_seen:
+                if not has_vision:
                     raise InvalidInputError(f"This model takes text only, and the row has {name!r}. {IGNORE_HINT}")
                 return images
-        return [] if names and is_seen else None
+        return [] if names and has_vision else None
 
     def _first(self, row: Row, names: Iterable[str]) -> tuple[str, Any]:
         return next(((name, value) for name in names if (value := self.get(row, name))), ("", None))
 
     def _looks_like_conversation(self, given: Any) -> bool:
-        """So does one that was cut short, but not a question that begins by quoting one."""
+        """Whether a cell holds a conversation, even a truncated one, and not a question that starts by quoting one."""
         if not (self._text_may_be_conversation and isinstance(given, str) and _BEGINS_CONVERSATION.match(given)):
             return False
         try:

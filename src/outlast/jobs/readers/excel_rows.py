@@ -45,7 +45,7 @@ def _headers(sheet: CalamineSheet, prompt_columns: Sequence[str]) -> list[Header
 
 
 def _cells(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its number. A cell that is merged down over several rows is in each of them."""
+    """Yields each row's number and cells. A vertically merged cell is repeated in each of its rows."""
     if not sheet.start:
         return
     last_rows = {(top, left - sheet.start[1]): bottom for (top, left), (bottom, _) in sheet.merged_cell_ranges or ()}

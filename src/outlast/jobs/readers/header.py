@@ -1,4 +1,4 @@
-"""A table's header, and the rows that its names make of cells."""
+"""A table's header, which turns lists of cells into rows."""
 
 import itertools
 from collections import Counter
@@ -24,7 +24,7 @@ class Header(NamedTuple):
         return set(map(plain_name, wanted)).intersection(map(plain_name, self.names))
 
     def rows(self, place: str, cells: list[str]) -> Iterator[Row]:
-        """None for a blank line, or for the header again, as in files that were joined."""
+        """Yields the cells as a row, unless they are blank or repeat the header, as in concatenated files."""
         names, problem = self.names, None
         if not any(map(str.strip, cells)) or (len(cells) > 1 and cells == names):
             return
@@ -38,7 +38,7 @@ class Header(NamedTuple):
 
 
 def problem_with(candidates: Sequence[Header], wanted: Sequence[str]) -> str | None:
-    """Why the first of the lines that name a prompt's column cannot be taken as the header."""
+    """Says why the first candidate cannot be the header, if so. Candidates are the lines that name a prompt column."""
     first, *others = candidates
     for other in others if first.width == 1 else ():
         # A list in a sentence has spaces, and may well hold a word such as "query".

@@ -12,7 +12,7 @@ _STRUCTURE = re.compile(r'"(?:[^"\\]++|\\.)*+(?P<closed>")?|[][{},]')
 
 
 def read_json(file: TextFile) -> Iterator[Row]:
-    """Files named .json hold either form, and so do some named .jsonl."""
+    """Reads JSON Lines or a JSON array, told apart by content, since the file's suffix is unreliable."""
     first, *more = list(itertools.islice(((n, p.strip()) for n, p in file.pieces() if p.strip()), 2)) or [(1, "")]
     if first[1] == "{":
         file.refuse("holds objects that span lines: put them in one array, or each on one line as `jq -c` does")
@@ -35,7 +35,7 @@ def _row(number: int, text: str) -> Row:
 
 
 def _elements(file: TextFile) -> Iterator[tuple[int, str]]:
-    """The text of each element on one line, and where it began.
+    """Yields the line number and the text of each array element, joined into one line.
 
     Only brackets and quotes are followed here, so a mistake between them costs that row alone.
     """
@@ -65,7 +65,7 @@ def _elements(file: TextFile) -> Iterator[tuple[int, str]]:
 
 
 def _marks(file: TextFile) -> Iterator[tuple[int, str, str]]:
-    """Each bracket or comma outside a string, with its line and the text before it. A piece's rest has no mark."""
+    """Yields (line, preceding text, mark) for each bracket or comma outside strings, and for a piece's end with ""."""
     carried = ""  # stands for the beginning of a string that the last piece ended in
     for number, piece in file.pieces():
         text, start, carried = carried + piece, len(carried), ""

@@ -12,7 +12,7 @@ from outlast.common.logs import logger
 from outlast.jobs.readers.header import Header
 from outlast.jobs.readers.text_file import TextFile
 
-_TELLING_LINES = 100  # of one cell. After a quote that is never closed, the rest of the file would be held
+_MAX_SCANNED_LINES = 100  # per row, or an unclosed quote would pull the rest of the file into memory
 _QUOTED_CELL = re.compile(r'(?<![^\t]) *"(?:[^"]|"")*+"(?![^\t\r\n])')
 
 
@@ -24,7 +24,7 @@ class _Sign(enum.Enum):
 
 
 def is_quoted(file: TextFile, header: Header, lines: Iterator[str]) -> bool:
-    """`lines` begin with the header."""
+    """Detects whether a TSV's quotes enclose cells. `lines` begin with the header."""
     first_line = {_Sign.QUOTED: header.line} if next(lines).startswith('"') else {}
     for number, sign in _signs(header, lines):
         first_line.setdefault(sign, number)
@@ -46,7 +46,7 @@ def _signs(header: Header, lines: Iterator[str]) -> Iterator[tuple[int, _Sign]]:
 
     def take() -> Iterator[str]:
         for number, line in enumerate(lines, header.line + 1):
-            if len(taken) < _TELLING_LINES or '"' in line:
+            if len(taken) < _MAX_SCANNED_LINES or '"' in line:
                 taken.append((number, line))
                 yield line
 

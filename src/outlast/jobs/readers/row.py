@@ -18,7 +18,7 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them bare, and so
 
 @functools.lru_cache(1024)
 def plain_name(name: str) -> str:
-    """Case and spaces do not matter: "Max Tokens" is the column max_tokens."""
+    """Normalizes a column's name: "Max Tokens" becomes max_tokens."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
@@ -35,7 +35,7 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
 
 
 def to_json(fields: dict[str, Any]) -> str:
-    """Bytes become base64, and dates and decimals become strings."""
+    """Encodes columns as JSON, with bytes as base64, and dates and decimals as strings."""
     return msgspec.json.encode(fields, enc_hook=str).decode()
 
 
@@ -45,15 +45,15 @@ class Row:
     columns: dict[str, Any]
     size: int  # roughly, in bytes
     problem: str | None = None  # why it could not be read
-    text: str | None = None  # its own JSON, if it came as that
+    text: str | None = None  # the original text, if the row came from JSON
 
     def get(self, name: str) -> Any:
-        """None also for an empty cell, which pandas may write as NaN."""
+        """Returns a column's value, or None if it is missing, empty, or the NaN that pandas writes for empty."""
         value = self.columns.get(find_column(self.columns, name) or name)
         return None if value == "" or value != value else value
 
     def line_with(self, added: dict[str, Any]) -> bytes:
-        """Its own JSON is kept as it was written, so 1.10 and 1e400 stay what they are."""
+        """Returns the row plus `added` as a JSON line. Original JSON is kept verbatim, so 1.10 and 1e400 survive."""
         own = (self.text or to_json(self.columns)).removesuffix("}") + ", " if self.columns else "{"
         return json_line(own + json.dumps(added, ensure_ascii=False)[1:])
 

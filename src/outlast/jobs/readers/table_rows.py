@@ -16,7 +16,7 @@ _NO_DELIMITER = "\x1f"
 
 class Table:
     def __init__(self, file: TextFile, prompt_columns: Sequence[str], *, is_tsv: bool, quoted: bool | None) -> None:
-        """With `quoted` None, a CSV's quotes enclose cells, and a TSV shows whether its own do."""
+        """`quoted` says whether quotes enclose cells. None means yes for a CSV, and is detected for a TSV."""
         self._file, self._header = file, _find_header(file, prompt_columns)
         self._quoted = quoted is not False
         header = self._header
@@ -77,7 +77,7 @@ def _first_lines(file: TextFile) -> list[tuple[int, str]]:
 
 
 def _find_header(file: TextFile, prompt_columns: Sequence[str]) -> Header | None:
-    """The first line that names the prompt's column. That also settles the delimiter. None for an empty file."""
+    """Finds the first line that names a prompt column, and with it the delimiter. Returns None for an empty file."""
     if not (lines := _first_lines(file)):
         return None
     headers = [header for number, line in lines if (header := _as_header(number, line, prompt_columns))]
@@ -92,7 +92,7 @@ def _find_header(file: TextFile, prompt_columns: Sequence[str]) -> Header | None
 
 
 def _as_header(number: int, line: str, wanted: Sequence[str]) -> Header | None:
-    """With one column there is no telling which delimiter its writer would have quoted, so lines are not split."""
+    """Tries each delimiter on a line. A single column gets no delimiter, since its writer's cannot be known."""
     found = []
     for delimiter in _NO_DELIMITER + _DELIMITERS:
         spaced = line.count(delimiter) == line.count(f"{delimiter} ") > 0

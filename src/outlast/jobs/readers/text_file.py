@@ -32,7 +32,7 @@ class TextFile:
         raise InvalidInputError(f"{self.path} {why}.", "input")
 
     def pieces(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number and its ending; a long one comes in several pieces. U+2028 ends no line."""
+        """Yields numbered lines with their endings, a long line in several pieces. U+2028 does not end a line."""
         number, begins = 1, True
         with self._open("rt", encoding=self.encoding, newline="") as file:
             try:
@@ -51,7 +51,7 @@ class TextFile:
                 )
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Of a line past the limit, only enough is kept to show that."""
+        """Yields numbered whole lines. A line over the size limit is truncated, but stays over the limit."""
         parts: list[str] = []
         size = number = 0
         for number, piece in self.pieces():

@@ -1,4 +1,4 @@
-"""What makes a job the same job: everything that its answers depend on, by content and not by name or date."""
+"""A job's identity: everything that its answers depend on, with files identified by content hash."""
 
 import dataclasses
 import hashlib
@@ -24,10 +24,10 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
 )
 _PROCESSOR_FILES = ("tekken.json", "processor_config.json", "additional_chat_templates/*")
-# Digests, which would tell a reader nothing.
+# These are stored as digests, so error messages leave out their values.
 _CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template")
 
-# Every other option that is set belongs to the job's identity, so a new one does until it is listed here.
+# Every other option that is set belongs to the job's identity, including any new option that is not listed here.
 _NOT_BY_VALUE = {
     "recorded by content, or as it was resolved": """
         model tokenizer revision tokenizer_revision download_dir generation_config override_generation_config device
@@ -51,7 +51,7 @@ _UNRECORDED_IN_FORMAT_1 = """
 
 
 def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
-    """What is unset is left out, so that a later release with more options still knows the job."""
+    """Computes a job's identity. Unset options are left out, so that a release with more options can still resume."""
     folder, source, worker = settings.files.folder, settings.files.source, settings.worker
     weights = sorted({Path(tensor.path) for tensor in source.tensors.values()})
     tokenizer = settings.tokenizer.folder() if settings.tokenizer else folder
@@ -85,7 +85,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> list[str]:
-    """A retry may have a longer context, since that is the remedy for a row that was too long."""
+    """Describes how two identities differ. A retry may raise max_model_len, to answer rows that were too long."""
     names = [name for name in old | new if old.get(name) != new.get(name)]
     if retrying and names == ["max_model_len"] and new["max_model_len"] > old["max_model_len"]:
         return []
@@ -98,7 +98,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> 
 
 
 def unrecorded(new: dict[str, Any]) -> dict[str, Any]:
-    """What a job of format 1 may have had too, without saying so."""
+    """Returns the parts of an identity that state format 1 did not record."""
     return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1.split()}
 
 

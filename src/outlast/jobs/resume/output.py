@@ -1,7 +1,7 @@
-"""Puts each row's line into the output once and in order, wherever the job is cut off.
+"""Writes each row's line to the output exactly once and in order, wherever the job is interrupted.
 
 A line is committed to the state first, then appended and synced, and only then dropped from the state, which keeps
-its digest. So every whole line of the output is one that the state knows, and a row that finishes early waits on disk.
+its digest. So the state knows every complete line of the output, and a row that finishes early waits on disk.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def open_output(path: Path, input_path: Path, options: BatchOptions) -> Iterator
     try:
         yield Output(path, state, options)
     finally:
-        with contextlib.suppress(OSError, sqlite3.Error):  # everything was committed, or its error is on its way
+        with contextlib.suppress(OSError, sqlite3.Error):  # all is committed, or an error is already propagating
             state.close()
 
 
@@ -47,23 +47,23 @@ def _writing(path: Path) -> Iterator[None]:
     except (OSError, sqlite3.Error) as error:
         raise OutputError(
             f"{path} or its resume state cannot be written: {getattr(error, 'strerror', None) or error}. "
-            "When that is mended, the same command goes on from here."
+            "Once that is fixed, the same command resumes from here."
         ) from error
 
 
 class Output:
     def __init__(self, path: Path, state: State, options: BatchOptions) -> None:
         self._path, self._state, self._options = path, state, options
-        self._rows = self._bytes = 0  # of whole lines
+        self._rows = self._bytes = 0  # counting complete lines only
         self._resumes = False
-        self._copy = path.with_name(f"{path.name}.state-copy")  # a file is renamed from here once it is whole
+        self._copy = path.with_name(f"{path.name}.state-copy")  # a temporary file, for atomic renames
 
     def check(self, identity: dict[str, Any], upgrade: Upgrade) -> tuple[int, int]:
-        """Refuses what is not this job's. Gives the rows that are finished, and those of them that failed."""
+        """Refuses an output that belongs to another job. Returns the numbers of finished rows and of failed rows."""
         if self._options.overwrite or not self._path.exists():
             return 0, 0
         with _writing(self._path):
-            if not (self._path.stat().st_size or self._state.collector()[0]):
+            if not (self._path.stat().st_size or self._state.totals()[0]):
                 return 0, 0
             if (old := self._state.identity) is None:
                 self._refuse(f"exists, and has no {self._path.name}.state to show that it is this job's")
@@ -75,7 +75,7 @@ class Output:
             self._resumes = True
             if self._state.is_format_1:
                 self._upgrade(identity, upgrade)
-            return self._state.collector()[:2]
+            return self._state.totals()[:2]
 
     def begin(self, identity: dict[str, Any]) -> None:
         with _writing(self._path):
@@ -110,19 +110,19 @@ class Output:
                 self._state.mark_written([range(first_row, self._rows)])
 
     def finish(self) -> tuple[int, str | None]:
-        """Gives the rows that failed, and the first one's error."""
+        """Writes the remaining lines. Returns the number of failed rows, and the first error."""
         self.append_ready()
         with _writing(self._path):
             if any(self._state.held_from(0)):
                 self._replace_retried()
-            return self._state.collector()[1:]
+            return self._state.totals()[1:]
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         with self._path.open("rb") as file:
             yield from zip(range(self._rows), file, strict=False)
 
     def _upgrade(self, identity: dict[str, Any], upgrade: Upgrade) -> None:
-        """Forgets the rows that are now read differently. If this is cut off, the next run does it again."""
+        """Drops the answers of rows that are now read differently. An interrupted upgrade reruns safely."""
         state = self._state
         if upgrade.reasoning_differs(itertools.chain(upgrade.kept(self._lines()), upgrade.kept(state.held_from(0)))):
             self._refuse("is from another job: --reasoning-parser has changed")
@@ -148,7 +148,7 @@ class Output:
         logger.warning("The output so far is kept as %s.", copy)
 
     def _replace_retried(self) -> None:
-        """In a copy, which takes the output's place in one step."""
+        """Replaces the lines of retried rows in a copy, and then renames the copy over the output."""
         copy = self._copy
         try:
             with self._path.open("rb") as old, copy.open("wb") as new:
@@ -169,7 +169,7 @@ class Output:
         self._state.mark_written([range(self._rows)])
 
     def _find_whole_lines(self) -> None:
-        unmarked = []  # the last run was cut off between writing these and saying so
+        unmarked = []  # rows that the last run wrote but did not get to mark as written
         with self._path.open("rb") as file:
             for line in file:
                 is_written, is_held = self._state.digests_match(self._rows, line)
@@ -183,7 +183,7 @@ class Output:
         self._state.forget_written_from(self._rows)
 
     def _is_torn(self, line: bytes) -> bool:
-        """A crash of the machine can leave zeros."""
+        """Whether the line is a partial write, which may be zeros after a machine crash."""
         if line.endswith(b"\n") or not line.startswith((b"{", b"\0")):
             return False
         try:

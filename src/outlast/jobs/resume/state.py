@@ -56,7 +56,7 @@ class State:
             raise
 
     def close(self) -> None:
-        """A job that never began leaves no file."""
+        """Closes the database, and deletes it if the job never began."""
         try:
             if self.identity is None:
                 self._path.unlink(missing_ok=True)
@@ -84,7 +84,7 @@ class State:
             self._db.backup(copy)
 
     def hold_again(self, lines: Iterable[tuple[int, bytes]]) -> None:
-        """For written rows that are about to be cut off the output."""
+        """Copies written rows back to `held`, before they are truncated from the output."""
         with self._db as db:
             query = "INSERT OR IGNORE INTO held SELECT row, error, digest, ? FROM written WHERE row = ?"
             db.executemany(query, ((line, row) for row, line in lines))
@@ -98,7 +98,7 @@ class State:
             db.execute("DELETE FROM written WHERE row >= ?", [first_row])
 
     def digests_match(self, row: int, line: bytes) -> tuple[bool, bool]:
-        """Whether it is the row's written line, and whether it is its held one."""
+        """Returns whether `line` matches the row's digest in `written`, and whether it matches that in `held`."""
         query, arguments = "SELECT 1 FROM {} WHERE row = ? AND digest = ?", (row, xxhash.xxh3_64_digest(line))
         is_written, is_held = (bool(self._value(query.format(table), *arguments)) for table in ("written", "held"))
         return is_written, is_held
@@ -107,8 +107,8 @@ class State:
         found = self._db.execute(f"SELECT error FROM ({_LATEST}) WHERE row = ?", [row]).fetchone()
         return found is not None and (errors_count or found[0] is None)
 
-    def collector(self) -> tuple[int, int, str | None]:
-        """Finished rows, those of them that failed, and the first one's error."""
+    def totals(self) -> tuple[int, int, str | None]:
+        """Returns the number of finished rows, how many of them failed, and the first error."""
         finished, failed = self._db.execute(f"SELECT count(*), count(error) FROM ({_LATEST})").fetchone()
         return finished, failed, self._value(f"SELECT error FROM ({_LATEST}) WHERE error NOT NULL ORDER BY row LIMIT 1")
 

@@ -1,4 +1,4 @@
-"""Takes over a job that was begun with a resume state of format 1.
+"""Migrates a job whose resume state has format 1.
 
 That format's reader left out some columns of a prompt, and merged or split some rows wrongly. So a finished row is
 kept only if it would still be read as it was then.
@@ -35,7 +35,7 @@ class Upgrade:
         return (index for index, _, is_kept in self._compare(lines) if not is_kept)
 
     def reasoning_differs(self, kept: Lines) -> bool:
-        """Format 1 did not record the reasoning parser, so one row is answered again to show its effect."""
+        """Whether the reasoning parser has changed. Format 1 did not record it, so one row is rerun to compare."""
         first = next(((index, line) for index, line in kept if not self._failed(line)), None)
         if not first:
             return False
@@ -69,7 +69,7 @@ class Upgrade:
 
     def _reads_as_before(self, row: Row) -> bool:
         layout, options = self.task.dataset.layout, self.task.options
-        question, images = layout.question(row), layout.images(row, is_seen=bool(self.settings.vision_family))
+        question, images = layout.question(row), layout.images(row, has_vision=bool(self.settings.vision_family))
         name, *more = question.columns
         if more or name not in map(plain_name, [options.prompt_column] if options.prompt_column else _PROMPTS):
             return False

@@ -1,4 +1,4 @@
-"""POST /v1/messages and /v1/messages/count_tokens, as Anthropic's clients speak them."""
+"""POST /v1/messages and /v1/messages/count_tokens."""
 
 import asyncio
 import contextlib
@@ -51,7 +51,7 @@ class _MessagesWriter:
 
     def _events_of(self, event: Event) -> Iterable[bytes]:
         change, block, text = event
-        # Clients raise on arguments that are no JSON, and only the whole of them tells.
+        # Clients raise on invalid JSON, so a call's arguments are held back until they are complete.
         is_held = block.kind == "call" and block.name not in self._eager_tools
         if change is Change.OPENED:
             yield named_event("content_block_start", index=block.index, content_block=_content(block, "", ""))
@@ -107,7 +107,7 @@ def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
 
 
 def _input(arguments: str) -> dict[str, Any]:
-    """It must be an object, also where the model was cut short or wrote no JSON."""
+    """Parses a tool call's arguments. The result is an object even if they are truncated or are not JSON."""
     with contextlib.suppress(ValueError):
         if isinstance(value := pydantic_core.from_json(arguments or "{}", allow_partial=True), dict):
             return value
@@ -122,6 +122,5 @@ async def create(service: Service, caller: Caller, body: MessagesBody) -> Respon
 
 async def count_tokens(service: Service, caller: Caller, body: MessagesBody) -> dict[str, int]:
     service.model_name(body.model)
-    fields = await asyncio.to_thread(as_chat, body)
-    chat = intake.chat_of(service, fields.messages, fields, fields.add_special_tokens)
+    chat = intake.chat_of(service, await asyncio.to_thread(as_chat, body))
     return {"input_tokens": len(await service.engine.processor.tokenize(chat, caller.tenant, caller.on_fetched))}

@@ -1,4 +1,4 @@
-"""A request of Anthropic's Messages API, as a chat request."""
+"""Translates a request of Anthropic's Messages API into a chat request."""
 
 import itertools
 from typing import Any
@@ -63,25 +63,23 @@ def _tool_choice(choice: dict[str, Any]) -> str | dict[str, Any]:
 
 
 def _messages(role: object, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each result of a tool becomes a message of its own, ahead of the rest."""
+    """Converts one turn into chat messages. Each tool result becomes its own message, ahead of the other blocks."""
     message: dict[str, Any] = {"role": checks.one_of("role", role, ("user", "assistant", "system"))}
     parts, results = [], []
     for block in blocks:
         match block.get("type"):
             case "tool_result":
-                output = ["Error:"] * bool(block.get("is_error")) + list(
-                    map(_part, _blocks(block.get("content") or ()))
-                )
+                prefix = ["Error:"] if block.get("is_error") else []
+                output = [*prefix, *map(_part, _blocks(block.get("content") or ()))]
                 results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": output})
             case "tool_use":
                 function = {"name": block.get("name"), "arguments": block.get("input")}
-                message.setdefault("tool_calls", []).append(
-                    {"id": block.get("id"), "type": "function", "function": function}
-                )
+                call = {"id": block.get("id"), "type": "function", "function": function}
+                message.setdefault("tool_calls", []).append(call)
             case "thinking":
                 message["reasoning"] = checks.text("thinking", block.get("thinking"))
             case "redacted_thinking":
-                pass  # only its maker can read it
+                pass  # it is encrypted
             case _:
                 parts.append(_part(block))
     return results if results and not parts else [*results, message | {"content": parts}]

@@ -1,4 +1,4 @@
-"""The reply of OpenAI's two older routes: a list of choices, with usage."""
+"""The response format that chat completions and completions share: a list of choices, with usage."""
 
 import abc
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from outlast.protocols.sse import DONE, event
 class ChoicesWriter(abc.ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    # Clients of vLLM index these, which a whole reply has even when they are null.
+    # Clients of vLLM index these fields, so a non-streaming response has them even when they are null.
     null_fields: ClassVar[tuple[str, ...]] = (
         "service_tier",
         "system_fingerprint",
@@ -47,7 +47,7 @@ class ChoicesWriter(abc.ABC):
         return [self.choice(piece)]
 
     def extras(self, result: RequestOutput) -> dict[str, Any]:
-        """Further top-level fields, from the first output."""
+        """Returns further top-level fields, given the first output."""
         return {}
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:

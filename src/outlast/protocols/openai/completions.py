@@ -23,7 +23,7 @@ class _CompletionWriter(ChoicesWriter):
         super().__init__(service, generation, body)
         self._body, self._tokenizer = body, service.engine.tokenizer
         self._offsets: dict[int, TextOffsets] = {}  # of the choices that have begun
-        self._prompt_logprobs: dict[int, list[PositionLogprobs | None]] = {}  # a prompt's come once, for all choices
+        self._prompt_logprobs: dict[int, list[PositionLogprobs | None]] = {}  # a stream gets them once per prompt
 
     def choice(self, piece: Piece) -> dict[str, Any]:
         index, result, output = piece.index, piece.result, piece.output

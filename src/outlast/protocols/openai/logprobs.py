@@ -1,4 +1,4 @@
-"""Logprobs in the shapes of the two OpenAI routes. Every number is finite, since JSON has no others."""
+"""Formats logprobs for chat completions and completions. Infinities are clamped, since JSON has none."""
 
 import codecs
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ def _finite(entry: Logprob) -> float:
     return max(entry.logprob, _FLOOR)
 
 
-def _place(entry: Logprob) -> tuple[float, int]:
+def _rank_order(entry: Logprob) -> tuple[float, int]:
     return -entry.logprob, entry.rank or 0
 
 
 class TextOffsets:
-    """Where in one choice's text each token begins. The parts of a character all begin where it does."""
+    """Tracks where each token begins in one choice's text. Tokens that split a character share its offset."""
 
     def __init__(self, tokenizer: Tokenizer, *, skips_special: bool) -> None:
         self._tokenizer, self._skips_special = tokenizer, skips_special
@@ -62,7 +62,7 @@ class LogprobWriter:
     def for_chat(self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs], top: int) -> dict[str, Any]:
         content = []
         for token_id, position in zip(token_ids, positions, strict=True):
-            ranked = sorted(position.items(), key=lambda item: _place(item[1]))[: None if top == -1 else top]
+            ranked = sorted(position.items(), key=lambda item: _rank_order(item[1]))[: None if top == -1 else top]
             others = [self._entry(*item) for item in ranked]
             content.append(self._entry(token_id, position[token_id]) | {"top_logprobs": others})
         return {"content": content}
@@ -73,7 +73,7 @@ class LogprobWriter:
         return self.tokenizer.token_bytes(token_id).decode(errors="replace")
 
     def _by_name(self, position: PositionLogprobs) -> dict[str, float]:
-        """Parts of characters all read as U+FFFD. The first of them stands: the chosen, or else the best."""
+        """Maps token texts to logprobs. Partial characters all read as U+FFFD: the sampled or likeliest one wins."""
         named: dict[str, float] = {}
         for token_id, entry in position.items():
             named.setdefault(self._name(token_id), _finite(entry))

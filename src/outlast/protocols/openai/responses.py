@@ -90,18 +90,18 @@ class _ResponsesWriter:
         kind, is_call = _TEXT_EVENTS[block.kind], block.kind == "call"
         place: dict[str, Any] = {"item_id": self._item_id(block), "output_index": block.index}
         place |= {} if is_call else {"content_index": 0}
-        scores: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        logprobs: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
         if change is Change.OPENED:
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_new=True))
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block, ""))
         elif change is Change.GREW:
-            yield self._event(f"{kind}.delta", **place, **scores, delta=text)
+            yield self._event(f"{kind}.delta", **place, **logprobs, delta=text)
         else:
             if is_call:
                 yield self._event(f"{kind}.done", **place, name=block.name, arguments=block.text)
             else:
-                yield self._event(f"{kind}.done", **place, **scores, text=block.text)
+                yield self._event(f"{kind}.done", **place, **logprobs, text=block.text)
                 yield self._event("content_part.done", **place, part=_part(block, block.text))
             yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 

@@ -1,4 +1,4 @@
-"""A request of OpenAI's Responses API, as a chat request."""
+"""Translates a request of OpenAI's Responses API into a chat request."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def as_chat(body: ResponsesBody) -> ChatBody:
         if getattr(body, name):
             checks.unsupported(name, NO_STATE)
     if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
-        checks.unsupported("top_logprobs" if body.top_logprobs else "include", "logprobs but on the two older routes")
+        checks.unsupported("top_logprobs" if body.top_logprobs else "include", "logprobs in the Responses API")
     checks.one_of("truncation", body.truncation or "disabled", ("disabled",))
     form, effort = checks.mapping("text.format", (body.text or {}).get("format")), (body.reasoning or {}).get("effort")
     most = body.max_output_tokens
@@ -79,7 +79,7 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
                 role, parts = checks.text("role", item.get("role")), _parts(item.get("content"))
                 if role == "assistant":
                     _turn(messages)["content"] += parts
-                else:  # as a developer's, a system message joins the instructions: many templates take only one
+                else:  # many templates take one system message, and a developer message is merged into the first
                     joins = role == "system" and body.instructions and len(messages) == 1
                     messages.append({"role": "developer" if joins else role, "content": parts})
             case "function_call":
@@ -107,7 +107,7 @@ def _parts(content: Any) -> list[Any]:
 
 
 def _turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    """An assistant's reasoning, text and calls come as items of their own, and make one message."""
+    """Returns the open assistant message, or starts one. Its reasoning, text and calls arrive as separate items."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
     return messages[-1]

@@ -1,7 +1,6 @@
 """Reads JSON bodies, and sends JSON, event streams and errors."""
 
-import contextlib
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -23,10 +22,12 @@ class _BoundedJsonRequest(Request):
         try:
             return read_json(await self.body())
         except InvalidInputError as error:
-            raise HTTPException(400, str(error)) from None  # FastAPI would hide the message of any other kind
+            raise HTTPException(400, str(error)) from None  # FastAPI would hide the message of any other error
 
 
 class BoundedJsonRoute(APIRoute):
+    """A route whose body is parsed by `read_json`, with its limits."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -42,19 +43,16 @@ class Json(JSONResponse):
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._events = events
+    media_type = "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """`Admission` cancels this when the client hangs up."""
-        async with contextlib.aclosing(self._events):
-            await self.stream_response(send)
+        await self.stream_response(send)  # `Admission` already listens for a disconnect
 
 
 def response_of(body: ResponseBody) -> Response:
-    return Response(body, media_type="application/json") if isinstance(body, bytes) else _EventStream(body)
+    if isinstance(body, bytes):
+        return Response(body, media_type="application/json")
+    return _EventStream(body, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
 
 def is_anthropic(scope: Scope) -> bool:

@@ -1,7 +1,7 @@
 """Keeps other sites' web pages from using the server through the browser of someone who can reach it.
 
-A page can POST to any address, and the browser then names it in Origin. It can also point its own name at this machine
-(DNS rebinding), and the browser then gives that name in Host.
+A page can POST to any address (CSRF), and the browser then names the page in Origin. A page can also point its own
+domain at this machine (DNS rebinding), and the browser then gives that domain in Host.
 """
 
 import ipaddress
@@ -22,7 +22,7 @@ _PAGE_HEADER = "x-outlast-page"  # another site's page could send it only after 
 
 
 class RefuseOtherSites:
-    """A request with a valid API key passes, since no such page knows one."""
+    """Checks Host and Origin. A request with a valid API key passes, since another site's page knows no key."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._origins = app, options.allowed_origins or []
@@ -31,10 +31,10 @@ class RefuseOtherSites:
         self._names = {_name_in(each.rpartition("://")[2]) for each in (*own, *self._origins)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        cause = None if scope["type"] != "http" or scope.get(TENANT) else self._objection(scope)
+        cause = None if scope["type"] != "http" or scope.get(TENANT) else self._refusal_reason(scope)
         await (error_response(StatusError(403, cause), scope) if cause else self._app)(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> str | None:
+    def _refusal_reason(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", ""), headers.get("origin")
         if not self._is_own_host(host, scope, headers):
@@ -55,7 +55,7 @@ class RefuseOtherSites:
 
 
 def _name_in(host: str) -> str:
-    """Without the port. What cannot be read stays whole."""
+    """Strips the port from a host. A host that cannot be parsed is returned unchanged."""
     try:
         return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
     except ValueError:
@@ -70,7 +70,7 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _is_proxied(scope: Scope, headers: Headers) -> bool:
-    """A page can add a proxy's headers, but it cannot remove the browser's Connection: keep-alive."""
+    """Whether a proxy sent the request. A page can forge a proxy's headers, but not remove Connection: keep-alive."""
     has_signs = scope["http_version"] == "1.0" or any(name in headers for name in _PROXY_HEADERS)
     return has_signs and "keep-alive" not in headers.get("connection", "").lower()
 

@@ -19,7 +19,7 @@ _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 def parse_module(text: str) -> tuple[str, str]:
-    """A name and a path, from one value of --lora-modules."""
+    """Parses one value of --lora-modules into a name and a path."""
     try:
         fields = (
             json.loads(text)
@@ -45,7 +45,7 @@ async def load_lora_adapter(body: AdapterBody, service: ServiceOf) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 async def unload_lora_adapter(body: AdapterBody, service: ServiceOf) -> Response:
-    """Requests that have begun with it run to their end."""
+    """Unloads a LoRA adapter. Requests that already use it run to their end."""
     _check_allowed()
     if not service.adapters.pop(body.lora_name, None):
         raise StatusError(404, f"There is no LoRA adapter named `{body.lora_name[:200]}`.", "lora_name")

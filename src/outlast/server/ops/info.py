@@ -1,4 +1,4 @@
-"""The routes that generate nothing: probes, the model's entry, its tokenizer and its prefix cache."""
+"""The routes that generate nothing: health probes, the model list, the tokenizer and the prefix cache."""
 
 import asyncio
 import json
@@ -26,14 +26,14 @@ _POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"
 @router.get("/ping")
 @router.post("/ping")
 async def health(service: ServiceOf) -> Response:
-    """200 while requests can be served, also during a restart. 503 while no worker can start, and after SIGTERM."""
+    """Readiness: 200 while serving, even as a worker restarts. 503 while no worker can start, and after SIGTERM."""
     service.check_ready()
     return Response()
 
 
 @router.get("/live")
 async def live() -> Response:
-    """200 as long as this process runs. Replacing it would not help a worker that cannot start, or is starting."""
+    """Liveness: 200 as long as this process runs. Restarting the server would not help a worker to start."""
     return Response()
 
 
@@ -54,7 +54,7 @@ def _model_entry(service: ServerState, name: str) -> dict[str, Any]:
         "id": name,
         "object": "model",
         "created": service.created,
-        "owned_by": "vllm",  # clients recognise the dialect by this
+        "owned_by": "vllm",  # clients detect a vLLM server by this
         "root": adapter.lora_path if adapter else config.model,
         "parent": service.names[0] if adapter else None,
         "max_model_len": config.max_model_len,
@@ -64,11 +64,10 @@ def _model_entry(service: ServerState, name: str) -> dict[str, Any]:
 
 @router.get("/v1/models")
 async def list_models(service: ServiceOf) -> Response:
-    """Fails whenever /health does, since clusters probe it."""
+    """Lists the models and LoRA adapters. Fails whenever /health does, since clusters use this route as a probe."""
     service.check_ready()
-    return Json(
-        {"object": "list", "data": [_model_entry(service, name) for name in (*service.names, *service.adapters)]}
-    )
+    entries = [_model_entry(service, name) for name in (*service.names, *service.adapters)]
+    return Json({"object": "list", "data": entries})
 
 
 @router.get("/v1/models/{model:path}")
@@ -88,7 +87,7 @@ for _path in _POOLING_PATHS:
 async def tokenize(body: TokenizeBody, caller: CallerOf, service: ServiceOf) -> Response:
     service.model_name(body.model)
     if body.messages is not None:
-        given: Prompt = chat_of(service, body.messages, body, body.add_special_tokens)
+        given: Prompt = chat_of(service, body)
     elif body.prompt is not None:
         given = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     else:
@@ -101,7 +100,7 @@ async def tokenize(body: TokenizeBody, caller: CallerOf, service: ServiceOf) -> 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: ServiceOf) -> Response:
-    """The tokenizer's config, without this machine's paths, and the chat template in use."""
+    """Returns the tokenizer's config, without this machine's paths, and the chat template in use."""
     if not service.options.enable_tokenizer_info_endpoint:
         raise StatusError(404, "The server has --no-enable-tokenizer-info-endpoint.")
     tokenizer = service.engine.tokenizer.public
@@ -110,12 +109,12 @@ async def tokenizer_info(service: ServiceOf) -> Response:
     }
     config["tokenizer_class"] = type(tokenizer).__name__
     config["chat_template"] = service.options.chat_template or tokenizer.chat_template
-    return Response(json.dumps(config, default=str), media_type="application/json")  # an added token gives its text
+    return Response(json.dumps(config, default=str), media_type="application/json")  # an AddedToken becomes its text
 
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(caller: CallerOf, service: ServiceOf) -> Response:
-    """Later requests with the caller's API key find nothing cached. Running ones, and other keys', are untouched."""
+    """Resets the prefix cache of the caller's API key. Running requests and other keys are unaffected."""
     service.engine.processor.reset_prefix_cache(caller.tenant)
     return Json({"success": True})
 

@@ -29,8 +29,8 @@ _HISTOGRAMS = {
     "request_prefill_time_seconds": "From the first step to the first token.",
     "request_decode_time_seconds": "From the first token to the last.",
     "request_prompt_tokens": "Tokens in a prompt.",
-    "request_generation_tokens": "Tokens in an answer.",
-    "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
+    "request_generation_tokens": "Tokens in a completion.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest completion.",
     "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
     "request_num_preemptions": "The times that a request's sequences were preempted.",
     "request_params_n": "The choices that a request asks for.",
@@ -40,12 +40,12 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    """Observes the engine for what needs a histogram, and reads the rest from its totals."""
+    """Fills the histograms from the engine's events, and reads gauges and counters from its stats at each scrape."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self._engine = engine
-        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open requests that have one
+        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open LoRA requests
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._histograms = {
             name: Histogram(
@@ -58,14 +58,14 @@ class Metrics(Collector):
             for name, meaning in _HISTOGRAMS.items()
         }
         finished = Counter(
-            "vllm:request_success", "Ended choices.", [*labels, "finished_reason"], registry=self.registry
+            "vllm:request_success", "Finished choices.", [*labels, "finished_reason"], registry=self.registry
         )
         self._finished = {
             reason: finished.labels(**labels, finished_reason=reason)
             for reason in ("stop", "length", "repetition", "abort", "error")
         }
         self._rejections = Counter(
-            "vllm:admission_rejections", "Requests that found it full.", [*labels, "reason"], registry=self.registry
+            "vllm:admission_rejections", "Rejected requests.", [*labels, "reason"], registry=self.registry
         )
         self.registry.register(self)
         engine.observe(self)
@@ -165,17 +165,17 @@ class Metrics(Collector):
         if worker.max_adapters:
             yield self._adapters_in_use(worker.max_adapters)
 
-    def _adapters_in_use(self, most: int) -> Metric:
-        """Routers read its labels to send a request where its adapter is loaded. Its value is the time."""
+    def _adapters_in_use(self, max_loras: int) -> Metric:
+        """A gauge whose labels tell routers which adapters are in use here. Its value is the current time."""
         running, waiting = set[str](), set[str]()
         for request, name in self._adapter_names.copy().items():  # the supervisor's thread changes it
             (running if request.metrics.first_scheduled_time else waiting).add(name)
         labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
-        values = str(most), ",".join(sorted(running)), ",".join(sorted(waiting))
+        values = str(max_loras), ",".join(sorted(running)), ",".join(sorted(waiting))
         return self._family(GaugeMetricFamily, "vllm:lora_requests_info", labels, {values: time.time()})
 
     def _family(self, kind: Any, name: str, labels: list[str], samples: Mapping[tuple[str, ...], float]) -> Metric:
-        """`samples` go by the values of `labels`, which come after the model's own."""
+        """Builds one metric. `samples` is keyed by the values of `labels`, which follow the model's labels."""
         family = kind(name, name.partition(":")[2].replace("_", " "), labels=[*self._labels, *labels])
         for values, sample in samples.items():
             family.add_metric([*self._labels.values(), *values], sample)

@@ -10,7 +10,7 @@ _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg"
 _FILES = {file.name: file for file in resources.files(__package__).iterdir()}
 PATHS = {"/": "index.html"} | {f"/page/{name}": name for name in _FILES if name.rpartition(".")[2] in _TYPES}
 _HEADERS = {
-    # Nothing from elsewhere and no inline script, so text that became markup could still neither run nor leak.
+    # No other origins and no inline scripts, so that injected markup could neither run nor leak data.
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",

@@ -3,7 +3,7 @@
 const dialog = document.getElementById("key-dialog");
 const keyField = document.getElementById("key");
 
-/** Kept in memory only. The field holds it, and a reload asks again. */
+/** Asks for the API key. It is kept only in the input field, so a reload asks again. */
 async function askForKey() {
   const reason = keyField.value ? "The server refused that key. Try another." : "This server needs its API key.";
   document.getElementById("key-reason").textContent = reason;
@@ -13,7 +13,7 @@ async function askForKey() {
   if (!keyField.value) throw new Error("This server needs its API key.");
 }
 
-/** A header's characters stand for bytes. */
+/** Encodes text as UTF-8 with one character per byte, as a header needs. */
 function asHeader(text) {
   return String.fromCharCode(...new TextEncoder().encode(text));
 }
@@ -59,7 +59,7 @@ export async function* streamChat(request, signal) {
   throw new Error("The connection closed before the answer was complete.");
 }
 
-/** Each metric's sum over its labels. */
+/** Fetches the metrics, each summed over its labels. */
 export async function metrics(signal) {
   const response = await fetch("metrics", { signal });
   if (!response.ok) throw new Error(`The server answered with status ${response.status}.`);

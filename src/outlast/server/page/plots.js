@@ -12,7 +12,7 @@ const PLOTS = [
   { id: "restarts", title: "Restarts", least: 2, read: (now) => now["outlast:worker_restarts_total"] },
 ];
 
-/** 1, 2 or 5 times a power of ten. */
+/** Rounds up to 1, 2 or 5 times a power of ten. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 2, 5, 10].find((step) => step * power >= value);

@@ -26,9 +26,9 @@ _ROUTES: dict[str, tuple[type[pydantic.BaseModel], Callable[..., Awaitable[Any]]
 }
 
 
-class RequestForm:
+class RequestHandler:
     def __init__(self, engine: Engine, options: BatchOptions, names: str | list[str] | None) -> None:
-        """With `names`, a request must ask for one of them. Otherwise the job's model stands in for any."""
+        """`names` are the served model names. Without them, the job's model answers requests for any model."""
         for name in ("system_prompt", "prompt_column", "ignore_columns", "raw_prompts"):
             if getattr(options, name):
                 raise InvalidInputError(f"{name} does not apply to OpenAI's batch format.", name)
@@ -49,10 +49,9 @@ class RequestForm:
         except (InvalidInputError, EngineGenerateError, StatusError) as error:
             return _refusal(row, seed, error)
         usage = body["usage"]
-        cached = usage.pop("prompt_tokens_details")["cached_tokens"]  # which a resumed run would not repeat
-        return Answer(
-            _line(row, seed, 200, body, None), None, usage["prompt_tokens"], cached, usage["completion_tokens"]
-        )
+        cached = usage.pop("prompt_tokens_details")["cached_tokens"]  # not written: it would differ after a resume
+        line = _line(row, seed, 200, body, None)
+        return Answer(line, None, usage["prompt_tokens"], cached, usage["completion_tokens"])
 
     def failure(self, row: Row, seed: int, message: str) -> Answer:
         return Answer(_line(row, seed, 400, None, error_body(InvalidInputError(message))), message)

@@ -16,15 +16,15 @@ from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.frontend.thinking import Thinking
 from outlast.jobs.answer import Answer
 from outlast.jobs.columns import fields
-from outlast.jobs.columns.layout import CONVERSATIONS, IGNORE_HINT, Question
+from outlast.jobs.columns.layout import CONVERSATIONS, IGNORE_HINT
 from outlast.jobs.dataset import ADDED_COLUMNS, Dataset
 from outlast.jobs.options import BatchOptions
 from outlast.jobs.readers.row import Row
 
-_ROWS_WITH_URLS = 64  # at once: each holds what it fetched until it is answered
+_ROWS_WITH_URLS = 64  # limits open rows, since each holds its downloaded images until it is answered
 
 
-class PromptForm:
+class PromptHandler:
     def __init__(self, engine: Engine, dataset: Dataset, options: BatchOptions) -> None:
         self._engine, self._dataset, self._options = engine, dataset, options
         self._names = {name: dataset.free_name(name) for name in ADDED_COLUMNS}
@@ -45,7 +45,7 @@ class PromptForm:
         own = fields.sampling_of(row, self._ignored) if self._options.row_sampling else {}
         prompt, params = self._prompt(row), self._params(own) if own else self._shared_params
         prompt.request_id, prompt.seed, prompt.share = row.place, seed, self._share
-        prompt.images = list(map(self._locate, prompt.images))  # those that the messages hold themselves
+        prompt.images = list(map(self._locate, prompt.images))  # including images inside the messages
         async with contextlib.AsyncExitStack() as stack:
             if any(isinstance(image, str) for image in prompt.images):
                 await stack.enter_async_context(self._fetching)
@@ -74,15 +74,16 @@ class PromptForm:
         return self._engine.processor.default_params({"max_tokens": None}, **given)
 
     def _prompt(self, row: Row) -> Prompt:
-        question = self._question(row)
-        images = self._layout.images(row, is_seen=self._engine.processor.images is not None)
+        question = self._layout.question(row)
+        if unread := self._layout.unread(row, question):
+            warn_once(f"The model gets a row's {' and '.join(question.columns)}, and not its {' or '.join(unread)}.")
+        images = self._layout.images(row, has_vision=self._engine.processor.images is not None)
         images = images and list(map(self._locate, images))
         messages = question.messages
         if self._is_raw and question.is_text:
             if len(messages) > 1:
-                raise InvalidInputError(
-                    f"{question.columns[-1]} needs a chat template, and no raw_prompts. {IGNORE_HINT}"
-                )
+                column = question.columns[-1]
+                raise InvalidInputError(f"{column} needs a chat template, and no raw_prompts. {IGNORE_HINT}")
             return self._raw_prompt(messages[0]["content"], images or [])
         if images is not None:
             messages = fields.bind_images(messages, images)
@@ -90,12 +91,6 @@ class PromptForm:
             messages.insert(0, {"role": "system", "content": self._options.system_prompt})
         tools, template = self._layout.tools(row), self._options.chat_template
         return self._engine.processor.render(Chat(messages=messages, template=template, tools=tools, parses_reply=True))
-
-    def _question(self, row: Row) -> Question:
-        question = self._layout.question(row)
-        if unread := self._layout.unread(row, question):
-            warn_once(f"The model gets a row's {' and '.join(question.columns)}, and not its {' or '.join(unread)}.")
-        return question
 
     def _locate(self, image: Any) -> bytes | Path | str:
         return image if isinstance(image, Path) else fields.locate(image, self._dataset.path.parent)
