@@ -52,7 +52,7 @@ __all__ = [
     "run_batch",
 ]
 
-# Imported on first use, since every worker imports this package too and its start is a pause in each stream.
+# Imported lazily: every worker imports this package too, and streams pause while a worker restarts.
 _MODULES = (
     "common.errors",
     "frontend.sampling_params",

@@ -85,11 +85,11 @@ def test_best_of_returns_the_likeliest_samples(llm):
     ]
 
 
-def test_unseeded_requests_draw_from_the_models_distribution(llm, reference):
+def test_unseeded_requests_sample_from_the_models_distribution(llm, reference):
     top = reference_logprobs(reference, PROMPT)[-1].topk(4)
     results = llm.generate([PROMPT] * 1000, SamplingParams(top_k=4, max_tokens=1), use_tqdm=False)
-    drawn = [result.outputs[0].token_ids[0] for result in results]
-    counts, expected = torch.tensor([drawn.count(token) for token in top.indices]), 1000 * top.values.softmax(0)
+    sampled = [result.outputs[0].token_ids[0] for result in results]
+    counts, expected = torch.tensor([sampled.count(token) for token in top.indices]), 1000 * top.values.softmax(0)
     assert ((counts - expected) ** 2 / expected).sum() < 21  # chi-squared, three degrees, p = 0.0001
 
 

@@ -15,10 +15,10 @@ DRIVER = """
 #include <string.h>
 int cuInit(unsigned flags) { return atoi(getenv("STATUS")); }
 int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
-int cuDeviceGet(int* card, int ordinal) { *card = 7; return 0; }
-int cuDeviceGetName(char* name, int size, int card) { strcpy(name, "RTX"); return card != 7; }
-int cuDeviceTotalMem_v2(size_t* bytes, int card) { *bytes = 24ul << 30; return 0; }
-int cuDeviceGetAttribute(int* out, int which, int card) { *out = which == 75 ? atoi(getenv("MAJOR")) : 5; return 0; }
+int cuDeviceGet(int* gpu, int ordinal) { *gpu = 7; return 0; }
+int cuDeviceGetName(char* name, int size, int gpu) { strcpy(name, "RTX"); return gpu != 7; }
+int cuDeviceTotalMem_v2(size_t* bytes, int gpu) { *bytes = 24ul << 30; return 0; }
+int cuDeviceGetAttribute(int* out, int which, int gpu) { *out = which == 75 ? atoi(getenv("MAJOR")) : 5; return 0; }
 """
 
 
@@ -46,7 +46,7 @@ def machine(driver, tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("state", "reason"),
     [
-        ({"status": 100}, "the NVIDIA driver shows no card"),
+        ({"status": 100}, "the NVIDIA driver shows no GPU"),
         ({"status": 803}, "gave error 803"),
         ({"major": 7}, "the RTX has compute capability 7.5"),
         ({"torch": ...}, "needs PyTorch: install"),
@@ -76,7 +76,7 @@ def test_the_cpu_is_used_with_the_reason_unless_a_gpu_was_asked_for(machine, cap
         ({"instruction_set": "avx2"}, "native"),
     ],
 )
-def test_a_usable_card_is_used_unless_an_argument_means_the_cpu(machine, args, backend):
+def test_a_usable_gpu_is_used_unless_an_argument_means_the_cpu(machine, args, backend):
     machine()
     assert placement.choose_backend(EngineArgs(**args)) == backend
 

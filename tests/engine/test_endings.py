@@ -14,7 +14,7 @@ from tests.support.checkpoints import EOS, IM_END
 
 @pytest.fixture
 def only(llm):
-    """The answer of a request that can draw one token alone."""
+    """The answer of a request that can sample one token alone."""
 
     def run(token_id, **fields):
         params = SamplingParams(**{"logit_bias": {token_id: 100}, "max_tokens": 3} | fields)
@@ -57,7 +57,7 @@ def test_the_context_ends_an_answer(llm):
 
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.lists(st.text("aeht ", min_size=1, max_size=3), max_size=3), st.integers(1, 3))
-def test_every_output_kind_tells_the_same_story(engine, seed, stops, n):
+def test_every_output_kind_gives_the_same_answer(engine, seed, stops, n):
     def run(kind):
         params = SamplingParams(seed=seed, stop=stops, n=n, max_tokens=25, logprobs=1, output_kind=kind)
         return asyncio.run(collect(engine.generate("The river", params, "kinds")))

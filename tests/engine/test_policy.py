@@ -67,12 +67,12 @@ def test_a_smaller_pool_still_holds_what_was_asked_for(journal, supervisor, max_
     assert supervisor.cache_tokens == cache_tokens
 
 
-@pytest.mark.parametrize("death", [Death(Cause.KILLED, "kill"), Death(Cause.CRASHED, "descriptors", passing=True)])
+@pytest.mark.parametrize("death", [Death(Cause.KILLED, "kill"), Death(Cause.CRASHED, "descriptors", is_transient=True)])
 def test_starts_that_keep_being_cut_short_fail_health_and_no_request(journal, supervisor, death):
     request = submit(journal)
     for now in range(100, 200, 5):
         supervisor.on_death(death, now)
-        assert (supervisor.ailment is not None) == (now > 160)
+        assert (supervisor.health_error is not None) == (now > 160)
     assert supervisor.start_at == 195 + 5
     supervisor.on_ready(Ready(256, ""), now=201)
-    assert (supervisor.ailment, request.done) == (None, False)
+    assert (supervisor.health_error, request.done) == (None, False)

@@ -65,7 +65,7 @@ def test_streams_continue_through_a_death_in_prefill_and_in_decode(expected, fau
 def test_kills_while_loading_restarting_and_replaying(expected, faults, new_engine):
     faults.add("SIGKILL", at="load")
     engine = new_engine()
-    faults.add("SIGKILL", position=320, times=4)  # the last three strike the replay
+    faults.add("SIGKILL", position=320, times=4)  # the last three hit the replay
     faults.add("SIGKILL", at="start", times=2)
     assert list(map(answer, run_all(engine, JOBS))) == expected
     assert restarts(engine) == {"killed": 7}

@@ -19,7 +19,7 @@ PARAMS = [
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 7))
-def test_a_guess_continues_the_latest_of_the_longest_matches(tokens, most):
+def test_a_draft_continues_the_latest_of_the_longest_matches(tokens, most):
     matches = [
         (length, end)
         for length in range(2, most + 2)

@@ -21,8 +21,8 @@ def tokenizer(tiny):
 
 @pytest.fixture
 def rendered(tokenizer):
-    def render(signs, *messages, vision=None):
-        return Chat(messages=messages, template=f"{SHOW}{signs} #}}").render(tokenizer, vision).text
+    def render(hints, *messages, vision=None):
+        return Chat(messages=messages, template=f"{SHOW}{hints} #}}").render(tokenizer, vision).text
 
     return render
 
@@ -40,9 +40,9 @@ def test_broken_arguments_become_an_object_for_a_template_that_lists_them(render
     assert rendered("arguments|items", calling("{")) == "assistant:::{'INVALID_JSON': '{'};"
 
 
-@pytest.mark.parametrize("signs", ["<|tool_call>", "<|channel|>"])
-def test_text_before_a_call_joins_the_reasoning(rendered, signs):
-    assert rendered(signs, calling("1", reasoning="Hm.", content="So")) == "assistant:Hm.\nSo::1;"
+@pytest.mark.parametrize("hints", ["<|tool_call>", "<|channel|>"])
+def test_text_before_a_call_joins_the_reasoning(rendered, hints):
+    assert rendered(hints, calling("1", reasoning="Hm.", content="So")) == "assistant:Hm.\nSo::1;"
 
 
 def test_harmony_gets_each_call_before_its_result(rendered):

@@ -86,7 +86,7 @@ def test_which_addresses_are_public():
     assert all(map(is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))
 
 
-def test_loopback_needs_the_operators_leave():
+def test_loopback_needs_the_operators_permission():
     with serving(answer) as url:
         url = url.replace("127.0.0.1", "images.test") + "/cat"
         with pytest.raises(ValueError, match="private address"):

@@ -15,7 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @dataclass
 @with_vllm_flags(vllm_flags.IGNORED, vllm_flags.REFUSED, vllm_flags.REFUSED_ON_GPU)
 class EngineArgs:
-    """Checked when an engine is built, so fields may be assigned until then. None picks the default."""
+    """The engine's arguments. They are checked when an engine is built, and None picks the default."""
 
     model: str = dataclasses.field(
         default=DEFAULT_MODEL, metadata={"flag": {"help": "A Hugging Face name or a folder."}}
@@ -62,9 +62,9 @@ class EngineArgs:
         None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
     )
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
-    speculation: bool = option(True, bool, "On a CPU, guess tokens from the text so far. Answers stay the same.")
+    speculation: bool = option(True, bool, "On a CPU, draft tokens by n-gram lookup. Answers stay the same.")
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
-    seed: int | None = option(0, int, "Seeds the seeds of requests that bring none.")
+    seed: int | None = option(0, int, "The source of seeds for requests that have none.")
     stall_timeout: float | None = option(
         None, float, "Seconds without progress before the worker is replaced. Default: 60."
     )

@@ -1,4 +1,4 @@
-"""`AsyncLLMEngine`. It belongs to no event loop: any may use it, one after another or at once."""
+"""`AsyncLLMEngine`. It is tied to no event loop, so several loops may use it, even at the same time."""
 
 import asyncio
 import functools
@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 from outlast.api import settings
 from outlast.api.args import EngineArgs
-from outlast.api.base import EngineHandle, ignore, listed_ids, own_params, refuse_prompt_adapter
+from outlast.api.base import EngineHandle, copy_params, ignore, listed_ids, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
 from outlast.common import checks
 from outlast.engine.core import Engine, ModelConfig
@@ -24,7 +24,7 @@ class AsyncLLMEngine(EngineHandle):
     def from_engine_args(
         cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
     ) -> Self:
-        """There is no loop to start and no usage is reported, so the last two change nothing."""
+        """Builds an engine. The last two arguments are ignored: there is no loop to start and no usage reporting."""
         return cls(engine_args)
 
     async def generate(
@@ -43,7 +43,7 @@ class AsyncLLMEngine(EngineHandle):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Nothing happens until this is iterated. Cancelling or closing it aborts the request."""
+        """Streams a request's outputs. The first iteration submits it, and cancelling or closing aborts it."""
         # vLLM 0.4 had prompt_token_ids fourth, and the adapter fifth.
         if isinstance(lora_request, list):
             prompt_token_ids, lora_request = lora_request, None
@@ -55,7 +55,7 @@ class AsyncLLMEngine(EngineHandle):
         params = self._engine.processor.default_params() if sampling_params is None else sampling_params
         own, add_special = self._last_params, True
         if tokenization_kwargs or not _are_equal(params, own):  # a flood of requests mostly shares one copy
-            own, add_special = own_params(params, tokenization_kwargs)
+            own, add_special = copy_params(params, tokenization_kwargs)
             self._last_params = own
         fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
         stream = self._engine.submit_unprepared(prompt_of(given, add_special_tokens=add_special, **fields), own)
@@ -69,7 +69,7 @@ class AsyncLLMEngine(EngineHandle):
         checks.unsupported("encode", "embeddings")
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each stream with this id ends with the finish reason "abort"."""
+        """Ends every stream that has one of these ids, with the finish reason "abort"."""
         for each in listed_ids(request_id):
             self._engine.abort(each)
 
@@ -122,7 +122,7 @@ def _are_equal(given: object, own: SamplingParams) -> bool:
 
 
 def _as_coroutine(plain: Any) -> Any:
-    """A twin that shares the object's state and is also a finished coroutine, whose result is the object."""
+    """Returns a proxy that shares the object's state and is also a finished coroutine whose result is the object."""
 
     def result(_: object) -> Generator[None, None, Any]:
         yield from ()
@@ -130,11 +130,11 @@ def _as_coroutine(plain: Any) -> Any:
 
     methods = {
         "__await__": result,
-        "send": lambda twin, value: next(result(twin)),
-        "throw": lambda twin, *error: result(twin).throw(*error),
-        "close": lambda twin: None,
-        "__reduce_ex__": lambda twin, protocol: (next, (iter([plain]),)),  # pickles and copies as the plain one
+        "send": lambda proxy, value: next(result(proxy)),
+        "throw": lambda proxy, *error: result(proxy).throw(*error),
+        "close": lambda proxy: None,
+        "__reduce_ex__": lambda proxy, protocol: (next, (iter([plain]),)),  # pickles and copies as the plain one
     }
-    twin: Any = object.__new__(type(type(plain).__name__, (type(plain),), methods))
-    object.__setattr__(twin, "__dict__", plain.__dict__)
-    return twin
+    proxy: Any = object.__new__(type(type(plain).__name__, (type(plain),), methods))
+    object.__setattr__(proxy, "__dict__", plain.__dict__)
+    return proxy

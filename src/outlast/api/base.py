@@ -30,7 +30,7 @@ class EngineHandle:
         return self._engine.stats()
 
     def shutdown(self) -> None:
-        """Returns the worker, the threads and the memory. Open requests fail with EngineDeadError."""
+        """Stops the worker and the threads, and frees their memory. Open requests fail with EngineDeadError."""
         self._engine.shutdown()
 
     def __enter__(self) -> Self:
@@ -45,8 +45,8 @@ def refuse_prompt_adapter(prompt_adapter_request: object) -> None:
         checks.unsupported("prompt_adapter_request", "prompt adapters")
 
 
-def own_params(params: object, tokenization_kwargs: Mapping[str, Any] | None = None) -> tuple[SamplingParams, bool]:
-    """A checked copy with the truncation that `tokenization_kwargs` asks for, and whether to add special tokens."""
+def copy_params(params: object, tokenization_kwargs: Mapping[str, Any] | None = None) -> tuple[SamplingParams, bool]:
+    """Returns a checked copy with `tokenization_kwargs`' truncation applied, and whether to add special tokens."""
     if type(params).__name__ == "PoolingParams":
         checks.unsupported("PoolingParams", "embeddings")
     if not isinstance(params, SamplingParams):
@@ -63,7 +63,7 @@ def own_params(params: object, tokenization_kwargs: Mapping[str, Any] | None = N
 
 
 def listed_ids(request_ids: object) -> list[str]:
-    """From one id or many, of any type."""
+    """Converts one request id or many, of any type, to a list of strings."""
     if isinstance(request_ids, Iterable) and not isinstance(request_ids, str):
         return list(map(str, request_ids))
     return [str(request_ids)]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 from tqdm import tqdm
 
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
-from outlast.api.base import EngineHandle, ignore, own_params, refuse_prompt_adapter
+from outlast.api.base import EngineHandle, copy_params, ignore, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
 from outlast.api.sync_engine import LLMEngine
 from outlast.common import checks
@@ -38,7 +38,7 @@ class LLM(EngineHandle):
         chat_template: str | None = None,
         **engine_args: Any,
     ) -> None:
-        """Takes any field of `EngineArgs`."""
+        """Starts an engine. Any field of `EngineArgs` is accepted as a keyword."""
         self._chat_template = read_chat_template(chat_template)
         engine_args.setdefault("disable_log_stats", True)
         self.llm_engine = LLMEngine(
@@ -60,9 +60,9 @@ class LLM(EngineHandle):
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Results come in the prompts' order. Every prompt is checked before any is run, but for its images.
+        """Returns a result per prompt, in order. All prompts are checked before any runs, except for image contents.
 
-        If one fails later, the others finish, and the error's `outputs` holds their results.
+        If a prompt fails later, the others finish, and the error's `outputs` holds their results.
         """
         refuse_prompt_adapter(prompt_adapter_request)
         if constraint := _guided_constraint(guided_options_request):
@@ -82,7 +82,7 @@ class LLM(EngineHandle):
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Any = None
     ) -> Iterator[RequestOutput]:
-        """Outputs as they come, of each prompt's `output_kind`. An output's `request_id` is its prompt's index.
+        """Yields outputs as they come, per each prompt's `output_kind`. An output's `request_id` is its prompt's index.
 
         Closing the iterator aborts what is left.
         """
@@ -110,7 +110,7 @@ class LLM(EngineHandle):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Takes one conversation or a list of them."""
+        """Generates a reply to one conversation, or to each in a list."""
         checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
@@ -142,7 +142,7 @@ class LLM(EngineHandle):
         use_tqdm: ProgressBar = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
-        """As in vLLM, a sequence's tokens and text begin with its prompt's."""
+        """Runs beam search. As in vLLM, each sequence's tokens and text include the prompt."""
         if not isinstance(params, BeamSearchParams):
             checks.refuse("params", "a BeamSearchParams", params)
         ignore(concurrency_limit=concurrency_limit)
@@ -206,16 +206,16 @@ class LLM(EngineHandle):
         each = _one_each("sampling_params", given, count), _one_each("lora_request", lora_request, count), priorities
         copies: dict[int, tuple[SamplingParams, bool]] = {}
         checked, share = list[PreparedRequest | tuple[Prompt, SamplingParams]](), processor.new_share()
-        for source, params, adapter, urgency in zip(prompts, *each, strict=True):
+        for source, params, adapter, its_priority in zip(prompts, *each, strict=True):
             if id(params) not in copies:
-                copies[id(params)] = own_params(params, tokenization_kwargs)
+                copies[id(params)] = copy_params(params, tokenization_kwargs)
             own, add_special = copies[id(params)]
             if final_only:
                 own.output_kind = RequestOutputKind.FINAL_ONLY
             prompt = source if isinstance(source, Chat) else prompt_of(source, add_special_tokens=add_special)
             prompt.request_id, prompt.share = next(self._request_ids), share
-            prompt.lora_request, prompt.priority = adapter, urgency
-            if prompt.images:  # they are opened only when their turn comes
+            prompt.lora_request, prompt.priority = adapter, its_priority
+            if prompt.images:  # images are decoded only shortly before the request runs
                 processor.check(prompt, own)
             checked.append((prompt, own) if prompt.images else processor.prepare(prompt, own))
         streams = []
@@ -226,7 +226,7 @@ class LLM(EngineHandle):
 
 
 def _listed(prompts: Any) -> list[Any]:
-    """From one prompt or many. A list of integers is one."""
+    """Converts one prompt or many to a list. A list of integers is a single prompt."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
     prompts = list(prompts)
@@ -234,11 +234,9 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _guided_constraint(request: object) -> StructuredOutputsParams | None:
-    """From the `guided_options_request` of vLLM 0.5 and 0.6: a dict, or an object with such attributes."""
-    name, known = (
-        "guided_options_request",
-        ("json", "regex", "choice", "grammar", "json_object", "decoding_backend", "whitespace_pattern"),
-    )
+    """Converts the `guided_options_request` of vLLM 0.5 and 0.6, which is a dict or an object with such attributes."""
+    name = "guided_options_request"
+    known = ("json", "regex", "choice", "grammar", "json_object", "decoding_backend", "whitespace_pattern")
     given = checks.mapping(name, request if isinstance(request, Mapping) else getattr(request, "__dict__", request))
     keys = {f"guided_{kind}": kind.removeprefix("decoding_") for kind in known}
     fields = {keys[checks.one_of(name, key, tuple(keys))]: value for key, value in given.items() if value is not False}
@@ -246,10 +244,10 @@ def _guided_constraint(request: object) -> StructuredOutputsParams | None:
 
 
 def _guided(params: Any, constraint: StructuredOutputsParams) -> Any:
-    """Copies, since the caller may use the parameters again without the constraint."""
+    """Adds the constraint to a copy, since the caller may reuse the parameters without it."""
     if isinstance(params, list | tuple):
         return [_guided(each, constraint) for each in params]
-    guided, _ = own_params(params)
+    guided, _ = copy_params(params)
     if guided.constraint:
         name = "guided_options_request"
         raise InvalidInputError(f"{name} and sampling_params each constrain the answer. Give one.", name)

@@ -17,7 +17,7 @@ _OPPOSITES = {"enable": "disable", "disable": "enable"}
 
 
 def count(text: str) -> int:
-    """4096, 4k (thousands) or 4K (times 1024); likewise m, g and t."""
+    """Parses 4096, 4k (times 1000) or 4K (times 1024), and likewise m, g and t."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
         return int(text)
     base: int = 1024 if match[2].isupper() else 1000
@@ -35,14 +35,14 @@ def json_or_text(text: str) -> Any:
 
 
 def pairs(text: str) -> Any:
-    """JSON, or the older image=4,video=0."""
+    """Parses JSON, or the older form image=4,video=0."""
     if text.lstrip().startswith("{"):
         return json.loads(text)
     return {name.strip(): json_or_text(value) for name, value in (pair.split("=") for pair in text.split(","))}
 
 
 def nonblank(text: str) -> str:
-    """For an option that guards the server, which an unset shell variable must not turn off."""
+    """Refuses a blank value, so that an unset shell variable cannot turn a security option off."""
     if not text.strip():
         raise argparse.ArgumentTypeError("is empty, as an unset variable would be. Give it a value, or leave it out.")
     return text.strip()
@@ -56,7 +56,7 @@ class Switch(argparse.BooleanOptionalAction):
 
 
 def option(default: Any, parse: Callable[[str], Any], description: str, **flag: Any) -> Any:
-    """`flag` holds further arguments of argparse's `add_argument`."""
+    """Declares a dataclass field that is also a flag. `flag` holds further arguments for `add_argument`."""
     parsing = {"action": Switch} if parse is bool else {"type": parse}
     return dataclasses.field(default=default, kw_only=True, metadata={"flag": {"help": description, **parsing, **flag}})
 
@@ -66,7 +66,7 @@ def with_vllm_flags(
 ) -> Callable[[type[Options]], type[Options]]:
     """Adds hidden fields to a class that is about to become a dataclass, one for each word of these tables.
 
-    `x` is a switch, `x=` takes a value, `x=...` takes several, and `x=a|b` has the default a and passes with b too.
+    `x` is a switch, `x=` takes a value, `x=...` takes several, and `x=a|b` has the default a and also accepts b.
     The keys of the last two tables finish the sentence "Outlast has no".
     """
     groups: list[tuple[str, dict[str, Any]]] = [(ignored, {"ignored": True})]
@@ -106,7 +106,7 @@ def account_for_unused(options: Any, *, on_gpu: bool = False) -> None:
 
 
 def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
-    """One of `with_vllm_flags`'s gives way to a flag of that name that the parser has."""
+    """Adds a flag per field. A field from `with_vllm_flags` is skipped if the parser already has its flag."""
     taken = parser._option_string_actions
     for field in dataclasses.fields(options):
         if (flag := f"--{field.name.replace('_', '-')}") in taken and "passing" in field.metadata:
@@ -114,7 +114,7 @@ def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
         action = parser.add_argument(flag, default=field.default, **field.metadata["flag"])
         verb, _, rest = field.name.partition("_")
         if isinstance(action, Switch) and verb in _OPPOSITES and not hasattr(options, f"{_OPPOSITES[verb]}_{rest}"):
-            taken[flag.replace(verb, _OPPOSITES[verb], 1)] = action  # and so stays out of the help
+            taken[flag.replace(verb, _OPPOSITES[verb], 1)] = action  # an alias that the help does not list
 
 
 def values_of(options: Any, parsed: argparse.Namespace) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Chooses the device, the backend and its type, without importing PyTorch."""
+"""Chooses the device, the backend and the dtype, without importing PyTorch."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ from outlast.common.logs import logger, warn_once
 
 BackendName: TypeAlias = Literal["native", "torch", "cuda"]  # the last is the torch backend with its Triton kernels
 
-ROUNDINGS = ("int8", "int4")  # of floats, as they load
+ONLINE_QUANTIZATIONS = ("int8", "int4")  # applied to float weights as they load
 
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
 _OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
@@ -38,17 +38,17 @@ def choose_backend(args: EngineArgs) -> BackendName:
             raise InvalidInputError("The native backend runs on the CPU, and device is cuda.", "backend")
         if environment.flag("TRITON_INTERPRET"):
             warn_once("TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly.")
-        elif isinstance(obstacle := find_gpu(), str):
-            raise InvalidInputError(f"device is cuda, and {obstacle}.", "device")
+        elif isinstance(found := find_gpu(), str):
+            raise InvalidInputError(f"device is cuda, and {found}.", "device")
         return "cuda"
     if device == "auto" and backend != "native" and not args.instruction_set:
-        if isinstance(obstacle := find_gpu(), Gpu):
+        if isinstance(found := find_gpu(), Gpu):
             return "cuda"
-        logger.info("Using the CPU, since %s.", obstacle)
+        logger.info("Using the CPU, since %s.", found)
     for name in ("gpu_memory_utilization", "enforce_eager"):
         if getattr(args, name) not in (None, getattr(EngineArgs, name)):
             warn_once(f"{name} is ignored: it has no meaning on a CPU.")
-    if backend == "torch" and args.quantization in ROUNDINGS:
+    if backend == "torch" and args.quantization in ONLINE_QUANTIZATIONS:
         message = f"On a CPU, quantization={args.quantization} works on the native backend only."
         raise InvalidInputError(message, "quantization")
     return "torch" if backend == "torch" else "native"
@@ -59,7 +59,7 @@ def asked_dtype(args: EngineArgs) -> str:
 
 
 def choose_dtype(asked: str, backend: BackendName, *, stored: object, overflows_float16: bool) -> str:
-    """`stored` is the type that the model's config names."""
+    """Chooses the dtype to compute in. `stored` is the dtype in the model's config."""
     if backend == "native":
         if asked != "auto":
             warn_once(
@@ -77,25 +77,25 @@ def choose_dtype(asked: str, backend: BackendName, *, stored: object, overflows_
 
 
 def find_gpu() -> Gpu | str:
-    """The card that an engine would use, or why there is none."""
+    """Returns the GPU that an engine would use, or the reason why there is none."""
     try:
         answer = subprocess.run(
             [sys.executable, "-I", "-S", gpu_probe.__file__], capture_output=True, timeout=_PROBE_TIMEOUT_S
         )
-        card = json.loads(answer.stdout)
+        gpu = json.loads(answer.stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return "the NVIDIA driver did not answer"
-    if "problem" in card:
-        return str(card["problem"])
-    if card["capability"] < _OLDEST_CAPABILITY:
-        return "the {} has compute capability {}.{}, and 8.0 is needed".format(card["name"], *card["capability"])
-    torch, needs = importlib.util.find_spec("torch"), f"the {card['name']} needs"
+    if "problem" in gpu:
+        return str(gpu["problem"])
+    if gpu["capability"] < _OLDEST_CAPABILITY:
+        return "the {} has compute capability {}.{}, and 8.0 is needed".format(gpu["name"], *gpu["capability"])
+    torch, needs = importlib.util.find_spec("torch"), f"the {gpu['name']} needs"
     if not (torch and torch.origin):
         return f"{needs} PyTorch: install Outlast's `cuda` extra"
     if not (built_for := runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")):
         return f"{needs} a PyTorch that was built with CUDA, and the installed one was not"
-    if int(built_for.partition(".")[0]) > (driver := card["cuda"]):
+    if int(built_for.partition(".")[0]) > (driver := gpu["cuda"]):
         return f"the driver has CUDA {driver} and PyTorch needs {built_for}: install its build for CUDA {driver}"
     if not importlib.util.find_spec("triton"):
         return f"{needs} Triton: install Outlast's `cuda` extra"
-    return Gpu(card["name"], card["memory_bytes"])
+    return Gpu(gpu["name"], gpu["memory_bytes"])

@@ -26,12 +26,10 @@ PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
 
 
 def prompt_of(given: PromptType, **more: Any) -> Prompt:
-    """Checks only the form, so it is quick at any size. A list of ids is copied, since the caller may reuse it."""
-    fields: Any = given
+    """Converts a vLLM prompt, checking only its form. A list of ids is copied, since the caller may reuse it."""
+    fields: Any = given if isinstance(given, Mapping) else {}
     if isinstance(given, str | list | tuple):
         fields = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
-    if not isinstance(fields, Mapping):
-        checks.refuse("prompt", "a string, or a dict with 'prompt' or 'prompt_token_ids'", given)
     if fields.get("prompt_embeds") is not None:
         checks.unsupported("prompt_embeds", "prompt embeddings")
     text, ids, options = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("mm_processor_kwargs")
@@ -48,7 +46,7 @@ def prompt_of(given: PromptType, **more: Any) -> Prompt:
 
 
 def gather_prompt(prompt: Any, inputs: Any, prompt_token_ids: Any, multi_modal_data: Any = None) -> Any:
-    """Makes one prompt of the arguments that have carried it in each version of vLLM."""
+    """Merges the arguments that different vLLM versions use for the prompt into one prompt."""
     if prompt_token_ids is None and multi_modal_data is None:
         return inputs if prompt is None else prompt
     return {"prompt": prompt, "prompt_token_ids": prompt_token_ids, "multi_modal_data": multi_modal_data}

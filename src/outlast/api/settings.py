@@ -31,12 +31,12 @@ from outlast.models.vision import VisionFamily
 _CPUS_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _GPU_AS_THREADS = 16  # for the default sizes of a step
 # vLLM also names the kernels that it would run a format on.
-_QUANTIZATIONS = {name: name for name in (*placement.ROUNDINGS, *FORMATS)} | {
+_QUANTIZATIONS = {name: name for name in (*placement.ONLINE_QUANTIZATIONS, *FORMATS)} | {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
 }
-# Those between auto and dummy are vLLM's ways to read the same safetensors files.
+# The formats between auto and dummy are vLLM's ways to read the same safetensors files.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
 _SAMPLING_DEFAULTS = (
     "temperature",
@@ -50,7 +50,7 @@ _SAMPLING_DEFAULTS = (
 
 
 def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
-    """What needs no model is checked before the download. `backend` is for workers on other machines."""
+    """Checks the arguments, before the download where possible. `backend` is given for workers on other machines."""
     configure_logging()
     if args.log_level:
         logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
@@ -66,9 +66,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     content_format = args.chat_template_content_format or "auto"
     checks.one_of("chat_template_content_format", content_format, ("auto", "string", "openai"))
     quantization = _QUANTIZATIONS.get(checks.one_of("quantization", args.quantization or None, (None, *_QUANTIZATIONS)))
-    gpu_share = (
-        EngineArgs.gpu_memory_utilization if args.gpu_memory_utilization is None else args.gpu_memory_utilization
-    )
+    if (gpu_share := args.gpu_memory_utilization) is None:
+        gpu_share = EngineArgs.gpu_memory_utilization
     gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
     threads = thread_count(args)
     step_tokens = _lowest(args, ("max_num_batched_tokens", "max_num_scheduled_tokens"), 1 << 20)
@@ -87,7 +86,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
 
     repository = _repository(args, args.model, args.revision)
     files = resolve_model(repository, _config_overrides(args), args.model_family, dummy=load_format == "dummy")
-    if quantization not in (None, *placement.ROUNDINGS, found := format_name(files.source.config)):
+    if quantization not in (None, *placement.ONLINE_QUANTIZATIONS, found := format_name(files.source.config)):
         raise InvalidInputError(
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
@@ -107,7 +106,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         model=replace(source, max_model_len=max_model_len),
         backend=backend,
         dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
-        quantization=quantization if quantization in placement.ROUNDINGS else None,
+        quantization=quantization if quantization in placement.ONLINE_QUANTIZATIONS else None,
         instruction_set=args.instruction_set,
         threads=threads,
         cpus=environment.cpu_list(_CPUS_VARIABLE),
@@ -167,7 +166,7 @@ def _lowest(args: EngineArgs, names: tuple[str, ...], most: int) -> int | None:
 
 
 def _structured_outputs(args: EngineArgs) -> tuple[str | None, dict[str, bool]]:
-    """The reasoning parser, which vLLM takes here too, and the fields to set in every constraint."""
+    """Returns the reasoning parser, which vLLM also accepts in this config, and the defaults for every constraint."""
     config = checks.mapping("structured_outputs_config", args.structured_outputs_config)
     parser = config.pop("reasoning_parser", None) or args.reasoning_parser or None
     if config.pop("backend", "auto") != "auto":
@@ -254,6 +253,6 @@ def _sampling_defaults(args: EngineArgs, files: ModelFiles) -> dict[str, Any]:
 
 
 def _sets_max_tokens(args: EngineArgs) -> bool:
-    """Whether max_new_tokens is the operator's, which makes it a cap. The model's own is only a default."""
+    """Whether the operator set max_new_tokens, which makes it a cap. The model's own value is only a default."""
     has_own_config = args.generation_config not in (None, "auto", "vllm")
     return has_own_config or "max_new_tokens" in (args.override_generation_config or {})

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from outlast.api import settings
 from outlast.api.args import EngineArgs
-from outlast.api.base import EngineHandle, ignore, listed_ids, own_params, refuse_prompt_adapter
+from outlast.api.base import EngineHandle, copy_params, ignore, listed_ids, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
 from outlast.common import checks
 from outlast.common.errors import OutlastError
@@ -16,13 +16,13 @@ from outlast.frontend.sampling_params import SamplingParams
 
 
 class LLMEngine(EngineHandle):
-    """The worker does not wait for `step`, so one output may bring several tokens. For one thread at a time."""
+    """A synchronous engine, not thread-safe. The worker runs ahead of `step`, so an output may add several tokens."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._engine = Engine(settings.resolve(engine_args))
         self._group = StreamGroup()
         self._by_id: dict[str, set[Stream]] = {}
-        self._outputs: list[RequestOutput] = []  # read, and held over by an error
+        self._outputs: list[RequestOutput] = []  # already polled when `step` raised, so kept for the next call
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
@@ -45,14 +45,14 @@ class LLMEngine(EngineHandle):
         prompt_adapter_request: Any = None,
         priority: int = 0,
     ) -> str:
-        """Raises at once if the request cannot be served."""
+        """Queues a request and returns its id. Raises at once if the request is invalid."""
         if isinstance(arrival_time, list):  # vLLM 0.4 had prompt_token_ids fourth
             prompt_token_ids, arrival_time = arrival_time, None
         refuse_prompt_adapter(prompt_adapter_request)
         ignore(trace_headers=trace_headers)
         engine = self._engine
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
-        own, add_special = own_params(
+        own, add_special = copy_params(
             params or sampling_params or engine.processor.default_params(), tokenization_kwargs
         )
         fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
@@ -63,7 +63,7 @@ class LLMEngine(EngineHandle):
         return request.request_id
 
     def step(self) -> list[RequestOutput]:
-        """Waits for news. A request that has failed raises here once; the next call goes on with the others."""
+        """Waits for outputs. A failed request raises here once, and the next call goes on with the others."""
         while self._group.open and not self._outputs:
             for stream in self._group.wait():
                 try:
@@ -79,7 +79,7 @@ class LLMEngine(EngineHandle):
         return outputs
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
-        """As in vLLM, an aborted request gives no further output."""
+        """Aborts requests. As in vLLM, they give no further output."""
         for request_id in listed_ids(request_ids):
             for stream in self._by_id.pop(request_id, ()):
                 self._group.remove(stream)
@@ -103,7 +103,7 @@ class LLMEngine(EngineHandle):
         return True
 
     def _forget(self, stream: Stream) -> None:
-        namesakes = self._by_id.get(stream.request.input.request_id, set())
-        namesakes.discard(stream)
-        if not namesakes:
+        streams = self._by_id.get(stream.request.input.request_id, set())
+        streams.discard(stream)
+        if not streams:
             self._by_id.pop(stream.request.input.request_id, None)

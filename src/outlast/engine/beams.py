@@ -17,12 +17,12 @@ from outlast.frontend.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Beam:
-    """The last token of a path, which it shares with its siblings up to `parent`."""
+    """A node in the tree of beams: one token, linked to the earlier tokens through `parent`."""
 
     parent: "_Beam | None" = None
     token_id: int = 0
     rank: int = 0
-    step: Score | None = None  # the candidates among which it had that rank
+    step: Score | None = None  # the top candidates of the step, which `rank` refers to
     length: int = 0
     logprob: float = 0.0  # cumulative
     text: Detokenizer | None = None  # only if there are stop strings to find
@@ -95,13 +95,13 @@ class Beams(Search):
         return heapq.nlargest(self._width, beams, key=lambda beam: self._score(beam.logprob, beam.length))
 
     def _is_decided(self, best_live: _Beam) -> bool:
-        """Without `early_stopping`, only once going on could not change the result."""
+        """Whether the search can end. Without `early_stopping`, only once no live beam could change the result."""
         if len(self._complete) < self._width:
             return False
         if self._output.early_stopping is True and self._strong_completions >= self._width:
             return True
-        hope = max(self._score(best_live.logprob, length) for length in (best_live.length, self._max_tokens))
-        return hope <= self._score(self._complete[-1].logprob, self._complete[-1].length)
+        best_possible = max(self._score(best_live.logprob, length) for length in (best_live.length, self._max_tokens))
+        return best_possible <= self._score(self._complete[-1].logprob, self._complete[-1].length)
 
     def _branch(self, beam: _Beam, token_ids: list[int]) -> Branch:
         params = self._params
@@ -120,5 +120,5 @@ class Beams(Search):
 
 
 def _likeliest_first(beam: _Beam) -> tuple[float, int]:
-    """Ties must not be settled by the order in which the worker answered."""
+    """A sort key whose ties do not depend on the order of the worker's updates."""
     return -beam.logprob, beam.token_id

@@ -16,9 +16,9 @@ class Charge:
 
 
 class Budget:
-    """The first request in line uses the main part. While that one must wait, smaller ones use the reserve.
+    """A main pool for the request at the head of the queue, and a reserve for smaller ones while the head waits.
 
-    So the main part drains for a request that needs all of it, and the others go on meanwhile.
+    The main pool thus drains for a request that needs all of it, while the others keep running.
     """
 
     def __init__(self, size_bytes: int) -> None:
@@ -29,12 +29,10 @@ class Budget:
         self._reserve_used_by: Counter[Share] = Counter()
 
     def admit(self, size_bytes: int, share: Share, *, is_first: bool) -> Charge | None:
-        """A call gets at most half of what the others leave of the reserve, so some of it is always left."""
+        """Charges a request if it fits. A call gets at most half of what others leave of the reserve."""
         is_from_main = is_first and (not self._main_used or self._main_used + size_bytes <= self._main_bytes)
-        if (
-            not is_from_main
-            and 2 * size_bytes + self._reserve_used_by[share] > self._reserve_bytes - self._reserve_used
-        ):
+        free_reserve_bytes = self._reserve_bytes - self._reserve_used
+        if not is_from_main and 2 * size_bytes + self._reserve_used_by[share] > free_reserve_bytes:
             return None
         self.resize(charge := Charge(share, not is_from_main), size_bytes)
         return charge

@@ -1,4 +1,4 @@
-"""The one engine under every public class, the server and batch jobs."""
+"""The engine core behind the public classes, the server and batch jobs."""
 
 import copy
 import functools
@@ -47,7 +47,7 @@ class ModelConfig:
 
 
 class Engine:
-    """Creating one waits until the model has answered a probe. It shuts down when it is garbage collected."""
+    """Runs requests. The constructor blocks until the model is ready, and garbage collection shuts it down."""
 
     def __init__(self, settings: Settings, start_executor: StartExecutor = LocalWorker) -> None:
         self.settings, max_model_len = settings, settings.worker.max_model_len
@@ -89,13 +89,13 @@ class Engine:
         arrival_time: float | None = None,
         new_search: Callable[[PreparedRequest], Search] | None = None,
     ) -> Stream:
-        """Returns at once, however long the queue is."""
+        """Queues a prepared request without blocking, however long the queue is."""
         metrics = RequestMetrics(arrival_time or time.time())
         return self._enter(Request(request, None, new_search or self._new_search, metrics))
 
     def submit_unprepared(self, prompt: Prompt, params: SamplingParams) -> Stream:
-        """Queues a prompt that is prepared shortly before the worker has room. Its stream raises any refusal."""
-        self.processor.stamp(prompt, params)
+        """Queues a prompt to be prepared shortly before the worker has room. Its stream raises any input error."""
+        self.processor.register_arrival(prompt, params)
         return self._enter(Request(prompt, params, self._new_search, RequestMetrics(time.time())))
 
     def abort(self, request_id: str) -> None:
@@ -107,7 +107,7 @@ class Engine:
             runtime.collector.on_lora_request(request)
         stream = Stream(request, runtime.abort)
         runtime.post(functools.partial(runtime.journal.submit, request))
-        if runtime.closed:  # checked afterwards, or a request could slip in behind the last turn
+        if runtime.closed:  # checked after posting, or a request could arrive after the loop's last iteration
             raise EngineDeadError(str(runtime.closed))
         return stream
 

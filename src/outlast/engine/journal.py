@@ -1,8 +1,8 @@
-"""Every open request and its tokens so far: all that it takes to go on with another worker.
+"""Every open request and its tokens so far, which is all that a new worker needs to continue them.
 
-No I/O, no clock and no threads. A request moves from the backlog through preparation to being open. Each branch
-of an open request is unsent and then sent, and all that were sent are sent again to the next worker. A branch that
-was sent may be taken back, to give its place to a call that has fewer.
+The journal has no I/O, clock or threads. A request is queued, then prepared, then opened. Its branches are sent to
+the worker as slots become free, and all sent branches are replayed to the next worker. A sent branch may be
+withdrawn, to give its slot to a call that has fewer.
 """
 
 import contextlib
@@ -39,8 +39,8 @@ class _Entry:
     admission: _Admission
     search: Search
     branch: Branch
-    sequence_id: int = 0  # a new one each time that it is sent, so that late updates cannot count twice
-    died_at: int = 0  # while it is a suspect: the end of the span that was in hand when a worker died
+    sequence_id: int = 0  # new for each send, so that late updates cannot count twice
+    died_at: int = 0  # for a crash suspect: the end of the token span that was running when a worker died
     lone_deaths: int = 0
 
     @property
@@ -51,14 +51,14 @@ class _Entry:
 class Journal:
     def __init__(self, *, max_sent: int, budget_bytes: int) -> None:
         self._max_sent, self._budget = max_sent, Budget(budget_bytes)
-        self._by_name: dict[str, dict[Request, None]] = {}  # callers may reuse an id
-        self._requests: FairQueue[Request] = FairQueue()  # a place lets one be prepared
+        self._by_request_id: dict[str, dict[Request, None]] = {}  # callers may reuse an id
+        self._requests: FairQueue[Request] = FairQueue()  # a request with a slot may be prepared
         self._admitted: dict[Request, _Admission] = {}
-        self._branches: FairQueue[_Entry] = FairQueue()  # a place is one in the worker
+        self._branches: FairQueue[_Entry] = FairQueue()  # a branch with a slot is in the worker
         self._sent: dict[int, _Entry] = {}
         self._sent_bytes = 0
         self.unfinished = 0
-        """Sequences, with one for each request that has none yet."""
+        """The number of unfinished sequences. A request that has none yet counts as one."""
         self._must_replay = False
         self._sequence_ids = itertools.count(1)
         self._aborts: list[Abort] = []
@@ -70,7 +70,7 @@ class Journal:
 
     @property
     def tokens_promised(self) -> int:
-        """The least KV cache that cuts no answer short of its max_tokens. One with none is promised its next token."""
+        """The KV cache tokens needed to cut no answer short of its max_tokens, or without one, of its next token."""
         return max(
             (
                 params.max_length if (params := entry.search.request.sequence).has_max_tokens else entry.length + 1
@@ -82,12 +82,12 @@ class Journal:
 
     def submit(self, request: Request) -> None:
         given = request.input
-        self._by_name.setdefault(given.request_id, {})[request] = None
+        self._by_request_id.setdefault(given.request_id, {})[request] = None
         self._requests.push(request, given.share, (given if isinstance(given, Prompt) else given.sequence).priority)
         self.unfinished += 1
 
     def admit(self) -> Iterator[Request]:
-        """Opens requests a little ahead of the worker, within the budget. Yields those that the preparer must open."""
+        """Opens requests a little ahead of the worker, within the budget. Yields those that need preparing first."""
         while request := self._next_admitted():
             if isinstance(request.input, Prompt) or request.input.image_files:
                 yield request
@@ -98,19 +98,19 @@ class Journal:
         if not request.done:
             request.input, request.params = prepared, None
             self._budget.resize(self._admitted[request].charge, prepared.footprint.total_bytes)
-            with self._failing_alone(request):
+            with self._isolating_errors(request):
                 request.search = request.new_search(prepared)
                 self.unfinished -= 1
                 self._start_round(request, request.search)
 
     def abort(self, request: Request) -> None:
         if request.search and not request.done:
-            with self._failing_alone(request):
+            with self._isolating_errors(request):
                 request.search.abort()
         self._close(request)
 
     def abort_named(self, request_id: str) -> None:
-        for request in list(self._by_name.get(request_id, ())):
+        for request in list(self._by_request_id.get(request_id, ())):
             self.abort(request)
 
     def fail(self, request: Request, error: Exception) -> None:
@@ -119,20 +119,20 @@ class Journal:
             self._close(request)
 
     def fail_all(self, error: Exception) -> None:
-        for request in [request for requests in self._by_name.values() for request in requests]:
+        for request in [request for requests in self._by_request_id.values() for request in requests]:
             self.fail(request, error)
 
     def take_changed(self) -> Iterable[Request]:
-        """The requests that have news for their readers."""
+        """Returns the requests that have new output or have ended since the last call."""
         changed, self._changed = self._changed, {}
         return changed
 
     def take_commands(self) -> Commands:
-        """For a worker that is ready."""
+        """Returns the commands for a ready worker. A new worker is first sent the lost worker's sequences."""
         replayed, fresh = list(self._sent.values()) if self._must_replay else [], []
         while entry := next(filter(self._may_send, self._branches.candidates(self._max_sent)), None):
-            if victim := _give_place(self._branches, entry, self._max_sent):
-                self._recall(victim, tell_worker=True)
+            if victim := _grant_slot(self._branches, entry, self._max_sent):
+                self._withdraw(victim, tell_worker=True)
             entry.sequence_id = next(self._sequence_ids)
             self._sent[entry.sequence_id] = entry
             self._sent_bytes += entry.search.request.footprint.branch_bytes
@@ -142,7 +142,7 @@ class Journal:
         return [*aborts, *(_add(entry) for entry in dict.fromkeys(replayed + fresh) if entry.sequence_id)]
 
     def apply(self, update: Update) -> Request | None:
-        """The request that the update was for, or None if it had ended."""
+        """Applies a worker's update. Returns its request, or None if the update is stale."""
         entry = self._sent.get(update.sequence_id)
         if entry is None:
             return None
@@ -150,7 +150,7 @@ class Journal:
             kind = InvalidInputError if update.input_at_fault else EngineGenerateError
             self.fail(entry.request, kind(update.error))
         else:
-            with self._failing_alone(entry.request):
+            with self._isolating_errors(entry.request):
                 self._advance(entry, update)
         return entry.request
 
@@ -158,16 +158,16 @@ class Journal:
         self._must_replay = True
 
     def blame(self, spans: list[Span], cause: str) -> None:
-        """For a death that the work in hand may have caused.
+        """Marks the sequences that were running when a worker died as suspects.
 
-        Suspects rerun apart. One fails once it has killed two workers alone at the same place; each of those
-        workers had passed the probe.
+        Suspects are rerun in isolation. A suspect fails once it has crashed two workers while running alone at the
+        same position. Both workers had passed their startup probe, so the machine is not at fault.
         """
         for span in spans:
             entry = self._sent.get(span.sequence_id)
             if entry is None:
                 continue
-            if span.start >= entry.died_at:  # it had been cleared
+            if span.start >= entry.died_at:  # it had since passed the position of the last crash
                 entry.lone_deaths = 0
             entry.died_at = max(entry.died_at, span.end)
             entry.lone_deaths += len(spans) == 1
@@ -176,7 +176,7 @@ class Journal:
                 self.fail(entry.request, EngineGenerateError(message))
 
     @contextlib.contextmanager
-    def _failing_alone(self, request: Request) -> Iterator[None]:
+    def _isolating_errors(self, request: Request) -> Iterator[None]:
         try:
             yield
         except BaseException as cause:  # a panic in a Rust library is no Exception
@@ -186,10 +186,10 @@ class Journal:
         while True:
             for at, request in enumerate(itertools.islice(self._requests.candidates(self._max_sent), self._max_sent)):
                 if request in self._admitted:  # it stayed open when it was displaced
-                    _give_place(self._requests, request, self._max_sent)
+                    _grant_slot(self._requests, request, self._max_sent)
                     break
                 if charge := self._budget.admit(self._size_bytes(request), request.input.share, is_first=at == 0):
-                    _give_place(self._requests, request, self._max_sent)
+                    _grant_slot(self._requests, request, self._max_sent)
                     self._admitted[request] = _Admission(charge)
                     return request
             else:
@@ -203,7 +203,7 @@ class Journal:
         return footprint(request.params, most_tokens, self._budget.image_bytes * bool(given.images)).total_bytes
 
     def _may_send(self, entry: _Entry) -> bool:
-        """A call's first branch always may, since it is no larger than what its request was charged."""
+        """Whether the worker's budget allows sending. A call's first branch always fits, as its request was charged."""
         return self._sent_bytes <= self._budget.worker_bytes or not self._branches.places_of(entry)
 
     def _advance(self, entry: _Entry, update: Update) -> None:
@@ -234,9 +234,9 @@ class Journal:
         del entry.admission.entries[entry]
         self._branches.discard(entry)
         self.unfinished -= 1
-        self._recall(entry, tell_worker=tell_worker)
+        self._withdraw(entry, tell_worker=tell_worker)
 
-    def _recall(self, entry: _Entry, *, tell_worker: bool) -> None:
+    def _withdraw(self, entry: _Entry, *, tell_worker: bool) -> None:
         if self._sent.pop(entry.sequence_id, None):
             self._sent_bytes -= entry.search.request.footprint.branch_bytes
             if tell_worker:
@@ -252,16 +252,16 @@ class Journal:
             self._budget.resize(admission.charge, 0)
             for entry in list(admission.entries):
                 self._drop(entry, tell_worker=True)
-        del self._by_name[request.input.request_id][request]
-        if not self._by_name[request.input.request_id]:
-            del self._by_name[request.input.request_id]
+        del self._by_request_id[request.input.request_id][request]
+        if not self._by_request_id[request.input.request_id]:
+            del self._by_request_id[request.input.request_id]
         request.done = True
         self._changed[request] = None
 
 
-def _give_place(queue: FairQueue[Item], item: Item, places: int) -> Item | None:
-    """Returns the item that it displaces, if any."""
-    victim = next(queue.victims(item)) if len(queue.holders) >= places else None
+def _grant_slot(queue: FairQueue[Item], item: Item, slots: int) -> Item | None:
+    """Gives `item` a slot in the queue. Returns the item that it displaces, if any."""
+    victim = next(queue.victims(item)) if len(queue.holders) >= slots else None
     if victim is not None:
         queue.revoke(victim)
     queue.grant(item)

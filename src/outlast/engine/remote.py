@@ -1,4 +1,4 @@
-"""A sequence that a replica computes for the server's engine, which keeps the request and makes its text."""
+"""A sequence that a replica computes for the server's engine, which owns the request and detokenizes it."""
 
 import asyncio
 from array import array
@@ -47,7 +47,7 @@ class RemoteSequence(Search):
         self._updates.append(update)
 
     async def next_updates(self, request: Request) -> list[Update]:
-        """Waits for updates. Returns none once the request is done."""
+        """Waits for updates. Returns an empty list once the request is done."""
         while True:
             request.waiter = waiter = asyncio.get_running_loop().create_future()
             if request.done or self._updates:

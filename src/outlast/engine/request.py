@@ -12,13 +12,13 @@ from outlast.frontend.sampling_params import SamplingParams
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """After submission only the journal writes to it, and readers set `waiter`."""
+    """An open request. After submission only the journal writes to it, except that readers set `waiter`."""
 
-    input: PreparedRequest | Prompt  # a prompt waits as the caller gave it, until the worker will soon have room
-    params: SamplingParams | None  # of a prompt that is not yet prepared
+    input: PreparedRequest | Prompt  # a Prompt stays unprepared until the worker will soon have room
+    params: SamplingParams | None  # only while `input` is an unprepared Prompt
     new_search: Callable[[PreparedRequest], Search]
     metrics: RequestMetrics
-    search: Search | None = None  # once it runs
+    search: Search | None = None  # set once the request is running
     error: Exception | None = None
     done: bool = False
     preemptions: int = 0

@@ -1,7 +1,7 @@
-"""The engine's two threads. One prepares requests; the other owns the journal and what computes its sequences.
+"""The engine's two threads: the preparer tokenizes requests, and the supervisor owns the journal and the executor.
 
-Callers only leave notes in an inbox. No lock is shared with them, so neither Ctrl-C nor a finalizer that
-runs at an awkward moment can leave one held.
+Callers only append callbacks to an inbox. They share no lock with the threads, so neither Ctrl-C nor a finalizer
+that runs at an awkward moment can leave a lock held.
 """
 
 import functools
@@ -24,7 +24,7 @@ from outlast.frontend.processor import Processor
 from outlast.frontend.request import PreparedRequest
 from outlast.frontend.settings import Settings
 
-_NOTES_PER_TURN = 2048  # so that a flood of arrivals does not keep tokens waiting
+_CALLBACKS_PER_ITERATION = 2048  # so that a flood of arrivals does not delay tokens
 
 
 class Runtime:
@@ -32,9 +32,9 @@ class Runtime:
         self.collector = collector
         self.closed: EngineDeadError | None = None
         self._inbox: deque[Callable[[], None]] = deque()
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._rung = False
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        self._is_wakeup_pending = False
         self.executor = start_executor(settings, collector, self.post)
         self.journal = self.executor.journal
         self._to_prepare: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
@@ -42,7 +42,7 @@ class Runtime:
         self._threads = [threading.Thread(target=self._supervise, name="outlast-supervisor", daemon=True)]
         self._threads[0].start()
 
-    # For any thread.
+    # These methods may be called from any thread.
 
     def begin(self, processor: Processor) -> None:
         """Waits for the first worker, and raises its error if it fails."""
@@ -64,28 +64,28 @@ class Runtime:
     def shutdown(self) -> None:
         self.closed = self.closed or EngineDeadError("The engine has been shut down.")
         self.post(lambda: None)
-        if threading.current_thread() not in self._threads:  # the collector can run a finalizer anywhere
+        if threading.current_thread() not in self._threads:  # the garbage collector can run a finalizer on any thread
             for thread in self._threads:
                 thread.join(timeout=10)
 
     def disown(self) -> None:
-        """In a forked child, which has none of our threads and must keep nothing of ours alive."""
+        """Closes the engine in a forked child, which has none of its threads and must not hold its descriptors."""
         if not self.closed:
             self.closed = EngineDeadError("An engine cannot be used in a forked child. Create one in this process.")
             self.executor.disown()
             self._close_descriptors()
 
-    def post(self, note: Callable[[], None]) -> None:
-        """Has the supervisor's thread call the function."""
-        self._inbox.append(note)
-        if not self._rung:
+    def post(self, callback: Callable[[], None]) -> None:
+        """Schedules a call on the supervisor's thread."""
+        self._inbox.append(callback)
+        if not self._is_wakeup_pending:
             try:
-                self._rung = True
-                self._ringer.send(b"!")
+                self._is_wakeup_pending = True
+                self._wakeup_writer.send(b"!")
             except OSError:
-                pass  # closed, or ringing already
-            except BaseException:  # Ctrl-C, perhaps before the bell rang
-                self._rung = False
+                pass  # the socket is closed, or already full of wake-ups
+            except BaseException:  # Ctrl-C, perhaps before the byte was sent
+                self._is_wakeup_pending = False
                 raise
 
     # The preparer's thread.
@@ -107,43 +107,43 @@ class Runtime:
     def _supervise(self) -> None:
         while not self.closed:
             try:
-                self._turn()
+                self._run_once()
             except BaseException as error:
                 logger.exception("The supervisor hit an unexpected error.")
                 self.executor.recover(error)
-                self._report()
+                self._publish()
         self.executor.close()
         self._to_prepare.put(None)
         while self._inbox:
             self._inbox.popleft()()
         self.journal.fail_all(self.closed)
         self.collector.on_load(Load(), 0)
-        self._report()
+        self._publish()
         self._close_descriptors()
 
-    def _turn(self) -> None:
-        self._sleep()
-        for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
+    def _run_once(self) -> None:
+        self._wait()
+        for _ in range(min(len(self._inbox), _CALLBACKS_PER_ITERATION)):
             self._inbox.popleft()()
         self.executor.receive()
         for request in self.journal.admit():
             self._to_prepare.put(request)
         self.executor.send()
-        self._report()
+        self._publish()
 
-    def _sleep(self) -> None:
-        """Until a note, a report or the next look. With nothing pending there is no next look."""
+    def _wait(self) -> None:
+        """Blocks until a callback, a worker's report or a deadline. An idle engine has no deadline."""
         poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wakeup_reader, select.POLLIN)
         now = time.monotonic()
         deadlines = [now if self._inbox else None, self.executor.watch(poller), self.collector.log_at]
         waits_ms = [1000 * max(deadline - now, 0) for deadline in deadlines if deadline is not None]
         events = poller.poll(min(waits_ms, default=None))
-        if self._bell.fileno() in dict(events):
-            self._bell.recv(4096)
-            self._rung = False
+        if self._wakeup_reader.fileno() in dict(events):
+            self._wakeup_reader.recv(4096)
+            self._is_wakeup_pending = False
 
-    def _report(self) -> None:
+    def _publish(self) -> None:
         changed, now = self.journal.take_changed(), time.time()
         self.collector.stats.waiting = max(self.journal.unfinished - self.collector.stats.running, 0)
         try:
@@ -157,8 +157,8 @@ class Runtime:
             self._started.set()
 
     def _close_descriptors(self) -> None:
-        self._bell.close()
-        self._ringer.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
 
 def _prepared(request: Request, processor: Processor) -> PreparedRequest:

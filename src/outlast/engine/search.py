@@ -24,7 +24,7 @@ class Branch:
 
 
 class Search(abc.ABC):
-    """A running request's results so far."""
+    """A decoding strategy, which also holds a running request's results so far."""
 
     def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.request = request
@@ -36,11 +36,11 @@ class Search(abc.ABC):
 
     @abc.abstractmethod
     def next_round(self) -> list[Branch]:
-        """Called whenever none of the branches is open. No branches means that the request is done."""
+        """Returns the branches to run next, once all earlier ones have ended. An empty list ends the request."""
 
     @abc.abstractmethod
     def take(self, branch: Branch, update: Update) -> bool:
-        """Takes a branch's new tokens. True ends the branch, even if the worker would go on."""
+        """Takes a branch's new tokens. Returns True to end the branch, even if the worker would go on."""
 
     @abc.abstractmethod
     def abort(self) -> None: ...
@@ -54,7 +54,7 @@ class Search(abc.ABC):
 
 
 class Samples(Search):
-    """The usual search: independent samples, of which `n` are returned."""
+    """Parallel sampling: independent sequences, of which the best `n` are returned."""
 
     def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         super().__init__(request, tokenizer)
@@ -63,10 +63,10 @@ class Samples(Search):
             params = replace(params, logprobs=0)
         self._choice_of: dict[Branch, Choice] = {}
         for index in range(width):
-            prompt_logprobs = None if index else params.prompt_logprobs  # once is enough
+            prompt_logprobs = None if index else params.prompt_logprobs  # the first sequence scores the prompt
             branch = Branch(replace(params, seed=(params.seed + index) % 2**64, prompt_logprobs=prompt_logprobs))
             self._choice_of[branch] = Choice(self._detokenizer.fork(), request.sequence)
-        # The best are known only at the end, and text that was shown is never taken back.
+        # With best_of, nothing is streamed: the best choices are known only at the end.
         self.choices = list(self._choice_of.values()) if width == self._n else []
 
     def next_round(self) -> list[Branch]:

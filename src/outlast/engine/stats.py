@@ -1,4 +1,4 @@
-"""What the engine counts, and its periodic line in the log."""
+"""The engine's statistics, and their periodic log line."""
 
 import copy
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _LOG_INTERVAL_S = 10.0
 
 @dataclass
 class EngineStats:
-    """Totals count from the engine's start."""
+    """A snapshot of the engine's statistics. Totals count from the engine's start."""
 
     worker_pid: int | None = None
     running: int = 0
@@ -28,9 +28,9 @@ class EngineStats:
     """Counted as each step ends, and again if a preemption or a restart repeats them."""
     generated_tokens: int = 0
     drafted_tokens: int = 0
-    """Guessed by speculation."""
+    """Draft tokens that speculative decoding proposed."""
     accepted_tokens: int = 0
-    """The guesses that were right."""
+    """Draft tokens that were accepted."""
     step_seconds: dict[str, float] = field(default_factory=dict)
     """The time of all steps: in the native `products`, `attention`, `sampling` and `other_kernels`, and the `rest`."""
     preemptions: int = 0
@@ -42,7 +42,7 @@ class EngineStats:
 
 
 class Observer(Protocol):
-    """Called on the supervisor's thread, so it must be quick. `on_lora_request` is called on the caller's."""
+    """Metrics hooks. All but `on_lora_request` run on the supervisor's thread, so they must be quick."""
 
     def on_lora_request(self, request: Request) -> None: ...
 
@@ -56,7 +56,7 @@ class Observer(Protocol):
 
 
 class StatsCollector:
-    """Keeps the totals, and each request's own times."""
+    """Accumulates `EngineStats`, and fills in each request's `RequestMetrics`."""
 
     def __init__(self, *, logs: bool) -> None:
         self.stats = EngineStats()
@@ -97,7 +97,7 @@ class StatsCollector:
             self.stats.cached_prompt_tokens += request.search.cached_tokens or 0
             for observer in self.observers:
                 observer.on_first_token(now - times.arrival_time)
-        elif now > times.last_token_time:  # its other choices share this step
+        elif now > times.last_token_time:  # the request's other choices may have been counted for this step
             for observer in self.observers:
                 observer.on_next_token(now - times.last_token_time)
         times.last_token_time = now

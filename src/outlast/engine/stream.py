@@ -1,7 +1,7 @@
 """Reads a request's outputs, from any loop or thread.
 
-Nothing is queued for a reader. It keeps its place in the request's own lists, so whatever came while it was
-away arrives merged into one output.
+Outputs are not queued. A reader keeps its position in the request's own lists, so everything that arrived since
+its last read is merged into one output.
 """
 
 import asyncio
@@ -24,13 +24,12 @@ _START = Mark()
 
 
 def wake_readers(requests: Iterable[Request]) -> None:
-    """One wake-up for each loop, however many of its requests have news."""
+    """Wakes the requests' readers, with a single cross-thread call per event loop."""
     futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for request in requests:
         waiter, search = request.waiter, request.search
-        if waiter is None or (
-            search and search.request.output.kind is RequestOutputKind.FINAL_ONLY and not request.done
-        ):
+        is_final_only = search and search.request.output.kind is RequestOutputKind.FINAL_ONLY
+        if waiter is None or (is_final_only and not request.done):
             continue
         if callable(waiter):
             waiter()
@@ -65,7 +64,7 @@ class Stream:
         return (await next_outputs([self]))[self]
 
     def poll(self) -> RequestOutput | None:
-        """The next output, if there is news. Raises the request's error."""
+        """Returns the next output, or None if there is nothing new. Raises the request's error."""
         request = self.request
         done, search = request.done, request.search
         if self.ended:
@@ -76,11 +75,8 @@ class Stream:
         if search is None:
             return self._aborted_while_waiting() if done else None
         params, has_prompt_logprobs = search.request.output, search.request.sequence.prompt_logprobs is not None
-        kind, is_scoring = (
-            params.kind,
-            has_prompt_logprobs and len(search.prompt_logprobs) < len(search.prompt_token_ids),
-        )
-        if not done and (kind is RequestOutputKind.FINAL_ONLY or is_scoring):
+        is_scoring = has_prompt_logprobs and len(search.prompt_logprobs) < len(search.prompt_token_ids)
+        if not done and (params.kind is RequestOutputKind.FINAL_ONLY or is_scoring):
             return None
 
         choices = search.choices
@@ -91,15 +87,15 @@ class Stream:
         if self._marks and _is_early(marks, seen, params.stream_interval):
             return None
         grew = any(mark.pieces > old.pieces for mark, old in zip(marks, seen, strict=True))
-        if finished and grew and kind is RequestOutputKind.CUMULATIVE:
-            # Many programs print nothing of the finished output, so all of the text comes before it.
+        if finished and grew and params.kind is RequestOutputKind.CUMULATIVE:
+            # Many programs ignore the finished output's text, so all text is sent in an output before it.
             marks = [
                 old if old.finish_reason else mark._replace(finish_reason=None, stop_reason=None)
                 for mark, old in zip(marks, seen, strict=True)
             ]
             finished = False
 
-        delta = kind is RequestOutputKind.DELTA
+        delta = params.kind is RequestOutputKind.DELTA
         outputs = [
             choice.between(index, old if delta else _START, mark)
             for index, (choice, old, mark) in enumerate(zip(choices, seen, marks, strict=True))
@@ -138,7 +134,7 @@ class Stream:
 
 
 def _is_early(marks: list[Mark], seen: list[Mark], interval: int | None) -> bool:
-    """Whether no choice has ended, or has grown by `interval` tokens."""
+    """Whether `stream_interval` holds an output back: no choice has ended or grown by `interval` tokens."""
     return interval is not None and all(
         mark.finish_reason == old.finish_reason and mark.tokens - old.tokens < interval
         for mark, old in zip(marks, seen, strict=True)
@@ -146,12 +142,12 @@ def _is_early(marks: list[Mark], seen: list[Mark], interval: int | None) -> bool
 
 
 async def next_outputs(streams: Collection[Stream]) -> dict[Stream, RequestOutput]:
-    """Waits until at least one of them has an output."""
+    """Waits until at least one of the streams has an output."""
     while True:
         waiter = asyncio.get_running_loop().create_future()
         outputs = {}
         for stream in streams:
-            stream.request.waiter = waiter  # before looking, so that news cannot fall between the two
+            stream.request.waiter = waiter  # set before polling, so that no wake-up is lost
             if output := stream.poll():
                 outputs[stream] = output
         if outputs:
@@ -162,7 +158,7 @@ async def next_outputs(streams: Collection[Stream]) -> dict[Stream, RequestOutpu
 
 
 class StreamGroup:
-    """Lets a thread wait for news on any of several streams."""
+    """Lets a thread wait for output on any of several streams."""
 
     def __init__(self) -> None:
         self.open: set[Stream] = set()
@@ -175,7 +171,7 @@ class StreamGroup:
         self._wake(stream)
 
     def wait(self) -> Iterator[Stream]:
-        """At least one stream that may have news. Read each with `poll`; those not taken stay queued."""
+        """Blocks, then yields the streams that may have output to `poll`. Streams that are not consumed stay queued."""
         for _ in range(max(self._woken.qsize(), 1)):
             stream = self._woken.get()
             self._queued.discard(stream)
@@ -191,7 +187,7 @@ class StreamGroup:
                 self._wake(stream)
 
     def drain(self) -> Iterator[tuple[Stream, RequestOutput | None]]:
-        """Every output. A stream that fails gives None, and the first such error is raised at the end."""
+        """Yields every output. A failed stream yields None, and the first error is raised at the end."""
         failure: OutlastError | None = None
         while self.open:
             for stream in self.wait():

@@ -1,1 +1,1 @@
-"""Text to `PreparedRequest`, and tokens back to text and events."""
+"""Turns prompts into `PreparedRequest`s, and generated tokens into text and events."""

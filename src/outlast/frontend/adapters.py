@@ -1,4 +1,4 @@
-"""`LoRARequest`, and its way to an adapter that has been checked against the model."""
+"""`LoRARequest`, and how it is resolved to an adapter that has been checked against the model."""
 
 import dataclasses
 import functools
@@ -13,12 +13,12 @@ from outlast.frontend.hub.repository import Repository
 from outlast.models.decoder import Decoder
 from outlast.models.loading import lora
 
-_REMEMBERED = 1024
+_CACHE_ENTRIES = 1024
 
 
 @dataclass(unsafe_hash=True)
 class LoRARequest:
-    """An adapter is known by its files. The name and the id are the caller's own."""
+    """A LoRA adapter. Its files identify it; the name and the id are only the caller's labels."""
 
     lora_name: str
     lora_int_id: int
@@ -47,8 +47,8 @@ class LoRARequest:
 class Adapters:
     def __init__(self, model: Decoder, hub: Repository, *, enabled: bool, max_rank: int | None) -> None:
         self._model, self._hub, self._enabled, self._max_rank = model, hub, enabled, max_rank
-        self._folder = functools.lru_cache(_REMEMBERED)(self._find_folder)
-        self._check = functools.lru_cache(_REMEMBERED)(self._check_files)
+        self._folder = functools.lru_cache(_CACHE_ENTRIES)(self._find_folder)
+        self._check = functools.lru_cache(_CACHE_ENTRIES)(self._check_files)
 
     def resolve(self, request: object) -> Adapter:
         if not isinstance(request, LoRARequest):

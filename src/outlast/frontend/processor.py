@@ -1,4 +1,4 @@
-"""Turns a prompt and its sampling parameters into a `PreparedRequest`. Every way into the engine passes here."""
+"""Turns a prompt and its sampling parameters into a `PreparedRequest`, for every entry point."""
 
 import asyncio
 import dataclasses
@@ -36,7 +36,7 @@ _MAX_TOKENIZE_BYTES = 2_000_000
 
 
 class Processor:
-    """Safe on any thread. It fills in the prompts that it is given, so each must be the request's own."""
+    """Validates and tokenizes requests, on any thread. It modifies each prompt, so requests must not share one."""
 
     def __init__(self, settings: Settings, cache_tokens: Callable[[], int]) -> None:
         self._settings, self._cache_tokens, self._max_model_len = settings, cache_tokens, settings.worker.max_model_len
@@ -53,12 +53,12 @@ class Processor:
             warn_ignored("mm_processor_kwargs, for a model that takes text only,")
         self._seeds, self._calls = random.Random(settings.seed), itertools.count(1)
         self._cache_epochs: dict[int, bytes] = {}  # by tenant
-        # Slow work has pools of its own, so text never waits behind it. They are small, since decoded images are not.
+        # Slow work has its own pools, so text never waits behind it. Decoded images are large, so threads are few.
         self._image_threads = ThreadPoolExecutor(2, "outlast-images")
         self._grammar_threads = ThreadPoolExecutor(2, "outlast-grammars")
 
     def default_params(self, fallbacks: Mapping[str, Any] | None = None, **given: Any) -> SamplingParams:
-        """Lays the given values over the model's defaults, and those over `fallbacks`. The operator's cap holds."""
+        """Merges `given` over the model's defaults over `fallbacks`, and applies the operator's cap on max_tokens."""
         chosen = {name: value for name, value in given.items() if value is not None}
         params = SamplingParams(**{**(fallbacks or {}), **self._settings.sampling_defaults, **chosen})
         if cap := self._settings.max_tokens_cap:
@@ -66,15 +66,15 @@ class Processor:
         return params
 
     def new_share(self, tenant: int = 0) -> Share:
-        """For the prompts of one call, which together get as much of the engine as a single prompt would."""
+        """Returns a fair-queue share for one call, whose prompts together weigh as much as a single prompt."""
         return Share(tenant, next(self._calls))
 
     def reset_prefix_cache(self, tenant: int = 0) -> None:
         """Changes the tenant's cache salt, so that its later requests find none of its earlier blocks."""
         self._cache_epochs[tenant] = os.urandom(16)
 
-    def stamp(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Fixes the seed, the priority and the share, which must follow the order of arrival."""
+    def register_arrival(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Assigns the seed, the priority and the share. Call it in arrival order, on which the seeds depend."""
         priority = checks.integer("priority", prompt.priority, -(2**63), 2**63 - 1)
         prompt.priority = priority if self._settings.honours_priority else 0
         if params.seed is None and prompt.seed is None:
@@ -93,8 +93,8 @@ class Processor:
         return prompt
 
     def prepare(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> PreparedRequest:
-        """Raises whatever is wrong with the request. `grammar` is its own, if that has been checked already."""
-        self.stamp(self.render(prompt), params)
+        """Validates and tokenizes a request. Pass `grammar` if the request's grammar has been checked already."""
+        self.register_arrival(self.render(prompt), params)
         if self._settings.logs_requests:
             shown = prompt.token_ids if prompt.text is None else prompt.text
             shown = shown and shown[: self._settings.max_log_len]
@@ -103,7 +103,7 @@ class Processor:
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         """Raises what `prepare` would, short of opening the images. The prompt keeps its token ids for later."""
-        self.stamp(self.render(prompt), params)
+        self.register_arrival(self.render(prompt), params)
         prompt.token_ids = array("i", self._prepare(prompt, params, None, opens_images=False).token_ids)
 
     async def prepare_call(
@@ -115,7 +115,7 @@ class Processor:
         constraint_field: str,
         needs_room: bool,
     ) -> list[PreparedRequest]:
-        """Prepares raw prompts, or one chat, off the event loop. Their results are to be held all at once.
+        """Prepares raw prompts, or one chat, off the event loop. The logprob limit applies to their results together.
 
         A bad grammar is reported under `constraint_field`. With `needs_room`, no prompt may fill the whole context.
         """
@@ -132,7 +132,7 @@ class Processor:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def load_pixels(self, request: PreparedRequest) -> PreparedRequest:
-        """Fills in the tiles of a request that has waited with its image files."""
+        """Restores the pixels of a request that has waited in the queue with only its image files."""
         assert self.images
         sequence = request.sequence
         layouts = self.images.lay_out(
@@ -149,7 +149,7 @@ class Processor:
             text = checks.text("prompt", prompt.text)
             if (size := len(text.encode())) > _MAX_TOKENIZE_BYTES:
                 checks.refuse("prompt", f"at most {_MAX_TOKENIZE_BYTES:,} bytes of UTF-8", size)
-            ids = self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens, cuts=_cuts(prompt))
+            ids = self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens, cuts=prompt.cuts)
             return self._expand(prompt, ids, self._cache_salt(prompt, None))[0] if prompt.images else ids
 
         prompt.share = Share(tenant)
@@ -161,7 +161,7 @@ class Processor:
         self, prompts: Sequence[Prompt], params: SamplingParams, grammar: str | None, needs_room: bool
     ) -> list[PreparedRequest]:
         for prompt in prompts:
-            self.stamp(prompt, params)
+            self.register_arrival(prompt, params)
         # The longest is the likeliest to be refused.
         longest_first = sorted(enumerate(prompts), key=lambda each: -len(each[1].token_ids or each[1].text or ""))
         prepared = {at: self.prepare(prompt, params, grammar) for at, prompt in longest_first}
@@ -186,7 +186,7 @@ class Processor:
             if 0 < (params.truncate_prompt_tokens or 0) < len(token_ids):
                 refuse_truncating_images()
         if grammar := grammar or self._grammar(prompt, params):
-            grammar = self.grammars.after_reasoning(grammar, self._separate_thinking(prompt))
+            grammar = self.grammars.after_reasoning(grammar, self._reasoning_state(prompt))
         sequence, output = self._resolver.resolve(
             *(params, len(token_ids), self._cache_tokens(), prompt.thinking if isinstance(prompt, Chat) else None),
             seed=(prompt.seed or 0 if params.seed is None else params.seed) % 2**64,
@@ -213,7 +213,7 @@ class Processor:
         truncation = Truncation(self._max_model_len, keep, side, has_images=bool(prompt.images))
         if prompt.token_ids is None:
             text = checks.text("prompt", prompt.text)
-            given = truncation.encode(self.tokenizer, text, prompt.add_special_tokens, _cuts(prompt))
+            given = truncation.encode(self.tokenizer, text, prompt.add_special_tokens, prompt.cuts)
         else:
             given = truncation.cut(prompt.token_ids)
         token_ids = checks.token_ids("prompt", given, self._settings.vocab_size)
@@ -231,7 +231,7 @@ class Processor:
         return self.images.expand(token_ids, layouts)
 
     def _cache_salt(self, prompt: Prompt, adapter: Adapter | None, *, is_private: bool = False) -> bytes:
-        """Only requests with the same salt share cached blocks and images."""
+        """Returns the request's cache salt. Only requests with equal salts share cached blocks and images."""
         given = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
         if is_private or not self._settings.shares_prefixes:
             return os.urandom(16)  # the request still finds its own blocks after a restart
@@ -241,7 +241,7 @@ class Processor:
     def _grammar(
         self, prompt: Prompt, params: SamplingParams, field: str = "structured_outputs", *, only_known: bool = False
     ) -> str | None:
-        """The checked Lark grammar of all that follows the reasoning: the answer, or tool calls."""
+        """Returns the checked Lark grammar for what follows the reasoning: the answer, or tool calls."""
         self.render(prompt)
         check = functools.partial(self.grammars.check, tenant=prompt.share.tenant, only_known=only_known)
         constraint, defaults = params.constraint, self._settings.constraint_defaults
@@ -251,8 +251,8 @@ class Processor:
         with_calls = isinstance(prompt, Chat) and prompt.reply and prompt.reply.grammar(self.tokenizer, answer)
         return check(with_calls, "tools") if with_calls else answer
 
-    def _separate_thinking(self, prompt: Prompt) -> Thinking:
-        """How the reply begins, if its reasoning counts apart. Otherwise grammars and stops apply to all of it."""
+    def _reasoning_state(self, prompt: Prompt) -> Thinking:
+        """Returns how the reply begins if reasoning is exempt from grammars and stop strings, and otherwise OFF."""
         if isinstance(prompt, Chat) and prompt.reply:
             return prompt.thinking
         if not self._settings.expects_reasoning:
@@ -264,22 +264,18 @@ class Processor:
         self, prompt: Prompt, params: SamplingParams, shared: OutputParams, *, has_grammar: bool
     ) -> OutputParams:
         chat, tags = prompt if isinstance(prompt, Chat) else None, self.tokenizer.thinking_tags
-        reply, own = chat.reply if chat else None, dict[str, Any]()
-        # A caller who gets one text, and stops at the closing tag, asks for the reasoning alone.
+        reply, overrides = chat.reply if chat else None, dict[str, Any]()
+        # With no reply parser, a stop string that holds the closing tag asks for the reasoning alone.
         if shared.stop and (reply or not any(tags.close in stop for stop in shared.stop)):
-            state = chat.thinking if chat and not has_grammar else self._separate_thinking(prompt)
+            state = chat.thinking if chat and not has_grammar else self._reasoning_state(prompt)
             if state is not Thinking.OFF or (chat and tags == HARMONY):
-                own["stops_skip_reasoning"] = state
-        # Under a constraint, a first space was asked for.
+                overrides["stops_skip_reasoning"] = state
+        # Under a constraint, a leading space is part of the requested format.
         if chat and not (chat.continue_final_message or params.constraint) and self.tokenizer.has_space_prefix:
-            own["drops_first_space"] = True
+            overrides["drops_first_space"] = True
         if reply:
-            own |= {"reply": reply, "shown_token_ids": reply.marker_ids(self.tokenizer)}
-        return replace(shared, **own) if own else shared
-
-
-def _cuts(prompt: Prompt) -> Sequence[int]:
-    return prompt.cuts if isinstance(prompt, Chat) else ()
+            overrides |= {"reply": reply, "shown_token_ids": reply.marker_ids(self.tokenizer)}
+        return replace(shared, **overrides) if overrides else shared
 
 
 @functools.lru_cache(64)  # so that waiting requests share one object

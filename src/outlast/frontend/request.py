@@ -16,7 +16,7 @@ from outlast.frontend.thinking import Thinking
 
 @dataclass(slots=True)
 class Prompt:
-    """What a caller asks about: text, token ids or both. `Chat` is the subclass for a conversation."""
+    """A request's input: text, token ids or both. `Chat` is the subclass for a conversation."""
 
     text: str | None = None
     token_ids: Sequence[int] | None = None
@@ -29,6 +29,7 @@ class Prompt:
     priority: int = 0
     seed: int | None = None  # used if the sampling parameters have none
     share: Share = Share()
+    cuts: Sequence[int] = ()  # sorted offsets in the text, inside control tokens that are to stay plain text
 
 
 class OutputParams(Struct, frozen=True, kw_only=True):
@@ -74,6 +75,6 @@ class PreparedRequest(Struct, frozen=True, kw_only=True):
     footprint: Footprint
     text: str | None = None
     lora_request: LoRARequest | None = None
-    # Files are smaller than pixels, so a request may wait with these and with empty tiles. See `load_pixels`.
+    # Files are smaller than pixels, so a queued request may hold these and empty tiles. See `Processor.load_pixels`.
     image_files: tuple[bytes, ...] = ()
     image_options: Mapping[str, Any] | None = None

@@ -35,7 +35,7 @@ def _logprob_entries(params: SamplingParams, prompt_tokens: int, output_tokens: 
 
 
 class ParamsResolver:
-    """Takes only the engine's own copies of `SamplingParams`, which nobody changes."""
+    """Resolves the engine's private copies of `SamplingParams`, which must not change afterwards."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._eos_token_ids, self._vocab_size = tokenizer, eos_token_ids, settings.vocab_size
@@ -43,10 +43,10 @@ class ParamsResolver:
         self._shared: dict[tuple[int, bool], tuple[SequenceParams, OutputParams]] = {}
 
     def resolve(
-        self, params: SamplingParams, length: int, cache_tokens: int, thinking: Thinking | None, **own: Any
+        self, params: SamplingParams, length: int, cache_tokens: int, thinking: Thinking | None, **per_prompt: Any
     ) -> tuple[SequenceParams, OutputParams]:
-        """For a prompt of `length` tokens. `own` holds the fields of `SequenceParams` that come from the prompt."""
-        sequence, output = self._for_any_prompt(params, has_grammar=bool(own.get("grammar")))
+        """Resolves `params` for a prompt of `length` tokens. `per_prompt` holds further `SequenceParams` fields."""
+        sequence, output = self._for_any_prompt(params, has_grammar=bool(per_prompt.get("grammar")))
         if length > cache_tokens:
             raise InvalidInputError(
                 f"The prompt has {length} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
@@ -55,16 +55,16 @@ class ParamsResolver:
             )
         # The last token of an answer needs no position and no cache, so a prompt that fills either gets one.
         room = min(max(self._max_model_len - length, 1), cache_tokens + 1 - length)
-        most = min(params.max_tokens or max(self._room_for_logprobs(params, length), 1), room)
-        self.check_logprob_entries(params, prompt_tokens=length, output_tokens=most)
-        least = min(params.min_tokens, most)
-        sequence = replace(sequence, prompt_length=length, min_length=length + least, max_length=length + most, **own)
-        if (budget := params.thinking_token_budget) is not None and budget < length + most:
+        max_tokens = min(params.max_tokens or max(self._room_for_logprobs(params, length), 1), room)
+        self.check_logprob_entries(params, prompt_tokens=length, output_tokens=max_tokens)
+        min_length, max_length = length + min(params.min_tokens, max_tokens), length + max_tokens
+        sequence = replace(sequence, prompt_length=length, min_length=min_length, max_length=max_length, **per_prompt)
+        if (budget := params.thinking_token_budget) is not None and budget < max_length:
             sequence = self._with_thinking_budget(sequence, thinking, budget)
         return sequence, output
 
     def check_logprob_entries(self, params: SamplingParams, *, prompt_tokens: int, output_tokens: int) -> None:
-        """Bounds the results, which the engine's own process holds. `output_tokens` is for one choice."""
+        """Limits the logprobs that the engine process must hold. `output_tokens` is per choice."""
         entries = _logprob_entries(params, prompt_tokens, output_tokens * params.width)
         if entries > MAX_LOGPROB_ENTRIES and self._max_logprobs != -1:
             raise InvalidInputError(
@@ -74,7 +74,7 @@ class ParamsResolver:
             )
 
     def _room_for_logprobs(self, params: SamplingParams, prompt_tokens: int) -> int:
-        """The longest answer whose results stay within the limit."""
+        """Returns the length of the longest answer whose logprobs stay within the limit."""
         if self._max_logprobs == -1 or params.num_logprobs is None:
             return self._max_model_len
         spare = MAX_LOGPROB_ENTRIES - _logprob_entries(params, prompt_tokens, 0)
@@ -90,18 +90,18 @@ class ParamsResolver:
                 f"thinking_token_budget needs a model with tokens of its own for {tags.open} and {tags.close}.",
                 "thinking_token_budget",
             )
-        spell, bad_words = self._tokenizer.encode_continuation, sequence.bad_words
-        opening, header = [opener], 1 + len(spell(tags.label))
+        encode, bad_words = self._tokenizer.encode_continuation, sequence.bad_words
+        opening, header = [opener], 1 + len(encode(tags.label))
         if tags == HARMONY:  # its other messages open with the same token, and it could begin a second analysis
-            opening, header = [opener, *spell(tags.label)], header + 1
-            bad_words += ((*spell(f"{START}assistant"), *opening),)
+            opening, header = [opener, *encode(tags.label)], header + 1
+            bad_words += ((*encode(f"{START}assistant"), *opening),)
         limit = ThinkingBudget(
             opening=tuple(opening), closing=closer, tokens=header + budget, may_be_open=state is not Thinking.OPTIONAL
         )
         return replace(sequence, thinking_budget=limit, bad_words=bad_words)
 
     def _for_any_prompt(self, params: SamplingParams, *, has_grammar: bool) -> tuple[SequenceParams, OutputParams]:
-        """Kept while `params` lives, so that the prompts of a call share one copy of its long lists."""
+        """Caches the prompt-independent part while `params` lives, so a call's prompts share its long lists."""
         if (key := (id(params), has_grammar)) not in self._shared:
             self._shared[key] = self._sequence_params(params, has_grammar), _output_params(params)
             weakref.finalize(params, self._shared.pop, key, None)

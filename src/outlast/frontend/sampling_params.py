@@ -21,7 +21,7 @@ MAX_TOKEN_IDS = 1 << 19  # in any one list: more than any vocabulary
 MAX_LOGPROB_TOKEN_IDS = 256
 _DECIMAL = re.compile(r"-?\d{1,19}")
 
-# These are fields so that a client which sets one is told. Each has what Outlast lacks for it.
+# These fields exist so that setting one raises an error. Each value completes "Outlast has no".
 UNSUPPORTED = {
     "logits_processors": "way to replay a caller's function in a new worker",
     "watermarking": "watermarks",
@@ -53,7 +53,7 @@ class RepetitionDetectionParams:
 
 @dataclass
 class SamplingParams:
-    """Fields may be assigned after construction. The engine checks and copies them when a request arrives."""
+    """How to generate. Fields may be assigned later: the engine checks and copies them when a request arrives."""
 
     n: int = 1
     presence_penalty: float = 0.0
@@ -107,12 +107,12 @@ class SamplingParams:
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
-        """None means the default, except that `max_tokens=None` runs to the end of the context."""
+        """Treats None as the default, except that `max_tokens=None` runs to the end of the context."""
         return cls(**{name: value for name, value in fields.items() if value is not None or name == "max_tokens"})
 
     @property
     def width(self) -> int:
-        """The sequences that are run to return `n`."""
+        """The number of sequences that run, of which `n` are returned."""
         return self.best_of or self.n
 
     @property
@@ -125,10 +125,10 @@ class SamplingParams:
         return len(self.logprob_token_ids) if self.logprob_token_ids else self.logprobs
 
     def clone(self) -> Self:
-        """A checked copy that shares no list with this one."""
-        twin = copy.copy(self)
-        twin.__post_init__()
-        return twin
+        """Returns a checked copy that shares no list with the original."""
+        copied = copy.copy(self)
+        copied.__post_init__()
+        return copied
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -217,7 +217,7 @@ class SamplingParams:
 
     def _check_token_lists(self) -> None:
         self.bad_words = _strings("bad_words", self.bad_words)
-        # Programs list the ids of tokens that a tokenizer may lack, for which it gives None.
+        # Programs look up stop tokens that a tokenizer may lack, and pass on the None that they get.
         stop_ids = [] if self.stop_token_ids is None else checks.listed("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = _token_ids("stop_token_ids", [item for item in stop_ids if item is not None])
         if self.allowed_token_ids is not None:
@@ -248,7 +248,7 @@ class BeamSearchParams:
 
 
 def _token_ids(name: str, value: object) -> list[int]:
-    return [] if value is None else checks.token_ids(name, value, max_length=MAX_TOKEN_IDS)
+    return checks.token_ids(name, value, max_length=MAX_TOKEN_IDS)
 
 
 def _strings(name: str, value: object) -> list[str]:

@@ -1,4 +1,4 @@
-"""`StructuredOutputsParams`, and the other spellings of it that requests use."""
+"""`StructuredOutputsParams`, and the other request fields that can specify structured output."""
 
 import json
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _ANY_OBJECT = {"json_object": True}
 _GUIDED = ("json", "regex", "choice", "grammar")
 CONSTRAINT_FIELDS = ("response_format", "structured_outputs", *(f"guided_{kind}" for kind in _GUIDED))
-# With llama.cpp's, which are too likely as the names of a dataset's own columns.
+# Adds llama.cpp's fields, which datasets do not get because their own columns often have these names.
 REQUEST_CONSTRAINT_FIELDS = (*CONSTRAINT_FIELDS, "json_schema", "grammar")
 
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the first five says what an answer must be."""
+    """A constraint on the answer. Exactly one of the first five fields must be set."""
 
     json: Any = None  # a JSON schema: a dict, its text or a Pydantic model
     regex: str | None = None
@@ -59,13 +59,13 @@ class StructuredOutputsParams:
             if not self.choice:
                 checks.refuse("choice", "at least one string", self.choice)
         if self.json is not None:
-            self.json = _own_schema(self.json)
+            self.json = _copy_schema(self.json)
 
     def fields_set(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
-def _own_schema(given: Any) -> dict[str, Any]:
+def _copy_schema(given: Any) -> dict[str, Any]:
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     try:
@@ -79,22 +79,22 @@ def _own_schema(given: Any) -> dict[str, Any]:
 
 
 def constraint_in(fields: Mapping[str, Any]) -> tuple[str, StructuredOutputsParams] | None:
-    """The one constraint among a request's fields, and the field that holds it."""
+    """Finds the single constraint among a request's fields. Returns the field's name and the constraint."""
     given = {name: fields[name] for name in REQUEST_CONSTRAINT_FIELDS if fields.get(name) is not None}
-    found = [(name, meant) for name, value in given.items() if (meant := _meaning(name, value)) is not None]
-    if "json_schema" in given:  # it says which object json_object is to be
+    found = [(name, spec) for name, value in given.items() if (spec := _constraint_fields(name, value)) is not None]
+    if "json_schema" in given:  # json_schema refines json_object, so the two do not conflict
         found = [each for each in found if each != ("response_format", _ANY_OBJECT)]
     if not found:
         return None
-    (name, meant), *others = found
+    (name, spec), *others = found
     if others:
         raise InvalidInputError(f"{name} and {others[0][0]} each constrain the answer. Give one.", name)
-    constraint = checks.record(name, meant, StructuredOutputsParams)
+    constraint = checks.record(name, spec, StructuredOutputsParams)
     constraint.whitespace_pattern = constraint.whitespace_pattern or fields.get("guided_whitespace_pattern")
     return name, constraint
 
 
-def _meaning(name: str, value: Any) -> Any:
+def _constraint_fields(name: str, value: Any) -> Any:
     match name:
         case "structured_outputs":
             return value

@@ -1,4 +1,4 @@
-"""Whether an answer opens with reasoning. The rendered prompt says so, and no flag has to agree with it."""
+"""Tells from the rendered prompt whether a reply begins with reasoning, so that no flag has to match the model."""
 
 import enum
 from collections.abc import Callable
@@ -8,7 +8,7 @@ PARSER_NAMES = ("qwen3", "deepseek_r1", "gemma4", "openai_gptoss")  # vLLM's
 
 
 class Tags(NamedTuple):
-    """What a model writes around its reasoning."""
+    """The tags that a model writes around its reasoning."""
 
     open: str
     label: str  # follows the opening
@@ -24,7 +24,7 @@ class Tags(NamedTuple):
 CHANNEL, MESSAGE, START, END, CONSTRAIN = "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"
 THINK = Tags("<think>", "", "</think>", "\n\n")
 GEMMA = Tags("<|channel>", "thought\n", "<channel|>", "")
-HARMONY = Tags(CHANNEL, "analysis", END, "", (MESSAGE, START, CONSTRAIN))  # gpt-oss's reply is a row of messages
+HARMONY = Tags(CHANNEL, "analysis", END, "", (MESSAGE, START, CONSTRAIN))  # a gpt-oss reply is a list of messages
 
 
 def tags_of(marker_id: Callable[[str], int | None]) -> Tags:
@@ -33,12 +33,12 @@ def tags_of(marker_id: Callable[[str], int | None]) -> Tags:
 
 class Thinking(enum.Enum):
     OFF = enum.auto()
-    OPTIONAL = enum.auto()  # the model opens it, or does not
-    BEGUN = enum.auto()  # the prompt has opened it
+    OPTIONAL = enum.auto()  # the model may open a reasoning block
+    BEGUN = enum.auto()  # the prompt ends inside a reasoning block
 
     @classmethod
     def after(cls, prompt_end: str, tags: Tags) -> "Thinking":
-        """For a model that can think, at the start of its turn."""
+        """Returns a reasoning model's state at the start of its turn, from how the prompt ends."""
         end = prompt_end.rstrip()
         if end.endswith((tags.open + tags.label).rstrip()):
             return cls.BEGUN
@@ -46,6 +46,5 @@ class Thinking(enum.Enum):
 
     @classmethod
     def within(cls, answer_so_far: str, tags: Tags) -> "Thinking":
-        return (
-            cls.BEGUN if answer_so_far.lstrip().startswith(tags.open) and tags.close not in answer_so_far else cls.OFF
-        )
+        is_open = answer_so_far.lstrip().startswith(tags.open) and tags.close not in answer_so_far
+        return cls.BEGUN if is_open else cls.OFF

@@ -1,1 +1,1 @@
-"""Where sequences are computed, and how a worker is supervised."""
+"""Executors, which compute the engine's sequences, and the supervision of worker processes."""

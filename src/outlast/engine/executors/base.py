@@ -1,4 +1,4 @@
-"""Where an engine's sequences are computed."""
+"""The `Executor` protocol."""
 
 import select
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.settings import Settings
 
 Post: TypeAlias = Callable[[Callable[[], None]], None]
-"""Has the supervisor's thread run a function. Any thread may call it."""
+"""Schedules a call on the supervisor's thread. Any thread may call it."""
 
 
 class Executor(Protocol):
-    """A worker of this process, or replicas on a cluster. Its methods belong to the supervisor's thread."""
+    """Computes sequences on a local worker or on a cluster's replicas. Its methods run on the supervisor's thread."""
 
     journal: Journal
-    max_sequences: int  # that run together
+    max_sequences: int  # in one batch
     grammars: Grammars | None  # set once the tokenizer has loaded
 
     @property
@@ -35,19 +35,19 @@ class Executor(Protocol):
         """Why requests cannot be served just now."""
 
     def watch(self, poller: "select.poll") -> float | None:
-        """Registers what it waits for, and gives the time of its next look."""
+        """Registers the executor's sockets, and returns the monotonic deadline for the next `receive`, if any."""
 
     def receive(self) -> None: ...
 
     def send(self) -> None: ...
 
     def recover(self, error: BaseException) -> None:
-        """From an unexpected error on the supervisor's thread."""
+        """Recovers from an unexpected error on the supervisor's thread."""
 
     def close(self) -> None: ...
 
     def disown(self) -> None:
-        """In a forked child, which must keep nothing of ours alive."""
+        """Closes the descriptors that a forked child has inherited."""
 
 
 StartExecutor: TypeAlias = Callable[[Settings, StatsCollector, Post], Executor]

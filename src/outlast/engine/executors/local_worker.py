@@ -24,7 +24,7 @@ class LocalWorker:
         self.supervisor = Supervisor(self.journal, settings.worker)
         self.grammars: Grammars | None = None
         self._collector = collector
-        self._watch = StallWatch(settings.stall_timeout_s)
+        self._watchdog = StallWatch(settings.stall_timeout_s)
         self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions)
         self._worker: WorkerProcess | None = None
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S
@@ -45,18 +45,18 @@ class LocalWorker:
 
     @property
     def error(self) -> Exception | None:
-        return self.supervisor.error or self.supervisor.ailment
+        return self.supervisor.error or self.supervisor.health_error
 
     def watch(self, poller: "select.poll") -> float | None:
         if not self._worker:
             return self.supervisor.start_at
         channel = self._worker.channel
         poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
-        return time.monotonic() + self._watch.interval_s if self.supervisor.work_is_pending else None
+        return time.monotonic() + self._watchdog.interval_s if self.supervisor.work_is_pending else None
 
     def receive(self) -> None:
         if self._worker:
-            self._tend(self._worker)
+            self._poll_worker(self._worker)
         elif (start_at := self.supervisor.start_at) is not None and start_at <= time.monotonic():
             self._start_worker()
         if self.supervisor.error:
@@ -71,10 +71,10 @@ class LocalWorker:
             worker.channel.send(commands)
 
     def recover(self, error: BaseException) -> None:
-        """A fault of ours costs a worker, not the engine."""
+        """Replaces the worker, so that a bug in the engine process does not end the engine."""
         if self._worker:
             self._worker.kill()
-        self._bury(Death(Cause.CRASHED, repr(error)))
+        self._on_death(Death(Cause.CRASHED, repr(error)))
 
     def close(self) -> None:
         if self._worker:
@@ -89,21 +89,21 @@ class LocalWorker:
 
     def _start_worker(self) -> None:
         self.supervisor.on_start()
-        self._watch.reset()
+        self._watchdog.reset()
         try:
             self._worker = WorkerProcess(self._memory, self.supervisor.config)
         except OSError as error:
             detail = f"its process could not be started: {error}"
-            self._bury(Death(Cause.CRASHED, detail, passing=error.errno == errno.EMFILE))
+            self._on_death(Death(Cause.CRASHED, detail, is_transient=error.errno == errno.EMFILE))
         else:
             self._collector.stats.worker_pid = self._worker.pid
 
-    def _tend(self, worker: WorkerProcess) -> None:
+    def _poll_worker(self, worker: WorkerProcess) -> None:
         self._memory.keep_spares()
         worker.channel.flush()
         connected = worker.channel.fill()
         for report in worker.reports():
-            self._watch.reset()
+            self._watchdog.reset()
             if isinstance(report, Ready):
                 self._on_ready(report)
             elif isinstance(report, Loading):
@@ -111,11 +111,11 @@ class LocalWorker:
             else:
                 self._on_step(report)
         if not connected:
-            self._bury(worker.reap())
+            self._on_death(worker.reap())
         elif not self.supervisor.work_is_pending:
-            self._watch.reset()
-        elif self._watch.is_stalled(time.monotonic(), worker.sign_of_life(starting=self.supervisor.ready_at is None)):
-            self._bury(worker.kill_stalled(self._watch.timeout_s))
+            self._watchdog.reset()
+        elif self._watchdog.is_stalled(time.monotonic(), worker.heartbeat(starting=self.supervisor.ready_at is None)):
+            self._on_death(worker.kill_stalled(self._watchdog.timeout_s))
 
     def _on_loading(self, loading: Loading) -> None:
         if (now := time.monotonic()) >= self._log_loading_at:
@@ -139,7 +139,7 @@ class LocalWorker:
             if request := self.journal.apply(update):
                 self._collector.on_update(request, update, now - step.duration_s, now)
 
-    def _bury(self, death: Death) -> None:
+    def _on_death(self, death: Death) -> None:
         stats, now = self._collector.stats, time.monotonic()
         pid, stats.worker_pid, self._worker = stats.worker_pid, None, None
         self._collector.on_load(Load(), 0)

@@ -1,4 +1,4 @@
-"""When to start a worker, when one is stuck, and what its death means. No I/O; time arrives as an argument."""
+"""The policy for restarts, stalls and worker deaths. It does no I/O, and takes the time as an argument."""
 
 import enum
 from dataclasses import dataclass, field
@@ -13,10 +13,10 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.engine.journal import Journal
 
 _FAILURES_UNTIL_DOWN = 3
-_SHRINKS = 3  # each halves the step and the pool
+_MAX_SHRINKS = 3  # each halves the token budget of a step and the KV cache
 _SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
-_SETTLED_AFTER_S = 10.0
-_PATIENCE_S = 60.0  # with starts that keep being cut short, before health says so
+_STABLE_AFTER_S = 10.0
+_UNHEALTHY_AFTER_S = 60.0  # of interrupted starts, before the health check fails
 
 
 class Cause(enum.Enum):
@@ -33,27 +33,27 @@ class Death:
     detail: str
     in_hand: list[Span] = field(default_factory=list)
     input_at_fault: bool = False
-    passing: bool = False  # a shortage of descriptors, which ends as other clients leave
+    is_transient: bool = False  # out of file descriptors, until other clients disconnect
 
 
 class StallWatch:
-    """Adds up the time in which work was pending and nothing moved."""
+    """A watchdog that adds up the time in which work was pending and the worker made no progress."""
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.interval_s = min(timeout_s / 8, 1.0)
-        self._sign: object = None
-        self._looked_at = self._still_s = 0.0
+        self._heartbeat: object = None
+        self._checked_at = self._stalled_s = 0.0
 
     def reset(self) -> None:
-        self._sign = None
+        self._heartbeat = None
 
-    def is_stalled(self, now: float, sign_of_life: object) -> bool:
-        """A long gap between two looks means that the watcher was not running, so it counts as a short one."""
-        gap_s, self._looked_at = min(now - self._looked_at, 2 * self.interval_s), now
-        self._still_s = self._still_s + gap_s if sign_of_life == self._sign else 0.0
-        self._sign = sign_of_life
-        return self._still_s >= self.timeout_s
+    def is_stalled(self, now: float, heartbeat: object) -> bool:
+        """Whether the heartbeat has stood still for the timeout. Time in which the watchdog did not run is left out."""
+        gap_s, self._checked_at = min(now - self._checked_at, 2 * self.interval_s), now
+        self._stalled_s = self._stalled_s + gap_s if heartbeat == self._heartbeat else 0.0
+        self._heartbeat = heartbeat
+        return self._stalled_s >= self.timeout_s
 
 
 class Supervisor:
@@ -62,7 +62,7 @@ class Supervisor:
         self.start_at: float | None = 0.0  # None while a worker lives, and once the first start has failed
         self.ready_at: float | None = None
         self.error: Exception | None = None  # set while requests cannot be served
-        self.ailment: Exception | None = None  # set while they can only wait
+        self.health_error: Exception | None = None  # fails the health check, while requests keep waiting
         self.cache_tokens = 0  # the longest sequence that the KV cache holds
         self._windows: tuple[int, ...] = ()
         self._journal = journal
@@ -78,7 +78,7 @@ class Supervisor:
 
     @property
     def work_is_pending(self) -> bool:
-        """An unanswered abort counts: clients that give up first must not hide a frozen worker."""
+        """Whether the worker owes a report. Aborts count, so clients that give up first cannot hide a frozen worker."""
         return self.ready_at is None or self._journal.worker_has_work or self._awaits_report
 
     def take_commands(self) -> Commands:
@@ -93,7 +93,7 @@ class Supervisor:
         self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity)
         self._resize(self.config.max_step_tokens, ready.cache_blocks)
         self.ready_at, self._awaits_report = now, False
-        self.error = self.ailment = None
+        self.error = self.health_error = None
 
     def on_step(self, step: Step) -> None:
         self._awaits_report = False
@@ -106,7 +106,7 @@ class Supervisor:
         ready_at, self.ready_at = self.ready_at, None
         if ready_at is not None:
             self._lost_at = now
-            if now - ready_at > _SETTLED_AFTER_S:
+            if now - ready_at > _STABLE_AFTER_S:
                 self._backoff_s, self._failures = 0.0, 0
         self.start_at = now + self._backoff_s
         self._backoff_s = min(max(2 * self._backoff_s, _SHORTEST_BACKOFF_S), _LONGEST_BACKOFF_S)
@@ -118,10 +118,12 @@ class Supervisor:
             if not from_outside or self._failures >= _FAILURES_UNTIL_DOWN:
                 self.start_at = None
                 self._go_down(death)
-        elif from_outside or death.passing:
-            if now - self._lost_at > _PATIENCE_S:
-                self.ailment = EngineDeadError(f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}")
-        elif ready_at is not None and death.cause is Cause.OUT_OF_MEMORY and self._shrinks < _SHRINKS:
+        elif from_outside or death.is_transient:
+            if now - self._lost_at > _UNHEALTHY_AFTER_S:
+                self.health_error = EngineDeadError(
+                    f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}"
+                )
+        elif ready_at is not None and death.cause is Cause.OUT_OF_MEMORY and self._shrinks < _MAX_SHRINKS:
             self._shrink()
         elif ready_at is not None and death.in_hand:
             self._journal.blame(death.in_hand, death.detail)

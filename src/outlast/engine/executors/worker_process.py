@@ -28,14 +28,14 @@ _REPORTS = msgspec.msgpack.Decoder(Report)
 _SPARE_DESCRIPTORS = 12
 _OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
 
-# A child forked while a worker is being started would keep its pipe and socket open, and hide its start and its end.
+# A child forked during a worker's spawn would keep its pipe and socket open, and so hide its exec and its exit.
 _spawning = threading.Lock()
 os.register_at_fork(before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release)
 
 
 @contextlib.contextmanager
 def _faults_blocked() -> Iterator[None]:
-    """The worker inherits the mask, and lets such signals in once it can tell who sent them."""
+    """Blocks fault signals. The worker inherits the mask, and unblocks them once it can tell who sent them."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, FAULT_SIGNALS)
     try:
         yield
@@ -52,7 +52,7 @@ def _inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
 
 
 class PersistentMemory:
-    """What each worker inherits. The engine never reads the weights or the cache."""
+    """The shared memory and open files that every worker inherits. The engine never reads the weights or the cache."""
 
     def __init__(self, max_sequences: int, weight_paths: Iterable[str]) -> None:
         self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
@@ -62,7 +62,7 @@ class PersistentMemory:
         # Held open, so that a later worker reads the same files although they have been replaced or deleted.
         self._weight_files: dict[str, IO[bytes]] = {}
         for path in weight_paths:
-            with contextlib.suppress(OSError):  # the worker then goes by the path, and says what is wrong
+            with contextlib.suppress(OSError):  # the worker then opens the path itself, and reports the error
                 self._weight_files[path] = _inheritable(os.open(path, os.O_RDONLY), "rb")
         self._spares: list[int] = []
         self.keep_spares()
@@ -109,11 +109,11 @@ class PersistentMemory:
 
 
 class WorkerProcess:
-    """Create it on a thread that lasts: the kernel kills the worker when the thread that started it ends."""
+    """A worker process. Create it on a long-lived thread: the kernel kills the worker when that thread ends."""
 
     def __init__(self, memory: PersistentMemory, config: WorkerConfig) -> None:
         self._memory = memory
-        self._last_words: Failed | None = None
+        self._failure: Failed | None = None
         self.has_vocabulary = False
         memory.progress.reset()
         with _spawning, _faults_blocked(), memory.using_spares(), contextlib.ExitStack() as on_failure:
@@ -123,7 +123,7 @@ class WorkerProcess:
             on_failure.enter_context(ours)
             with _inheritable(theirs.detach()) as inherited:
                 descriptors = [inherited.fileno(), *memory.descriptors]
-                # Not multiprocessing, which would run the caller's script again. Its own group keeps Ctrl-C away.
+                # multiprocessing would rerun the caller's script. A new process group keeps Ctrl-C from the worker.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
                     pass_fds=[*descriptors, *memory.weight_files.values()],
@@ -140,12 +140,12 @@ class WorkerProcess:
     def reports(self) -> Iterator[Step | Loading | Ready]:
         while (report := self.channel.take(_REPORTS)) is not None:
             if isinstance(report, Failed):
-                self._last_words = report
+                self._failure = report
             else:
                 yield report
 
-    def sign_of_life(self, *, starting: bool) -> tuple[int, float]:
-        """Imports advance no counter, so while it starts its CPU time counts too."""
+    def heartbeat(self, *, starting: bool) -> tuple[int, float]:
+        """Returns a value that changes while the worker progresses: its counter, and during startup its CPU time."""
         if time.monotonic() - self._sampled_at > _OOM_SAMPLE_S:  # so that an old kill of another process is forgotten
             self._oom_kills.append(max(oom_kill_count(), self._oom_kills[-1]))  # it reads 0 without a free descriptor
             self._sampled_at = time.monotonic()
@@ -162,22 +162,22 @@ class WorkerProcess:
         return status
 
     def reap(self) -> Death:
-        """For a worker that has ended by itself."""
-        status, in_hand = self.kill(), self._memory.progress.noted()
-        if words := self._last_words:
-            cause = Cause.OUT_OF_MEMORY if words.kind == "memory" else Cause.CRASHED
-            return Death(cause, words.message, in_hand, input_at_fault=words.kind == "input")
+        """Reaps a worker whose socket has closed, and works out why it died."""
+        status, running_spans = self.kill(), self._memory.progress.noted()
+        if failure := self._failure:
+            cause = Cause.OUT_OF_MEMORY if failure.kind == "memory" else Cause.CRASHED
+            return Death(cause, failure.message, running_spans, input_at_fault=failure.kind == "input")
         origin = self._memory.progress.fault_origin[0]
         if status == 0 and origin != FaultOrigin.INSIDE:  # a host that ignores SIGCHLD never learns the status
-            return Death(Cause.KILLED, "it ended without a word")
+            return Death(Cause.KILLED, "it exited without reporting an error")
         if status >= 0:
-            return Death(Cause.CRASHED, f"it exited with status {status}", in_hand)
+            return Death(Cause.CRASHED, f"it exited with status {status}", running_spans)
         with self._memory.using_spares():
             if -status == signal.SIGKILL and oom_kill_count() > self._oom_kills[0]:
-                return Death(Cause.OUT_OF_MEMORY, "the kernel killed it for lack of memory", in_hand)
+                return Death(Cause.OUT_OF_MEMORY, "the kernel killed it for lack of memory", running_spans)
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         if -status in FAULT_SIGNALS and origin != FaultOrigin.OUTSIDE:
-            return Death(Cause.CRASHED, f"it died of {name}", in_hand)
+            return Death(Cause.CRASHED, f"it died of {name}", running_spans)
         return Death(Cause.KILLED, f"it was sent {name}")
 
     def kill_stalled(self, timeout_s: float) -> Death:

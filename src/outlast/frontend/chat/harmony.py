@@ -1,4 +1,4 @@
-"""What gpt-oss's format needs of a request: a history that its template takes, and grammars for its headers."""
+"""Input for gpt-oss's Harmony format: messages that its template accepts, and grammars for its headers."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ def is_template(template: str) -> bool:
 
 
 def printable_tool(tool: Any) -> Any:
-    """The template joins a function's description, and the default of a choice, to strings without converting them."""
+    """Makes a tool's description and enum defaults strings, since the template concatenates them unconverted."""
     if not (isinstance(tool, Mapping) and isinstance(tool.get("function"), Mapping)):
         return tool
     function = {**tool["function"], "description": tool["function"].get("description") or ""}
@@ -31,7 +31,7 @@ def _with_default_as_text(schema: Any) -> Any:
 
 
 def with_calls_apart(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A message has one call, and then comes its result."""
+    """Splits parallel tool calls into one message per call, each followed by its result."""
     apart: list[dict[str, Any]] = []
     unanswered: dict[object, dict[str, Any]] = {}  # by the id of its call
     for message in messages:
@@ -51,12 +51,12 @@ def with_calls_apart(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def final_header(rules: lark.Builder) -> str:
-    """The grammar of what precedes an answer."""
+    """Returns the grammar of the optional header before an answer."""
     return f'({rules.marker(CHANNEL)} "final" {rules.marker(MESSAGE)})?'
 
 
 def reasoning_before(rules: lark.Builder, answer: str) -> str:
-    """The grammar of all that precedes the grammar `answer`."""
+    """Returns the grammar of the reasoning and headers that precede the grammar `answer`."""
     header, next_start = (
         " ".join(map(rules.marker, pieces)) for pieces in ((CHANNEL, HARMONY.label, MESSAGE), (START, "assistant"))
     )

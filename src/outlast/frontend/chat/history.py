@@ -41,7 +41,7 @@ def tools_for(template: str, tools: Sequence[Any] | None) -> Sequence[Any] | Non
 
 
 def _with_one_preamble(messages: list[Message], template: str) -> list[Message]:
-    """Templates refuse a developer's message after the system's, or drop it."""
+    """Merges leading system and developer messages, since templates refuse or drop a second one."""
     preamble = list(itertools.takewhile(lambda each: each["role"] in ("system", "developer"), messages))
     if len(preamble) < 2 or not (
         harmony.is_template(template) or any(each["role"] == "developer" for each in preamble)
@@ -61,7 +61,7 @@ def _normal(given: Message, template: str) -> Message:
     if calls := given.get("tool_calls"):
         message["tool_calls"] = [_with_parsed_arguments(call, template) for call in checks.listed("tool_calls", calls)]
     if calls and (harmony.is_template(template) or _GEMMA_CALL in template):
-        # Beside calls, the first refuses text with reasoning, and the second ends the model's turn after text.
+        # Next to calls, Harmony refuses text together with reasoning, and Gemma ends the turn after text.
         texts = [reasoning, *(part.get("text") for part in message["content"])]
         reasoning, message["content"] = "\n".join(map(str, filter(None, texts))), [_text("")]
     if reasoning:
@@ -71,7 +71,7 @@ def _normal(given: Message, template: str) -> Message:
 
 
 def _with_parsed_arguments(call: Any, template: str) -> dict[str, Any]:
-    """Arguments that a model got wrong stay text, so that the conversation can go on."""
+    """Parses a call's JSON arguments. Invalid JSON stays text, so that the conversation can go on."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         checks.refuse("tool_calls", "a list of calls that each have a function with a name", call)
@@ -85,9 +85,9 @@ def _with_parsed_arguments(call: Any, template: str) -> dict[str, Any]:
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:
-    """In the Hermes format, for a template that knows no tools.
+    """Writes tools, calls and results as text in the Hermes format, for a template without tool support.
 
-    The note joins the first message, since some templates refuse a system's.
+    The note joins the first message, since some templates refuse a system message.
     """
     plain: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):

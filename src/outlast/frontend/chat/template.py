@@ -40,8 +40,7 @@ class Chat(Prompt):
     parses_reply: bool = False  # into reasoning, content and tool calls; otherwise the caller gets one text
     tool_use: ToolUse | None = None
     tool_parser: str | None = None
-    # `render` sets these, and the text and the images.
-    cuts: Sequence[int] = ()  # places in the text, in order, inside control tokens that are to stay text
+    # `render` sets these fields, and also `text`, `images` and `cuts`.
     thinking: Thinking = Thinking.OFF  # how the reply begins
     reply: ReplyFormat | None = None
 
@@ -104,7 +103,7 @@ class Chat(Prompt):
             placeholder = vision.placeholder_text if vision else ""
             messages = [each | {"content": _joined(each["content"], placeholder)} for each in messages]
         elif form == "auto" and "is string" in template:
-            # It takes both, but some read only a string rightly in a system or empty message.
+            # The template takes strings and lists, but some mishandle a list in a system or empty message.
             messages = [each | {"content": _joined(each["content"])} if _is_plain(each) else each for each in messages]
         return tokenizer.render_chat(messages, template, **options)
 
@@ -148,7 +147,7 @@ def _part(given: object) -> dict[str, Any]:
 
 
 def read_chat_template(given: str | os.PathLike[str] | None) -> str | None:
-    """From a file, or as it is."""
+    """Returns a chat template that was given either inline or as a path."""
     if given is None or (isinstance(given, str) and "{" in given):
         return given
     try:

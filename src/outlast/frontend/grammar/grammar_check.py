@@ -1,4 +1,4 @@
-"""A program that compiles one grammar within limits, so that an explosive one costs nobody else anything.
+"""A script that compiles one grammar under CPU and memory limits, so that a pathological one harms no other request.
 
 It reads Lark or GBNF on standard input and writes {"lark": ...} or {"error": ...}, or dies at a limit.
 """

@@ -18,19 +18,19 @@ from outlast.frontend.structured import MAX_GRAMMAR_LENGTH, StructuredOutputsPar
 from outlast.frontend.thinking import HARMONY, Tags, Thinking
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 
-_VERDICT_BYTES = 16 << 20
-_PATIENCE_S = 60
+_CACHE_BYTES = 16 << 20
+_CHECK_TIMEOUT_S = 60
 _TOO_COMPLEX = f"it is too complex to compile in {grammar_check.CPU_SECONDS} s and 1 GiB"
 
 
-class _Verdict(NamedTuple):
+class _CheckResult(NamedTuple):
     size_bytes: int
     lark: str = ""
     error: str = ""
 
 
 def lark_of(constraint: StructuredOutputsParams) -> str:
-    """A constraint that is a grammar is passed on as it is."""
+    """Converts a constraint to Lark. A `grammar` constraint, which may be GBNF, is returned unchanged."""
     from llguidance import regex_to_lark
 
     if constraint.grammar is not None:
@@ -47,7 +47,7 @@ def lark_of(constraint: StructuredOutputsParams) -> str:
 
 
 def _closed(schema: Any) -> Any:
-    """Objects that list their properties get no others."""
+    """Sets additionalProperties to false by default in every object that lists its properties."""
     if not isinstance(schema, dict):
         return list(map(_closed, schema)) if isinstance(schema, list) else schema
     closed = {"additionalProperties": False} if "properties" in schema else {}
@@ -71,15 +71,15 @@ def _reasoning(rules: lark.Builder, tags: Tags, state: Thinking, answer: str) ->
 
 
 class UncheckedGrammar(Exception):
-    """The grammar is new, and checking it would take a process."""
+    """Raised when a grammar is not cached, so that checking it would need a subprocess."""
 
 
 class Grammars:
-    """Checks grammars, and remembers the verdicts for each tenant. Safe on any thread."""
+    """Checks grammars, and caches the results per tenant. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, eos_token_ids
-        self._verdicts: LRUCache[tuple[int, str], _Verdict] = LRUCache(_VERDICT_BYTES, lambda each: each.size_bytes)
+        self._results: LRUCache[tuple[int, str], _CheckResult] = LRUCache(_CACHE_BYTES, lambda each: each.size_bytes)
         self._lock = threading.Lock()
         self.after_reasoning = functools.lru_cache(8)(self._after_reasoning)  # the prompts of a call share one string
         self._environment = environment.for_children()
@@ -95,17 +95,17 @@ class Grammars:
             raise InvalidInputError(f"{parameter} needs a model that has an end token.", parameter)
         checks.text(parameter, source, MAX_GRAMMAR_LENGTH)
         with self._lock:
-            verdict = self._verdicts.get((tenant, source))
-        if not verdict:
+            result = self._results.get((tenant, source))
+        if not result:
             if only_known:
                 raise UncheckedGrammar
-            verdict = _Verdict(2 * len(source) + 1000, **self._try(source))
+            result = _CheckResult(2 * len(source) + 1000, **self._compile_in_subprocess(source))
             with self._lock:
-                self._verdicts[tenant, source] = verdict
-        if verdict.error:
-            raise InvalidInputError(f"{parameter} cannot be enforced: {verdict.error}.", parameter)
+                self._results[tenant, source] = result
+        if result.error:
+            raise InvalidInputError(f"{parameter} cannot be enforced: {result.error}.", parameter)
         self.vocabulary  # noqa: B018 - made here, so that the supervisor's thread need not
-        return verdict.lark
+        return result.lark
 
     def _after_reasoning(self, answer: str, state: Thinking) -> str:
         if state is Thinking.OFF:
@@ -115,7 +115,7 @@ class Grammars:
         parts = [{"lark_grammar": rules.start_at(f"{opening} @answer")}, {"name": "answer", "lark_grammar": answer}]
         return json.dumps({"grammars": parts})
 
-    def _try(self, source: str) -> dict[str, str]:
+    def _compile_in_subprocess(self, source: str) -> dict[str, str]:
         command = [sys.executable, "-P", grammar_check.__file__]
         try:
             written = subprocess.run(
@@ -124,13 +124,13 @@ class Grammars:
                 capture_output=True,
                 env=self._environment,
                 process_group=0,
-                timeout=_PATIENCE_S,
+                timeout=_CHECK_TIMEOUT_S,
             ).stdout
         except (OSError, subprocess.TimeoutExpired) as cause:
             raise EngineGenerateError.caused_by(cause, "The grammar could not be checked") from cause
-        verdict: dict[str, str] = json.loads(written) if written.endswith(b"\n") else {"error": _TOO_COMPLEX}
-        if error := verdict.get("error"):
-            # The rest quotes the grammar, and a schema's place in it would tell its author nothing.
+        result: dict[str, str] = json.loads(written) if written.endswith(b"\n") else {"error": _TOO_COMPLEX}
+        if error := result.get("error"):
+            # Keeps only the cause. The rest quotes the generated grammar, which a schema's author never wrote.
             cause_only = error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
             return {"error": cause_only.partition(". Enable '")[0][:500]}
-        return verdict
+        return result

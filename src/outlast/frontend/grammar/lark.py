@@ -22,12 +22,12 @@ def one_of(expressions: Iterable[str]) -> str:
 
 
 def json_value(schema: dict[str, Any], layout: dict[str, Any]) -> str:
-    """The schema's own options are replaced, since they could make llguidance skip keywords."""
+    """Returns a %json expression. It replaces the schema's x-guidance options, which could switch keywords off."""
     return f"%json {json.dumps(schema | {'x-guidance': layout})}"
 
 
 def text_without(*markers: str) -> str:
-    """For a terminal's definition."""
+    """Returns the body of a terminal that matches any text without these markers."""
     return " & ".join(["/(?s:.*)/", *(f"~/(?s:.*){_escaped(marker)}(?s:.*)/" for marker in markers)])
 
 
@@ -36,14 +36,14 @@ def _escaped(text: str) -> str:
 
 
 class Builder:
-    """A grammar that is being put together. Its methods give expressions for use in its rules."""
+    """Builds a Lark grammar. Its methods return expressions for use in the grammar's rules."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._lines: list[str] = []
 
     def define(self, name: str, body: str, attribute: str = "") -> str:
-        """A name in capitals makes a terminal."""
+        """Adds a rule, or a terminal if `name` is in capitals, and returns its unique name."""
         name = f"{name}_{len(self._lines)}"
         self._lines.append(f"{name}{attribute}: {body}")
         return name
@@ -53,7 +53,7 @@ class Builder:
         return literal(text) if token_id is None else f"<[{token_id}]>"
 
     def text_through(self, marker: str) -> str:
-        """Any text, and then the marker, which comes nowhere else in it."""
+        """Returns an expression for any text up to and including the first `marker`."""
         if self._tokenizer.marker_id(marker) is None:
             return self.define("through", f"/(?s:.*){_escaped(marker)}/", "[lazy]")
         return f"{self.define('TEXT', text_without(marker))} {self.marker(marker)}"

@@ -34,7 +34,7 @@ class ModelFiles:
 def resolve_model(
     repository: Repository, overrides: Mapping[str, Any], given_family: object = None, *, dummy: bool = False
 ) -> ModelFiles:
-    """Without transformers, so that a worker can be loading during the seconds that its import takes."""
+    """Fetches and indexes a model without importing transformers, so that the worker can load during that import."""
     folder = repository.folder()
     repository = replace(repository, revision=commit_of(folder) or repository.revision)
     config = _read_config(repository, folder, overrides)

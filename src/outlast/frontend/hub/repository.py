@@ -9,7 +9,7 @@ from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_once
 
-_DESCRIPTIONS = [
+_METADATA_FILES = [
     "config.json",
     "*_config.json",
     "model.safetensors.index.json",
@@ -27,7 +27,7 @@ _DESCRIPTIONS = [
 
 
 def commit_of(folder: Path) -> str | None:
-    """Of a folder in the download cache. Later downloads ask for it, since a branch may move."""
+    """Returns the commit of a snapshot in the download cache. Later downloads pin it, since a branch may move."""
     return folder.name if folder.parent.name == "snapshots" else None
 
 
@@ -40,14 +40,14 @@ class Repository:
     token: bool | str | None = field(default=None, repr=False)
 
     def folder(self, names: list[str] | None = None) -> Path:
-        """Downloads these files, or by default the configs and the tokenizer."""
+        """Returns the local folder, after downloading the named files or by default the configs and the tokenizer."""
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local.absolute()
         if local.is_file():
             raise InvalidInputError(f"{self.name} is a file: name a folder of safetensors and its config.", "model")
         if environment.flag("VLLM_USE_MODELSCOPE"):
-            return self._from_modelscope(names or _DESCRIPTIONS)
+            return self._from_modelscope(names or _METADATA_FILES)
         try:
             return self._from_hub(names).absolute()
         except Exception as error:  # the Hub's own errors, and its HTTP library's
@@ -57,7 +57,7 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download, snapshot_download
 
         access: dict[str, Any] = {"cache_dir": self.download_dir, "token": self.token}
-        patterns = names or _DESCRIPTIONS + ["*.py"] * self.trust_remote_code
+        patterns = names or _METADATA_FILES + ["*.py"] * self.trust_remote_code
         try:
             folder = Path(
                 snapshot_download(
@@ -70,17 +70,17 @@ class Repository:
             )
         except errors.LocalEntryNotFoundError as error:
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-                # A mirror's record of a branch can be ahead of its files. A file names the commit that it has.
+                # A mirror's branch can be ahead of its files. Fetching one file reveals the commit that it has.
                 file = Path(hf_hub_download(self.name, patterns[0], revision=self.revision, **access))
                 if (commit := commit_of(file.parent)) not in (None, self.revision):
                     return replace(self, revision=commit)._from_hub(names)
-            # Another program fetches fewer of the descriptions, and its choice is usually enough.
+            # Other programs cache fewer metadata files, which are usually enough.
             partial = getattr(error, "snapshot_path", None)
             if names or not (partial and Path(partial, "config.json").exists()):
                 raise
             warn_once(f"Going on with what the download cache has. {error}")
             return Path(partial)
-        # Without the Hub, a snapshot may come back as it is. This tells an uncached file from an absent one.
+        # Offline, an incomplete snapshot may be returned. This tells an uncached file from one that does not exist.
         for name in names or ():
             try:
                 if not (folder / name).exists():

@@ -6,7 +6,7 @@ import os
 from typing import Any, NoReturn
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
@@ -16,15 +16,6 @@ MAX_FILE_BYTES = 256 << 20
 _MAX_ASPECT = 200  # Qwen's processor refuses more, and CLIP's would enlarge such an image to gigabytes
 _OVERSHOOT = 1.25  # resampling leaves values a little past black and white
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow knows more, some of which start other programs
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def _refuse(why: str) -> NoReturn:
@@ -32,7 +23,7 @@ def _refuse(why: str) -> NoReturn:
 
 
 def file_bytes(source: object) -> bytes | None:
-    """Of a source that is still a file. Decoding a caller's own unread image would keep its pixels in their object."""
+    """Returns the bytes of an image that is still encoded. Decoding a lazy PIL image would keep its pixels alive."""
     if isinstance(source, bytes | bytearray):
         return bytes(source)
     if isinstance(source, os.PathLike):
@@ -67,12 +58,12 @@ def read_file(path: os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> bytes:
 
 
 def open_image(source: object) -> Image.Image:
-    """From a file's bytes, a PIL image or an array. The caller's own is never changed."""
+    """Decodes a file's bytes, a PIL image or an array, without modifying the caller's object."""
     try:
         image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else _as_image(source)
         _check_size(*image.size)
         image.load()
-        turn = _UPRIGHT.get(_orientation(image))
+        orientation = _orientation(image)
         image = _in_rgb(image)
     except InvalidInputError:
         raise
@@ -80,10 +71,11 @@ def open_image(source: object) -> Image.Image:
         _refuse(f"has more than the limit of {MAX_PIXELS:,} pixels")
     except UnidentifiedImageError:
         _refuse("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file, or its beginning is damaged")
-    except Exception as error:  # each of Pillow's decoders has its own
+    except Exception as error:  # each of Pillow's decoders raises its own exceptions
         _refuse(f"is cut short, damaged or closed: {error}")
-    if turn is not None:
-        image = image.transpose(turn)
+    image.info = {}  # exif_transpose rewrites the metadata, which fails if any of it is broken
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
     longest = _MAX_ASPECT * min(image.size)
     return image.resize((min(image.width, longest), min(image.height, longest)))
 
@@ -102,15 +94,13 @@ def _as_image(source: object) -> Image.Image:
     if values.ndim == 3 and values.shape[2] not in (1, 3, 4):
         values = values.transpose(1, 2, 0)  # channels came first
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3) or values.shape[2:] not in [(), (1,), (3,), (4,)]:
-        _refuse(
-            f"is an array of {values.dtype} {list(np.shape(np.asarray(source)))}, not of height, width and channels"
-        )
+        _refuse(f"is an array of {values.dtype} {list(np.asarray(source).shape)}, not of height, width and channels")
     _check_size(values.shape[1], values.shape[0])
     return _from_values(values[:, :, 0] if values.shape[2:] == (1,) else values)
 
 
 def _from_values(values: Any) -> Image.Image:
-    """White is 255 in bytes, and 65535 in 16 bits. Wider types do not say, so their largest value tells."""
+    """Converts an array to 8 bits. White is 255 in uint8, 65535 in uint16, and otherwise inferred from the maximum."""
     if values.dtype != np.uint8:
         least, most = float(values.min()), float(values.max())
         is_16_bit = most > 255 * _OVERSHOOT or (values.dtype.kind, values.dtype.itemsize) == ("u", 2)

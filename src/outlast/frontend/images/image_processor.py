@@ -1,4 +1,4 @@
-"""Turns images into tiles for the tower, and their placeholders into as many tokens as they need."""
+"""Preprocesses images into tiles for the vision encoder, and expands their placeholder tokens."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,7 @@ _ANY_SIZE = {"min_pixels": 1, "max_pixels": 1 << 24}  # within these an image is
 
 @dataclass(frozen=True)
 class Layout:
-    """An image that has been processed. Its tiles count from its own first token."""
+    """A preprocessed image: its token ids, and its tiles with positions relative to its first token."""
 
     token_ids: list[int]
     tiles: list[Tile]
@@ -79,7 +79,7 @@ class ImageProcessor:
     def lay_out(
         self, images: Sequence[Any], options: Mapping[str, Any] | None, cache_salt: bytes, max_model_len: int
     ) -> list[Layout]:
-        """Decodes and preprocesses each image, or finds it among the recent ones with the same salt."""
+        """Decodes and preprocesses each image, unless it is cached under the same salt."""
         layouts: list[Layout] = []
         for number, image in enumerate(images, 1):
             try:
@@ -93,7 +93,7 @@ class ImageProcessor:
         return layouts
 
     def expand(self, token_ids: list[int], layouts: Sequence[Layout]) -> tuple[list[int], tuple[Tile, ...]]:
-        """Images take the first placeholders. Any others stay as they are."""
+        """Expands one placeholder per image, in order, and positions the tiles. Surplus placeholders are kept."""
         places = [at for at, token_id in enumerate(token_ids) if token_id == self._family.placeholder_id]
         if len(places) > len(layouts) and (tiles := _already_expanded(places, layouts)):
             return token_ids, tiles
@@ -168,7 +168,7 @@ class ImageProcessor:
 
 
 def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Tile, ...]:
-    """The tiles, if the placeholders lie in runs of just their lengths, as transformers' processors write them."""
+    """Positions the tiles if the placeholders are already expanded, as transformers' processors write them."""
     tiles, used = [], 0
     for tile in (tile for layout in layouts for tile in layout.tiles):
         run = places[used : used + tile.end - tile.start]
@@ -180,7 +180,7 @@ def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Til
 
 
 def _load_processor(folder: Path, name: str | None) -> Any:
-    """The one on PIL, which needs no PyTorch and gives the same pixels wherever it runs."""
+    """Loads the PIL image processor, which needs no PyTorch and gives the same pixels on every machine."""
     import transformers
 
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
@@ -189,5 +189,5 @@ def _load_processor(folder: Path, name: str | None) -> Any:
             return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)).from_pretrained(folder)
         auto: Any = transformers.AutoImageProcessor
         return auto.from_pretrained(str(folder), trust_remote_code=False, **on_pil)
-    except Exception as error:  # transformers and json each have their own
+    except Exception as error:  # transformers and json raise different exceptions
         raise InvalidInputError(f"The image processor in {folder} cannot be loaded: {error}", "model") from error

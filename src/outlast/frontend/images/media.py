@@ -60,11 +60,11 @@ class Media:
     timeout_s: float = 10.0
 
     async def read_all(self, images: Sequence[Any], on_bytes: Callable[[int], None] = lambda size: None) -> list[Any]:
-        """Replaces each URL with its bytes. `on_bytes` hears of those that the request did not bring itself."""
+        """Replaces each URL with its bytes. `on_bytes` is told the size of all data that was not in the request."""
         return [await self._read(image.strip(), on_bytes) if isinstance(image, str) else image for image in images]
 
     def read_all_now(self, images: Sequence[Any]) -> list[Any]:
-        """For a thread that may have a loop of its own running."""
+        """A blocking `read_all`, which also works on a thread that is running an event loop."""
         if not any(isinstance(image, str) for image in images):
             return list(images)
         with ThreadPoolExecutor(1) as executor:
@@ -117,7 +117,7 @@ class Media:
         _refuse(url, f"redirects more than {MAX_REDIRECTS} times")
 
     async def _open(self, client: httpx.AsyncClient, url: httpx.URL) -> httpx.Response:
-        """Connects to the very address that was checked, so the name cannot change its answer in between."""
+        """Sends a GET to the very address that was checked, which prevents DNS rebinding."""
         host = url.raw_host.decode()
         if url.scheme not in ("http", "https") or not host or not 0 < (url.port or 80) < 65536:
             _refuse(url, "has no valid http or https URL")
@@ -156,7 +156,7 @@ async def _read_body(url: str, reply: httpx.Response, on_bytes: Callable[[int], 
 
 
 def _read_data_url(url: str) -> bytes:
-    """The bytes say what they are, so a wrong type of image does no harm."""
+    """Decodes a data: URL. A wrong image MIME type is harmless, since the format is detected from the bytes."""
     header, _, payload = url.partition(",")
     if header[5:].lower().startswith(("video/", "audio/")):
         _refuse(header, "is video or audio, and Outlast takes only images")

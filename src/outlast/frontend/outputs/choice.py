@@ -1,4 +1,4 @@
-"""One answer as it grows."""
+"""One choice of a request, as its tokens arrive."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from outlast.frontend.outputs.types import CompletionOutput, PositionLogprobs
 
 
 class Mark(NamedTuple):
-    """How far a choice has come."""
+    """A snapshot of a choice's progress."""
 
     tokens: int = 0
     pieces: int = 0
@@ -19,28 +19,26 @@ class Mark(NamedTuple):
 
 
 class Choice:
-    """One thread writes and any may read, with no lock: the lists only grow, and `mark` is replaced whole."""
+    """A choice's output. One thread writes and any reads, lock-free: lists only grow, and `mark` is swapped whole."""
 
-    def __init__(self, text: Detokenizer, sequence: SequenceParams) -> None:
+    def __init__(self, detokenizer: Detokenizer, sequence: SequenceParams) -> None:
         self.mark = Mark()
         self.token_ids: list[int] = []
-        self._text, self._is_scored, self._is_ranked = (
-            text,
-            sequence.logprobs is not None,
-            not sequence.logprob_token_ids,
-        )
-        detection = text.params.repetition_detection
+        self._detokenizer = detokenizer
+        self._is_scored, self._is_ranked = sequence.logprobs is not None, not sequence.logprob_token_ids
+        detection = detokenizer.params.repetition_detection
         self._detector = RepetitionDetector(detection) if detection else None
         self._pieces: list[str] = []
         self._logprobs: list[PositionLogprobs] = []
 
     def append(self, token_id: int, score: Score | None, *, last: bool) -> None:
-        """`last` says that there is no room for another token."""
-        params, is_stop_token = self._text.params, token_id in self._text.stop_token_ids
-        text, stop = self._text.push(token_id, may_stop=len(self.token_ids) >= params.min_tokens)
+        """Adds a token and checks the stop conditions. `last` means that there is no room for another token."""
+        detokenizer, params = self._detokenizer, self._detokenizer.params
+        is_stop_token = token_id in detokenizer.stop_token_ids
+        text, stop = detokenizer.push(token_id, may_stop=len(self.token_ids) >= params.min_tokens)
 
         stop_reason: int | str | None = stop
-        if is_stop_token and stop is None and (token_id != self._text.tokenizer.eos_token_id or params.ignore_eos):
+        if is_stop_token and stop is None and (token_id != detokenizer.tokenizer.eos_token_id or params.ignore_eos):
             stop_reason = token_id
         finish_reason = "stop" if is_stop_token or stop else "length" if last else None
         self.token_ids.append(token_id)
@@ -48,7 +46,7 @@ class Choice:
         if repeats and not finish_reason and len(self.token_ids) >= params.min_tokens:
             finish_reason, stop_reason = "repetition", "repetition_detected"
         if score and self._is_scored:
-            self._logprobs.append(self._text.logprobs(token_id, score, ranked=self._is_ranked))
+            self._logprobs.append(detokenizer.logprobs(token_id, score, ranked=self._is_ranked))
         self._publish(text, score.logprob if score else 0.0, finish_reason, stop_reason)
 
     def abort(self) -> None:
@@ -68,7 +66,7 @@ class Choice:
 
     def _publish(self, text: str, logprob: float, finish_reason: str | None, stop_reason: int | str | None) -> None:
         if finish_reason:
-            text += self._text.flush()
+            text += self._detokenizer.flush()
         if text:
             self._pieces.append(text)
         total = self.mark.cumulative_logprob + logprob

@@ -12,7 +12,7 @@ from outlast.frontend.tokenization.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """The text of one choice. Each choice and each beam takes a `fork` of its request's."""
+    """Incrementally detokenizes one choice. Each choice or beam uses a `fork` of the request's detokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, params: OutputParams, stop_token_ids: frozenset[int]) -> None:
         self.tokenizer, self.params, self.stop_token_ids = tokenizer, params, stop_token_ids
@@ -36,9 +36,9 @@ class Detokenizer:
         return self._stream.flush()
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._stream = copy.copy(self._stream)
-        return twin
+        copied = copy.copy(self)
+        copied._stream = copy.copy(self._stream)
+        return copied
 
     def logprobs(self, token_id: int, score: Score, *, ranked: bool = True) -> PositionLogprobs:
         position = {token_id: Logprob(score.logprob, score.rank, self._decoded(token_id))}

@@ -8,9 +8,9 @@ from outlast.frontend.sampling_params import RepetitionDetectionParams
 class RepetitionDetector:
     def __init__(self, params: RepetitionDetectionParams) -> None:
         self._params = params
-        # Item i of each is for patterns of i + 1 tokens:
+        # Index i of both arrays is for patterns of i + 1 tokens.
         self._earlier = np.zeros(0, np.int64)  # the token that far back
-        self._matches = np.zeros(0, np.int64)  # how many tokens in a row equalled theirs
+        self._matches = np.zeros(0, np.int64)  # how many tokens in a row equalled the token that far back
 
     def push(self, token_id: int) -> bool:
         """Whether the tokens now end in `min_count` copies of one pattern."""

@@ -7,15 +7,15 @@ from outlast.frontend.thinking import CHANNEL, END, HARMONY, MESSAGE, START, Tag
 
 
 class Section(NamedTuple):
-    """A stretch of a reply. `exits` has the markers that end it, each with the name of the next section."""
+    """A state of the `Splitter`. `exits` maps each marker that ends the section to the next section's name."""
 
     is_answer: bool
     exits: Mapping[str, str]
-    otherwise: str | None = None  # the section that this one turns out to be, unless a marker comes at once
+    otherwise: str | None = None  # the next section, unless a marker comes at once
 
 
 class Splitter(NamedTuple):
-    """A place in a reply. It is immutable, so beams can go on from it in different ways."""
+    """A state machine over a reply's sections. It is immutable, so that beams can fork it."""
 
     sections: Mapping[str, Section]
     name: str
@@ -27,7 +27,7 @@ class Splitter(NamedTuple):
         return self.sections[section.otherwise].is_answer if section.otherwise else section.is_answer
 
     def split(self, more: str) -> tuple["Splitter", list[tuple[str, bool]]]:
-        """The next place, and the pieces of text that are decided, each with whether it is part of the answer."""
+        """Returns the next state, and the pieces of text that are decided, each with whether it is in the answer."""
         name, text, at = self.name, self.held + more, 0
         pieces = []
         while at < len(text):

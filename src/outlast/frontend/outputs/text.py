@@ -1,4 +1,4 @@
-"""Builds text that only grows: whole characters only, and nothing that a stop string may yet claim."""
+"""Streams text safely: whole characters only, and nothing that may yet become part of a stop string."""
 
 import bisect
 import codecs
@@ -12,7 +12,7 @@ class StopStrings:
         self._sorted = sorted(set(strings))
 
     def first_match(self, text: str, new_from: int) -> tuple[int, str] | None:
-        """The start of the stop that ends first past `new_from`, and the stop. The longer wins a tie."""
+        """Returns the offset and text of the stop string that ends first after `new_from`. The longer wins a tie."""
         found = [
             (start + len(stop), start, stop)
             for stop in self._sorted
@@ -21,7 +21,7 @@ class StopStrings:
         return min(found)[1:] if found else None
 
     def undecided_from(self, text: str) -> int:
-        """The start of the longest suffix that more text could turn into a stop."""
+        """Returns the offset of the longest suffix that more text could turn into a stop string."""
         for start in range(len(text) if self._sorted else 0):
             suffix = text[start:]
             at = bisect.bisect_right(self._sorted, suffix)
@@ -31,14 +31,14 @@ class StopStrings:
 
 
 class TextStream:
-    """Its fields are immutable values, so a shallow copy can go on by itself."""
+    """Decodes UTF-8 and finds stop strings. Its fields are immutable values, so a shallow copy is independent."""
 
     def __init__(self, stops: StopStrings, *, include_stop: bool, splitter: Splitter | None = None) -> None:
         self._stops, self._include_stop, self._splitter = stops, include_stop, splitter
         self._unfinished, self._undecided = b"", ""
 
     def push(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
-        """The text to release, and the stop string that ends the stream, if any. `hidden` data is only split on."""
+        """Returns the text to release and the matched stop string, if any. `hidden` data reaches only the splitter."""
         waiting = self._unfinished + data
         text, used = codecs.utf_8_decode(waiting, "replace", False)
         self._unfinished, pieces = waiting[used:], [(text, True)]
@@ -47,18 +47,18 @@ class TextStream:
         released, stop = "", None
         for piece, is_answer in pieces:
             shown = piece.replace(data.decode(), "") if hidden else piece
-            more, stop = self._search(shown, may_stop) if is_answer else (self._give_up() + shown, None)
+            more, stop = self._search(shown, may_stop) if is_answer else (self._release_undecided() + shown, None)
             released += more
             if stop:
-                self._splitter = None  # with the text that it holds
+                self._splitter = None  # drops its held text too
                 break
         return released, stop
 
     def flush(self) -> str:
-        """What was held back for a marker or a stop that never came. An unfinished character is dropped."""
+        """Returns the text held back for a marker or a stop that never came. An unfinished character is dropped."""
         splitter, self._splitter = self._splitter, None
         text = self._search(splitter.held, splitter.in_answer)[0] if splitter else ""
-        return text + self._give_up()
+        return text + self._release_undecided()
 
     def _search(self, more: str, may_stop: bool) -> tuple[str, str | None]:
         seen, text = len(self._undecided), self._undecided + more
@@ -70,6 +70,6 @@ class TextStream:
         self._undecided = text[decided:]
         return text[seen:] if self._include_stop else text[:decided], None
 
-    def _give_up(self) -> str:
+    def _release_undecided(self) -> str:
         held, self._undecided = self._undecided, ""
         return "" if self._include_stop else held

@@ -35,7 +35,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """In seconds since the epoch."""
+    """A request's timestamps, in seconds since the epoch."""
 
     arrival_time: float
     first_scheduled_time: float | None = None

@@ -1,6 +1,6 @@
-"""Reads text that arrives in pieces, as if it were all there.
+"""Incremental parsing of text that arrives in chunks.
 
-A reader is a generator that yields when it must see more. So what it does cannot depend on where the pieces end.
+A parser is a generator that yields when it needs more text, so its result cannot depend on the chunk boundaries.
 """
 
 import re
@@ -18,24 +18,24 @@ _END_OF_SCALAR = re.compile(r"[\s,}\]<]")
 
 
 class Cursor:
-    """What is read without a sink is loose: it stays here until it is either settled or given back."""
+    """A read position. Text that is read without a sink is pending until it is discarded or emitted."""
 
     def __init__(self) -> None:
         self._text, self._at, self._is_whole = "", 0, False
-        self._loose: list[str] = []
+        self._pending: list[str] = []
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._is_whole = self._text[self._at :] + text, 0, last
 
-    def settle(self) -> None:
-        self._loose.clear()
+    def discard_pending(self) -> None:
+        self._pending.clear()
 
-    def give_back(self, sink: Sink) -> None:
-        sink("".join(self._loose))
-        self.settle()
+    def emit_pending(self, sink: Sink) -> None:
+        sink("".join(self._pending))
+        self.discard_pending()
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character, or an empty string at the end."""
         while self._at == len(self._text) and not self._is_whole:
             yield
         return self._text[self._at : self._at + 1]
@@ -48,16 +48,16 @@ class Cursor:
         return found
 
     def skip_spaces(self) -> Reading[str]:
-        """Then peeks."""
+        """Skips whitespace, and returns the next character without consuming it."""
         return (yield from self._up_to(_NOT_SPACE, None))
 
     def expect(self, literal: str) -> Reading[bool]:
-        """After any spaces."""
+        """Skips whitespace, and consumes `literal` if it comes next."""
         yield from self.skip_spaces()
         return (yield from self.accept(literal))
 
     def until(self, *markers: str, sink: Sink | None = None) -> Reading[str | None]:
-        """Passes on what comes before the first marker, or before the end. The marker is loose, and is returned."""
+        """Sends `sink` the text up to the first marker or the end. Returns the marker, which is left pending."""
         starts = re.compile("|".join(re.escape(marker[0]) for marker in markers) or "(?!)")
         while (yield from self._up_to(starts, sink)):
             for marker in markers:
@@ -67,18 +67,18 @@ class Cursor:
         return None
 
     def word_before(self, *markers: str) -> Reading[tuple[str, str | None]]:
-        first = len(self._loose)
+        first = len(self._pending)
         marker = yield from self.until(*markers)
-        return "".join(self._loose[first:]).removesuffix(marker or "").strip(), marker
+        return "".join(self._pending[first:]).removesuffix(marker or "").strip(), marker
 
     def json_text(self) -> Reading[str]:
         yield from self.skip_spaces()
-        first = len(self._loose)
+        first = len(self._pending)
         yield from self.json_value()
-        return "".join(self._loose[first:])
+        return "".join(self._pending[first:])
 
     def json_value(self, sink: Sink | None = None) -> Reading[None]:
-        """Finds its end, and checks nothing. A tag ends one whose brackets were left open."""
+        """Consumes one JSON value without validating it. A tag ends a value whose brackets were left open."""
         if (yield from self.peek()) not in ('"', "{", "["):
             yield from self._up_to(_END_OF_SCALAR, sink)
             return
@@ -112,5 +112,5 @@ class Cursor:
 
     def _take(self, end: int, sink: Sink | None = None) -> None:
         if end > self._at:
-            (sink or self._loose.append)(self._text[self._at : end])
+            (sink or self._pending.append)(self._text[self._at : end])
             self._at = end

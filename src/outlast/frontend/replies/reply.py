@@ -1,4 +1,4 @@
-"""Reads one reply, whole or as it comes."""
+"""Parses one reply into reasoning, content and tool calls, either whole or streamed."""
 
 from msgspec import Struct
 
@@ -68,7 +68,7 @@ class Reply:
         self._out = Transcript(
             may_call=self._format is not None, is_parallel=is_parallel, keeps_reasoning=keeps_reasoning
         )
-        self.tool_use = expected.tool_use
+        self.tool_use, self.blocks = expected.tool_use, self._out.blocks
         self.complete: set[Block] = set()  # the blocks that the model itself has ended
         self._reading = self._read(expected.thinking, expected.tags)
 
@@ -77,10 +77,6 @@ class Reply:
         reply = cls(expected)
         reply.feed(text, last=True)
         return reply
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self._out.blocks
 
     @property
     def calls(self) -> list[Block]:
@@ -114,12 +110,12 @@ class Reply:
             out.end_block()
             for character in tags.gap:
                 yield from cursor.accept(character)
-            cursor.settle()
+            cursor.discard_pending()
         if self._format:
             yield from self._format.read(cursor, out)
         elif tags == HARMONY:
             yield from read_messages(cursor, out)
         else:
-            cursor.give_back(out.text)
+            cursor.emit_pending(out.text)
             yield from cursor.until(sink=out.text)
         out.end()

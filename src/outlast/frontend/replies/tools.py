@@ -1,4 +1,4 @@
-"""The tools that a request offers, and what it asks to be done with them. Both come in OpenAI's chat form."""
+"""A request's tools and its tool_choice, both in OpenAI's chat format."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 
-_NAME = re.compile(r'[^\s<>\[\]{}"\\]{1,256}')  # which every format can write as it is
+_NAME = re.compile(r'[^\s<>\[\]{}"\\]{1,256}')  # names that no format has to escape
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -39,7 +39,7 @@ class ToolUse:
 
     @classmethod
     def of(cls, given: Sequence[Mapping[str, Any]] | None, choice: Any, parallel: bool | None) -> "ToolUse | None":
-        """None if no call is to be read."""
+        """Validates the tools and tool_choice. Returns None if the reply is not to be parsed for calls."""
         tools = {tool.name: tool for tool in map(Tool.of, given or ())}
         if len(tools) < len(given or ()):
             raise InvalidInputError("Two tools have the same name.", "tools")
@@ -47,11 +47,9 @@ class ToolUse:
             checks.one_of("tool_choice", "auto" if choice is None else choice, ("auto", "none", "required"))
             if choice == "required" and not tools:
                 raise InvalidInputError("tool_choice is 'required', and there are no tools.", "tool_choice")
-            return (
-                cls(tools, choice == "required", is_parallel=parallel is not False)
-                if tools and choice != "none"
-                else None
-            )
+            if not tools or choice == "none":
+                return None
+            return cls(tools, choice == "required", is_parallel=parallel is not False)
         if choice.get("type") != "allowed_tools":
             return cls(_chosen(tools, [choice]), is_required=True, is_named=True, is_parallel=False)
         allowed = checks.mapping("tool_choice", choice.get("allowed_tools"))
@@ -64,7 +62,7 @@ class ToolUse:
         return self.is_required or self.is_limited or any(tool.is_strict for tool in self.tools.values())
 
     def enforced_schemas(self) -> dict[str, dict[str, Any] | None]:
-        """None leaves a tool's arguments free."""
+        """Returns each tool's schema, or None where its arguments are unconstrained."""
         return {name: tool.schema if self.is_required or tool.is_strict else None for name, tool in self.tools.items()}
 
 

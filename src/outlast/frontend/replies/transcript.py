@@ -1,18 +1,18 @@
-"""A reply as a row of blocks, and the events by which it grows. Every protocol is written from these."""
+"""A reply as a list of blocks, and the events by which it grows. Every protocol's response is written from these."""
 
 import enum
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 Kind: TypeAlias = Literal["reasoning", "text", "call"]
-_MERGED_CHARACTERS = 4096  # in one event, of what arrived together
+_MERGED_CHARACTERS = 4096  # the most that is merged into one event
 
 
 @dataclass(eq=False)
 class Block:
     kind: Kind
     index: int
-    name: str = ""  # a call's, whose text is its arguments
+    name: str = ""  # of the called function; the block's text is the arguments
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class Event(NamedTuple):
 
 
 class Transcript:
-    """The blank space around reasoning and calls is the template's, which puts it back in the next turn's prompt."""
+    """Collects blocks and events. Whitespace around reasoning and calls is dropped, as the template adds it back."""
 
     def __init__(self, *, may_call: bool, is_parallel: bool = True, keeps_reasoning: bool = True) -> None:
         self.blocks: list[Block] = []
@@ -43,7 +43,7 @@ class Transcript:
         self.has_reasoned = False
         self._events: list[Event] = []
         self._open: Block | None = None
-        self._held: list[str] = []  # blank space that may turn out to be a separator
+        self._held: list[str] = []  # whitespace that may turn out to be a separator
         self._has_called = False
 
     def take_events(self) -> list[Event]:

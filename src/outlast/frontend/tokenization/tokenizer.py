@@ -1,6 +1,6 @@
-"""The engine's tokenizer, for any thread.
+"""The engine's tokenizer, which is thread-safe.
 
-Callers get the transformers object, `public`, which its own calls reconfigure. The engine encodes with a copy.
+Callers get the transformers object, `public`, whose methods change its settings. So the engine encodes with a copy.
 """
 
 import bisect
@@ -23,7 +23,7 @@ from outlast.frontend.tokenization.tokenizer_files import BYTE_ALPHABET, MISSING
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 _ALPHABET = {character: byte for byte, character in BYTE_ALPHABET.items()}
 _LONG_TEXT = 100_000  # characters, for which the tokenizer takes about 20 MB in small blocks
-_STEERING = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
+_CONTROL_TOKEN = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
 
 
 class Tokenizer:
@@ -63,12 +63,12 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def markers_for(self, template: str) -> dict[str, int]:
-        """The control tokens. Other added tokens, such as Gemma's HTML tags and runs of spaces, are ordinary text."""
+        """Returns the control tokens. Other added tokens, such as Gemma's HTML tags, are ordinary text."""
         return {
             text: token_id
             for token_id, text in self._added.items()
             if token_id in self.special_ids
-            or _STEERING.fullmatch(text)
+            or _CONTROL_TOKEN.fullmatch(text)
             or (text[0] + text[-1] in ("<>", "[]") and text in template)
         }
 
@@ -78,11 +78,11 @@ class Tokenizer:
         return [token_id for token_id, text in self._added.items() if text not in self._marker_ids]
 
     def marker_id(self, text: str) -> int | None:
-        """For a tag such as <tool_call>, if it has a control token."""
+        """Returns the id of a tag such as <tool_call>, if the tag is a control token."""
         return self._marker_ids.get(text)
 
     def encode(self, text: str, *, add_special_tokens: bool, cuts: Sequence[int] = ()) -> list[int]:
-        """An added token with one of `cuts`, which are in order, inside it is read as ordinary text."""
+        """Tokenizes text. An added token that contains one of the sorted offsets `cuts` is read as ordinary text."""
         if cuts:
             ids = self._encode_with_cuts(text, cuts)
             ids = self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
@@ -93,7 +93,7 @@ class Tokenizer:
         return ids
 
     def _encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
-        """A tokenizer reads each run between added tokens by itself, so only those with a cut are read again."""
+        """Re-encodes only the runs between added tokens that hold a cut, since each run is tokenized independently."""
 
         def has_cut(start: int, end: int) -> bool:
             return bisect.bisect_right(cuts, start) < bisect.bisect_left(cuts, end)
@@ -115,7 +115,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _plain(self) -> tuple[Any, str]:
-        """The same model with no added tokens, but for one that stands for whatever precedes a run."""
+        """The same tokenizer without added tokens, and a dummy token that stands for whatever precedes a run."""
         plain, stand_in = tokenizers.Tokenizer(self._backend.model), secrets.token_hex(16)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         plain.add_special_tokens([stand_in])
@@ -134,12 +134,12 @@ class Tokenizer:
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put before a text."""
+        """Tokenizes text that continues other text, so without the leading space that some tokenizers add."""
         lead, ids = (self.encode(part, add_special_tokens=False) for part in ("\0", f"\0{text}"))
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
+        """Returns the bytes that a token adds to a text, which may be part of a character."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
@@ -165,7 +165,7 @@ class Tokenizer:
         return text.encode()
 
     def chat_template(self, given: str | None, *, with_tools: bool) -> str:
-        """Some models have a second one for tools."""
+        """Returns the given template, or else the model's own. Some models have a separate one for tools."""
         own = self.public.chat_template
         if isinstance(own, dict):
             own = (with_tools and own.get("tool_use")) or own.get("default")

@@ -42,19 +42,19 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, code_revision: str | N
             )
         if not tokenizer.is_fast:
             raise ValueError(f"{type(tokenizer).__name__} is not built on the tokenizers library")
-    except Exception as error:  # transformers, tokenizers and json each have their own
+    except Exception as error:  # transformers, tokenizers and json raise different exceptions
         for path in (*folder.glob("tokenizer.*"), *folder.glob("tekken.json")):
             refuse_lfs_pointer(path, path.read_bytes()[:100])
         why = error if any((folder / name).exists() for name in _VOCABULARIES) else MISSING
         raise InvalidInputError(f"The tokenizer in {folder} cannot be loaded: {why}", "tokenizer") from error
-    # This is a vision model's processor's. The tokenizer's own may know nothing of images.
+    # chat_template.json belongs to a vision model's processor. The tokenizer's template may not handle images.
     if (folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
         tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     return tokenizer
 
 
 def _class_at(code_revision: str | None, config: dict[str, Any], origin: Repository) -> Any:
-    """The tokenizer's own class, if it has one. AutoTokenizer would take the code that lies in the folder."""
+    """Loads a custom tokenizer class at `code_revision`. AutoTokenizer would use the code in the folder instead."""
     names = config.get("auto_map")
     names = names.get("AutoTokenizer") if isinstance(names, dict) else names
     if not (code_revision and names):
@@ -68,7 +68,7 @@ def _class_at(code_revision: str | None, config: dict[str, Any], origin: Reposit
 
 
 def _sentencepiece_options(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """transformers would put a space before each text, even where a lone tokenizer.model, such as Yi's, does not."""
+    """Sets add_prefix_space from a lone tokenizer.model, as transformers would add a space even where Yi's does not."""
     model = folder / "tokenizer.model"
     if (folder / "tokenizer.json").exists() or not model.exists() or config.get("add_prefix_space") is not None:
         return {}
@@ -77,7 +77,7 @@ def _sentencepiece_options(folder: Path, config: dict[str, Any]) -> dict[str, An
 
 
 def _mistral_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
-    """AutoTokenizer would wrap mistral_common, which takes no chat template and no control token in a text."""
+    """Loads a Mistral tokenizer. AutoTokenizer's wraps mistral_common, which takes no template or control tokens."""
     from transformers import PreTrainedTokenizerFast
 
     fast: Any = PreTrainedTokenizerFast
@@ -95,7 +95,7 @@ def _mistral_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
 
 
 def _from_tekken(tekken: dict[str, Any]) -> tokenizers.Tokenizer:
-    """Special tokens, and then tiktoken's ranks. The converter of transformers 4 gets the ids wrong."""
+    """Converts tekken.json: special tokens, then tiktoken's ranks. transformers 4's converter gets the ids wrong."""
     config, named = tekken["config"], tekken.get("special_tokens")
     if not named:  # older files leave them to the library
         named = importlib.import_module("mistral_common.tokens.tokenizers.tekken").Tekkenizer.DEPRECATED_SPECIAL_TOKENS

@@ -34,7 +34,7 @@ class Truncation:
         return self.cut(ids, *(_frame(tokenizer, text, add_special_tokens) if len(ids) > self._limit else ()))
 
     def cut(self, ids: Sequence[int], prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> Sequence[int]:
-        """Keeps the special tokens `prefix` and `suffix` at the two ends."""
+        """Truncates or refuses overlong `ids`, keeping the special tokens `prefix` and `suffix` at the two ends."""
         if not ids:
             raise InvalidInputError("The prompt is empty.", "prompt")
         if len(ids) <= (limit := self._limit):
@@ -54,9 +54,9 @@ class Truncation:
 
 
 def _enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: bool) -> tuple[int, int, int]:
-    """The bounds of an end of the text with more than `limit` tokens, or of all, and the least that it has.
+    """Returns the bounds of a head or tail with over `limit` tokens, or else of the whole, and a minimum token count.
 
-    It is counted in chunks, since megabytes at once would take seconds and gigabytes.
+    Tokens are counted in chunks, since megabytes at once would take seconds and gigabytes.
     """
     at_least = 0
     for size in range(_CHUNK, len(text) if len(text) > _SHORT_TEXT else 0, _CHUNK):
@@ -68,7 +68,7 @@ def _enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: boo
 
 
 def _frame(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
-    """The special tokens around a text, which truncation keeps: many models write nonsense without their BOS."""
+    """Returns the special tokens around a text, which truncation keeps: many models write nonsense without a BOS."""
     prefix, suffix = (tokenizer.prefix_ids, tokenizer.suffix_ids) if add_special_tokens else ([], [])
     bos = tokenizer.public.bos_token
     # A chat template writes its own, unless that token begins every turn, as in SmolLM2.
@@ -82,7 +82,7 @@ def refuse_truncating_images() -> NoReturn:
 
 
 def refuse_length(length: str, max_model_len: int, other_way: str = "") -> NoReturn:
-    """Clients know this error by its words: some by "maximum context length", LangChain by "prompt is too long"."""
+    """Raises the context error. Clients match "maximum context length" in it, and LangChain "prompt is too long"."""
     raise InvalidInputError(
         f"This model's maximum context length is {max_model_len} tokens. The prompt has {length} tokens, which "
         f"leaves no room for an answer. As the prompt is too long, shorten it or raise max_model_len{other_way}.",

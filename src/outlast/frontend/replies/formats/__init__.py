@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls."""
+"""Tool call formats, by the names that --tool-call-parser takes."""
 
 from outlast.frontend.chat.history import knows_tools
 from outlast.frontend.replies.formats.base import Format
@@ -22,8 +22,8 @@ BY_NAME: dict[str, type[Format]] = {
 
 
 def name_for(template: str) -> str | None:
-    """The format that a chat template teaches the model."""
+    """Detects the name of the tool call format that a chat template uses."""
     if not knows_tools(template):
         return "hermes"  # which `chat/history.py` then explains in the prompt
     names = ("openai", "gemma4", "qwen3_xml", "hermes", "mistral", "llama3_json")
-    return next((name for name in names if all(sign in template for sign in BY_NAME[name].signs)), None)
+    return next((name for name in names if all(hint in template for hint in BY_NAME[name].template_hints)), None)

@@ -1,4 +1,4 @@
-"""What the formats share. Each reads calls, and writes the grammar of what it reads."""
+"""Base classes for tool call formats. Each format has a parser and a matching grammar."""
 
 import abc
 import contextlib
@@ -17,7 +17,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class Format(abc.ABC):
-    signs: ClassVar[tuple[str, ...]]  # a chat template that has them all teaches this format
+    template_hints: ClassVar[tuple[str, ...]]  # a chat template with all of these uses this format
     markers: ClassVar[tuple[str, ...]]  # which may be special tokens
 
     def __init__(self, use: ToolUse, template_markers: Collection[str] = ()) -> None:
@@ -25,11 +25,11 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        """All that follows the reasoning."""
+        """Parses everything that follows the reasoning."""
 
     @abc.abstractmethod
     def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
-        """The grammar that the next two build on."""
+        """Returns the grammar of the calls, which `only_calls` and `text_or_calls` build on."""
 
     @abc.abstractmethod
     def only_calls(self, rules: lark.Builder, calls: str) -> str: ...
@@ -45,17 +45,17 @@ class Format(abc.ABC):
 
 
 class Marked(Format):
-    """Calls come within the text, after the first of its markers. `calls` is the grammar of all that follows that."""
+    """A format whose calls follow `markers[0]` within the text. `calls` is the grammar of what follows that marker."""
 
     @abc.abstractmethod
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        """After an opening marker. What it leaves loose becomes content."""
+        """Parses the calls after an opening marker. Text that is left pending becomes content."""
 
     def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        cursor.give_back(out.text)
+        cursor.emit_pending(out.text)
         while (yield from cursor.until(self.markers[0], sink=out.text)):
             yield from self.read_calls(cursor, out)
-            cursor.give_back(out.text)
+            cursor.emit_pending(out.text)
 
     def only_calls(self, rules: lark.Builder, calls: str) -> str:
         return f"{rules.marker(self.markers[0])} {calls}"
@@ -68,11 +68,11 @@ class Marked(Format):
         return f"{call} ({separator} {call})*" if self.use.is_parallel else call
 
     def is_name(self, name: object) -> bool:
-        """A call to a tool that does not exist is still a call, which the caller can correct."""
+        """Accepts any printable name: a call to an unknown tool is still a call, which the caller can correct."""
         return isinstance(name, str) and name.isprintable() and bool(name)
 
     def read_json_call(self, cursor: Cursor, out: Transcript) -> Reading[bool]:
-        """{"name": ..., "arguments": ...}, with its keys in any order."""
+        """Parses {"name": ..., "arguments": ...} with its keys in any order. Returns whether it found a call."""
         if not (yield from cursor.expect("{")):
             return False
         name, arguments, has_begun = None, "{}", False
@@ -98,7 +98,7 @@ class Marked(Format):
             out.arguments(quoted if isinstance(quoted := decoded(arguments), str) else arguments)
             has_begun = True
         if has_begun:
-            cursor.settle()
+            cursor.discard_pending()
         return has_begun
 
 

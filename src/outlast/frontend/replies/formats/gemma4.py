@@ -1,6 +1,6 @@
 """<|tool_call>call:name{key:<|"|>text<|"|>,other:[1,true]}<tool_call|>, as Gemma 4 writes it.
 
-JSON is read too, and is what a grammar asks for.
+JSON arguments are parsed too, and are what the grammar enforces.
 """
 
 import json
@@ -15,7 +15,7 @@ _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 
 
 class Gemma4(Marked):
-    signs = (_OPEN, "call:")
+    template_hints = (_OPEN, "call:")
     markers = (_OPEN, _CLOSE, _QUOTE)
 
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
@@ -28,7 +28,7 @@ class Gemma4(Marked):
             if marker == "{":
                 yield from _rest_as_json(cursor, out)
                 yield from cursor.expect(_CLOSE)
-            cursor.settle()
+            cursor.discard_pending()
 
     def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
         named = lark.one_of(f"{lark.literal(f'call:{name}')} {arguments_of(each)}" for name, each in schemas.items())
@@ -36,7 +36,7 @@ class Gemma4(Marked):
 
 
 def _rest_as_json(cursor: Cursor, out: Transcript) -> Reading[None]:
-    """Of an object that has been opened. Nothing is checked."""
+    """Converts the rest of an opened object to JSON, without validating it."""
     depth = 1
     while depth and (first := (yield from cursor.skip_spaces())):
         if first == '"':

@@ -1,4 +1,4 @@
-"""gpt-oss's reply is a row of messages, whose headers tell reasoning, text and calls apart:
+"""A gpt-oss reply is a list of messages, whose headers tell reasoning, text and calls apart:
 
 <|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>commentary to=functions.NAME json<|message|>{...}
 """
@@ -16,11 +16,11 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 def read_messages(cursor: Cursor, out: Transcript, calling: Format | None = None) -> Reading[None]:
-    """What has no header is text. A message to a tool is reasoning, where no call is expected."""
+    """Parses Harmony messages. Text without a header is content. Without `calling`, a tool message is reasoning."""
     opener = " to=" if (yield from cursor.accept(" to=")) else (yield from _next_header(cursor, out))
     while opener:
         header, marker = yield from cursor.word_before(MESSAGE)
-        cursor.settle()
+        cursor.discard_pending()
         header, sink = opener + header, out.text
         if not marker:
             return
@@ -42,16 +42,16 @@ def _next_header(cursor: Cursor, out: Transcript) -> Reading[str | None]:
 
 
 class Harmony(Format):
-    """A call ends the reply, so there is at most one."""
+    """The Harmony format. A call ends the reply, so there is at most one."""
 
-    signs = (CHANNEL, "functions.")
+    template_hints = (CHANNEL, "functions.")
     markers = HARMONY.markers
 
     def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
         yield from read_messages(cursor, out, self)
 
     def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
-        """With its header, in which the recipient comes before the channel or after it."""
+        """Returns the grammar of a call and its header, whose recipient may come before or after the channel."""
         channel, kind = rules.marker(CHANNEL), f'{rules.marker(CONSTRAIN)}? "json" {rules.marker(MESSAGE)}'
         return lark.one_of(
             f'({channel} "commentary" {to} | {to} {channel} "commentary") " " {kind} {arguments_of(schema)}'

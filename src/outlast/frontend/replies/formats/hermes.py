@@ -9,13 +9,17 @@ from outlast.frontend.replies.transcript import Transcript
 
 
 class Hermes(Marked):
-    signs: ClassVar[tuple[str, ...]] = ("<tool_call>", "</tool_call>", '"arguments')  # others put XML between the tags
+    template_hints: ClassVar[tuple[str, ...]] = (
+        "<tool_call>",
+        "</tool_call>",
+        '"arguments',
+    )  # others put XML between the tags
     markers = ("<tool_call>", "</tool_call>")
 
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
         if (yield from self.read_call(cursor, out)):
             yield from cursor.expect(self.markers[1])
-            cursor.settle()
+            cursor.discard_pending()
 
     def read_call(self, cursor: Cursor, out: Transcript) -> Reading[bool]:
         return (yield from self.read_json_call(cursor, out))

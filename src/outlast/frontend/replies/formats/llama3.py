@@ -7,7 +7,7 @@ from outlast.frontend.replies.transcript import Transcript
 
 
 class Llama3(Marked):
-    signs = ("<|start_header_id|>", '"parameters"')
+    template_hints = ("<|start_header_id|>", '"parameters"')
     markers = ("<|python_tag|>",)
 
     def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
@@ -17,7 +17,7 @@ class Llama3(Marked):
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
         while (yield from self.read_json_call(cursor, out)):
             yield from cursor.expect(";")
-            cursor.settle()
+            cursor.discard_pending()
 
     def is_name(self, name: object) -> bool:
         """With no marker, only the name tells a call from an answer in JSON."""

@@ -12,11 +12,11 @@ _CALLS, _ARGUMENTS, _ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 
 
 class Mistral(Marked):
-    signs = (_CALLS,)
+    template_hints = (_CALLS,)
     markers = (_CALLS, _ARGUMENTS, _ID)
 
     def new_id(self) -> str:
-        """Its templates refuse any other form."""
+        """Returns nine letters and digits, since Mistral's templates refuse any other id."""
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
     def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
@@ -24,7 +24,7 @@ class Mistral(Marked):
             while (yield from self.read_json_call(cursor, out)):
                 goes_on = yield from cursor.expect(",")
                 yield from cursor.expect("]")
-                cursor.settle()
+                cursor.discard_pending()
                 if not goes_on:
                     return
             return
@@ -32,7 +32,7 @@ class Mistral(Marked):
         if marker == _ID:
             marker = yield from cursor.until(_ARGUMENTS)
         if marker and self.is_name(name) and (yield from cursor.skip_spaces()) == "{":
-            cursor.settle()
+            cursor.discard_pending()
             out.call(name, self.new_id())
             yield from cursor.json_value(out.arguments)
 

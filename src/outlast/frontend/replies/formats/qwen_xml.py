@@ -14,15 +14,15 @@ from outlast.frontend.replies.formats.hermes import Hermes
 from outlast.frontend.replies.transcript import Transcript
 
 _END = "</parameter>"
-_NOTES = {"type", "title", "description", "default", "examples"}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
 _DEFINITIONS = ("$defs", "definitions")
-_OF_FLAT_OBJECTS = {*_NOTES, *_DEFINITIONS, "$schema", "properties", "required", "additionalProperties"}
+_FLAT_OBJECT_KEYS = {*_ANNOTATIONS, *_DEFINITIONS, "$schema", "properties", "required", "additionalProperties"}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as its template writes earlier calls
 
 
 class QwenXml(Hermes):
-    signs = ("<tool_call>", "<function=", "<parameter=")
+    template_hints = ("<tool_call>", "<function=", "<parameter=")
 
     def read_call(self, cursor: Cursor, out: Transcript) -> Reading[bool]:
         if not (yield from cursor.expect("<function=")):
@@ -46,7 +46,7 @@ class QwenXml(Hermes):
         return True
 
     def call(self, rules: lark.Builder, schemas: Schemas) -> str:
-        """A schema that cannot be told parameter by parameter gets a call in JSON."""
+        """Returns the grammar of one call. A schema that cannot be split by parameter gets a call in JSON."""
         text = rules.text_through(_END)
         return rules.define(
             "call",
@@ -60,7 +60,7 @@ class QwenXml(Hermes):
 
 
 def _read_value(cursor: Cursor, out: Transcript, schema: Any) -> Reading[bool]:
-    """False if the text ends first."""
+    """Converts one parameter's value to JSON. Returns False if the text ends first."""
     if _is_bare(schema):
         out.arguments('"')
         marker = yield from cursor.until(f"\n{_END}", _END, sink=lambda text: out.arguments(lark.literal(text)[1:-1]))
@@ -78,7 +78,7 @@ def _read_value(cursor: Cursor, out: Transcript, schema: Any) -> Reading[bool]:
 
 
 def _is_bare(schema: Any) -> bool:
-    if not (isinstance(schema, dict) and schema.get("type") == "string" and schema.keys() <= {*_NOTES, "enum"}):
+    if not (isinstance(schema, dict) and schema.get("type") == "string" and schema.keys() <= {*_ANNOTATIONS, "enum"}):
         return False
     choices = schema.get("enum", [""])
     return isinstance(choices, list) and all(isinstance(each, str) and _END not in each for each in choices or [None])
@@ -87,7 +87,7 @@ def _is_bare(schema: Any) -> bool:
 def _is_flat(schema: dict[str, Any]) -> bool:
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
-        schema.keys() <= _OF_FLAT_OBJECTS
+        schema.keys() <= _FLAT_OBJECT_KEYS
         and isinstance(properties, dict)
         and all(re.fullmatch(r"[^\s>]+", key) and isinstance(each, dict) for key, each in properties.items())
         and isinstance(required, list)
