@@ -46,7 +46,7 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     os.close(weights_fd)
     os.close(cache_fd)
     params = SequenceParams(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
-    scheduler.obey([Add(1, token_ids, params)])
+    scheduler.apply_commands([Add(1, token_ids, params)])
     slices = []
     while (plan := scheduler.plan()).chunks:
         runner.prepare(plan)

@@ -24,7 +24,7 @@ import transformers
 
 from benchmarks.random_checkpoints import CONFIGS, save_tokenizer
 from outlast import LLM, SamplingParams
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from tests.support.vision import IMAGE, noise
 
 CONTEXT, DECODED = 512, 64
@@ -49,7 +49,7 @@ REHEARSAL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types":
 
 class Bench:
     def __init__(self, *, rehearsal: bool) -> None:
-        self.rehearsal, self.gpu = rehearsal, Card("cpu" if rehearsal else "cuda")
+        self.rehearsal, self.gpu = rehearsal, Gpu("cpu" if rehearsal else "cuda")
         self.total_bytes = 80e9 if rehearsal else torch.cuda.mem_get_info()[1]
         self.bfloat16 = {"dtype": torch.bfloat16, "device": self.gpu.place}
 

@@ -42,13 +42,13 @@ void pack_integers(Device& device, const PackedMatrix& packed, int first_row,
   device.kernels.pack_integers(device.pool, packed.matrix, first_row, int(values.shape(0)), source);
 }
 
-void round_to_four_bits(Device& device, In source, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
+void quantize_int4(Device& device, In source, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
   nb::gil_scoped_release released;
-  device.kernels.round_to_four_bits(device.pool, int(source.shape(0)), width(source), source.data(), values.data(),
-                                    zeros.data(), scales.data());
+  device.kernels.quantize_int4(device.pool, int(source.shape(0)), width(source), source.data(), values.data(),
+                               zeros.data(), scales.data());
 }
 
-nb::dict take_seconds(Device& device) {
+nb::dict take_kernel_seconds(Device& device) {
   nb::dict seconds;
   for (size_t kind = 0; kind < std::size(kWorkNames); kind++) seconds[kWorkNames[kind]] = device.clock.seconds[kind];
   device.clock = {};
@@ -64,7 +64,7 @@ NB_MODULE(_native, module) {
   module.attr("CACHE_DIM_MULTIPLE") = kCacheDimMultiple;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("STATE_STRIP") = kStateStrip;
-  module.attr("ROUNDED_GROUP") = kRoundedGroup;
+  module.attr("INT4_GROUP") = kRoundedGroup;
   module.attr("NON_FINITE_LOGITS") = kNonFiniteLogits;
   module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
   module.def("instruction_sets", [] {
@@ -77,7 +77,8 @@ NB_MODULE(_native, module) {
   module.def("seal_memory_file", [](int fd) { or_os_error(seal_memory_file(fd)); });
   module.def("map_file", map_file, nb::arg(), nb::arg(), nb::arg("writable"));
   module.def("request_huge_page", [](Array<uint8_t> memory) { request_huge_page(memory.data()); });
-  module.def("note_origin_of", [](int signal, Array<uint64_t> cell) { note_origin_of(signal, cell.data()); });
+  module.def("record_signal_origin",
+             [](int signal, Array<uint64_t> cell) { record_signal_origin(signal, cell.data()); });
 
   nb::class_<PackedMatrix>(module, "PackedMatrix")
       .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>, std::optional<In>, bool>(),
@@ -92,8 +93,8 @@ NB_MODULE(_native, module) {
            })
       .def("pack", pack)
       .def("pack_integers", pack_integers)
-      .def("round_to_four_bits", round_to_four_bits)
-      .def("take_seconds", take_seconds)
+      .def("quantize_int4", quantize_int4)
+      .def("take_kernel_seconds", take_kernel_seconds)
       .def("sample", sample);
 
   bind_program(module);

@@ -20,7 +20,7 @@ void on_fault(int number, siginfo_t* info, void*) {
 
 }  // namespace
 
-void note_origin_of(int signal, uint64_t* cell) {
+void record_signal_origin(int signal, uint64_t* cell) {
   origin_cell = cell;
   struct sigaction action = {};
   action.sa_sigaction = on_fault;

@@ -6,6 +6,6 @@
 namespace outlast {
 
 // Installs a handler that sets `*cell` before `signal` ends the process: to 1 if another process sent it, else to 2.
-void note_origin_of(int signal, uint64_t* cell);
+void record_signal_origin(int signal, uint64_t* cell);
 
 }  // namespace outlast

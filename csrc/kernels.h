@@ -83,7 +83,7 @@ struct HeadTransform {
   int pairs;
 };
 
-struct AttentionRule {
+struct AttentionParams {
   float scale;
   float soft_cap;                         // 0 for none
   int window;                             // the tokens that a query sees, its own included. 0 for all
@@ -155,8 +155,8 @@ struct Kernels {
   void (*pack)(ThreadPool&, const Matrix&, int first_row, int rows, const float* source);
   void (*pack_integers)(ThreadPool&, const Matrix&, int first_row, int rows, const IntegerRows& source);
   // Writes dense IntegerRows, in groups of kRoundedGroup.
-  void (*round_to_four_bits)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
-                             float* scales);
+  void (*quantize_int4)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
+                        float* scales);
   void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
   void (*matmuls)(ThreadPool&, int count, const Matmul*);
   void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);
@@ -175,7 +175,7 @@ struct Kernels {
   void (*rotate_and_store)(ThreadPool&, int rows, int heads, const float* qkv, const HeadTransform&, const LayerCache&,
                            const int32_t* slots, float* queries);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
-                    const AttentionRule&, float* out);
+                    const AttentionParams&, float* out);
   // A causal depthwise convolution, then SiLU. The weights are laid out as [tap][channel].
   void (*convolve)(ThreadPool&, int rows, int channels, int taps, const float* x, const float* weights, const States&,
                    float* out);

@@ -54,7 +54,7 @@ std::vector<ExpertLinear> expert_linears(const std::vector<LoadedLinear>& loaded
 }
 
 // What the LoRA adapter in each slot adds to one matrix's output: x * down^T * up^T, from a given column on.
-struct LowRanks {
+struct LoraSlots {
   using Term = std::tuple<PackedMatrix, PackedMatrix, int>;
   std::map<int, std::vector<Term>> by_slot;
 };
@@ -114,7 +114,7 @@ class Program {
   }
 
   // Applies LoRA. Adjacent rows with the same slot share their matmuls.
-  void adapt(In x, const LowRanks* low_ranks, Indices slots, Out out) {
+  void adapt(In x, const LoraSlots* low_ranks, Indices slots, Out out) {
     record(
         out,
         [=, this](int rows) {
@@ -208,8 +208,8 @@ class Program {
   }
 
   void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
-                 Indices block_tables, AttentionRule rule, std::optional<Indices> visible_ends, std::optional<In> sinks,
-                 Out out) {
+                 Indices block_tables, AttentionParams rule, std::optional<Indices> visible_ends,
+                 std::optional<In> sinks, Out out) {
     rule.visible_ends = data_or_null(visible_ends), rule.sinks = data_or_null(sinks);
     record(
         out,
@@ -272,13 +272,13 @@ void bind_program(nb::module_& module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu)
       .value("sigmoid", Activation::kSigmoid);
-  nb::class_<AttentionRule>(module, "AttentionRule").def(nb::init<float, float, int>());
+  nb::class_<AttentionParams>(module, "AttentionParams").def(nb::init<float, float, int>());
   nb::class_<StepStates>(module, "StepStates").def(nb::init<decltype(StepStates::slots), Indices, Indices, Indices>());
   nb::class_<LoadedNorm>(module, "Norm")
       .def(nb::init<In, std::optional<In>, float, bool>(), given, optional, given, given);
-  nb::class_<LowRanks>(module, "LowRanks")
+  nb::class_<LoraSlots>(module, "LoraSlots")
       .def(nb::init<>())
-      .def("assign", [](LowRanks& self, int slot, std::vector<LowRanks::Term> terms) { self.by_slot[slot] = terms; });
+      .def("assign", [](LoraSlots& self, int slot, std::vector<LoraSlots::Term> terms) { self.by_slot[slot] = terms; });
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, bool>(), given, nb::arg("eager"), nb::keep_alive<1, 2>())

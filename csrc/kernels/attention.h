@@ -22,7 +22,7 @@ struct RowSpan {
 // One call's work. A span's queries are numbered row by row, then by head within the KV head's group.
 class Attention {
  public:
-  Attention(int heads, const float* queries, const LayerCache& cache, const AttentionRule& rule, float* out)
+  Attention(int heads, const float* queries, const LayerCache& cache, const AttentionParams& rule, float* out)
       : cache_(cache), rule_(rule), queries_(queries), out_(out), heads_(heads), group_(heads / cache.kv_heads) {}
 
   void run(ThreadPool& pool, int rows, const Sequences& sequences) const {
@@ -154,14 +154,14 @@ class Attention {
   }
 
   const LayerCache& cache_;
-  const AttentionRule& rule_;
+  const AttentionParams& rule_;
   const float* queries_;
   float* out_;
   int heads_, group_;
 };
 
 void attention(ThreadPool& pool, int rows, int heads, const float* queries, const LayerCache& cache,
-               const Sequences& sequences, const AttentionRule& rule, float* out) {
+               const Sequences& sequences, const AttentionParams& rule, float* out) {
   Attention(heads, queries, cache, rule, out).run(pool, rows, sequences);
 }
 

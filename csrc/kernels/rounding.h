@@ -49,8 +49,8 @@ class RoundedGroup {
   float inverse_ = 0;
 };
 
-void round_to_four_bits(ThreadPool& pool, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
-                        float* scales) {
+void quantize_int4(ThreadPool& pool, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
+                   float* scales) {
   const int groups = ceil_div(inputs, kRoundedGroup);
   parallel_rows(pool, rows, inputs, [&](size_t row) {
     for (int index = 0, at = 0; index < groups; index++, at += kRoundedGroup) {

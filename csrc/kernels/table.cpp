@@ -13,7 +13,7 @@ extern const Kernels OUTLAST_TABLE{
     .matrix_bytes = matrix_bytes,
     .pack = pack,
     .pack_integers = pack_integers,
-    .round_to_four_bits = round_to_four_bits,
+    .quantize_int4 = quantize_int4,
     .embed = embed,
     .matmuls = matmuls,
     .add = add,

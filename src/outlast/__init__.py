@@ -4,77 +4,57 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outlast.api.args import AsyncEngineArgs, EngineArgs
-    from outlast.api.async_engine import AsyncLLMEngine
-    from outlast.api.llm import LLM
-    from outlast.api.prompts import PromptType, TextPrompt, TokensPrompt
-    from outlast.api.sync_engine import LLMEngine
-    from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError, OutputError
-    from outlast.engine.stats import EngineStats
-    from outlast.frontend.adapters import LoRARequest
-    from outlast.frontend.outputs.types import CompletionOutput, Logprob, RequestOutput
-    from outlast.frontend.sampling_params import (
-        BeamSearchParams,
-        RepetitionDetectionParams,
-        RequestOutputKind,
-        SamplingParams,
-    )
-    from outlast.frontend.structured import StructuredOutputsParams
-    from outlast.jobs.job import run_batch
-    from outlast.jobs.progress import BatchSummary
+    from outlast.api.args import AsyncEngineArgs as AsyncEngineArgs
+    from outlast.api.args import EngineArgs as EngineArgs
+    from outlast.api.async_engine import AsyncLLMEngine as AsyncLLMEngine
+    from outlast.api.llm import LLM as LLM
+    from outlast.api.prompts import PromptType as PromptType
+    from outlast.api.prompts import TextPrompt as TextPrompt
+    from outlast.api.prompts import TokensPrompt as TokensPrompt
+    from outlast.api.sync_engine import LLMEngine as LLMEngine
+    from outlast.common.errors import EngineDeadError as EngineDeadError
+    from outlast.common.errors import EngineGenerateError as EngineGenerateError
+    from outlast.common.errors import InvalidInputError as InvalidInputError
+    from outlast.common.errors import OutputError as OutputError
+    from outlast.engine.stats import EngineStats as EngineStats
+    from outlast.frontend.adapters import LoRARequest as LoRARequest
+    from outlast.frontend.outputs.types import CompletionOutput as CompletionOutput
+    from outlast.frontend.outputs.types import Logprob as Logprob
+    from outlast.frontend.outputs.types import RequestOutput as RequestOutput
+    from outlast.frontend.sampling_params import BeamSearchParams as BeamSearchParams
+    from outlast.frontend.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
+    from outlast.frontend.sampling_params import RequestOutputKind as RequestOutputKind
+    from outlast.frontend.sampling_params import SamplingParams as SamplingParams
+    from outlast.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
+    from outlast.jobs.job import run_batch as run_batch
+    from outlast.jobs.progress import BatchSummary as BatchSummary
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "LLM",
-    "AsyncEngineArgs",
-    "AsyncLLMEngine",
-    "BatchSummary",
-    "BeamSearchParams",
-    "CompletionOutput",
-    "EngineArgs",
-    "EngineDeadError",
-    "EngineGenerateError",
-    "EngineStats",
-    "InvalidInputError",
-    "LLMEngine",
-    "LoRARequest",
-    "Logprob",
-    "OutputError",
-    "PromptType",
-    "RepetitionDetectionParams",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "StructuredOutputsParams",
-    "TextPrompt",
-    "TokensPrompt",
-    "run_batch",
-]
-
 # Imported lazily: every worker imports this package too, and streams pause while a worker restarts.
-_MODULES = (
-    "common.errors",
-    "frontend.sampling_params",
-    "frontend.structured",
-    "frontend.outputs.types",
-    "frontend.adapters",
-    "api.prompts",
-    "api.args",
-    "engine.stats",
-    "api.async_engine",
-    "api.sync_engine",
-    "api.llm",
-    "jobs.job",
-)
+_EXPORTS = {
+    "api.args": "AsyncEngineArgs EngineArgs",
+    "api.async_engine": "AsyncLLMEngine",
+    "api.llm": "LLM",
+    "api.prompts": "PromptType TextPrompt TokensPrompt",
+    "api.sync_engine": "LLMEngine",
+    "common.errors": "EngineDeadError EngineGenerateError InvalidInputError OutputError",
+    "engine.stats": "EngineStats",
+    "frontend.adapters": "LoRARequest",
+    "frontend.outputs.types": "CompletionOutput Logprob RequestOutput",
+    "frontend.sampling_params": "BeamSearchParams RepetitionDetectionParams RequestOutputKind SamplingParams",
+    "frontend.structured": "StructuredOutputsParams",
+    "jobs.job": "run_batch",
+    "jobs.progress": "BatchSummary",
+}
+_MODULE_OF = {name: f"outlast.{module}" for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module_name in _MODULES:
-            if hasattr(module := importlib.import_module(f"outlast.{module_name}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'outlast' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'outlast' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

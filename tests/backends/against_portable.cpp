@@ -59,7 +59,7 @@ Floats matmul(const Kernels& kernels, int bits, int group, int rows) {
   const Floats weights = normal(values.size(), 1), x = normal(rows * kInputs, 2);
   Floats scales(zeros.size()), out(rows ? rows * kOutputs : kInputs);
   if (group) {
-    kernels.round_to_four_bits(pool, kOutputs, kInputs, weights.data(), values.data(), zeros.data(), scales.data());
+    kernels.quantize_int4(pool, kOutputs, kInputs, weights.data(), values.data(), zeros.data(), scales.data());
     if (matrix.is_mxfp4) scales.assign(scales.size(), 0.25f);
     kernels.pack_integers(pool, matrix, 0, kOutputs, {values.data(), kInputs, 1, zeros.data(), scales.data()});
   } else {

@@ -103,7 +103,7 @@ def test_dense_attention_keeps_to_its_spans(native, plain):
     results = []
     for rig in (native(), plain):
         rig.load({})
-        ops = rig.backend.tower_ops()
+        ops = rig.backend.encoder_ops()
         angles = ops.rotary_angles(positions, Rotary((1, 0.3, 0.1, 1, 0.3, 0.1), (1, 1, 1, 2, 2, 2)))
         results.append(ops.values(ops.dense_attention(ops.array(qkv), angles, 3, spans)))
     np.testing.assert_allclose(*results, atol=4e-3)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from outlast.backends.rounding import RoundingReader
+from outlast.backends.rounding import Int4Reader
 from outlast.backends.weights import Matrix
 
 
@@ -9,7 +9,7 @@ def rounded(rig, weights):
     """Returns the weights after int4 rounding, as the rig's backend multiplies them."""
     matrix = Matrix.of({"m": len(weights)}, weights.shape[1])
     rig.hold({matrix: weights})
-    rig.backend.load_weights([matrix], RoundingReader(rig, rig, [matrix], rig.rounder))
+    rig.backend.load_weights([matrix], Int4Reader(rig, rig, [matrix], rig.rounder))
     return rig.run(lambda ops, x: ops.linear(x, matrix), np.eye(matrix.inputs)).T
 
 

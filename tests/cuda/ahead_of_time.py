@@ -16,13 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from tests.cuda.worker import answer, build_worker
 
 
-class AbsentGpu(Card):
+class AbsentGpu(Gpu):
     def __init__(self, capability):
         super().__init__("meta")
         self.sm_count = {80: 108, 86: 82, 89: 128, 90: 132}[capability]

@@ -3,7 +3,7 @@
 import pytest
 
 from outlast.backends.cuda.backend import CudaBackend
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from tests.cuda.tracing import TracingGpu
 from tests.support.rig import Rig, new_progress, plain_rig
 
@@ -15,7 +15,7 @@ def on_gpu(request):
 
 @pytest.fixture
 def gpu(on_gpu):
-    return Card("cuda") if on_gpu else TracingGpu()
+    return Gpu("cuda") if on_gpu else TracingGpu()
 
 
 @pytest.fixture(params=["float32", pytest.param("float16", marks=pytest.mark.exhaustive), "bfloat16"])

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 
 _FORBIDDEN = ("_local_scalar_dense", "nonzero", "lift_fresh")  # each waits for the device, or reads the host
 
@@ -31,7 +31,7 @@ class _Trace(TorchDispatchMode):
         return result
 
 
-class TracingGpu(Card):
+class TracingGpu(Gpu):
     def __init__(self):
         super().__init__("cpu")
 

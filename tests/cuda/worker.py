@@ -13,15 +13,15 @@ from outlast.worker.stepper import Stepper
 def build_worker(gpu, model, **args):
     with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
         config = settings.resolve(EngineArgs(model, **args)).worker
-    with mock.patch("outlast.backends.cuda.card.Card", return_value=gpu):
+    with mock.patch("outlast.backends.cuda.gpu.Gpu", return_value=gpu):
         return startup.build(config, ProgressPage(mmap.mmap(-1, 64)), -1, -1, lambda share: None)
 
 
 def answer(parts, adds):
     """Runs the requests to their end, and returns every update in order."""
     steps = []
-    stepper = Stepper(parts.scheduler, parts.runner, overlaps=True, note=lambda spans: None, send=steps.append)
-    parts.scheduler.obey(adds)
+    stepper = Stepper(parts.scheduler, parts.runner, overlaps=True, set_spans=lambda spans: None, send=steps.append)
+    parts.scheduler.apply_commands(adds)
     while not stepper.is_idle:
         stepper.step()
     return [update for step in steps for update in step.updates]

@@ -123,7 +123,7 @@ def test_a_template_that_takes_strings_gets_placeholders(seeing):
 
 @pytest.mark.slow
 def test_a_later_turn_runs_no_vision_encoder(tiny_qwen_vl, faults):
-    faults.add("dawdle", at="tower", times=99)
+    faults.add("dawdle", at="vision", times=99)
     with LLM(tiny_qwen_vl) as llm:
         ask(llm, about(PHOTO))
         later = ask(llm, about(PHOTO.copy(), text="And its colour?"))
@@ -136,7 +136,7 @@ def test_the_same_bits_in_a_batch_after_preemption_and_through_deaths(tiny_qwen_
     jobs = [(prompt, params) for prompt in (about(PHOTO, OTHER), about(OTHER), about(noise(90, 300)), "Text")]
     expected = [answer(seeing.generate(*job)[0]) for job in jobs]
     engine = new_engine(tiny_qwen_vl, max_num_batched_tokens=11, kv_cache_memory_bytes=12 * BLOCK_BYTES)
-    faults.add("SIGKILL", at="tower")
+    faults.add("SIGKILL", at="vision")
     for position in (20, 60, 100):
         faults.add("SIGKILL", position=position)
     assert list(map(answer, run_all(engine, jobs))) == expected
@@ -145,7 +145,7 @@ def test_the_same_bits_in_a_batch_after_preemption_and_through_deaths(tiny_qwen_
 
 @pytest.mark.slow
 def test_an_image_that_crashes_the_vision_encoder_fails_alone(tiny_qwen_vl, faults, new_engine):
-    faults.add("segfault", at="tower", times=99)
+    faults.add("segfault", at="vision", times=99)
     text, image = run_all(new_engine(tiny_qwen_vl), [("Text", GREEDY), (about(PHOTO), GREEDY)])
     assert (text.finished, type(image), faults.fired) == (True, EngineGenerateError, 2)
 
@@ -154,7 +154,7 @@ def test_an_image_that_crashes_the_vision_encoder_fails_alone(tiny_qwen_vl, faul
 def test_other_streams_go_on_between_vision_encoder_layers(tiny_qwen_vl, faults, new_engine):
     engine, steps_seen = new_engine(tiny_qwen_vl, max_num_batched_tokens=8), set()
     faults.add("dawdle", times=10**6)  # so that the reader sees each step
-    faults.add("count", at="tower", times=99)
+    faults.add("count", at="vision", times=99)
 
     async def main():
         image = None

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast import LLM, SamplingParams
-from outlast.worker.scheduling.drafts import look_up
+from outlast.worker.scheduling.drafts import propose_ngram
 from tests.support import answer
 from tests.support.checkpoints import save_model
 
@@ -27,7 +27,7 @@ def test_a_draft_continues_the_latest_of_the_longest_matches(tokens, most):
         if tokens[end - length : end] == tokens[-length:]
     ]
     length, end = max(matches, default=(1, 0))
-    assert look_up(array("i", tokens), most) == (tokens[end:] * most)[: length - 1]
+    assert propose_ngram(array("i", tokens), most) == (tokens[end:] * most)[: length - 1]
 
 
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])

@@ -12,12 +12,12 @@ import pytest
 
 from benchmarks.launch import launch
 from outlast import SamplingParams
-from outlast.engine.executors.supervisor import StallWatch
+from outlast.engine.executors.supervisor import Watchdog
 from tests.support import SMALL_REAL_MODEL, collect, run_all, wait_until
 
 
 def test_time_in_which_the_watcher_did_not_run_does_not_count():
-    watch = StallWatch(timeout_s=8)
+    watch = Watchdog(timeout_s=8)
     assert not any(watch.is_stalled(now, "same") for now in (0, 1, 1000, 1001))
     assert [watch.is_stalled(now, "same") for now in (1002, 1003, 1004, 1005)] == [False, False, False, True]
     assert not watch.is_stalled(1006, "moved")

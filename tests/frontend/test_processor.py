@@ -3,7 +3,7 @@ import asyncio
 import msgspec
 import pytest
 
-from outlast import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from outlast import LLM, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.request import PreparedRequest, Prompt
@@ -50,7 +50,9 @@ def stored(request):
 
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_prepared_request_is_frozen_and_runs_alike_after_serialization(llm, name):
-    request = llm._engine.processor.prepare(*REQUESTS[name]())
+    prompt, params = REQUESTS[name]()
+    params.seed = 7
+    request = llm._engine.processor.prepare(prompt, params)
     with pytest.raises(AttributeError, match="immutable"):
         request.token_ids = b""
     assert stored(request) == request
@@ -77,3 +79,10 @@ def test_the_prompts_of_a_call_share_its_long_lists_and_leave_nothing_behind(llm
     assert first.sampling.allowed_token_ids is second.sampling.allowed_token_ids
     del params
     assert len(processor._resolver._shared) <= before
+
+
+def test_a_refused_call_uses_no_seed(tiny):
+    with LLM(tiny, seed=3) as first, LLM(tiny, seed=3) as second:
+        with pytest.raises(ValueError, match="empty"):
+            second.generate(["A", ""])
+        assert answer(first.generate("A")[0]) == answer(second.generate("A")[0])

@@ -17,7 +17,7 @@ ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq
 def test_a_step_longer_than_the_timeout_is_waited_for(tmp_path, faults):
     rope = ROPE | {"original_max_position_embeddings": 8192}
     folder = checkpoints.save_model(tmp_path / "model", max_position_embeddings=131072, rope_scaling=rope)
-    faults.add("crawl", at="note")
+    faults.add("crawl", at="progress")
     flags = ["--served-model-name", NAME, "--model", folder, "--max-model-len", 32768]
     command = ("run", "python3", "-m", "vllm.entrypoints.openai.api_server")
     variables = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_ENGINE_ITERATION_TIMEOUT_S": "1"}

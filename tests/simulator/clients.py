@@ -61,7 +61,7 @@ class Client:
         starts = range(0, len(self.prompt) - TILE_TOKENS, 13) if self.with_tiles else ()
         params = SequenceParams(
             adapter=self.adapter,
-            cache_salt=self.adapter.stamp if self.adapter else b"",
+            cache_salt=self.adapter.digest if self.adapter else b"",
             grammar="any" if self.seed % 16 < 2 else None,
             prompt_length=len(self.prompt),
             max_length=len(self.prompt) + (self.params.max_tokens or 4095),

@@ -56,6 +56,17 @@ def new_memory(blocks, values=BLOCK_TOKENS):
     return CacheMemory(np.zeros((blocks, 8 * values), np.uint8), np.zeros((blocks, RECORD_BYTES), np.uint8))
 
 
+def check_pool(pool, tables):
+    """Asserts the pool's invariants, given every block table that uses it."""
+    held = Counter(block for table in tables for block in table if block >= 0)
+    assert pool._ref_counts == [held[block] for block in range(pool.size)], "reference counts are wrong"
+    assert sorted([*held, *pool._idle, *pool._empty]) == list(range(pool.size)), "a block is lost or doubled"
+    assert all(block in pool._hashes for block in pool._idle), "an idle block has no hash"
+    assert not any(block in pool._hashes for block in pool._empty), "an empty block has a hash"
+    listed = {block: block_hash for block_hash, copies in pool._copies.items() for block in copies}
+    assert listed == pool._hashes, "the two hash tables disagree"
+
+
 class Fault(Exception):
     pass
 
@@ -82,7 +93,9 @@ class FakeWorker:
         )
         self.config, self.inject_fault = config, inject_fault
         self.inbox, self.outbox = deque(), deque()
-        self.stepper = Stepper(self.scheduler, self, overlaps=overlaps, note=self.note, send=self.outbox.append)
+        self.stepper = Stepper(
+            self.scheduler, self, overlaps=overlaps, set_spans=self.set_spans, send=self.outbox.append
+        )
         self.counter, self.frozen_by, self.spans = 0, None, []
         self.computed, self.sampled, self.sampled_ids = [], [], {}
         self.sequences, self.adapters, self.prepared, self.attempts = {}, {}, set(), Counter()
@@ -99,13 +112,13 @@ class FakeWorker:
             values.append(entry(values[-1], draft_ids[-1]))
         return draft_ids
 
-    def note(self, spans):
+    def set_spans(self, spans):
         self.spans = [Span(*span) for span in spans]
 
     def step(self):
         """Returns whether anything was computed."""
         while self.inbox:
-            self.scheduler.obey(self.inbox.popleft())
+            self.scheduler.apply_commands(self.inbox.popleft())
         before, was_pending = self.computed, self.stepper._pending
         self.oldest = self.scheduler.running[:1]
         self.stepper.step()
@@ -211,9 +224,9 @@ class FakeWorker:
         return [result for _, result in self.sampled]
 
     def check(self):
-        self.pool.check(table for sequence in self.scheduler.running for table in sequence.block_tables)
+        check_pool(self.pool, (table for sequence in self.scheduler.running for table in sequence.block_tables))
         if self.states:
-            self.states.pool.check(sequence.state.held() for sequence in self.scheduler.running)
+            check_pool(self.states.pool, (sequence.state.held() for sequence in self.scheduler.running))
         for sequence in self.scheduler.running:
             held = sum(block >= 0 for table in sequence.block_tables for block in table)
             with_drafts = len(sequence.token_ids) + 7 * self.config.speculates

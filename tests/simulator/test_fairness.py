@@ -9,7 +9,7 @@ from outlast.common.fair_queue import MAX_OVERTAKES, FairQueue, Share
 from outlast.common.ipc.messages import Add
 from outlast.engine.budget import Budget
 from outlast.engine.executors.supervisor import Supervisor
-from outlast.engine.journal import Journal, most_sent
+from outlast.engine.journal import Journal, max_sent_sequences
 from outlast.worker.scheduling.admission import Admission
 from outlast.worker.scheduling.scheduler import Scheduler
 from tests.simulator.clients import Client
@@ -26,7 +26,7 @@ class CalmWorld(World):
         super().__init__(seed)
         sizes = {"max_sequences": SLOTS, "max_step_tokens": STEP_TOKENS, "cache_blocks": BLOCKS}
         self.windows, self.whole_tiles, self.storm, self.state_slots = (0,), False, False, 20 * (seed % 2)
-        self.journal = Journal(max_sent=most_sent(SLOTS), budget_bytes=250_000)
+        self.journal = Journal(max_sent=max_sent_sequences(SLOTS), budget_bytes=250_000)
         self.supervisor = Supervisor(self.journal, replace(self.supervisor.config, **sizes))
         self.fault_rate, self.storm_ticks, self.calls, self.shares = 0, 0, itertools.count(), {}
         self.engine_acts()

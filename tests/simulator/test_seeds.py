@@ -92,7 +92,7 @@ def blame_outside_kills(patch):
     def blaming(self, death, now):
         on_death(self, death, now)
         if death.cause is Cause.KILLED:
-            self._journal.blame(death.in_hand, "killed")
+            self._journal.blame(death.running_spans, "killed")
 
     patch.setattr(Supervisor, "on_death", blaming)
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from outlast.common.ipc.messages import Ready
 from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
-from outlast.engine.executors.supervisor import Cause, Death, StallWatch, Supervisor
+from outlast.engine.executors.supervisor import Cause, Death, Supervisor, Watchdog
 from outlast.engine.journal import Journal
 from tests.simulator.clients import TILE_TOKENS, random_client
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
@@ -29,14 +29,14 @@ class World:
             max_model_len=1000,
             max_sequences=rng.choice([1, 3, 8]),
             max_step_tokens=rng.choice([8, 21, 64]),
-            least_step_tokens=TILE_TOKENS if self.whole_tiles else 1,
+            min_step_tokens=TILE_TOKENS if self.whole_tiles else 1,
             memory_bytes=0,
             speculates=seed % 2 == 0,
             cache_bytes=None,
             cache_blocks=rng.choice([2, 4, 5, 7, 12]) * len(self.windows),
         )
         self.journal = Journal(max_sent=rng.choice([2, 20]), budget_bytes=rng.choice([3000, 10**6]))
-        self.supervisor, self.watch = Supervisor(self.journal, config), StallWatch(4)
+        self.supervisor, self.watch = Supervisor(self.journal, config), Watchdog(4)
         self.stems = [rng.choices(range(1, VOCAB_SIZE), k=90 if any(self.windows) else 50) for _ in range(2)]
         self.stems[1][16:] = self.stems[0][16:]  # the same blocks behind another beginning
         self.fault_rate = rng.choice([0, 0.05, 0.2])

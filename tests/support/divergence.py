@@ -48,9 +48,9 @@ def float32_error(folder, model, **args):
     params = SequenceParams(
         prompt_length=len(prompt), max_length=len(prompt) + 5, logprobs=VOCAB_SIZE, prompt_logprobs=VOCAB_SIZE
     )
-    scheduler.obey([Add(1, prompt, params)])
+    scheduler.apply_commands([Add(1, prompt, params)])
     token_ids, scores, steps = [*prompt], [], []
-    stepper = Stepper(scheduler, runner, overlaps=False, note=lambda spans: None, send=steps.append)
+    stepper = Stepper(scheduler, runner, overlaps=False, set_spans=lambda spans: None, send=steps.append)
     while not stepper.is_idle:
         stepper.step()
     for update in (update for step in steps for update in step.updates):

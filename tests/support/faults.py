@@ -18,7 +18,7 @@ class Faults:
         self.folder = folder
 
     def add(self, action, *, at="step", position=None, token=None, times=1):
-        """`at` is step, note, tower, load or start. A step must compute `position` of a sequence with `token`."""
+        """`at` is step, progress, vision, load or start. A step must compute `position` of a sequence with `token`."""
         rule = {"action": action, "at": at, "position": position, "token": token, "times": times}
         draft = self.folder / "draft"
         draft.write_text(json.dumps(rule))
@@ -38,7 +38,7 @@ def install():
     from outlast.backends.cpu.ops import EagerOps
     from outlast.common.ipc.progress import ProgressPage
     from outlast.models.loading.checkpoint import Checkpoint
-    from outlast.worker.execution.runner import Runner
+    from outlast.worker.execution.runner import ModelRunner
 
     def before(owner, name, at):
         original = getattr(owner, name)
@@ -51,9 +51,9 @@ def install():
 
     before(CpuBackend, "__init__", "start")
     before(Checkpoint, "read", "load")
-    before(EagerOps, "dense_attention", "tower")
-    before(ProgressPage, "note", "note")
-    before(Runner, "forward", "step")
+    before(EagerOps, "dense_attention", "vision")
+    before(ProgressPage, "set_spans", "progress")
+    before(ModelRunner, "forward", "step")
 
 
 def _fire_rules(at, owner, chunks):
@@ -98,7 +98,7 @@ def _act(action, owner, chunk):
         case "device assert" | "spin" | "too large":
             _cause_gpu_fault(action)
         case "nan":
-            owner.backend._resident.caches[0].units[memoryview(chunk.block_tables[0]).cast("i")[0]] = 0x7FC00000
+            owner.backend._loaded.caches[0].units[memoryview(chunk.block_tables[0]).cast("i")[0]] = 0x7FC00000
         case _:
             os.kill(os.getpid(), signal.Signals[action])
 

@@ -45,7 +45,7 @@ class Rig:
 
     def array(self, values):
         values = np.array(values, np.float32)
-        return Rows(values) if isinstance(self.backend, CpuBackend) else self.backend.tower_ops().array(values)
+        return Rows(values) if isinstance(self.backend, CpuBackend) else self.backend.encoder_ops().array(values)
 
     def run(self, function, *inputs, rows=None):
         arrays, rows = [self.array(values) for values in inputs], rows or len(inputs[0])
@@ -54,7 +54,7 @@ class Rig:
         return self.values(recording.output)
 
     def values(self, x):
-        return np.asarray(x.buffer) if isinstance(x, Rows) else self.backend.tower_ops().values(x)
+        return np.asarray(x.buffer) if isinstance(x, Rows) else self.backend.encoder_ops().values(x)
 
     def sample(self, logits, rows):
         return list(self.backend.sample(self.array(logits), rows))

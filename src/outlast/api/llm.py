@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import numbers
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -41,9 +42,8 @@ class LLM(EngineHandle):
         """Starts an engine. Any field of `EngineArgs` is accepted as a keyword."""
         self._chat_template = read_chat_template(chat_template)
         engine_args.setdefault("disable_log_stats", True)
-        self.llm_engine = LLMEngine(
-            EngineArgs(model, tokenizer=tokenizer, tokenizer_mode=tokenizer_mode, **engine_args)
-        )
+        args = EngineArgs(model, tokenizer=tokenizer, tokenizer_mode=tokenizer_mode, **engine_args)
+        self.llm_engine = LLMEngine(args)
         self._engine = self.llm_engine._engine
         self._request_ids = map(str, itertools.count())
 
@@ -114,7 +114,7 @@ class LLM(EngineHandle):
         checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        chats = [
+        chats: Any = [
             Chat(
                 messages=conversation,
                 template=chat_template or self._chat_template,
@@ -129,9 +129,8 @@ class LLM(EngineHandle):
         ]
         for chat in map(self._engine.processor.render, chats):
             chat.images = self._engine.settings.media.read_all_now(chat.images)
-        prompts: Any = chats
         return self.generate(
-            prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization_kwargs
+            chats, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization_kwargs
         )
 
     def beam_search(
@@ -198,14 +197,13 @@ class LLM(EngineHandle):
         *,
         final_only: bool,
     ) -> list[Stream]:
-        engine, processor, count = self._engine, self._engine.processor, len(prompts)
+        engine, processor = self._engine, self._engine.processor
         given = processor.default_params() if sampling_params is None else sampling_params
-        priorities: list[int] = _one_each(
-            "priority", 0 if priority is None else checks.listed("priority", priority), count
-        )
-        each = _one_each("sampling_params", given, count), _one_each("lora_request", lora_request, count), priorities
+        priorities = 0 if priority is None else checks.listed("priority", priority)
+        per_prompt: dict[str, Any] = {"sampling_params": given, "lora_request": lora_request, "priority": priorities}
+        each = [_one_each(name, value, len(prompts)) for name, value in per_prompt.items()]
         copies: dict[int, tuple[SamplingParams, bool]] = {}
-        checked, share = list[PreparedRequest | tuple[Prompt, SamplingParams]](), processor.new_share()
+        checked, share = deque[PreparedRequest | tuple[Prompt, SamplingParams]](), processor.new_share()
         for source, params, adapter, its_priority in zip(prompts, *each, strict=True):
             if id(params) not in copies:
                 copies[id(params)] = copy_params(params, tokenization_kwargs)
@@ -219,7 +217,8 @@ class LLM(EngineHandle):
                 processor.check(prompt, own)
             checked.append((prompt, own) if prompt.images else processor.prepare(prompt, own))
         streams = []
-        for ready in checked:
+        while checked:
+            ready = checked.popleft()
             streams.append(engine.submit_unprepared(*ready) if isinstance(ready, tuple) else engine.submit(ready))
             group.add(streams[-1])
         return streams

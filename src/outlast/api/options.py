@@ -77,11 +77,11 @@ def with_vllm_flags(
         for words, verdict in groups:
             for word in words.split():
                 name, takes_value, values = word.partition("=")
-                passing = [] if values in ("", "...") else list(map(json_or_text, values.split("|")))
+                accepted = [] if values in ("", "...") else list(map(json_or_text, values.split("|")))
                 flag = {"nargs": "+"} if values == "..." else {}
                 field = option(None, json_or_text if takes_value else bool, argparse.SUPPRESS, **flag)
-                metadata = {**field.metadata, **verdict, "passing": passing}
-                default = next(iter(passing), None)
+                metadata = {**field.metadata, **verdict, "accepted": accepted}
+                default = next(iter(accepted), None)
                 options.__annotations__[name] = Any
                 setattr(options, name, dataclasses.field(default=default, kw_only=True, repr=False, metadata=metadata))
         return options
@@ -94,12 +94,12 @@ def account_for_unused(options: Any, *, on_gpu: bool = False) -> None:
     ignored = []
     for field in dataclasses.fields(options):
         name, value, marks = field.name, getattr(options, field.name), field.metadata
-        if "passing" not in marks or value in (None, field.default):
+        if "accepted" not in marks or value in (None, field.default):
             continue
         if "ignored" in marks and not (on_gpu and "missing" in marks):
             ignored.append(name)
-        elif value and value not in marks["passing"]:
-            given = f"{name}={value}" if marks["passing"] else name
+        elif value and value not in marks["accepted"]:
+            given = f"{name}={value}" if marks["accepted"] else name
             raise InvalidInputError(f"{given} is not supported: Outlast has no {marks['missing']}.", name)
     for name in ignored:
         warn_ignored(name)
@@ -109,7 +109,7 @@ def add_flags(options: Any, parser: argparse.ArgumentParser) -> None:
     """Adds a flag per field. A field from `with_vllm_flags` is skipped if the parser already has its flag."""
     taken = parser._option_string_actions
     for field in dataclasses.fields(options):
-        if (flag := f"--{field.name.replace('_', '-')}") in taken and "passing" in field.metadata:
+        if (flag := f"--{field.name.replace('_', '-')}") in taken and "accepted" in field.metadata:
             continue
         action = parser.add_argument(flag, default=field.default, **field.metadata["flag"])
         verb, _, rest = field.name.partition("_")

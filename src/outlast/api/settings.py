@@ -19,7 +19,7 @@ from outlast.frontend.adapters import Adapters
 from outlast.frontend.hub.model_files import ModelFiles, resolve_model
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.images.media import Media
-from outlast.frontend.sampling_params import SamplingParams
+from outlast.frontend.sampling_params import FLOAT_FIELDS, SamplingParams
 from outlast.frontend.settings import Settings
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
@@ -38,15 +38,6 @@ _QUANTIZATIONS = {name: name for name in (*placement.ONLINE_QUANTIZATIONS, *FORM
 }
 # The formats between auto and dummy are vLLM's ways to read the same safetensors files.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
-_SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
@@ -113,7 +104,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         max_model_len=max_model_len,
         max_sequences=sequences or min(max(64 * width, 128), 256),
         max_step_tokens=step_tokens,
-        least_step_tokens=min(tile_tokens or 1, step_tokens),
+        min_step_tokens=min(tile_tokens or 1, step_tokens),
         max_adapters=max_adapters if args.enable_lora else 0,
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,
@@ -246,7 +237,7 @@ def _sampling_defaults(args: EngineArgs, files: ModelFiles) -> dict[str, Any]:
         case folder:
             config = read_json(Path(str(folder)) / "generation_config.json")
     config = config | checks.mapping("override_generation_config", args.override_generation_config)
-    names = {name: name for name in _SAMPLING_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+    names = {name: name for name in (*FLOAT_FIELDS, "top_k")} | {"max_new_tokens": "max_tokens"}
     defaults = {ours: config[name] for name, ours in names.items() if config.get(name) is not None}
     SamplingParams(**defaults)  # a bad default fails the start, and not every request
     return defaults

@@ -52,9 +52,8 @@ class LLMEngine(EngineHandle):
         ignore(trace_headers=trace_headers)
         engine = self._engine
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
-        own, add_special = copy_params(
-            params or sampling_params or engine.processor.default_params(), tokenization_kwargs
-        )
+        params = params or sampling_params or engine.processor.default_params()
+        own, add_special = copy_params(params, tokenization_kwargs)
         fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
         request = engine.processor.prepare(prompt_of(given, add_special_tokens=add_special, **fields), own)
         stream = engine.submit(request, arrival_time=checks.number("arrival_time", arrival_time or 0, 0))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.backends.batch import Batch, CacheGroup, CacheLayer, Floats, Indices, StateSpec
-from outlast.backends.weights import LowRank, Matrix, Norm, Vector, Weight, WeightReader
+from outlast.backends.weights import LoraWeights, Matrix, Norm, Vector, Weight, WeightReader
 from outlast.common.ipc.sequence_params import Sampling, Score
 
 Array = TypeVar("Array")
@@ -195,7 +195,7 @@ class Traits(NamedTuple):
     logit_rows: int = 64  # logits are computed this many rows at a time, to bound the memory of prompt logprobs
     overlaps: bool = False  # async scheduling: a step can start before the previous step's tokens are read
     free_rows: int = 0  # a step with this many rows takes about as long as with one, and changes no row's bits
-    own_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
+    gpu_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
 
 
 class Backend(Protocol[Array]):
@@ -207,7 +207,7 @@ class Backend(Protocol[Array]):
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
         """Loads the weights. Reads the checkpoint only if no earlier worker left them in memory."""
 
-    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+    def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
         """Loads a LoRA adapter into the slot, replacing any that was there."""
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
@@ -229,9 +229,9 @@ class Backend(Protocol[Array]):
         `step` is given for the forward pass through the layers, which uses the KV cache.
         """
 
-    def tower_ops(self) -> TowerOps[Array]: ...
+    def encoder_ops(self) -> TowerOps[Array]: ...
 
-    def take_seconds(self) -> dict[str, float]:
+    def take_kernel_seconds(self) -> dict[str, float]:
         """Returns the time spent in each kind of kernel since the last call, or {} if kernels are not timed."""
 
     def sample(self, logits: Array, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:

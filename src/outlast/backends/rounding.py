@@ -15,11 +15,11 @@ from outlast.backends.batch import Floats
 from outlast.backends.weights import IntegerRows, Matrix, Quantized, Segment, WeightReader
 from outlast.common.sizes import ceil_div
 
-_FOUR_BITS = Quantized(bits=4, group=_native.ROUNDED_GROUP, permuted=False)
+_FOUR_BITS = Quantized(bits=4, group=_native.INT4_GROUP, permuted=False)
 _SAMPLED_SLICES = 8  # how many slices of a matrix are read to estimate its columns' RMS
 
 
-class RoundingReader:
+class Int4Reader:
     """Rounds the float parts of `matrices` to 4 bits. `silent` reads the same checkpoint, but reports no progress."""
 
     def __init__(
@@ -46,7 +46,7 @@ class RoundingReader:
         for first_row, rows in self._reader.read(matrix):
             groups = len(rows), ceil_div(matrix.inputs, _FOUR_BITS.group)
             integers = IntegerRows(np.empty(rows.shape, np.uint8), np.empty(groups, np.uint8), np.empty(groups, "f"))
-            self._device.round_to_four_bits(rows * inverses, *integers)
+            self._device.quantize_int4(rows * inverses, *integers)
             yield first_row, integers
 
     def input_scales(self, matrix: Matrix) -> Floats:

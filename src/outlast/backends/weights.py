@@ -151,9 +151,10 @@ class WeightReader(Protocol):
 
     def input_scales(self, matrix: Matrix) -> Floats:
         """Returns an extra factor for each input of a segment with `has_input_scales`."""
+        return np.ones(matrix.inputs, np.float32)
 
 
-class LowRank(NamedTuple):
+class LoraWeights(NamedTuple):
     """One LoRA update: adds x @ down.T @ up.T to a matrix's outputs, from `first_output` on."""
 
     matrix: Matrix

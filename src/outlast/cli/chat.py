@@ -36,11 +36,8 @@ class ChatOptions:
 
 
 def chat(engine_args: EngineArgs, options: ChatOptions) -> None:
-    engine = Engine(settings.resolve(engine_args))
-    try:
+    with Engine(settings.resolve(engine_args)) as engine:
         _chat_loop(engine, options)
-    finally:
-        engine.shutdown()
 
 
 def _chat_loop(engine: Engine, options: ChatOptions) -> None:

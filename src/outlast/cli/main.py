@@ -13,8 +13,8 @@ from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.api.options import add_flags, values_of
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
+from outlast.common.environment import keep_torch_out
 from outlast.common.errors import OutlastError
-from outlast.common.imports import keep_torch_out
 from outlast.common.logs import configure_logging
 from outlast.jobs.options import BatchOptions
 from outlast.server.options import ServerOptions

@@ -1,6 +1,7 @@
 """`outlast batch --replicas N`: Ray Data answers the rows, and this process keeps the output and the resume state."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import pickle
@@ -28,14 +29,8 @@ def run_job_on_replicas(
     cluster: ClusterOptions, input_path: Path, output_path: Path, args: EngineArgs, options: BatchOptions
 ) -> BatchSummary:
     with planned(cluster, args) as plan:
-        return run_job(
-            input_path,
-            output_path,
-            args,
-            options,
-            backend=plan.backend,
-            answer=lambda task, resolved, needs: _answer(plan.pinned_to(resolved), task, resolved, needs),
-        )
+        answer = functools.partial(_answer, plan)
+        return run_job(input_path, output_path, args, options, backend=plan.backend, answer=answer)
 
 
 class _Answerer:
@@ -85,7 +80,7 @@ def _answer(plan: Plan, task: Task, resolved: Settings, needs: Needs) -> Answers
 
     needed = bytes(map(needs, range(task.dataset.size)))
     rows_each = min(2 * resolved.worker.max_sequences, needed.count(1) // plan.replicas)
-    pipeline = _pipeline(plan, task, needed, max(rows_each // _CHUNK_ROWS, 1))
+    pipeline = _pipeline(plan.pinned_to(resolved), task, needed, max(rows_each // _CHUNK_ROWS, 1))
     arrived: queue.Queue[bytes | Exception | None] = queue.Queue(1024)
 
     def collect() -> None:

@@ -14,8 +14,8 @@ from outlast.api.args import EngineArgs
 from outlast.cluster.connection import connect
 from outlast.cluster.options import ClusterOptions
 from outlast.common import machine
+from outlast.common.environment import keep_torch_out
 from outlast.common.errors import InvalidInputError
-from outlast.common.imports import keep_torch_out
 from outlast.common.logs import logger
 from outlast.engine.core import Engine
 from outlast.frontend.hub.repository import commit_of

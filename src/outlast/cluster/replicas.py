@@ -19,7 +19,7 @@ from outlast.common.errors import EngineDeadError, EngineGenerateError
 from outlast.common.ipc.messages import Add, Update
 from outlast.common.logs import logger
 from outlast.engine.executors.base import Post
-from outlast.engine.journal import Journal, most_sent
+from outlast.engine.journal import Journal, max_sent_sequences
 from outlast.engine.stats import StatsCollector
 from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.settings import Settings
@@ -43,7 +43,7 @@ class Replicas:
         self.max_sequences = sum(report.max_sequences for report in reports)
         self.cache_tokens = min(report.cache_tokens for report in reports)
         self.weights_digest = reports[0].weights_digest
-        max_sent = sum(most_sent(report.max_sequences) for report in reports)
+        max_sent = sum(max_sent_sequences(report.max_sequences) for report in reports)
         self.journal = Journal(max_sent=max_sent, budget_bytes=settings.journal_bytes)
         self.grammars: Grammars | None = None  # a replica has its own
         self._handle, self._run = handle, handle.options(method_name="run", stream=True)

@@ -32,11 +32,8 @@ def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> 
 
             reports = handle.broadcast("report").results()
             logger.info("Ready: %d replicas, with %d cores each.", plan.replicas, plan.cores)
-            engine = Engine(resolved, functools.partial(Replicas, handle, reports))
-            try:
+            with Engine(resolved, functools.partial(Replicas, handle, reports)) as engine:
                 yield engine
-            finally:
-                engine.shutdown()
 
 
 @contextlib.contextmanager

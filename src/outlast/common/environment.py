@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from typing import Any
 
 from outlast.common import checks
 
@@ -41,3 +42,10 @@ def cpu_list(name: str) -> tuple[int, ...]:
     if hasattr(os, "sched_getaffinity") and not (cpus := cpus & os.sched_getaffinity(0)):
         checks.refuse(name, "CPUs that this process may use", text)
     return tuple(sorted(cpus))
+
+
+def keep_torch_out() -> None:
+    """Stops transformers from importing PyTorch, which costs seconds and 200 MB and which only a worker needs."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -115,7 +115,7 @@ class FairQueue(Generic[Item]):
         others = reversed(list(self.holders)[1:])
         return max(others, key=lambda each: _excess(self._tickets[each][0], self._lane_slots, self._tenant_slots))
 
-    def places_of(self, item: Item) -> int:
+    def slots_of(self, item: Item) -> int:
         """The number of slots that the item's call holds."""
         return self._lane_slots[self._tickets[item][0]]
 

@@ -3,10 +3,14 @@
 import copy
 import functools
 import os
+import random
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
+
+from msgspec.structs import replace
 
 from outlast.common.errors import EngineDeadError
 from outlast.common.logs import logger
@@ -20,7 +24,7 @@ from outlast.engine.stats import EngineStats, Observer, StatsCollector
 from outlast.engine.stream import Stream
 from outlast.frontend.outputs.types import RequestMetrics
 from outlast.frontend.processor import Processor
-from outlast.frontend.request import PreparedRequest, Prompt
+from outlast.frontend.request import NO_SEED, PreparedRequest, Prompt
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
 from outlast.frontend.tokenization.tokenizer import Tokenizer
@@ -62,10 +66,16 @@ class Engine:
         except BaseException:
             self.shutdown()
             raise
-        self.tokenizer = self.processor.tokenizer
+        self.tokenizer, self._seeds = self.processor.tokenizer, random.Random(settings.seed)
         self._new_search = functools.partial(_new_search, self.tokenizer)
         if (cache_tokens := executor.cache_tokens) < max_model_len:
             logger.warning("The KV cache limits a request to %d tokens, which is under max_model_len.", cache_tokens)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
 
     @property
     def error(self) -> Exception | None:
@@ -79,8 +89,8 @@ class Engine:
     def stats(self) -> EngineStats:
         return copy.deepcopy(self._runtime.collector.stats)
 
-    def observe(self, observer: Observer) -> None:
-        self._runtime.collector.observers.append(observer)
+    def set_observer(self, observer: Observer) -> None:
+        self._runtime.collector.observer = observer
 
     def submit(
         self,
@@ -90,12 +100,16 @@ class Engine:
         new_search: Callable[[PreparedRequest], Search] | None = None,
     ) -> Stream:
         """Queues a prepared request without blocking, however long the queue is."""
+        if request.sequence.seed == NO_SEED:
+            request = replace(request, sequence=replace(request.sequence, seed=self._seeds.getrandbits(64)))
         metrics = RequestMetrics(arrival_time or time.time())
         return self._enter(Request(request, None, new_search or self._new_search, metrics))
 
     def submit_unprepared(self, prompt: Prompt, params: SamplingParams) -> Stream:
         """Queues a prompt to be prepared shortly before the worker has room. Its stream raises any input error."""
-        self.processor.register_arrival(prompt, params)
+        self.processor.register_arrival(prompt)
+        if params.seed is None and prompt.seed is None:
+            prompt.seed = self._seeds.getrandbits(64)
         return self._enter(Request(prompt, params, self._new_search, RequestMetrics(time.time())))
 
     def abort(self, request_id: str) -> None:
@@ -103,8 +117,8 @@ class Engine:
 
     def _enter(self, request: Request) -> Stream:
         runtime = self._runtime
-        if request.input.lora_request:
-            runtime.collector.on_lora_request(request)
+        if request.input.lora_request and runtime.collector.observer:
+            runtime.collector.observer.on_lora_request(request)
         stream = Stream(request, runtime.abort)
         runtime.post(functools.partial(runtime.journal.submit, request))
         if runtime.closed:  # checked after posting, or a request could arrive after the loop's last iteration

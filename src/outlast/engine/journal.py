@@ -23,7 +23,7 @@ from outlast.frontend.resolver import footprint
 _LOOKAHEAD = 64  # sequences that wait in the worker, beyond twice its batch
 
 
-def most_sent(max_sequences: int) -> int:
+def max_sent_sequences(max_sequences: int) -> int:
     return 2 * max_sequences + _LOOKAHEAD
 
 
@@ -204,7 +204,7 @@ class Journal:
 
     def _may_send(self, entry: _Entry) -> bool:
         """Whether the worker's budget allows sending. A call's first branch always fits, as its request was charged."""
-        return self._sent_bytes <= self._budget.worker_bytes or not self._branches.places_of(entry)
+        return self._sent_bytes <= self._budget.worker_bytes or not self._branches.slots_of(entry)
 
     def _advance(self, entry: _Entry, update: Update) -> None:
         request, search = entry.request, entry.search

@@ -46,11 +46,8 @@ class Observer(Protocol):
 
     def on_lora_request(self, request: Request) -> None: ...
 
-    def on_step(self, tokens: int) -> None: ...
-
-    def on_first_token(self, wait_s: float) -> None: ...
-
-    def on_next_token(self, gap_s: float) -> None: ...
+    def observe(self, **values: float) -> None:
+        """Takes measurements under the names of vLLM's histograms."""
 
     def on_done(self, request: Request) -> None: ...
 
@@ -60,15 +57,11 @@ class StatsCollector:
 
     def __init__(self, *, logs: bool) -> None:
         self.stats = EngineStats()
-        self.observers: list[Observer] = []
+        self.observer: Observer | None = None
         self.log_at: float | None = None  # None while idle
         self._logs = logs
         self._logged = EngineStats()
         self._step_start: int | None = None  # `_tokens_done` before a step whose updates are still coming
-
-    def on_lora_request(self, request: Request) -> None:
-        for observer in self.observers:
-            observer.on_lora_request(request)
 
     def on_load(self, load: Load, duration_s: float) -> None:
         self._end_step()
@@ -95,18 +88,17 @@ class StatsCollector:
             times.first_token_time = now
             self.stats.prompt_tokens += len(request.search.prompt_token_ids)
             self.stats.cached_prompt_tokens += request.search.cached_tokens or 0
-            for observer in self.observers:
-                observer.on_first_token(now - times.arrival_time)
-        elif now > times.last_token_time:  # the request's other choices may have been counted for this step
-            for observer in self.observers:
-                observer.on_next_token(now - times.last_token_time)
+            if self.observer:
+                self.observer.observe(time_to_first_token_seconds=now - times.arrival_time)
+        elif self.observer and (gap_s := now - times.last_token_time) > 0:  # another choice may have counted this step
+            self.observer.observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
         times.last_token_time = now
         self.stats.generated_tokens += len(update.token_ids)
 
     def on_done(self, request: Request, now: float) -> None:
         request.metrics.finished_time = now
-        for observer in self.observers:
-            observer.on_done(request)
+        if self.observer:
+            self.observer.on_done(request)
 
     def log_if_due(self, now: float) -> None:
         self._end_step()
@@ -131,7 +123,6 @@ class StatsCollector:
         return self.stats.computed_prompt_tokens + self.stats.generated_tokens
 
     def _end_step(self) -> None:
-        if self._step_start is not None and (tokens := self._tokens_done() - self._step_start):
-            for observer in self.observers:
-                observer.on_step(tokens)
+        if self.observer and self._step_start is not None and (tokens := self._tokens_done() - self._step_start):
+            self.observer.observe(iteration_tokens_total=tokens)
         self._step_start = None

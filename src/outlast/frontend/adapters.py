@@ -57,7 +57,7 @@ class Adapters:
             raise InvalidInputError("A lora_request needs an engine with enable_lora=True.", "lora_request")
         if not isinstance(request.lora_path, str | os.PathLike) or not request.lora_path:
             checks.refuse("lora_path", "a folder or a Hugging Face name", request.lora_path)
-        adapter = lora.stamped(self._folder(os.fspath(request.lora_path)))
+        adapter = lora.identify_adapter(self._folder(os.fspath(request.lora_path)))
         self._check(adapter)
         return adapter
 

@@ -1,12 +1,10 @@
 """Turns a prompt and its sampling parameters into a `PreparedRequest`, for every entry point."""
 
 import asyncio
-import dataclasses
 import functools
 import hashlib
 import itertools
 import os
-import random
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +21,7 @@ from outlast.common.logs import logger, warn_ignored
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar, lark_of
 from outlast.frontend.images.image_processor import SMALLER_IMAGES, ImageProcessor
-from outlast.frontend.request import OutputParams, PreparedRequest, Prompt
+from outlast.frontend.request import NO_SEED, OutputParams, PreparedRequest, Prompt
 from outlast.frontend.resolver import ParamsResolver, footprint
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
@@ -33,6 +31,7 @@ from outlast.frontend.tokenization.truncation import Truncation, refuse_length, 
 
 AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)
 _MAX_TOKENIZE_BYTES = 2_000_000
+_SCOPE_BYTES = 32  # the start of a cache salt, which says who may share preprocessed images
 
 
 class Processor:
@@ -51,7 +50,7 @@ class Processor:
         self.images = ImageProcessor(family, folder, tokenizer, options, settings.max_images) if family else None
         if options and not family:
             warn_ignored("mm_processor_kwargs, for a model that takes text only,")
-        self._seeds, self._calls = random.Random(settings.seed), itertools.count(1)
+        self._calls = itertools.count(1)
         self._cache_epochs: dict[int, bytes] = {}  # by tenant
         # Slow work has its own pools, so text never waits behind it. Decoded images are large, so threads are few.
         self._image_threads = ThreadPoolExecutor(2, "outlast-images")
@@ -73,12 +72,10 @@ class Processor:
         """Changes the tenant's cache salt, so that its later requests find none of its earlier blocks."""
         self._cache_epochs[tenant] = os.urandom(16)
 
-    def register_arrival(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Assigns the seed, the priority and the share. Call it in arrival order, on which the seeds depend."""
+    def register_arrival(self, prompt: Prompt) -> None:
+        """Settles the priority and the share, which the queue needs even before the prompt is prepared."""
         priority = checks.integer("priority", prompt.priority, -(2**63), 2**63 - 1)
         prompt.priority = priority if self._settings.honours_priority else 0
-        if params.seed is None and prompt.seed is None:
-            prompt.seed = self._seeds.getrandbits(64)
         if not prompt.share.call:
             prompt.share = self.new_share(prompt.share.tenant)
 
@@ -94,7 +91,7 @@ class Processor:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> PreparedRequest:
         """Validates and tokenizes a request. Pass `grammar` if the request's grammar has been checked already."""
-        self.register_arrival(self.render(prompt), params)
+        self.register_arrival(self.render(prompt))
         if self._settings.logs_requests:
             shown = prompt.token_ids if prompt.text is None else prompt.text
             shown = shown and shown[: self._settings.max_log_len]
@@ -103,7 +100,7 @@ class Processor:
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         """Raises what `prepare` would, short of opening the images. The prompt keeps its token ids for later."""
-        self.register_arrival(self.render(prompt), params)
+        self.register_arrival(self.render(prompt))
         prompt.token_ids = array("i", self._prepare(prompt, params, None, opens_images=False).token_ids)
 
     async def prepare_call(
@@ -134,10 +131,8 @@ class Processor:
     def load_pixels(self, request: PreparedRequest) -> PreparedRequest:
         """Restores the pixels of a request that has waited in the queue with only its image files."""
         assert self.images
-        sequence = request.sequence
-        layouts = self.images.lay_out(
-            request.image_files, request.image_options, sequence.cache_salt, sequence.max_length
-        )
+        sequence, scope = request.sequence, request.sequence.cache_salt[:_SCOPE_BYTES]
+        layouts = self.images.lay_out(request.image_files, request.image_options, scope, self._max_model_len)
         filled = zip(sequence.tiles, (tile for layout in layouts for tile in layout.tiles), strict=True)
         tiles = tuple(replace(tile, pixels=source.pixels) for tile, source in filled)
         return replace(request, sequence=replace(sequence, tiles=tiles), image_files=())
@@ -160,8 +155,6 @@ class Processor:
     def _prepare_all(
         self, prompts: Sequence[Prompt], params: SamplingParams, grammar: str | None, needs_room: bool
     ) -> list[PreparedRequest]:
-        for prompt in prompts:
-            self.register_arrival(prompt, params)
         # The longest is the likeliest to be refused.
         longest_first = sorted(enumerate(prompts), key=lambda each: -len(each[1].token_ids or each[1].text or ""))
         prepared = {at: self.prepare(prompt, params, grammar) for at, prompt in longest_first}
@@ -187,9 +180,10 @@ class Processor:
                 refuse_truncating_images()
         if grammar := grammar or self._grammar(prompt, params):
             grammar = self.grammars.after_reasoning(grammar, self._reasoning_state(prompt))
+        seed = prompt.seed if params.seed is None else params.seed
         sequence, output = self._resolver.resolve(
             *(params, len(token_ids), self._cache_tokens(), prompt.thinking if isinstance(prompt, Chat) else None),
-            seed=(prompt.seed or 0 if params.seed is None else params.seed) % 2**64,
+            seed=NO_SEED if seed is None else seed % 2**64,
             priority=prompt.priority,
             cache_salt=salt,
             adapter=adapter,
@@ -227,16 +221,16 @@ class Processor:
 
     def _expand(self, prompt: Prompt, token_ids: list[int], salt: bytes) -> tuple[list[int], tuple[Tile, ...]]:
         assert self.images
-        layouts = self.images.lay_out(prompt.images, prompt.image_options, salt, self._max_model_len)
+        layouts = self.images.lay_out(prompt.images, prompt.image_options, salt[:_SCOPE_BYTES], self._max_model_len)
         return self.images.expand(token_ids, layouts)
 
     def _cache_salt(self, prompt: Prompt, adapter: Adapter | None, *, is_private: bool = False) -> bytes:
-        """Returns the request's cache salt. Only requests with equal salts share cached blocks and images."""
+        """Returns the request's cache salt. Only requests with equal salts share KV blocks."""
         given = "" if prompt.cache_salt is None else checks.text("cache_salt", prompt.cache_salt, 1024)
-        if is_private or not self._settings.shares_prefixes:
-            return os.urandom(16)  # the request still finds its own blocks after a restart
-        tenant = prompt.share.tenant
-        return _salt(tenant, self._cache_epochs.get(tenant, bytes(16)), given, adapter.stamp if adapter else b"")
+        tenant, digest = prompt.share.tenant, adapter.digest if adapter else b""
+        # A random ending keeps the blocks private. The request still finds its own after a restart.
+        ending = os.urandom(16) if is_private or not self._settings.shares_prefixes else digest
+        return _salt(tenant, self._cache_epochs.get(tenant, bytes(16)), given, ending)
 
     def _grammar(
         self, prompt: Prompt, params: SamplingParams, field: str = "structured_outputs", *, only_known: bool = False
@@ -244,10 +238,9 @@ class Processor:
         """Returns the checked Lark grammar for what follows the reasoning: the answer, or tool calls."""
         self.render(prompt)
         check = functools.partial(self.grammars.check, tenant=prompt.share.tenant, only_known=only_known)
-        constraint, defaults = params.constraint, self._settings.constraint_defaults
-        if constraint and defaults:
-            constraint = dataclasses.replace(constraint, **defaults)
-        answer = check(lark_of(constraint), field) if constraint else None
+        given, defaults = params.constraint, self._settings.constraint_defaults
+        key = "grammar", prompt.share.tenant
+        answer = self._resolver.once(params, key, lambda: check(lark_of(given, **defaults), field)) if given else None
         with_calls = isinstance(prompt, Chat) and prompt.reply and prompt.reply.grammar(self.tokenizer, answer)
         return check(with_calls, "tools") if with_calls else answer
 
@@ -279,8 +272,8 @@ class Processor:
 
 
 @functools.lru_cache(64)  # so that waiting requests share one object
-def _salt(tenant: int, epoch: bytes, given: str, adapter_stamp: bytes) -> bytes:
-    return tenant.to_bytes(8) + epoch + hashlib.sha256(given.encode()).digest() + adapter_stamp
+def _salt(tenant: int, epoch: bytes, given: str, ending: bytes) -> bytes:
+    return hashlib.sha256(tenant.to_bytes(8) + epoch + given.encode()).digest() + ending
 
 
 def _with_image_files(request: PreparedRequest, prompt: Prompt) -> PreparedRequest:

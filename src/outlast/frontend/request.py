@@ -13,6 +13,8 @@ from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.sampling_params import RepetitionDetectionParams, RequestOutputKind
 from outlast.frontend.thinking import Thinking
 
+NO_SEED = -1  # the engine then assigns one on submission, so that a refused request uses none
+
 
 @dataclass(slots=True)
 class Prompt:

@@ -1,7 +1,8 @@
 """Checks `SamplingParams` against the model, and splits them into the worker's part and the engine's."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from outlast.frontend.settings import Settings
 from outlast.frontend.thinking import HARMONY, START, Thinking
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 
+Value = TypeVar("Value")
 MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
 _BYTES_PER_TOKEN = 48  # a Python integer in a list
 _BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
@@ -40,13 +42,21 @@ class ParamsResolver:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._eos_token_ids, self._vocab_size = tokenizer, eos_token_ids, settings.vocab_size
         self._max_model_len, self._max_logprobs = settings.worker.max_model_len, settings.max_logprobs
-        self._shared: dict[tuple[int, bool], tuple[SequenceParams, OutputParams]] = {}
+        self._shared: dict[object, object] = {}
+
+    def once(self, params: SamplingParams, key: object, make: Callable[[], Value]) -> Value:
+        """Caches a value while `params` lives, so that a call's prompts share the work on its lists and its schema."""
+        if (key := (id(params), key)) not in self._shared:
+            self._shared[key] = make()
+            weakref.finalize(params, self._shared.pop, key, None)
+        return cast(Value, self._shared[key])
 
     def resolve(
         self, params: SamplingParams, length: int, cache_tokens: int, thinking: Thinking | None, **per_prompt: Any
     ) -> tuple[SequenceParams, OutputParams]:
         """Resolves `params` for a prompt of `length` tokens. `per_prompt` holds further `SequenceParams` fields."""
-        sequence, output = self._for_any_prompt(params, has_grammar=bool(per_prompt.get("grammar")))
+        has_grammar = bool(per_prompt.get("grammar"))
+        sequence, output = self.once(params, has_grammar, lambda: self._for_any_prompt(params, has_grammar))
         if length > cache_tokens:
             raise InvalidInputError(
                 f"The prompt has {length} tokens and the whole KV cache holds {cache_tokens}. Shorten it or raise "
@@ -100,17 +110,10 @@ class ParamsResolver:
         )
         return replace(sequence, thinking_budget=limit, bad_words=bad_words)
 
-    def _for_any_prompt(self, params: SamplingParams, *, has_grammar: bool) -> tuple[SequenceParams, OutputParams]:
-        """Caches the prompt-independent part while `params` lives, so a call's prompts share its long lists."""
-        if (key := (id(params), has_grammar)) not in self._shared:
-            self._shared[key] = self._sequence_params(params, has_grammar), _output_params(params)
-            weakref.finalize(params, self._shared.pop, key, None)
-        return self._shared[key]
-
-    def _sequence_params(self, params: SamplingParams, has_grammar: bool) -> SequenceParams:
+    def _for_any_prompt(self, params: SamplingParams, has_grammar: bool) -> tuple[SequenceParams, OutputParams]:
         stop_ids = frozenset(self._ids("stop_token_ids", params.stop_token_ids))
         self._ids("logit_bias", list(params.logit_bias or ()))
-        return SequenceParams(
+        sequence = SequenceParams(
             prompt_length=0,
             max_length=0,
             has_max_tokens=bool(params.max_tokens),
@@ -133,6 +136,7 @@ class ParamsResolver:
             logprob_token_ids=tuple(dict.fromkeys(self._ids("logprob_token_ids", params.logprob_token_ids))),
             prompt_logprobs=self._top_count("prompt_logprobs", params.prompt_logprobs),
         )
+        return sequence, _output_params(params)
 
     def _ids(self, name: str, ids: list[int] | None) -> list[int]:
         return checks.token_ids(name, ids, self._vocab_size) if ids else []

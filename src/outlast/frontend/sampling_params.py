@@ -19,6 +19,7 @@ MAX_STRINGS = 1024  # stop strings, or bad words
 MAX_STRING_LENGTH = 1024
 MAX_TOKEN_IDS = 1 << 19  # in any one list: more than any vocabulary
 MAX_LOGPROB_TOKEN_IDS = 256
+FLOAT_FIELDS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _DECIMAL = re.compile(r"-?\d{1,19}")
 
 # These fields exist so that setting one raises an error. Each value completes "Outlast has no".
@@ -28,7 +29,7 @@ UNSUPPORTED = {
     "prompt_logprob_token_ids": "scores for chosen tokens within a prompt. Use prompt_logprobs",
     "trace_decode_token_ids": "replay of a given answer. Score it as a prompt, with prompt_logprobs",
 }
-MEANINGLESS = ("flat_logprobs", "output_text_buffer_length", "routed_experts_prompt_start")
+IGNORED = ("flat_logprobs", "output_text_buffer_length", "routed_experts_prompt_start")
 
 
 class RequestOutputKind(enum.Enum):
@@ -97,7 +98,7 @@ class SamplingParams:
     stream_interval: int | None = None  # the fewest tokens between two outputs, but for the first and the last
     skip_reading_prefix_cache: bool | None = None
     penalty_window: int | None = None  # as llama.cpp's repeat_last_n: penalties count only this many last tokens
-    # See UNSUPPORTED and MEANINGLESS.
+    # See UNSUPPORTED and IGNORED.
     watermarking: bool | None = None
     prompt_logprob_token_ids: Any = None
     trace_decode_token_ids: list[int] | None = None
@@ -168,7 +169,7 @@ class SamplingParams:
         for name, lacking in UNSUPPORTED.items():
             if len(value) if isinstance(value := getattr(self, name), Sized) else value:
                 checks.unsupported(name, lacking)
-        for name in MEANINGLESS:
+        for name in IGNORED:
             if getattr(self, name):
                 warn_ignored(name)
         if self.extra_args:

@@ -7,6 +7,8 @@ from typing import Protocol
 from outlast.common.errors import EngineDeadError, OutlastError
 from outlast.jobs.readers.row import Row
 
+MAX_ROWS_WITH_URLS = 64  # open at once, since each holds its downloaded images until it is answered
+
 
 @dataclass(slots=True)
 class Answer:

@@ -14,14 +14,12 @@ from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.frontend.thinking import Thinking
-from outlast.jobs.answer import Answer
+from outlast.jobs.answer import MAX_ROWS_WITH_URLS, Answer
 from outlast.jobs.columns import fields
 from outlast.jobs.columns.layout import CONVERSATIONS, IGNORE_HINT
 from outlast.jobs.dataset import ADDED_COLUMNS, Dataset
 from outlast.jobs.options import BatchOptions
 from outlast.jobs.readers.row import Row
-
-_ROWS_WITH_URLS = 64  # limits open rows, since each holds its downloaded images until it is answered
 
 
 class PromptHandler:
@@ -34,7 +32,7 @@ class PromptHandler:
             raise InvalidInputError("system_prompt needs a chat template, and no raw_prompts.", "system_prompt")
         self._sampling = options.sampling()
         self._shared_params = self._params({})
-        self._fetching = asyncio.Semaphore(_ROWS_WITH_URLS)
+        self._fetching = asyncio.Semaphore(MAX_ROWS_WITH_URLS)
         for name, free in self._names.items():
             if free != name and name != "reasoning":
                 logger.info("The input has a column %r, so the job's own is %r.", name, free)

@@ -1,5 +1,7 @@
 """Answers rows in OpenAI's batch format, with the same protocol code as the server."""
 
+import asyncio
+import contextlib
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,7 +14,7 @@ from outlast.common.logs import warn_once
 from outlast.engine.core import Engine
 from outlast.frontend.replies import formats
 from outlast.frontend.structured import REQUEST_CONSTRAINT_FIELDS
-from outlast.jobs.answer import Answer
+from outlast.jobs.answer import MAX_ROWS_WITH_URLS, Answer
 from outlast.jobs.options import BatchOptions
 from outlast.jobs.readers.row import Row, json_line
 from outlast.protocols.errors import StatusError, error_body, invalid_body
@@ -35,6 +37,7 @@ class RequestHandler:
         checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
         self._service = Service(engine, options, names, reports_cache=True)
         self._sampling, self._takes_any_model = options.sampling(), not names
+        self._fetching = asyncio.Semaphore(MAX_ROWS_WITH_URLS)
 
     async def answer(self, row: Row, seed: int) -> Answer:
         checks.text("custom_id", row.columns.get("custom_id"))
@@ -42,8 +45,10 @@ class RequestHandler:
         kind, create = _ROUTES[checks.one_of("url", row.columns.get("url"), tuple(_ROUTES))]
         content, caller = json.dumps(self._body(row, seed)).encode(), Caller(request_id=f"{seed:016x}")
         try:
-            with caller.cleanup:
-                body = json.loads(await create(self._service, caller, kind.model_validate(read_json(content))))
+            request = kind.model_validate(read_json(content), from_attributes=True)  # as FastAPI does
+            async with self._fetching if b'"image' in content and b"://" in content else contextlib.nullcontext():
+                with caller.cleanup:
+                    body = json.loads(await create(self._service, caller, request))
         except pydantic.ValidationError as error:
             return _refusal(row, seed, invalid_body(error.errors()))
         except (InvalidInputError, EngineGenerateError, StatusError) as error:

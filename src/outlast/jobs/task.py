@@ -51,11 +51,10 @@ Answerer: TypeAlias = Callable[[Task, Settings, Needs], Answers]
 
 
 def answer_locally(task: Task, resolved: Settings, needs: Needs) -> Answers:
-    with contextlib.ExitStack() as stack:
-        engine = Engine(resolved)
-        stack.callback(engine.shutdown)
-        window = Window(task.handler(engine, task.args), 3 * engine.executor.max_sequences)
-        stack.callback(window.close)
+    with (
+        Engine(resolved) as engine,
+        contextlib.closing(Window(task.handler(engine, task.args), 3 * engine.executor.max_sequences)) as window,
+    ):
         yield None
         rows = task.rows(needs)
         while True:

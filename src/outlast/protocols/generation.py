@@ -15,12 +15,21 @@ from outlast.frontend.outputs.types import CompletionOutput, RequestOutput
 from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.replies.transcript import Event
 from outlast.frontend.request import OutputParams
-from outlast.protocols.sse import KEEP_ALIVE
 
 ResponseBody: TypeAlias = bytes | AsyncIterator[bytes]
 """One JSON document, or server-sent events."""
 
 _KEEP_ALIVE_S = 1.0
+KEEP_ALIVE = b": keep-alive\n\n"
+DONE = b"data: [DONE]\n\n"
+
+
+def event(payload: dict[str, Any]) -> bytes:
+    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\n".encode() + event({"type": kind, **fields})
 
 
 @dataclass(frozen=True, slots=True)

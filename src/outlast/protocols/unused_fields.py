@@ -72,7 +72,7 @@ REFUSED = {
 
 IGNORED = frozenset(
     (
-        *sampling_params.MEANINGLESS,
+        *sampling_params.IGNORED,
         # Labels, and hints for a hosted service
         *("user", "session_id", "safety_identifier", "metadata", "service_tier", "max_tool_calls"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),

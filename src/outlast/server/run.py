@@ -37,19 +37,10 @@ _UPGRADE_ADVICE = ("Unsupported upgrade request", "No supported WebSocket librar
 _FLUSH_S = 2  # for the last events of streams that outlasted the grace period
 
 
-@contextlib.contextmanager
-def _local_engine(port: int, args: EngineArgs) -> Iterator[Engine]:
-    engine = Engine(settings.resolve(args))
-    try:
-        yield engine
-    finally:
-        engine.shutdown()
-
-
 def serve(
     engine_args: EngineArgs,
     options: ServerOptions,
-    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] = _local_engine,
+    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] | None = None,
 ) -> None:
     options = checked(options)
     modules = list(map(parse_module, options.lora_modules or ()))
@@ -57,6 +48,7 @@ def serve(
     _raise_descriptor_limit()
     # Bound before the model loads, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
+    start_engine = start_engine or (lambda address, args: Engine(settings.resolve(args)))
     with bound as listener, start_engine(_server_id(listener), engine_args) as engine:
         service = ServerState(engine, options, engine_args.served_model_name)
         for name, path in modules:

@@ -67,7 +67,7 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
     """Runs the worker. Returns only after a failure, which it has reported to the engine."""
     progress = ProgressPage(mmap.mmap(progress_fd, 0))
     for number in FAULT_SIGNALS:
-        _native.note_origin_of(number, progress.fault_origin)
+        _native.record_signal_origin(number, progress.fault_origin)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FAULT_SIGNALS)
     link = _Link(socket_fd, progress)
     try:
@@ -86,18 +86,20 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
     scheduler, runner, _ = parts
 
     def send(step: Step) -> None:
-        step.load.kernel_seconds = runner.backend.take_seconds()
+        step.load.kernel_seconds = runner.backend.take_kernel_seconds()
         link.send(step)
 
-    stepper = Stepper(scheduler, runner, overlaps=runner.backend.traits.overlaps, note=progress.note, send=send)
-    runner.backend.take_seconds()  # discards the probe's kernel times
+    stepper = Stepper(
+        scheduler, runner, overlaps=runner.backend.traits.overlaps, set_spans=progress.set_spans, send=send
+    )
+    runner.backend.take_kernel_seconds()  # discards the probe's kernel times
     while True:
         commands = link.receive(_COMMANDS, wait=stepper.is_idle)
         while commands is not None:
             if isinstance(commands, Vocabulary):
                 runner.grammars.set_vocabulary(commands)
             else:
-                scheduler.obey(commands)
+                scheduler.apply_commands(commands)
             progress.advance()
             commands = link.receive(_COMMANDS, wait=False)
         stepper.step()

@@ -24,7 +24,7 @@ from outlast.models.decoder import Decoder
 from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 from outlast.worker import sizing
-from outlast.worker.execution.runner import Runner
+from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.startup import create_backend, create_reader
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
@@ -39,7 +39,7 @@ def profile_model(config: WorkerConfig) -> ModelProfile:
     sizes = sizing.sizes_of(model, config, backend, reader)
 
     active_bytes = backend.weight_bytes(model.active_matrices(), reader)
-    sample_bytes = _SAMPLE_BYTES if backend.traits.own_memory_bytes is None else _GPU_SAMPLE_BYTES
+    sample_bytes = _SAMPLE_BYTES if backend.traits.gpu_memory_bytes is None else _GPU_SAMPLE_BYTES
     sample = _first_layers(model, max(len(model.layers) * sample_bytes // sizes.weight_bytes, 1))
     backend.load_weights(sample.weights(), reader)
     prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
@@ -73,7 +73,9 @@ def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, s
     backend.allocate_cache(groups, blocks * len(groups))
     if state := model.cache_layout.state:
         backend.allocate_states(state, model.cache_layout.state_layers, 1)
-    runner = Runner(backend, model, msgspec.structs.replace(config, max_sequences=1), ProgressPage(mmap.mmap(-1, 64)))
+    runner = ModelRunner(
+        backend, model, msgspec.structs.replace(config, max_sequences=1), ProgressPage(mmap.mmap(-1, 64))
+    )
     tables = [range(at * blocks, (at + 1) * blocks) for at in range(len(groups))]
 
     def best_s(rows: int) -> float:

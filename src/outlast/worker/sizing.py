@@ -28,7 +28,7 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     routed = max((each.top_k * (2 * each.up[0].outputs + each.up[0].inputs) for each in model.experts()), default=0)
     layer_inputs = 2 * model.layer_inputs.projection.outputs if model.layer_inputs else 0
     step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs)
-    if traits.own_memory_bytes is None:
+    if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
         return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)
     logits = 12 * traits.logit_rows * model.head.outputs  # raw logits, processed logits and sort keys
@@ -66,11 +66,11 @@ def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader
 
 
 def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_bytes: int) -> int:
-    if traits.own_memory_bytes is None:
+    if traits.gpu_memory_bytes is None:
         spare = config.memory_bytes - fixed_bytes - (config.cache_bytes or 0)
         room = min(spare // 3, max(config.cache_bytes or 0, _AMPLE_CACHE_BYTES // 2))
     else:
-        room = (traits.own_memory_bytes - fixed_bytes - (config.cache_bytes or 0)) // 2
+        room = (traits.gpu_memory_bytes - fixed_bytes - (config.cache_bytes or 0)) // 2
     fitting = min(room // slot_bytes, states.slots_for(config.max_sequences))
     return max(int(fitting * config.state_share), states.MIN_SLOTS)
 
@@ -78,10 +78,10 @@ def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_by
 def _cache_blocks(
     config: WorkerConfig, geometry: CacheGeometry, traits: Traits, fixed_bytes: int, block_bytes: int
 ) -> int:
-    on_gpu = traits.own_memory_bytes is not None
+    on_gpu = traits.gpu_memory_bytes is not None
     if config.cache_blocks and not on_gpu:
         return config.cache_blocks
-    available = config.memory_bytes if traits.own_memory_bytes is None else traits.own_memory_bytes
+    available = config.memory_bytes if traits.gpu_memory_bytes is None else traits.gpu_memory_bytes
     least = len(geometry.windows) * block_bytes
     spare = available - fixed_bytes - least
     if spare < 2 * least:

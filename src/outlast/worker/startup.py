@@ -10,7 +10,7 @@ from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
 from outlast.backends.cpu.weight_file import packed_identity
 from outlast.backends.protocol import Backend, CacheMemory
-from outlast.backends.rounding import RoundingReader
+from outlast.backends.rounding import Int4Reader
 from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
@@ -28,14 +28,14 @@ from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
-from outlast.worker.execution.runner import Runner
+from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
 from outlast.worker.scheduling.scheduler import Scheduler
 
 
 class Parts(NamedTuple):
     scheduler: Scheduler
-    runner: Runner[Any]
+    runner: ModelRunner[Any]
     ready: Ready
 
 
@@ -51,14 +51,14 @@ def build(
     checkpoint = create_reader(config, model, progress, on_loaded, tensors)
     sizes, layout = sizing.sizes_of(model, config, backend, checkpoint), model.cache_layout
     backend.load_weights(model.weights(), checkpoint)
-    identity = packed_identity(weights_fd) or checkpoint.identity()
+    identity = (config.backend == "native" and packed_identity(weights_fd)) or checkpoint.identity()
     check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
     if layout.state:
         memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
         states = States(_pool(sizes.state_slots, memory))
-    runner = Runner(backend, model, config, progress)
+    runner = ModelRunner(backend, model, config, progress)
     _probe(runner, probe_blocks)
 
     scheduler = Scheduler(
@@ -92,7 +92,7 @@ def create_reader(
         return reader
     device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
     sampler = reader_of(config.model, model, lambda share: progress.advance(), tensors)
-    return RoundingReader(reader, sampler, model.layer_matrices(), device)
+    return Int4Reader(reader, sampler, model.layer_matrices(), device)
 
 
 def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
@@ -109,10 +109,10 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
         raise InvalidInputError("The torch backend needs PyTorch. Install Outlast's `torch` extra.", "backend")
     if config.backend == "cuda":
         from outlast.backends.cuda.backend import CudaBackend
-        from outlast.backends.cuda.card import Card
+        from outlast.backends.cuda.gpu import Gpu
 
         return CudaBackend(
-            Card("cpu" if environment.flag("TRITON_INTERPRET") else "cuda"),
+            Gpu("cpu" if environment.flag("TRITON_INTERPRET") else "cuda"),
             dtype=config.dtype,
             threads=config.threads,
             progress=progress,
@@ -131,7 +131,7 @@ def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
     return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
 
 
-def _probe(runner: Runner[Any], blocks: range) -> None:
+def _probe(runner: ModelRunner[Any], blocks: range) -> None:
     """Generates one token as a health check, in KV blocks reserved for the purpose.
 
     A worker that passes is known to work, so the supervisor can blame a later crash on a request.

@@ -2,23 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from outlast.common.ipc.messages import Step
-from outlast.worker.plan import Chunk, ChunkResult, StepPlan, TaskResult
+from outlast.worker.execution.runner import ModelRunner
+from outlast.worker.plan import Chunk, StepPlan
 from outlast.worker.scheduling.scheduler import Scheduler
-
-
-class ModelRunner(Protocol):
-    def prepare(self, plan: StepPlan) -> list[TaskResult]: ...
-
-    def forward(self, plan: StepPlan) -> None: ...
-
-    def sample(self) -> None:
-        """Starts sampling from the last forward pass."""
-
-    def collect(self) -> list[ChunkResult]:
-        """Waits for the last `sample`, and returns a result for each chunk."""
 
 
 class _PendingStep(NamedTuple):
@@ -34,13 +23,14 @@ class Stepper:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: ModelRunner,
+        runner: ModelRunner[Any],
         *,
         overlaps: bool,
-        note: Callable[[list[tuple[int, int, int]]], None],
+        set_spans: Callable[[list[tuple[int, int, int]]], None],
         send: Callable[[Step], None],
     ) -> None:
-        self._scheduler, self._runner, self._overlaps, self._note, self._send = scheduler, runner, overlaps, note, send
+        self._scheduler, self._runner, self._overlaps = scheduler, runner, overlaps
+        self._set_spans, self._send = set_spans, send
         self._pending: _PendingStep | None = None
 
     @property
@@ -76,4 +66,4 @@ class Stepper:
     def _note_work(self, chunks: tuple[Chunk, ...]) -> None:
         starts = {chunk.sequence_id: chunk.start for chunk in reversed(chunks)}
         ends = {chunk.sequence_id: chunk.end for chunk in chunks}
-        self._note([(sequence_id, starts[sequence_id], end) for sequence_id, end in ends.items()])
+        self._set_spans([(sequence_id, starts[sequence_id], end) for sequence_id, end in ends.items()])

@@ -11,7 +11,7 @@ from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, Sta
 from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, CacheMemory, Ops, Sampled, SamplingFailure, SamplingRow, Traits
-from outlast.backends.weights import LowRank, Weight, WeightReader
+from outlast.backends.weights import LoraWeights, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
@@ -44,7 +44,7 @@ def best_instruction_set() -> str:
 
 
 class CpuBackend:
-    _resident: LoadedModel
+    _loaded: LoadedModel
 
     def __init__(
         self,
@@ -72,10 +72,10 @@ class CpuBackend:
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
         layout = WeightLayout(self._device, weights, reader, self._bits)
-        self._resident = LoadedModel(self._device, layout.open(self._weights_fd))
+        self._loaded = LoadedModel(self._device, layout.open(self._weights_fd))
 
-    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
-        self._resident.load_adapter(slot, terms)
+    def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
+        self._loaded.load_adapter(slot, terms)
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
         return 4 * max(map(_block_units, groups))
@@ -85,7 +85,7 @@ class CpuBackend:
         for group in groups:
             used = memory.blocks.view(np.int32)[:, : _block_units(group)]
             units = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
-            self._resident.caches.append(GroupCache(group.spec, units))
+            self._loaded.caches.append(GroupCache(group.spec, units))
         return memory
 
     def state_bytes(self, spec: StateSpec) -> int:
@@ -94,7 +94,7 @@ class CpuBackend:
     def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory:
         memory = self._map_pool(slots, layers * self.state_bytes(spec))
         for floats in memory.blocks.view(np.float32).reshape(slots, layers, -1).swapaxes(0, 1):
-            self._resident.states.append(LayerStates(spec, *np.split(floats, _state_floats(spec)[:1], axis=1)))
+            self._loaded.states.append(LayerStates(spec, *np.split(floats, _state_floats(spec)[:1], axis=1)))
         return memory
 
     def _map_pool(self, count: int, each_bytes: int) -> CacheMemory:
@@ -112,13 +112,13 @@ class CpuBackend:
     def record(
         self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recorder:
-        return Recorder(self._resident, function, adapter_slots)
+        return Recorder(self._loaded, function, adapter_slots)
 
-    def take_seconds(self) -> dict[str, float]:
-        return self._device.take_seconds()
+    def take_kernel_seconds(self) -> dict[str, float]:
+        return self._device.take_kernel_seconds()
 
-    def tower_ops(self) -> EagerOps:
-        return EagerOps(self._resident, None, eager=True)
+    def encoder_ops(self) -> EagerOps:
+        return EagerOps(self._loaded, None, eager=True)
 
     def sample(self, logits: Rows, rows: list[SamplingRow], first: int = 0) -> list[Sampled]:
         sampled: list[Sampled] = []

@@ -14,7 +14,7 @@ from outlast import _native
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
 from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
 from outlast.backends.protocol import Activation, ClampedGate, Experts, Ops, Rotary
-from outlast.backends.weights import LowRank, Matrix, Norm, Vector
+from outlast.backends.weights import LoraWeights, Matrix, Norm, Vector
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
 
@@ -59,11 +59,11 @@ class LoadedModel:
     weights: PackedWeights
     caches: list[GroupCache] = field(default_factory=list)
     states: list[LayerStates] = field(default_factory=list)
-    low_ranks: defaultdict[Matrix, _native.LowRanks] = field(default_factory=lambda: defaultdict(_native.LowRanks))
+    low_ranks: defaultdict[Matrix, _native.LoraSlots] = field(default_factory=lambda: defaultdict(_native.LoraSlots))
     # LoRA on embeddings, by slot and table: A with one row per token, and B.
     embedding_loras: dict[int, dict[Matrix, tuple[Floats, _native.PackedMatrix]]] = field(default_factory=dict)
 
-    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+    def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
         self.embedding_loras[slot] = {
             term.matrix: (term.down.T.copy(), self._packed(term.up)) for term in terms if term.is_lookup
         }
@@ -209,7 +209,7 @@ class _NativeOps:
             batch.row_starts,
             batch.context_lengths,
             batch.block_tables[layer.group],
-            _native.AttentionRule(scale, soft_cap, spec.window),
+            _native.AttentionParams(scale, soft_cap, spec.window),
             batch.visible_ends if is_bidirectional else None,
             self._vector(sinks),
             out.buffer,
@@ -298,7 +298,7 @@ class EagerOps(_NativeOps):
         scratch = self._new(tables.size, heads * 2 * head_units(head_dim))
         cache = scratch.buffer.view(np.int32).reshape(tables.size, heads, 2, -1)
         queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
-        cos_sin, rule = angles.buffer if angles else None, _native.AttentionRule(head_dim**-0.5, 0, 0)
+        cos_sin, rule = angles.buffer if angles else None, _native.AttentionParams(head_dim**-0.5, 0, 0)
         self._program.rotate_and_store(qkv.buffer, None, None, None, cos_sin, cache, head_dim, slots, queries.buffer)
         ends = np.repeat(lengths, lengths)
         self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, ends, None, out.buffer)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outlast.backends.batch import Batch, Indices
 from outlast.backends.cuda import matrices
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.graphs import GraphedRecording
 from outlast.backends.cuda.kernels.quantized import MAX_ROWS, ROW_TILES
 from outlast.backends.cuda.ops import GpuState, PackedOps, TritonOps
@@ -24,7 +24,7 @@ _LOGIT_ROWS = 256  # so that a large decode batch reads the LM head once
 class CudaBackend(TorchBackend):
     def __init__(
         self,
-        gpu: Card,
+        gpu: Gpu,
         *,
         dtype: str,
         threads: int,
@@ -36,7 +36,7 @@ class CudaBackend(TorchBackend):
         super().__init__(dtype=dtype, threads=threads, progress=progress, device=gpu)
         self._gpu, self._packs_floats, self._graphs = gpu, bool(quantization), graphs
         self._on_gpu = GpuState(gpu)
-        self.traits = Traits(_LOGIT_ROWS, overlaps=True, own_memory_bytes=gpu.memory_bytes(memory_share))
+        self.traits = Traits(_LOGIT_ROWS, overlaps=True, gpu_memory_bytes=gpu.memory_bytes(memory_share))
         self.description = f"{gpu.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and gpu.is_gpu)}"
 
     def _packs(self, segment: Segment) -> bool:
@@ -87,7 +87,7 @@ class CudaBackend(TorchBackend):
             return EagerRecording(lambda rows: compute(None, rows))
         return GraphedRecording(compute, step, self._gpu, graphs=self._graphs)
 
-    def tower_ops(self) -> PackedOps:
+    def encoder_ops(self) -> PackedOps:
         return PackedOps(self._loaded, self._on_gpu)
 
     def sample(self, logits: Tensor, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:

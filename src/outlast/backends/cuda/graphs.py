@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from outlast.backends.batch import Batch
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.step import StepBuffers
 
 _MAX_GRAPH_ROWS = 512
@@ -23,7 +23,7 @@ class GraphedRecording:
 
     output: Tensor
 
-    def __init__(self, compute: Callable[[StepBuffers, int], Tensor], batch: Batch, gpu: Card, *, graphs: bool) -> None:
+    def __init__(self, compute: Callable[[StepBuffers, int], Tensor], batch: Batch, gpu: Gpu, *, graphs: bool) -> None:
         self._compute, self._batch, self._step = compute, batch, StepBuffers(batch, gpu)
         self._sizes = graph_sizes(min(len(batch.context_lengths), len(batch.token_ids)))
         self._replays: dict[int, Callable[[], object]] = {}

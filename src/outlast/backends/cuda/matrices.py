@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import quantized
 from outlast.backends.cuda.kernels.quantized import Packed
 from outlast.backends.torch.device import as_tensor
@@ -33,7 +33,7 @@ def empty_packed(segment: Segment, device: torch.device) -> Packed:
     return Packed.empty(segment.matrix.outputs, segment.matrix.inputs, segment.quantized or INT8, device)
 
 
-def load_packed(segment: Segment, reader: WeightReader, gpu: Card) -> tuple[Packed, Tensor | None, Tensor | None]:
+def load_packed(segment: Segment, reader: WeightReader, gpu: Gpu) -> tuple[Packed, Tensor | None, Tensor | None]:
     packed, order = empty_packed(segment, gpu.place), None
     if segment.quantized and segment.quantized.permuted:
         order = gpu.upload(reader.input_order(segment.matrix))
@@ -42,7 +42,7 @@ def load_packed(segment: Segment, reader: WeightReader, gpu: Card) -> tuple[Pack
     return packed, order, gpu.upload(reader.input_scales(segment.matrix)) if segment.has_input_scales else None
 
 
-def _integers(segment: Segment, reader: WeightReader, gpu: Card) -> Iterator[tuple[int, list[Tensor]]]:
+def _integers(segment: Segment, reader: WeightReader, gpu: Gpu) -> Iterator[tuple[int, list[Tensor]]]:
     if segment.quantized:
         for first_row, parts in reader.read_integers(segment.matrix):
             # Most formats store the transpose, and the GPU transposes faster than the host.
@@ -58,7 +58,7 @@ def _integers(segment: Segment, reader: WeightReader, gpu: Card) -> Iterator[tup
         yield first_row, [values.flatten(1)[:, :inputs].byte(), torch.full_like(scales, 128).byte(), scales]
 
 
-def matmul(x: Tensor, parts: list[Part], gpu: Card) -> Tensor:
+def matmul(x: Tensor, parts: list[Part], gpu: Gpu) -> Tensor:
     out = x.new_empty(len(x), parts[-1].outputs.stop)
     for outputs, weights, order, input_scales in parts:
         if isinstance(weights, Packed):

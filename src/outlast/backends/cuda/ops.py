@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outlast.backends.batch import Batch, CacheLayer, Indices
 from outlast.backends.cuda import matrices
-from outlast.backends.cuda.card import Card
+from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import attention, recurrence, rowwise
 from outlast.backends.cuda.kernels.experts import Stack, grouped_matmul, sort_pairs
 from outlast.backends.cuda.step import StepBuffers
@@ -21,7 +21,7 @@ from outlast.common.errors import InvalidInputError
 class GpuState:
     """The GPU, and what it holds beside the unquantized weights: quantized matrices and experts' address tables."""
 
-    gpu: Card
+    gpu: Gpu
     packed: dict[Matrix, list[matrices.Part]] = field(default_factory=dict)
     stacks: dict[Experts, list[list[Stack]]] = field(default_factory=dict)  # up, and down
 

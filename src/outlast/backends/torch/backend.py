@@ -14,7 +14,7 @@ from outlast.backends.protocol import Ops, Recording, Sampled, SamplingFailure, 
 from outlast.backends.torch.device import Device, as_tensor
 from outlast.backends.torch.ops import MAX_SAMPLED_ROWS, LayerStates, LoadedModel, TorchOps
 from outlast.backends.torch.sampling import sample_row
-from outlast.backends.weights import LowRank, Matrix, Segment, Weight, WeightReader
+from outlast.backends.weights import LoraWeights, Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 
@@ -89,7 +89,7 @@ class TorchBackend:
                 tensor.narrow(0, segment.first_output + first_row, len(rows)).copy_(as_tensor(rows).to(tensor.device))
         return tensor
 
-    def load_adapter(self, slot: int, terms: Sequence[LowRank]) -> None:
+    def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
         adapter = self._loaded.adapters[slot] = {}
         for matrix, first_output, *factors, is_lookup in terms:
             down, up = (as_tensor(factor).to(self._device.place, self._dtype) for factor in factors)
@@ -118,10 +118,10 @@ class TorchBackend:
     ) -> Recording[Tensor]:
         return EagerRecording(lambda rows: function(TorchOps(self._loaded, rows, adapter_slots)))
 
-    def take_seconds(self) -> dict[str, float]:
+    def take_kernel_seconds(self) -> dict[str, float]:
         return {}
 
-    def tower_ops(self) -> TorchOps:
+    def encoder_ops(self) -> TorchOps:
         return TorchOps(self._loaded)
 
     def sample(self, logits: Tensor, rows: list[SamplingRow], first: int = 0) -> Iterable[Sampled]:

@@ -58,7 +58,7 @@ class ProgressPage:
     def advance(self) -> None:
         self._cells[_COUNTER] += 1
 
-    def note(self, spans: Sequence[tuple[int, int, int]]) -> None:
+    def set_spans(self, spans: Sequence[tuple[int, int, int]]) -> None:
         """Records the spans being computed. If the worker dies during this call, no request is blamed."""
         cells = self._cells
         cells[_SPAN_COUNT] = 0
@@ -67,6 +67,6 @@ class ProgressPage:
         cells[_SPAN_COUNT] = len(spans)
         self.advance()
 
-    def noted(self) -> list[Span]:
+    def spans(self) -> list[Span]:
         cells = self._cells[_SPANS : _SPANS + 3 * self._cells[_SPAN_COUNT]].tolist()
         return [Span(*cells[at : at + 3]) for at in range(0, len(cells) - 2, 3)]

@@ -47,11 +47,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     identity: bytes = b""  # the model's identity, also from the first worker
     weight_files: dict[str, int] = {}  # by path: inherited descriptors, which stay valid if a file is replaced
     state_share: float = 1.0  # the fraction of recurrent state slots to allocate; lowered after an OOM
-    least_step_tokens: int = 1  # the floor for max_step_tokens, which is also lowered after an OOM
+    min_step_tokens: int = 1  # the floor for max_step_tokens, which is also lowered after an OOM
 
 
 class Adapter(Struct, frozen=True):
     """A LoRA adapter: its folder, and a digest of the content that the folder must have."""
 
     folder: str
-    stamp: bytes
+    digest: bytes

@@ -7,9 +7,9 @@ import time
 from outlast.common.ipc.messages import Add, Load, Loading, Ready, Step
 from outlast.common.logs import logger
 from outlast.engine.executors.base import Post
-from outlast.engine.executors.supervisor import Cause, Death, StallWatch, Supervisor
+from outlast.engine.executors.supervisor import Cause, Death, Supervisor, Watchdog
 from outlast.engine.executors.worker_process import PersistentMemory, WorkerProcess
-from outlast.engine.journal import Journal, most_sent
+from outlast.engine.journal import Journal, max_sent_sequences
 from outlast.engine.stats import StatsCollector
 from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.settings import Settings
@@ -20,11 +20,11 @@ _LOADING_LOG_S = 3.0
 class LocalWorker:
     def __init__(self, settings: Settings, collector: StatsCollector, post: Post) -> None:
         self.max_sequences = settings.worker.max_sequences
-        self.journal = Journal(max_sent=most_sent(self.max_sequences), budget_bytes=settings.journal_bytes)
+        self.journal = Journal(max_sent=max_sent_sequences(self.max_sequences), budget_bytes=settings.journal_bytes)
         self.supervisor = Supervisor(self.journal, settings.worker)
         self.grammars: Grammars | None = None
         self._collector = collector
-        self._watchdog = StallWatch(settings.stall_timeout_s)
+        self._watchdog = Watchdog(settings.stall_timeout_s)
         self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions)
         self._worker: WorkerProcess | None = None
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S

@@ -31,12 +31,12 @@ class Cause(enum.Enum):
 class Death:
     cause: Cause
     detail: str
-    in_hand: list[Span] = field(default_factory=list)
+    running_spans: list[Span] = field(default_factory=list)
     input_at_fault: bool = False
     is_transient: bool = False  # out of file descriptors, until other clients disconnect
 
 
-class StallWatch:
+class Watchdog:
     """A watchdog that adds up the time in which work was pending and the worker made no progress."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -120,13 +120,12 @@ class Supervisor:
                 self._go_down(death)
         elif from_outside or death.is_transient:
             if now - self._lost_at > _UNHEALTHY_AFTER_S:
-                self.health_error = EngineDeadError(
-                    f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}"
-                )
+                message = f"No worker has started for {now - self._lost_at:.0f} s: {death.detail}"
+                self.health_error = EngineDeadError(message)
         elif ready_at is not None and death.cause is Cause.OUT_OF_MEMORY and self._shrinks < _MAX_SHRINKS:
             self._shrink()
-        elif ready_at is not None and death.in_hand:
-            self._journal.blame(death.in_hand, death.detail)
+        elif ready_at is not None and death.running_spans:
+            self._journal.blame(death.running_spans, death.detail)
         else:  # no request can be at fault, so the machine is
             self._failures += 1
             if self._failures >= _FAILURES_UNTIL_DOWN:
@@ -142,7 +141,7 @@ class Supervisor:
     def _shrink(self) -> None:
         self._shrinks += 1
         self.config = config = replace(self.config, state_share=self.config.state_share / 2)
-        step_tokens, blocks = max(config.max_step_tokens // 2, config.least_step_tokens), config.cache_blocks or 0
+        step_tokens, blocks = max(config.max_step_tokens // 2, config.min_step_tokens), config.cache_blocks or 0
         promised = CacheGeometry(self._windows, step_tokens).blocks_needed(max(self._journal.tokens_promised, 1))
         self._resize(step_tokens, min(blocks, max(blocks // 2, promised)))
 

@@ -163,7 +163,7 @@ class WorkerProcess:
 
     def reap(self) -> Death:
         """Reaps a worker whose socket has closed, and works out why it died."""
-        status, running_spans = self.kill(), self._memory.progress.noted()
+        status, running_spans = self.kill(), self._memory.progress.spans()
         if failure := self._failure:
             cause = Cause.OUT_OF_MEMORY if failure.kind == "memory" else Cause.CRASHED
             return Death(cause, failure.message, running_spans, input_at_fault=failure.kind == "input")
@@ -187,4 +187,4 @@ class WorkerProcess:
         self.kill()
         if stopped:
             return Death(Cause.STOPPED, f"another process kept it stopped for {timeout_s:g} s")
-        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", self._memory.progress.noted())
+        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", self._memory.progress.spans())

@@ -79,10 +79,8 @@ class Chat(Prompt):
             raise InvalidInputError("The chat template leaves out an image. Put it in a user's message.", "messages")
         self.image_options, tags = checks.mapping("mm_processor_kwargs", self.image_options), tokenizer.thinking_tags
         if expects_reasoning or "think>" in template or tokenizer.marker_id(tags.open):
-            is_continued = self.continue_final_message
-            self.thinking = (
-                Thinking.within(role_and_text(given[-1])[1], tags) if is_continued else Thinking.after(text, tags)
-            )
+            begun = role_and_text(given[-1])[1] if self.continue_final_message else None
+            self.thinking = Thinking.after(text, tags) if begun is None else Thinking.within(begun, tags)
         if self.parses_reply:
             self.reply = ReplyFormat.of(self.thinking, tags, self.tool_use, template, self.tool_parser)
         self.text, self.images, self.cuts = text, images, cuts

@@ -1,5 +1,6 @@
 """Turns a constraint into a grammar that is known to compile."""
 
+import dataclasses
 import functools
 import json
 import subprocess
@@ -29,10 +30,11 @@ class _CheckResult(NamedTuple):
     error: str = ""
 
 
-def lark_of(constraint: StructuredOutputsParams) -> str:
+def lark_of(constraint: StructuredOutputsParams, **overrides: Any) -> str:
     """Converts a constraint to Lark. A `grammar` constraint, which may be GBNF, is returned unchanged."""
     from llguidance import regex_to_lark
 
+    constraint = dataclasses.replace(constraint, **overrides) if overrides else constraint
     if constraint.grammar is not None:
         return constraint.grammar
     if constraint.regex is not None:

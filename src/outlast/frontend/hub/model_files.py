@@ -50,10 +50,8 @@ def resolve_model(
 def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
-        way_out = (
-            "it is a LoRA adapter, so pass it beside its base model" if is_adapter else "name a transformers model"
-        )
-        raise InvalidInputError(f"{repository.name} has no config.json: {way_out}.", "model")
+        hint = "it is a LoRA adapter, so pass it beside its base model" if is_adapter else "name a transformers model"
+        raise InvalidInputError(f"{repository.name} has no config.json: {hint}.", "model")
     config = overridden(read_json(folder / "config.json"), overrides)
     inner = config["text_config"].get("quantization_config") if isinstance(config.get("text_config"), dict) else None
     settings = config.get("quantization_config") or inner or config.get("compression_config") or {}

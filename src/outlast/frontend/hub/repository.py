@@ -125,9 +125,8 @@ class Repository:
     def _from_modelscope(self, patterns: list[str]) -> Path:
         try:
             download = importlib.import_module("modelscope").snapshot_download
-            return Path(
-                download(self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns)
-            )
+            folder = download(self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns)
+            return Path(folder)
         except Exception as error:
             raise InvalidInputError(
                 f"VLLM_USE_MODELSCOPE is set, and the modelscope package could not fetch {self.name!r}: {error}",

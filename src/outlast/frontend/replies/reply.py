@@ -64,10 +64,9 @@ class ReplyFormat(Struct, frozen=True):
 class Reply:
     def __init__(self, expected: ReplyFormat, *, keeps_reasoning: bool = True) -> None:
         self._cursor, self._format = Cursor(), expected.call_format()
-        is_parallel = not self._format or self._format.use.is_parallel
-        self._out = Transcript(
-            may_call=self._format is not None, is_parallel=is_parallel, keeps_reasoning=keeps_reasoning
-        )
+        self.tool_use = use = expected.tool_use
+        is_parallel = not use or use.is_parallel
+        self._out = Transcript(may_call=bool(use), is_parallel=is_parallel, keeps_reasoning=keeps_reasoning)
         self.tool_use, self.blocks = expected.tool_use, self._out.blocks
         self.complete: set[Block] = set()  # the blocks that the model itself has ended
         self._reading = self._read(expected.thinking, expected.tags)

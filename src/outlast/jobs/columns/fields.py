@@ -9,20 +9,13 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
+from outlast.frontend.sampling_params import FLOAT_FIELDS
 from outlast.frontend.structured import CONSTRAINT_FIELDS, constraint_in
 from outlast.jobs.columns.cells import nested
 from outlast.jobs.readers.row import Row, plain_name
 
 IMAGE_TAG = "<image>"
-_NUMBERS = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "length_penalty",
-)
+_NUMBERS = (*FLOAT_FIELDS, "length_penalty")
 _INTEGERS = (
     "max_tokens",
     "max_completion_tokens",

@@ -107,7 +107,7 @@ def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
         field.name: value
         for field in dataclasses.fields(options)
         if field.name not in _SKIPPED
-        and "passing" not in field.metadata  # one of vLLM's, which is ignored or refused
+        and "accepted" not in field.metadata  # one of vLLM's, which is ignored or refused
         and (value := getattr(options, field.name)) != field.default
     }
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.backends.batch import Floats, Indices
-from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight
+from outlast.backends.weights import IntegerRows, Matrix, Segment, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import ModelSource, StoredTensor
 from outlast.common.sizes import ceil_div, round_up
@@ -22,7 +22,7 @@ _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
 _NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
 
 
-class Checkpoint:
+class Checkpoint(WeightReader):
     """A `WeightReader` for safetensors files, which refuses missing, unexpected and misshapen tensors.
 
     `on_progress` receives the fraction of the weights read so far.
@@ -90,9 +90,6 @@ class Checkpoint:
 
     def input_order(self, matrix: Matrix) -> Indices:
         return self._modules[matrix.parts[0][0]].input_order()
-
-    def input_scales(self, matrix: Matrix) -> Floats:
-        return np.ones(matrix.inputs, np.float32)
 
     def _slices(self, weight: Weight, name: str, rows: int) -> Iterator[tuple[int, Floats]]:
         if not isinstance(weight, Matrix):

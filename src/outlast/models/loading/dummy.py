@@ -33,7 +33,7 @@ def _quantized(config: dict[str, Any]) -> Quantized | None:
     return Quantized(bits, checks.one_of("group_size", group, (32, 64, 128, 256, 512, 1024)), bool(act_order))
 
 
-class DummyWeights:
+class DummyWeights(WeightReader):
     """A `WeightReader` with the same random values in every worker. They repeat, as billions would take minutes."""
 
     def __init__(
@@ -77,9 +77,6 @@ class DummyWeights:
 
     def input_order(self, matrix: Matrix) -> Indices:
         return np.random.default_rng(0).permutation(matrix.inputs).astype(np.int32)
-
-    def input_scales(self, matrix: Matrix) -> Floats:
-        return np.ones(matrix.inputs, np.float32)
 
     def _slices(self, matrix: Matrix, pool: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
         step = max(_SLICE_ELEMENTS // matrix.inputs, 1)

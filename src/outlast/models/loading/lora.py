@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from outlast.backends.protocol import TowerOps
-from outlast.backends.weights import LowRank, Matrix
+from outlast.backends.weights import LoraWeights, Matrix
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import Adapter, StoredTensor
@@ -65,7 +65,7 @@ def _refuse(folder: object, why: str) -> NoReturn:
     raise InvalidInputError(f"The LoRA adapter in {folder} {why}.", "lora_request")
 
 
-def stamped(folder: Path) -> Adapter:
+def identify_adapter(folder: Path) -> Adapter:
     """Identifies the adapter that is in the folder now. Its files are rehashed only if they may have changed."""
     try:
         return Adapter(str(folder), b"".join(_digest_of(folder / name) for name in FILES))
@@ -121,17 +121,17 @@ class AdapterFiles:
                         self._adapter.folder, f"has another {module} than the model, as at token {others[0]}: {_MERGE}"
                     )
 
-    def read(self) -> list[LowRank]:
+    def read(self) -> list[LoraWeights]:
         reader = TensorReader()
         low_ranks = [
-            LowRank(matrix, first_output, reader.floats(down), reader.floats(up) * np.float32(scale), is_lookup)
+            LoraWeights(matrix, first_output, reader.floats(down), reader.floats(up) * np.float32(scale), is_lookup)
             for _, (matrix, first_output, _, is_lookup), down, up, scale, _ in self._modules
         ]
         self._check_unchanged()
         return low_ranks
 
     def _check_unchanged(self) -> None:
-        if stamped(Path(self._adapter.folder)) != self._adapter:
+        if identify_adapter(Path(self._adapter.folder)) != self._adapter:
             _refuse(self._adapter.folder, "has changed since the request began: send the request again")
 
     def _check_kind(self, config: Mapping[str, Any]) -> None:

@@ -15,9 +15,8 @@ from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
 from outlast.protocols.anthropic.messages_input import MessagesBody, as_chat
 from outlast.protocols.errors import anthropic_error_body
-from outlast.protocols.generation import Generation, Piece, ResponseBody
+from outlast.protocols.generation import Generation, Piece, ResponseBody, event, named_event
 from outlast.protocols.service import Caller, Service
-from outlast.protocols.sse import event, named_event
 
 _SIGNATURE = "unsigned"  # nothing checks it, but the format ends each thinking block with one
 _DELTAS = {

@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 from outlast.common.errors import OutlastError
 from outlast.frontend.outputs.types import RequestOutput
 from outlast.protocols.errors import error_body
-from outlast.protocols.generation import Generation, Piece
+from outlast.protocols.generation import DONE, Generation, Piece, event
 from outlast.protocols.openai.logprobs import LogprobWriter
 from outlast.protocols.schemas import GenerationBody
 from outlast.protocols.service import Service
-from outlast.protocols.sse import DONE, event
 
 
 class ChoicesWriter(abc.ABC):

@@ -9,10 +9,9 @@ from outlast.common.errors import OutlastError
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
 from outlast.protocols.errors import error_body
-from outlast.protocols.generation import Generation, Piece, ResponseBody
+from outlast.protocols.generation import Generation, Piece, ResponseBody, named_event
 from outlast.protocols.openai.responses_input import ResponsesBody, as_chat
 from outlast.protocols.service import Caller, Service
-from outlast.protocols.sse import named_event
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

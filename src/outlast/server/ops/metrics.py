@@ -68,7 +68,7 @@ class Metrics(Collector):
             "vllm:admission_rejections", "Rejected requests.", [*labels, "reason"], registry=self.registry
         )
         self.registry.register(self)
-        engine.observe(self)
+        engine.set_observer(self)
 
     def on_rejection(self, limit: str) -> None:
         self._rejections.labels(**self._labels, reason=limit).inc()
@@ -76,15 +76,6 @@ class Metrics(Collector):
     def on_lora_request(self, request: engine_request.Request) -> None:
         if adapter := request.input.lora_request:
             self._adapter_names[request] = adapter.lora_name
-
-    def on_step(self, tokens: int) -> None:
-        self._observe(iteration_tokens_total=tokens)
-
-    def on_first_token(self, wait_s: float) -> None:
-        self._observe(time_to_first_token_seconds=wait_s)
-
-    def on_next_token(self, gap_s: float) -> None:
-        self._observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
 
     def on_done(self, request: engine_request.Request) -> None:
         self._adapter_names.pop(request, None)
@@ -95,10 +86,10 @@ class Metrics(Collector):
         marks = [choice.mark for choice in search.choices]
         for mark in marks:
             self._finished[mark.finish_reason or "abort"].inc()
-            self._observe(request_generation_tokens=mark.tokens)
+            self.observe(request_generation_tokens=mark.tokens)
         if times.first_scheduled_time and times.first_token_time and times.last_token_time and times.finished_time:
             decode_s = times.last_token_time - times.first_token_time
-            self._observe(
+            self.observe(
                 request_prompt_tokens=len(search.prompt_token_ids),
                 request_prefill_kv_computed_tokens=len(search.prompt_token_ids) - (search.cached_tokens or 0),
                 request_max_num_generation_tokens=max((mark.tokens for mark in marks), default=0),
@@ -181,7 +172,7 @@ class Metrics(Collector):
             family.add_metric([*self._labels.values(), *values], sample)
         return cast(Metric, family)
 
-    def _observe(self, **values: float) -> None:
+    def observe(self, **values: float) -> None:
         for name, value in values.items():
             self._histograms[name].observe(value)
 

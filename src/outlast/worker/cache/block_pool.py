@@ -1,7 +1,6 @@
 """The KV block allocator: reference counts, lookup by hash and LRU eviction."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict
 
 from outlast.worker.cache.block_index import BlockIndex
 
@@ -110,13 +109,3 @@ class BlockPool:
         if block in self._idle:
             del self._idle[block]
             self._empty.append(block)
-
-    def check(self, tables: Iterable[Iterable[int]]) -> None:
-        """Asserts the pool's invariants, given every block table that uses it."""
-        held = Counter(block for table in tables for block in table if block >= 0)
-        assert self._ref_counts == [held[block] for block in range(self.size)], "reference counts are wrong"
-        assert sorted([*held, *self._idle, *self._empty]) == list(range(self.size)), "a block is lost or doubled"
-        assert all(block in self._hashes for block in self._idle), "an idle block has no hash"
-        assert not any(block in self._hashes for block in self._empty), "an empty block has a hash"
-        listed = {block: block_hash for block_hash, copies in self._copies.items() for block in copies}
-        assert listed == self._hashes, "the two hash tables disagree"

@@ -60,7 +60,7 @@ class EncoderCache:
     def _run(self, tile: Tile) -> Generator[float, None, Floats]:
         assert self._model.tower
         scales, offsets = (np.array(each, np.float32)[:, None, None] for each in (tile.scales, tile.offsets))
-        ops, pixels = self._backend.tower_ops(), np.frombuffer(tile.pixels, np.uint8).reshape(tile.shape)
+        ops, pixels = self._backend.encoder_ops(), np.frombuffer(tile.pixels, np.uint8).reshape(tile.shape)
         output = ops.values((yield from self._model.tower(ops, pixels * scales + offsets)))
         expected = tile.end - tile.start, self._model.tower_depth * self._model.embedding.inputs
         if output.shape != expected:

@@ -35,7 +35,7 @@ from outlast.worker.plan import (
 )
 
 
-class Runner(Generic[Array]):
+class ModelRunner(Generic[Array]):
     def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig, progress: ProgressPage) -> None:
         self.backend, self._model, self._progress = backend, model, progress
         self._batch = batch = Batch(
@@ -94,13 +94,13 @@ class Runner(Generic[Array]):
                     self._matchers[task.sequence_id] = matcher
                 return bool(matcher)
             if isinstance(task, EncodeImage):
-                self._progress.note([(task.sequence_id, task.tile.start, task.tile.end)])
+                self._progress.set_spans([(task.sequence_id, task.tile.start, task.tile.end)])
                 return self._encoder.encode(task, self._features[task.sequence_id])
-            self._progress.note([(task.sequence_id, 0, 1)])
+            self._progress.set_spans([(task.sequence_id, 0, 1)])
             files = AdapterFiles(task.adapter, self._model)
-            if task.adapter.stamp not in self._checked_adapters:
-                files.check_base(self.backend.tower_ops())
-                self._checked_adapters.add(task.adapter.stamp)
+            if task.adapter.digest not in self._checked_adapters:
+                files.check_base(self.backend.encoder_ops())
+                self._checked_adapters.add(task.adapter.digest)
             self.backend.load_adapter(task.slot, files.read())
         except InvalidInputError as error:
             return str(error)

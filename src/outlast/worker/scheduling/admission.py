@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import filterfalse, islice
 
 from outlast.common.fair_queue import FairQueue
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -65,7 +66,7 @@ class Admission:
         prefilling = self._prefilling()
         short_of_blocks: Sequence | None = None
         is_adapter_awaited = False  # if so, admit no other LoRA sequence, so that an adapter slot frees up
-        for sequence in self._queue.candidates(self._slots):
+        for sequence in self._candidates():
             if sequence.is_suspect:
                 break
             if (short_of_blocks and not self._may_pass(sequence, short_of_blocks)) or self._waits(sequence, prefilling):
@@ -97,6 +98,13 @@ class Admission:
                 )
                 if sequence in self._with_prerequisites:
                     yield sequence, cached
+
+    def _candidates(self) -> Iterator[Sequence]:
+        """The first sequence of each call. If it waits for an adapter, also the first one that needs nothing."""
+        for first in self._queue.candidates(self._slots):
+            yield first
+            if self._prerequisites.lacks_adapter(first):
+                yield from islice(filterfalse(self._with_prerequisites.__contains__, self._queue.call_of(first)), 1)
 
     def _prefilling(self) -> list[Sequence]:
         return [each for each in self.running if each.is_prefilling or each.unscored]

@@ -13,7 +13,7 @@ import numpy as np
 Drafter: TypeAlias = Callable[["array[int]", int], list[int]]
 
 
-def look_up(token_ids: "array[int]", most: int) -> list[int]:
+def propose_ngram(token_ids: "array[int]", most: int) -> list[int]:
     """Proposes n - 1 draft tokens for a match of n tokens, up to `most`: a longer match is likelier to continue."""
     tokens = np.frombuffer(token_ids, np.int32)
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1

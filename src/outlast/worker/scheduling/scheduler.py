@@ -15,7 +15,7 @@ from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, Chunk, ChunkResult, StepPlan, TaskResult
 from outlast.worker.scheduling.admission import Admission
-from outlast.worker.scheduling.drafts import Drafter, look_up
+from outlast.worker.scheduling.drafts import Drafter, propose_ngram
 from outlast.worker.scheduling.prerequisites import Prerequisites
 from outlast.worker.scheduling.prompt_scores import PromptScores
 from outlast.worker.sequence import Sequence
@@ -30,7 +30,7 @@ class Scheduler:
         max_step_tokens: int,
         max_adapters: int = 0,
         speculative_rows: int = 0,
-        drafter: Drafter = look_up,
+        drafter: Drafter = propose_ngram,
         whole_tiles: bool = False,
         identity: bytes = b"",
         short_context: int = 0,
@@ -59,13 +59,13 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._sequences
+        return not (self._sequences or self._finished_ids)  # the runner frees a sequence when a plan lists its id
 
     @property
     def has_suspects(self) -> bool:
         return any(sequence.is_suspect for sequence in self._sequences.values())
 
-    def obey(self, commands: Commands) -> None:
+    def apply_commands(self, commands: Commands) -> None:
         replayed, fresh = list[Sequence](), list[Sequence]()
         for command in commands:
             if isinstance(command, Abort):
@@ -93,9 +93,9 @@ class Scheduler:
         self._admission.begin_step()
         chunks = sorted(self._fill_step(), key=lambda chunk: chunk.adapter_slot)  # neighbours share a LoRA matmul
         admitted = (Admitted(each.id, each.params, each.token_ids.tobytes()) for each in self._admission.admitted)
-        tasks = self._prerequisites.tasks(self._admission.upcoming(), self.running)
+        tasks = self._prerequisites.tasks(upcoming := list(self._admission.upcoming()), self.running)
         self._load.preemptions += len(self._admission.preempted)
-        self._load.deferred = len({task.sequence_id for task in tasks})
+        self._load.deferred = sum(not self._prerequisites.are_met(*each) for each in upcoming)
         finished_ids, self._finished_ids = self._finished_ids, []
         return StepPlan(tuple(chunks), tuple(admitted), tuple(tasks), tuple(finished_ids))
 
@@ -229,6 +229,7 @@ class Scheduler:
         elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # LongRoPE switches, so its KV is stale
             if sequence.block_tables:
                 self._admission.preempt(sequence)
+                self._load.preemptions += 1
             sequence.reset_hashes(self._identity_at(len(sequence.token_ids)))
         elif token_ids and sequence.computed > end:  # the overlapped next step already computes this token
             self.cache.publish(sequence, end, sequence.computed)

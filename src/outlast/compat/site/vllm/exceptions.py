@@ -1,3 +1,1 @@
 from outlast import InvalidInputError as VLLMValidationError
-
-__all__ = ["VLLMValidationError"]

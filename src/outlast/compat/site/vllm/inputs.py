@@ -1,3 +1,1 @@
 from outlast import PromptType, TextPrompt, TokensPrompt
-
-__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]

@@ -1,3 +1,1 @@
 from outlast import Logprob
-
-__all__ = ["Logprob"]

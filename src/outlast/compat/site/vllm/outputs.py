@@ -1,3 +1,1 @@
 from outlast import CompletionOutput, RequestOutput
-
-__all__ = ["CompletionOutput", "RequestOutput"]

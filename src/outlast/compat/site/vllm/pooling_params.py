@@ -1,3 +1,1 @@
 from outlast.compat.stand_ins import PoolingParams
-
-__all__ = ["PoolingParams"]

@@ -1,3 +1,1 @@
 from outlast.compat.stand_ins import ReasoningParserManager
-
-__all__ = ["ReasoningParserManager"]

@@ -1,3 +1,1 @@
 from outlast import AsyncEngineArgs, EngineArgs
-
-__all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -1,3 +1,1 @@
 from outlast import LLMEngine
-
-__all__ = ["LLMEngine"]

@@ -1,3 +1,1 @@
 from outlast import LLM
-
-__all__ = ["LLM"]

@@ -1,3 +1,1 @@
 from outlast import LoRARequest
-
-__all__ = ["LoRARequest"]

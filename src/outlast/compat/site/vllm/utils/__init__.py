@@ -1,4 +1,2 @@
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.compat.stand_ins import random_uuid
-
-__all__ = ["FlexibleArgumentParser", "random_uuid"]

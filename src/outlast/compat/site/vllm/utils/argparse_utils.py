@@ -1,3 +1,1 @@
 from outlast.cli.parsing import FlexibleArgumentParser
-
-__all__ = ["FlexibleArgumentParser"]

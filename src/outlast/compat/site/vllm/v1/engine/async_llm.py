@@ -1,3 +1,1 @@
 from outlast import AsyncLLMEngine as AsyncLLM
-
-__all__ = ["AsyncLLM"]

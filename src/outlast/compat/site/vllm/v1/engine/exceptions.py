@@ -1,3 +1,1 @@
 from outlast import EngineDeadError, EngineGenerateError
-
-__all__ = ["EngineDeadError", "EngineGenerateError"]

@@ -12,7 +12,7 @@ _CONTEXT_BYTES = 512 << 20  # roughly the CUDA context, which this process holds
 _SM_COUNT_WITHOUT_GPU = 4
 
 
-class Card(Device):
+class Gpu(Device):
     def __init__(self, name: str) -> None:
         if name == "cuda" and not torch.cuda.is_available():
             raise InvalidInputError("PyTorch cannot use the GPU. device='cpu' runs without it.", "device")
