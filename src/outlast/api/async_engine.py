@@ -57,8 +57,9 @@ class AsyncLLMEngine(EngineHandle):
         if tokenization_kwargs or not _are_equal(params, own):  # a flood of requests mostly shares one copy
             own, add_special = copy_params(params, tokenization_kwargs)
             self._last_params = own
-        fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
-        stream = self._engine.submit_unprepared(prompt_of(given, add_special_tokens=add_special, **fields), own)
+        ready = prompt_of(given, add_special_tokens=add_special, lora_request=lora_request)
+        ready.request_id, ready.priority = str(request_id), priority
+        stream = self._engine.submit_unprepared(ready, own)
         try:
             while not stream.ended:
                 yield await stream.next()

@@ -1,5 +1,6 @@
 """Checks `SamplingParams` against the model, and splits them into the worker's part and the engine's."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -20,6 +21,7 @@ MAX_LOGPROB_ENTRIES = 4_000_000  # in one request's results: about 1 GB
 _BYTES_PER_TOKEN = 48  # a Python integer in a list
 _BYTES_PER_LISTED_ID = 100  # in a set or a dict, and sometimes in two
 _BYTES_PER_LOGPROB = 250
+_shared_footprint = functools.lru_cache(1024)(Footprint)  # so that waiting requests of one size share an object
 
 
 def footprint(params: SamplingParams, prompt_tokens: int, more_bytes: int = 0) -> Footprint:
@@ -28,7 +30,7 @@ def footprint(params: SamplingParams, prompt_tokens: int, more_bytes: int = 0) -
     listed_ids, kept_tokens = sum(len(items or ()) for items in lists), (params.width - 1) * (params.max_tokens or 0)
     branch_bytes = prompt_tokens * _BYTES_PER_TOKEN + listed_ids * _BYTES_PER_LISTED_ID + more_bytes
     logprob_bytes = _logprob_entries(params, prompt_tokens, kept_tokens) * _BYTES_PER_LOGPROB
-    return Footprint(branch_bytes + kept_tokens * _BYTES_PER_TOKEN + logprob_bytes, branch_bytes)
+    return _shared_footprint(branch_bytes + kept_tokens * _BYTES_PER_TOKEN + logprob_bytes, branch_bytes)
 
 
 def _logprob_entries(params: SamplingParams, prompt_tokens: int, output_tokens: int) -> int:

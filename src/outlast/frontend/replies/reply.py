@@ -67,7 +67,7 @@ class Reply:
         self.tool_use = use = expected.tool_use
         is_parallel = not use or use.is_parallel
         self._out = Transcript(may_call=bool(use), is_parallel=is_parallel, keeps_reasoning=keeps_reasoning)
-        self.tool_use, self.blocks = expected.tool_use, self._out.blocks
+        self.blocks = self._out.blocks
         self.complete: set[Block] = set()  # the blocks that the model itself has ended
         self._reading = self._read(expected.thinking, expected.tags)
 
