@@ -84,5 +84,5 @@ def test_the_prompts_of_a_call_share_its_long_lists_and_leave_nothing_behind(llm
 def test_a_refused_call_uses_no_seed(tiny):
     with LLM(tiny, seed=3) as first, LLM(tiny, seed=3) as second:
         with pytest.raises(ValueError, match="empty"):
-            second.generate(["A", ""])
+            second.generate(["A", {"prompt_token_ids": []}])
         assert answer(first.generate("A")[0]) == answer(second.generate("A")[0])
