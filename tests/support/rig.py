@@ -35,7 +35,10 @@ class Rig:
 
     def read_integers(self, matrix):
         for start in range(0, matrix.outputs, 37):
-            yield start, IntegerRows(*(part[start : start + 37] for part in self._values[matrix]))
+            yield (
+                start,
+                IntegerRows(*(None if part is None else part[start : start + 37] for part in self._values[matrix])),
+            )
 
     def read(self, weight):
         for start in range(0, len(self._values[weight]), 37):  # slices that cut through panels

@@ -100,17 +100,42 @@ class Norm:
 
 
 class Quantized(NamedTuple):
-    """A quantized weight format. Loaders produce it, and each backend maps it to a kernel in one place."""
+    """A quantized weight format. Loaders produce it, and each backend maps it to a kernel in one place.
 
-    bits: int  # 4 or 8
-    group: int  # the inputs that share a scale: a multiple of 32, or at least all of them
-    permuted: bool  # a group's inputs are not adjacent, as with GPTQ's desc_act
-    scale: Literal["float", "exponent"] = "float"  # "exponent" means that every scale is a power of two
-    table: tuple[int, ...] = ()  # what each value stands for. Without a table, each group has a zero point
+    weight = level * scale + minimum. A value's level is table[value], or without a table, value - zero point.
+    `scale` says what a group's scale can be:
+
+    - "float": any float32. Only this kind has a zero point for each group.
+    - "half": a float16, as is the minimum.
+    - "exponent": a power of two.
+    - "integer": an int8, times a factor for each super-block. With minimums, both are unsigned, with float16 factors.
+    - "fp8": a positive E4M3 float, times a factor for each super-block.
+    """
+
+    bits: int  # 2 to 6, or 8
+    group: int  # the inputs that share a scale: 16, a multiple of 32, or at least all of them
+    permuted: bool = False  # a group's inputs are not adjacent, as with GPTQ's desc_act
+    scale: Literal["float", "half", "exponent", "integer", "fp8"] = "float"
+    table: tuple[int, ...] = ()
+    has_minimums: bool = False
+
+    @property
+    def zero(self) -> int:
+        """The zero point of rows that bring none."""
+        return 0 if self.table or self.has_minimums else 1 << self.bits - 1
 
 
-# The table is doubled, so the scales are halved.
-MXFP4 = Quantized(4, 32, False, "exponent", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+SUPER_BLOCK = 256  # inputs
+_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled, so loaders halve the scales
+MXFP4 = Quantized(4, 32, scale="exponent", table=_E2M1)
+NVFP4 = Quantized(4, 16, scale="fp8", table=_E2M1)
+E4M3_STEP = 2.0**-9
+E4M3 = tuple(sign * (code if code < 8 else 8 + code % 8 << code // 8 - 1) for sign in (1, -1) for code in range(128))
+"""The table of FP8 weights, in units of E4M3_STEP. Their format is Quantized(8, group, table=E4M3)."""
+
+
+def e4m3_floats(codes: NDArray[np.uint8]) -> Floats:
+    return (np.array(E4M3, np.float32) * np.float32(E4M3_STEP))[codes]
 
 
 class Segment(NamedTuple):
@@ -123,11 +148,27 @@ class Segment(NamedTuple):
 
 
 class IntegerRows(NamedTuple):
-    """weight = (value - zero) * scale, or table[value] * scale."""
+    """Some rows of a quantized matrix. `Quantized` says what they mean. All arrays but `values` are contiguous."""
 
     values: NDArray[np.uint8]  # [rows, inputs]
-    zeros: NDArray[np.uint8]  # [rows, groups]
-    scales: Floats
+    zeros: NDArray[np.uint8] | None  # [rows, groups]
+    scales: Floats  # [rows, groups]
+    minimums: Floats | None = None  # [rows, groups]
+    scale_factors: Floats | None = None  # [rows, super-blocks]
+    minimum_factors: Floats | None = None  # [rows, super-blocks]
+
+    def floats(self, quantized: Quantized, order: Indices | None = None) -> Floats:
+        """Dequantizes the rows. `order` is that of a permuted segment."""
+        places = np.arange(self.values.shape[1]) if order is None else np.argsort(order)
+        groups, super_blocks = places // quantized.group, places // SUPER_BLOCK
+
+        def spread(terms: Floats, factors: Floats | None) -> Floats:
+            return terms[:, groups] if factors is None else terms[:, groups] * factors[:, super_blocks]
+
+        levels = np.array(quantized.table or range(256), np.float32)[self.values]
+        weights = levels - (quantized.zero if self.zeros is None else self.zeros[:, groups])
+        weights *= spread(self.scales, self.scale_factors)
+        return weights if self.minimums is None else weights + spread(self.minimums, self.minimum_factors)
 
 
 class WeightReader(Protocol):

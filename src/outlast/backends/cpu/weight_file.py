@@ -74,7 +74,7 @@ class WeightLayout:
     def _place(self, segment: Segment) -> _Placement:
         matrix, _, quantized, has_input_scales = segment
         floats = Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0, False)
-        bits, group, permuted, scale, table = quantized or floats
+        bits, group, permuted, scale, table, _ = quantized or floats
         kernel = bits, group if group < matrix.inputs else round_up(matrix.inputs, 64), _IS_MXFP4[scale, table]
         order = self._reserve(4 * matrix.inputs) if permuted else None
         input_scales = self._reserve(4 * matrix.inputs) if has_input_scales else None
@@ -102,7 +102,7 @@ class WeightLayout:
             memory[place.input_scales].view(np.float32)[:] = self._reader.input_scales(matrix)
         if place.segment.quantized:
             for first_row, integers in self._reader.read_integers(matrix):
-                self._device.pack_integers(packed, first_row, *integers)
+                self._device.pack_integers(packed, first_row, *integers[:3])
         else:
             for first_row, rows in self._reader.read(matrix):
                 self._device.pack(packed, first_row, rows)

@@ -46,7 +46,9 @@ def _integers(segment: Segment, reader: WeightReader, gpu: Gpu) -> Iterator[tupl
     if segment.quantized:
         for first_row, parts in reader.read_integers(segment.matrix):
             # Most formats store the transpose, and the GPU transposes faster than the host.
-            tensors = [as_tensor(p.T).to(gpu.place).T if np.isfortran(p) else as_tensor(p).to(gpu.place) for p in parts]
+            tensors = [
+                as_tensor(p.T).to(gpu.place).T if np.isfortran(p) else as_tensor(p).to(gpu.place) for p in parts[:3]
+            ]
             yield first_row, tensors
         return
     for first_row, stored in reader.read_stored(segment.matrix):

@@ -32,11 +32,10 @@ def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, N
     if not quantized:
         yield from reader.read_stored(matrix)
         return
-    places = np.argsort(reader.input_order(matrix)) if quantized.permuted else np.arange(matrix.inputs)
-    groups, input_scales = places // quantized.group, reader.input_scales(matrix) if has_input_scales else np.float32(1)
-    for first_row, (values, zeros, scales) in reader.read_integers(matrix):
-        levels = np.array(quantized.table, "f")[values] if quantized.table else values.astype("f") - zeros[:, groups]
-        yield first_row, levels * scales[:, groups] * input_scales
+    order = reader.input_order(matrix) if quantized.permuted else None
+    for first_row, integers in reader.read_integers(matrix):
+        weights = integers.floats(quantized, order)
+        yield first_row, weights * reader.input_scales(matrix) if has_input_scales else weights
 
 
 class EagerRecording:

@@ -41,7 +41,7 @@ class Packed:
 
     @classmethod
     def empty(cls, outputs: int, inputs: int, quantized: Quantized, device: torch.device) -> "Packed":
-        bits, group, *_, table = quantized
+        bits, group, *_, table, _ = quantized
         tile, output_tiles = _RUN * 16 // bits, triton.cdiv(outputs, _TILE_OUTPUTS)
         tiles = triton.cdiv(inputs, tile)
         group = tiles * tile if group >= inputs else group
