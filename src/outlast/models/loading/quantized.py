@@ -334,10 +334,12 @@ FORMATS: dict[str, type[QuantizedModule]] = {
 
 
 def format_name(config: Mapping[str, Any]) -> str | None:
-    """Returns the checkpoint's key in FORMATS, or None if it is not quantized. Other methods are refused."""
+    """Returns the checkpoint's key in FORMATS, "gguf", or None if it is not quantized. Other methods are refused."""
     if not (settings := config.get("quantization_config")):
         return None
     name = str(settings.get("quant_method")).lower().replace("_", "-")
+    if name == "gguf":
+        return name
     if name not in FORMATS:
         _refuse(name if "quant_method" in settings else "a method that its config does not name")
     FORMATS[name].check_settings(settings)
