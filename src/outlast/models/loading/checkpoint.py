@@ -14,16 +14,20 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import ModelSource, StoredTensor
 from outlast.common.sizes import ceil_div, round_up
 from outlast.models.decoder import Decoder
-from outlast.models.loading.quantized import FORMATS, STACK_SUFFIXES, QuantizedModule, format_name
+from outlast.models.loading.quantized import method_of
+from outlast.models.loading.quantized.module import STACK_SUFFIXES, QuantizedModule, StoredModule
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, check_tensor, unstacked
 
 _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
-# RoPE frequencies are computed from the config, and the scales are for an 8-bit KV cache.
-_NEVER_USED = (r"\.inv_freq$", r"\.(q|k|v|kv)_(scale|zero_point)$")
+_NEVER_USED = (
+    r"\.(inv_freq|cos_cached|sin_cached|position_ids)$",  # buffers that follow from the config
+    r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # for an 8-bit KV cache
+    r"\.[kv]_proj\.[kv]_bias$",  # ModelOpt's offsets for such a cache
+)
 
 
 class Checkpoint(WeightReader):
-    """A `WeightReader` for safetensors files, which refuses missing, unexpected and misshapen tensors.
+    """A `WeightReader` for safetensors files and pickles, which refuses missing, unexpected and misshapen tensors.
 
     `on_progress` receives the fraction of the weights read so far.
     """
@@ -40,7 +44,7 @@ class Checkpoint(WeightReader):
         floats = shapes.keys() - self._modules.keys()
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
         self._zero_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
-        known = floats.union(self._zero_biases, *(module.tensors for module in self._modules.values()))
+        known = floats.union(self._zero_biases, *(module.stored.found for module in self._modules.values()))
         unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
         unexpected = {name for name in tensors.keys() - known if not unused.search(name)}
         for problem, names in (("lacks", floats - tensors.keys()), ("has unexpected", unexpected)):
@@ -130,12 +134,12 @@ def _quantized_modules(
     config: dict[str, Any], tensors: dict[str, StoredTensor], reader: TensorReader, weights: list[Weight]
 ) -> dict[str, QuantizedModule]:
     """Finds the quantized modules, keyed by the name that each weight would have in a float checkpoint."""
-    if not (name := format_name(config)):
+    if not (method := method_of(config)):
         return {}
-    kind, modules = FORMATS[name], {}
+    modules = {}
     for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
         for part, outputs in matrix.parts:
-            module = part.removesuffix(".weight")
-            if kind.tensor_name(module, kind.marker) in tensors:
-                modules[part] = kind(config["quantization_config"], tensors, reader, module, outputs, matrix.inputs)
+            stored = StoredModule(tensors, reader, part.removesuffix(".weight"), outputs, matrix.inputs)
+            if module := method.module(stored):
+                modules[part] = module
     return modules

@@ -8,29 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.backends.batch import Floats, Indices
-from outlast.backends.weights import MXFP4, IntegerRows, Matrix, Quantized, Segment, Weight, WeightReader
-from outlast.common import checks
+from outlast.backends.weights import MXFP4, IntegerRows, Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.worker_config import ModelSource
 from outlast.common.sizes import ceil_div
 from outlast.models.decoder import Decoder
 from outlast.models.loading.checkpoint import Checkpoint
-from outlast.models.loading.quantized import FORMATS, format_name
+from outlast.models.loading.quantized import stated_format
 from outlast.models.loading.tensor_files import TensorReader
 
 _SLICE_ELEMENTS = 1 << 21
 _DEVIATION = 0.02
-_ALL_INPUTS = 1 << 30
-
-
-def _quantized(config: dict[str, Any]) -> Quantized | None:
-    if not (name := format_name(config)):
-        return None
-    if name == "mxfp4":
-        return MXFP4
-    bits, group, act_order = FORMATS[name].stated(config["quantization_config"])
-    if group in (None, -1):
-        return Quantized(bits, _ALL_INPUTS, False)
-    return Quantized(bits, checks.one_of("group_size", group, (32, 64, 128, 256, 512, 1024)), bool(act_order))
 
 
 class DummyWeights(WeightReader):
@@ -39,7 +26,7 @@ class DummyWeights(WeightReader):
     def __init__(
         self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
     ) -> None:
-        self._reader, self._quantized = reader, _quantized(source.config)
+        self._reader, self._quantized = reader, stated_format(source.config)
         self._packed = {matrix for matrix in model.layer_matrices() if not matrix.is_delicate}
         if self._quantized == MXFP4:
             self._packed -= set(model.dense_matrices())

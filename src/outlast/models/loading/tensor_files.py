@@ -21,6 +21,7 @@ from outlast.common.ipc.worker_config import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
+_NUMPY_TYPES |= {"F8_E4M3": "u1", "F8_E8M0": "u1"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -58,7 +59,7 @@ def unstacked(tensors: Mapping[str, StoredTensor], stacks: Container[str]) -> di
     result = {}
     for name, tensor in tensors.items():
         path, offset, dtype, shape = tensor.path, tensor.offset, tensor.dtype, tensor.shape
-        if name not in stacks or len(shape) < 2 or dtype not in _NUMPY_TYPES or not math.prod(shape):
+        if name not in stacks or not shape or dtype not in _NUMPY_TYPES or not math.prod(shape):
             result[name] = tensor
             continue
         stride = math.prod(shape[1:]) * np.dtype(_NUMPY_TYPES[dtype]).itemsize
@@ -88,7 +89,7 @@ class TensorReader:
         return self._config_digest + self._hash.digest()
 
     def stored(self, tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> NDArray[Any]:
-        """Reads rows (by default all) in their stored dtype. bfloat16 is returned as uint16 bits."""
+        """Reads rows (by default all) in their stored dtype. bfloat16 and FP8 are returned as unsigned bits."""
         values = np.empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]), _NUMPY_TYPES[tensor.dtype])
         data, source = values.reshape(-1).view(np.uint8).data, self._descriptors.get(tensor.path, tensor.path)
         try:
@@ -114,7 +115,7 @@ def check_tensor(name: str, tensor: StoredTensor, types: tuple[str, ...], *shape
     if tensor.dtype not in types or tensor.shape not in shapes:
         raise InvalidInputError(
             f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, where its config calls for "
-            f"{'floats' if types == FLOAT_TYPES else types[0]} of shape {list(shapes[0])}: "
+            f"{'floats' if types[0] in FLOAT_TYPES else types[0]} of shape {list(shapes[0])}: "
             "take the config and the weights from the same model.",
             "model",
         )
