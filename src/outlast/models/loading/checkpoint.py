@@ -46,7 +46,8 @@ class Checkpoint(WeightReader):
         self._zero_biases = {_bias_of(name) for name in self._modules} & tensors.keys() - floats
         known = floats.union(self._zero_biases, *(module.stored.found for module in self._modules.values()))
         unused = re.compile("|".join((*_NEVER_USED, *model.unused_tensors)))
-        unexpected = {name for name in tensors.keys() - known if not unused.search(name)}
+        head = tensors.get(model.head.parts[0][0])  # a pickle has a tied head under two names
+        unexpected = {name for name in tensors.keys() - known if not unused.search(name) and tensors[name] != head}
         for problem, names in (("lacks", floats - tensors.keys()), ("has unexpected", unexpected)):
             if names:
                 _refuse_mismatch(f"it {problem} tensors ({len(names)}, such as {min(names)})")

@@ -20,6 +20,8 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+STRIDED = "strided"  # in place of the dtype, for a pickled tensor that is not contiguous and so cannot be read
+HOW_TO_CONVERT = "load the model with transformers and call save_pretrained to convert it to safetensors"
 _NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
 _NUMPY_TYPES |= {"F8_E4M3": "u1", "F8_E8M0": "u1"}
 _LFS_POINTER = b"version https://git-lfs"
@@ -112,6 +114,8 @@ class TensorReader:
 
 
 def check_tensor(name: str, tensor: StoredTensor, types: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
+    if tensor.dtype == STRIDED:
+        raise InvalidInputError(f"{name} is not contiguous in {tensor.path}: {HOW_TO_CONVERT}.", "model")
     if tensor.dtype not in types or tensor.shape not in shapes:
         raise InvalidInputError(
             f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, where its config calls for "
