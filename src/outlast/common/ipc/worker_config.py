@@ -5,11 +5,32 @@ from typing import Any, Literal
 from msgspec import Struct
 
 
+class Swap(Struct, frozen=True, array_like=True):
+    """Reorders an axis: from `start` on it is viewed as [any, first, second, run], and the middle two trade places."""
+
+    first: int
+    second: int
+    run: int = 1
+    start: int = 0
+
+
+class Conversion(Struct, frozen=True, array_like=True):
+    """How to get a tensor back from what llama.cpp's converter made of it."""
+
+    pieces: tuple["StoredTensor", ...] = ()  # the tensors that it was cut into, whose rows are joined first
+    rows: Swap | None = None
+    columns: Swap | None = None
+    scale: float = 1.0  # NVFP4's factor for the whole tensor
+    added: float = 0.0  # the constant that the file has folded into a norm
+    is_negative_exp: bool = False  # the file has -exp of each value
+
+
 class StoredTensor(Struct, frozen=True, array_like=True):
     path: str
     offset: int
-    dtype: str  # as safetensors names it
+    dtype: str  # as safetensors or ggml names it
     shape: tuple[int, ...]
+    conversion: Conversion | None = None
 
 
 class ModelSource(Struct, frozen=True):

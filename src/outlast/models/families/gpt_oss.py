@@ -30,7 +30,7 @@ class GptOss(Family):
     }
 
     def describe(self) -> Decoder:
-        checks.one_of("gpt-oss's quant_method", format_name(self.source.config), (None, "mxfp4"))
+        checks.one_of("gpt-oss's quant_method", format_name(self.source.config), (None, "mxfp4", "gguf"))
         return replace(super().describe(), overflows_float16=True)
 
     def attention(self, name: str, index: int) -> Attention:

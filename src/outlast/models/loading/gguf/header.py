@@ -1,6 +1,7 @@
 """Reads a GGUF file's header: its metadata, and where its tensors are.
 
-gguf.GGUFReader takes many seconds on a large vocabulary and trusts every count, so the header is parsed here.
+The gguf package is slow to import, and its reader takes many seconds on a large vocabulary and trusts every count.
+So the header is parsed here.
 """
 
 import math
@@ -22,8 +23,15 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _MAX_AXES = 4
 # Several times what any published model needs. They bound the time and memory that a damaged header can take.
-_MAX_HEADER_BYTES, _MAX_STRINGS, _MAX_ENTRIES = 128 << 20, 1 << 22, 1 << 16
+_MAX_HEADER_BYTES, _MAX_ITEMS, _MAX_ENTRIES = 128 << 20, 1 << 22, 1 << 16
 _CHUNK_BYTES = 1 << 20
+_TYPE_NAMES = """
+    F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL
+    IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8
+    IQ4_NL_8_8 MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3
+"""
+TENSOR_TYPES = dict(enumerate(_TYPE_NAMES.split()))
+"""ggml's types by their codes, with those that it has dropped."""
 
 
 class Header(NamedTuple):
@@ -65,7 +73,7 @@ def size_bytes(tensor: StoredTensor) -> int:
 class _Parser:
     def __init__(self, path: str, file: BinaryIO) -> None:
         self._path, self._file, self._file_bytes = path, file, os.fstat(file.fileno()).st_size
-        self._data, self._at, self._strings_left = bytearray(file.read(_CHUNK_BYTES)), 0, _MAX_STRINGS
+        self._data, self._at, self._strings_left = bytearray(file.read(_CHUNK_BYTES)), 0, _MAX_ITEMS
 
     def header(self) -> Header:
         self._check_version()
@@ -101,17 +109,18 @@ class _Parser:
             return self._strings(1)[0]
         if kind in _NUMBERS:
             return self._unpack(_NUMBERS[kind])[0]
-        if kind == _ARRAY:
-            kind, count = self._unpack("IQ")
-            if kind == _STRING:
-                self._check_count(count, f"strings in {key}", 8, self._strings_left)
-                self._strings_left -= count
-                return self._strings(count)
-            if kind in _NUMBERS:
-                dtype = np.dtype(_NUMBERS[kind]).newbyteorder("<")
-                self._check_count(count, f"numbers in {key}", dtype.itemsize, _MAX_STRINGS)
-                return np.frombuffer(self._data, dtype, count, self._take(count * dtype.itemsize)).copy()
-        self._damaged(f"{key} has the unknown value type {kind}")
+        if kind != _ARRAY:
+            self._damaged(f"{key} has the unknown value type {kind}")
+        kind, count = self._unpack("IQ")
+        if kind == _STRING:
+            self._check_count(count, f"strings in {key}", 8, self._strings_left)
+            self._strings_left -= count
+            return self._strings(count)
+        if kind not in _NUMBERS:
+            self._damaged(f"{key} is an array of the value type {kind}")
+        dtype = np.dtype(_NUMBERS[kind]).newbyteorder("<")
+        self._check_count(count, f"numbers in {key}", dtype.itemsize, _MAX_ITEMS)
+        return np.frombuffer(self._data, dtype, count, self._take(count * dtype.itemsize)).copy()
 
     def _strings(self, count: int) -> list[str]:
         """This loop takes nearly all of the time, so it keeps its place in local variables."""
@@ -134,18 +143,13 @@ class _Parser:
         return name
 
     def _tensor_entry(self) -> tuple[str, int, str, tuple[int, ...]]:
-        from gguf import GGMLQuantizationType  # slow to import, and no worker needs it
-
         name, (axes,) = self._name(), self._unpack("I")
         if axes > _MAX_AXES:
             self._damaged(f"{name} has {axes:,} dimensions")
         *sizes, code, offset = self._unpack(f"{axes}QIQ")
-        try:
-            dtype = GGMLQuantizationType(code).name
-        except ValueError:
-            dtype = f"the unknown type {code}"
+        dtype = TENSOR_TYPES.get(code, f"the unknown type {code}")
         if dtype not in BLOCK_TYPES and dtype not in FLOAT_TYPES:
-            self._refuse(f"stores {name} as {dtype}, which Outlast does not read: get another quantization, like Q4_K_M")
+            self._refuse(f"stores {name} as {dtype}, which Outlast does not read: get another one, such as Q4_K_M")
         shape = tuple(reversed(sizes)) or (1,)
         if not all(shape) or (dtype in BLOCK_TYPES and shape[-1] % BLOCK_TYPES[dtype].inputs):
             self._damaged(f"{name} has the shape {list(shape)}, which {dtype} cannot store")
