@@ -18,7 +18,8 @@ class EngineArgs:
     """The engine's arguments. They are checked when an engine is built, and None picks the default."""
 
     model: str = dataclasses.field(
-        default=DEFAULT_MODEL, metadata={"flag": {"help": "A Hugging Face name or a folder."}}
+        default=DEFAULT_MODEL,
+        metadata={"flag": {"help": "A Hugging Face name, a folder, a GGUF file, owner/repo:TAG or a name in Ollama."}},
     )
     served_model_name: str | list[str] | None = option(None, str, "The model's names in the API.", nargs="+")
     tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
@@ -28,7 +29,7 @@ class EngineArgs:
     code_revision: str | None = option(None, str, "The same for code that --trust-remote-code lets it run.")
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
-    load_format: str = option("auto", str, "auto or safetensors. dummy makes up random weights, for benchmarks.")
+    load_format: str = option("auto", str, "auto, safetensors or gguf. dummy makes up weights, for benchmarks.")
     trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
     model_family: str | type | None = option(None, str, "Your own architecture: package.module:Name or file.py:Name.")
     hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")

@@ -1,5 +1,6 @@
 """Checks the engine's arguments, and fills in the defaults that depend on the model and the machine."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -13,7 +14,7 @@ from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import WorkerConfig
-from outlast.common.logs import configure_logging, logger, warn_ignored
+from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
 from outlast.frontend import thinking
 from outlast.frontend.adapters import Adapters
 from outlast.frontend.hub.model_files import ModelFiles, resolve_model
@@ -31,13 +32,15 @@ from outlast.models.vision import VisionFamily
 _CPUS_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _GPU_AS_THREADS = 16  # for the default sizes of a step
 # vLLM also names the kernels that it would run a format on.
-_QUANTIZATIONS = {name: name for name in (*placement.ONLINE_QUANTIZATIONS, *FORMATS)} | {
+_QUANTIZATIONS = {name: name for name in (*placement.ONLINE_QUANTIZATIONS, *FORMATS, "gguf")} | {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
 }
-# The formats between auto and dummy are vLLM's ways to read the same safetensors files.
-_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
+# The formats between auto and gguf are vLLM's ways to read the same safetensors files.
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "gguf", "dummy")
 
 
 def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
@@ -46,7 +49,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     if args.log_level:
         logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
-    account_for_unused(args, on_gpu=backend == "cuda")
+    prefers_gguf = "gguf" in (args.load_format, args.quantization)
+    account_for_unused(_without_config_path(args, prefers_gguf), on_gpu=backend == "cuda")
     reasoning_parser, constraint_defaults = _structured_outputs(args)
     if checks.one_of("tokenizer_mode", args.tokenizer_mode or "auto", ("auto", "hf", "slow")) == "slow":
         warn_ignored("tokenizer_mode=slow")
@@ -76,7 +80,12 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
     repository = _repository(args, args.model, args.revision)
-    files = resolve_model(repository, _config_overrides(args), args.model_family, dummy=load_format == "dummy")
+    files = resolve_model(
+        *(repository, _config_overrides(args), args.model_family),
+        dummy=load_format == "dummy",
+        prefers_gguf=prefers_gguf,
+        takes_images=bool(max_images),
+    )
     if quantization not in (None, *placement.ONLINE_QUANTIZATIONS, found := format_name(files.source.config)):
         raise InvalidInputError(
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
@@ -148,6 +157,15 @@ def thread_count(args: EngineArgs) -> int:
     return _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
 
 
+def _without_config_path(args: EngineArgs, prefers_gguf: bool) -> EngineArgs:
+    """vLLM needs hf_config_path for the GGUF files whose config it cannot derive. For other models it is refused."""
+    if not (vars(args)["hf_config_path"] and (prefers_gguf or "gguf" in str(args.model).lower())):
+        return args
+    warn_once("hf_config_path is ignored: a GGUF file has its own config, which hf_overrides changes.")
+    unset: dict[str, Any] = {"hf_config_path": None}
+    return dataclasses.replace(args, **unset)
+
+
 def _positive(name: str, value: object, most: int) -> int | None:
     return None if value is None else checks.integer(name, value, 1, most)
 
@@ -172,7 +190,7 @@ def _structured_outputs(args: EngineArgs) -> tuple[str | None, dict[str, bool]]:
 
 def _repository(args: EngineArgs, name: object, revision: str | None) -> Repository:
     if not isinstance(name, str | os.PathLike) or not name:
-        checks.refuse("model", "a Hugging Face name or a folder", name)
+        checks.refuse("model", "a Hugging Face name, a folder or a GGUF file", name)
     return Repository(os.fspath(name), revision, args.download_dir, args.trust_remote_code, args.hf_token)
 
 

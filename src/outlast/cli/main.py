@@ -76,7 +76,7 @@ def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAU
     """Parses a command line into `EngineArgs`, followed by an instance of each options class in `kinds`."""
     parser = _parser(command, "[MODEL]", *kinds, model=None, **defaults)
     parser.add_argument(
-        "name", nargs="?", metavar="MODEL", help=f"A Hub name or a folder. Default: {usual_model or 'none'}."
+        "name", nargs="?", metavar="MODEL", help=f"The same as --model. Default: {usual_model or 'none'}."
     )
     parsed = parser.parse_args(words)
     if parsed.name and parsed.name != parsed.model and any(word.partition("=")[0] == "--model" for word in words):

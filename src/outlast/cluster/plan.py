@@ -108,6 +108,7 @@ def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
         disable_log_stats=True,
     )
     for name in _PATHS:
-        if (path := getattr(args, name)) and os.path.exists(path):
+        # A folder of GGUF files may have a tag after it.
+        if (path := getattr(args, name)) and (os.path.exists(path) or os.path.isdir(str(path).rpartition(":")[0])):
             setattr(args, name, os.path.abspath(path))
     return args

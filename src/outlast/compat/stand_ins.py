@@ -4,8 +4,11 @@ import uuid
 from typing import Any, ClassVar, NoReturn
 
 from outlast.common import checks
+from outlast.frontend.hub.model_files import find_tokenizer
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.thinking import PARSER_NAMES
+from outlast.frontend.tokenization.gguf_tokenizer import gguf_tokenizer
+from outlast.models.loading.gguf.header import read_header
 
 
 class PoolingParams:
@@ -39,8 +42,10 @@ def get_tokenizer(
 ) -> Any:
     from transformers import AutoTokenizer
 
-    folder = Repository(str(tokenizer_name), revision, download_dir, trust_remote_code).folder()
-    return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code, **options)
+    path = find_tokenizer(Repository(str(tokenizer_name), revision, download_dir, trust_remote_code))
+    if path.is_file():
+        return gguf_tokenizer(read_header(path))
+    return AutoTokenizer.from_pretrained(str(path), trust_remote_code=trust_remote_code, **options)
 
 
 def resolve_chat_template(

@@ -39,15 +39,13 @@ class Processor:
 
     def __init__(self, settings: Settings, cache_tokens: Callable[[], int]) -> None:
         self._settings, self._cache_tokens, self._max_model_len = settings, cache_tokens, settings.worker.max_model_len
-        origin, folder = settings.tokenizer or settings.repository, settings.files.folder
-        self.tokenizer = tokenizer = Tokenizer(
-            origin.folder() if settings.tokenizer else folder, origin=origin, code_revision=settings.code_revision
-        )
-        eos_token_ids = settings.files.eos_token_ids(tokenizer.eos_token_id, settings.vocab_size)
+        origin, files, path = settings.tokenizer or settings.repository, settings.files, settings.tokenizer_path()
+        self.tokenizer = tokenizer = Tokenizer(path, origin=origin, code_revision=settings.code_revision)
+        eos_token_ids = files.eos_token_ids(tokenizer.eos_token_id, settings.vocab_size)
         self.grammars = Grammars(tokenizer, settings.vocab_size, eos_token_ids)
         self._resolver = ParamsResolver(settings, tokenizer, eos_token_ids)
         family, options = settings.vision_family, settings.image_options
-        self.images = ImageProcessor(family, folder, tokenizer, options, settings.max_images) if family else None
+        self.images = ImageProcessor(family, files, tokenizer, options, settings.max_images) if family else None
         if options and not family:
             warn_ignored("mm_processor_kwargs, for a model that takes text only,")
         self._calls = itertools.count(1)

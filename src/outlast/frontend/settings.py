@@ -1,11 +1,12 @@
 """The engine's settings, with every argument checked and every default filled in."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.frontend.adapters import Adapters
-from outlast.frontend.hub.model_files import ModelFiles
+from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.images.media import Media
 from outlast.models.vision import VisionFamily
@@ -39,3 +40,7 @@ class Settings:
     logs_requests: bool
     logs_stats: bool
     max_log_len: int | None
+
+    def tokenizer_path(self) -> Path:
+        """Returns the folder or the GGUF file that has the tokenizer, after downloading it if need be."""
+        return find_tokenizer(self.tokenizer) if self.tokenizer else self.files.gguf_file or self.files.folder

@@ -1,5 +1,6 @@
 """A folder, or a name on the Hugging Face Hub whose files are fetched as they are needed."""
 
+import glob
 import importlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,7 +46,7 @@ class Repository:
         if local.is_dir():
             return local.absolute()
         if local.is_file():
-            raise InvalidInputError(f"{self.name} is a file: name a folder of safetensors and its config.", "model")
+            raise InvalidInputError(f"{self.name} is a file: name the folder that it is in.", "model")
         if environment.flag("VLLM_USE_MODELSCOPE"):
             return self._from_modelscope(names or _METADATA_FILES)
         try:
@@ -53,11 +54,33 @@ class Repository:
         except Exception as error:  # the Hub's own errors, and its HTTP library's
             raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
 
+    def file_names(self) -> list[str]:
+        """Asks the Hub which files the repository has."""
+        from huggingface_hub import HfApi
+
+        if environment.flag("VLLM_USE_MODELSCOPE"):
+            raise InvalidInputError("With VLLM_USE_MODELSCOPE, download the GGUF file and name its path.", "model")
+        try:
+            files = HfApi(token=self.token).model_info(self.name, revision=self.revision).siblings
+        except Exception as error:  # the Hub's own errors, and its HTTP library's
+            raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
+        return [file.rfilename for file in files or ()]
+
+    def cached_folder(self) -> Path | None:
+        """Returns the snapshot in the download cache, however incomplete, without asking the Hub."""
+        from huggingface_hub import snapshot_download
+
+        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir}
+        try:
+            return Path(snapshot_download(self.name, local_files_only=True, ignore_patterns="*", **where)).absolute()
+        except (OSError, ValueError):
+            return None
+
     def _from_hub(self, names: list[str] | None) -> Path:
         from huggingface_hub import errors, hf_hub_download, snapshot_download
 
         access: dict[str, Any] = {"cache_dir": self.download_dir, "token": self.token}
-        patterns = names or _METADATA_FILES + ["*.py"] * self.trust_remote_code
+        patterns = list(map(glob.escape, names or ())) or _METADATA_FILES + ["*.py"] * self.trust_remote_code
         try:
             folder = Path(
                 snapshot_download(
@@ -115,7 +138,7 @@ class Repository:
                 said = f" ({message})" if (message := getattr(each, "server_message", None)) else ""
                 way_out = "check HF_TOKEN and what it may read" if status in (401, 403) else "try again later"
                 return f"{uncached} the Hugging Face Hub answers {status}{said}: {way_out}"
-        if isinstance(error, errors.LocalEntryNotFoundError):
+        if isinstance(error, errors.LocalEntryNotFoundError) or "Connect" in type(error).__name__:
             return f"{uncached} the Hugging Face Hub cannot be reached: check the network, or pass a folder"
         return (
             f"could not be fetched from the Hugging Face Hub ({' '.join(str(error).split())[:200]}): check the "

@@ -6,7 +6,6 @@ import itertools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cachetools
@@ -17,6 +16,7 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.sequence_params import Tile
 from outlast.common.logs import warn_ignored, warn_once
+from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.images.decoding import file_bytes, open_image
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 from outlast.frontend.tokenization.truncation import refuse_length
@@ -42,10 +42,10 @@ class Layout:
 
 class ImageProcessor:
     def __init__(
-        self, family: VisionFamily, folder: Path, tokenizer: Tokenizer, options: Mapping[str, Any], max_images: int
+        self, family: VisionFamily, files: ModelFiles, tokenizer: Tokenizer, options: Mapping[str, Any], max_images: int
     ) -> None:
         self._family, self._tokenizer, self._options, self._max_images = family, tokenizer, options, max_images
-        self._processor = processor = _load_processor(folder, family.image_processor)
+        self._processor = processor = _load_processor(files, family.image_processor)
         self._layouts = cachetools.LRUCache[object, Layout](_CACHE_BYTES, lambda layout: layout.size_bytes)
         self._lock = threading.Lock()
         self.placeholder = tokenizer.piece(family.placeholder_id)
@@ -179,14 +179,16 @@ def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Til
     return tuple(tiles) if used == len(places) else ()
 
 
-def _load_processor(folder: Path, name: str | None) -> Any:
+def _load_processor(files: ModelFiles, name: str | None) -> Any:
     """Loads the PIL image processor, which needs no PyTorch and gives the same pixels on every machine."""
     import transformers
 
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
+    folder, config = files.folder, files.image_processor_config
     try:
-        if name:
-            return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)).from_pretrained(folder)
+        if name := name or (config and config["image_processor_type"]):
+            kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+            return kind.from_dict(dict(config)) if config else kind.from_pretrained(folder)
         auto: Any = transformers.AutoImageProcessor
         return auto.from_pretrained(str(folder), trust_remote_code=False, **on_pil)
     except Exception as error:  # transformers and json raise different exceptions

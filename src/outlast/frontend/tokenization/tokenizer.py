@@ -28,7 +28,7 @@ _CONTROL_TOKEN = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*
 
 class Tokenizer:
     def __init__(self, folder: Path, *, origin: Repository | None = None, code_revision: str | None = None) -> None:
-        """`origin` is the repository that the folder came from, and `code_revision` a revision of it."""
+        """`folder` may be a GGUF file. `origin` is the repository that it came from, with code at `code_revision`."""
         self.public = load_tokenizer(Path(folder), bool(origin and origin.trust_remote_code), code_revision, origin)
         self._backend = copy.copy(self.public.backend_tokenizer)
         self._backend.no_truncation()

@@ -1,4 +1,4 @@
-"""Loads the files in a folder as one of transformers' fast tokenizers."""
+"""Loads the files in a folder, or a GGUF file, as one of transformers' fast tokenizers."""
 
 import base64
 import contextlib
@@ -11,7 +11,9 @@ from tokenizers import decoders, pre_tokenizers, processors
 
 from outlast.common.errors import InvalidInputError
 from outlast.frontend.hub.repository import Repository
+from outlast.frontend.tokenization.gguf_tokenizer import gguf_tokenizer
 from outlast.models.config import read_json
+from outlast.models.loading.gguf.header import read_header
 from outlast.models.loading.tensor_files import refuse_lfs_pointer
 
 MISSING = "is tokenizer.json or tokenizer.model missing?"
@@ -29,6 +31,8 @@ BYTE_ALPHABET = _byte_level_alphabet()
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, code_revision: str | None, origin: Repository | None) -> Any:
+    if folder.is_file():
+        return gguf_tokenizer(read_header(folder))
     from transformers import AutoTokenizer
 
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from outlast.api.args import EngineArgs
+from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.settings import Settings
 from outlast.jobs.dataset import Dataset
 from outlast.jobs.options import BatchOptions
@@ -52,18 +53,19 @@ _UNRECORDED_IN_FORMAT_1 = """
 
 def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
     """Computes a job's identity. Unset options are left out, so that a release with more options can still resume."""
-    folder, source, worker = settings.files.folder, settings.files.source, settings.worker
-    weights = sorted({Path(tensor.path) for tensor in source.tensors.values()})
-    tokenizer = settings.tokenizer.folder() if settings.tokenizer else folder
-    configs = [folder / name for name in ("config.json", "generation_config.json", "preprocessor_config.json")]
+    worker, model, tokenizer = settings.worker, _model_files(settings.files), settings.tokenizer_path()
     template = json.dumps(options.chat_template).encode()
-    processor = sorted(path for pattern in _PROCESSOR_FILES for path in tokenizer.glob(pattern))
+    if tokenizer.is_file():  # GGUF, which holds the chat template too
+        vocabulary, processor = [] if tokenizer in model else [tokenizer], []
+    else:
+        vocabulary = sorted({path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern)})
+        processor = sorted(path for pattern in _PROCESSOR_FILES for path in tokenizer.glob(pattern))
     identity = {
         **_set_in(args),
         **_set_in(options),
         "input": _digest([dataset.path]),
-        "model": _digest([*weights, *filter(Path.exists, configs)]),
-        "tokenizer": _digest(sorted({path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern)})),
+        "model": _digest(model),
+        "tokenizer": _digest(vocabulary),
         "processor": _digest(processor) if processor else None,
         "chat_template": options.chat_template and xxhash.xxh3_128_hexdigest(template),
         "input_format": dataset.format,
@@ -100,6 +102,13 @@ def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> 
 def unrecorded(new: dict[str, Any]) -> dict[str, Any]:
     """Returns the parts of an identity that state format 1 did not record."""
     return {name: value for name, value in new.items() if name in _UNRECORDED_IN_FORMAT_1.split()}
+
+
+def _model_files(files: ModelFiles) -> list[Path]:
+    if files.gguf_file:  # whatever else is in its folder has no part in it
+        return list(map(Path, files.source.versions))
+    configs = [files.folder / name for name in ("config.json", "generation_config.json", "preprocessor_config.json")]
+    return [*sorted({Path(tensor.path) for tensor in files.source.tensors.values()}), *filter(Path.exists, configs)]
 
 
 def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
