@@ -55,10 +55,12 @@ def convert(folder, path, outtype="F32", *, mmproj=False, real_vocabulary=False,
         kind = conversion.get_model_class(conversion.get_model_architecture(config, model_type), mmproj=mmproj)
         file_type = their_gguf.LlamaFileType[_FILE_TYPES.get(outtype, f"MOSTLY_{outtype}")]
         has_mtp = config.get("text_config", config).get("mtp_num_hidden_layers")
-        with mock.patch.object(kind, "no_mtp", not has_mtp, create=True):
+        with mock.patch.object(kind, "no_mtp", not has_mtp, create=True), contextlib.ExitStack() as patches:
             model = kind(Path(folder), file_type, Path(path), eager=True, **options)
             if not (real_vocabulary or mmproj):
                 model.get_vocab_base_pre, model.set_vocab = lambda tokenizer: "gpt-2", model._set_vocab_gpt2
+                as_saved = transformers.PreTrainedTokenizerFast.from_pretrained  # Qwen's class would add tokens
+                patches.enter_context(mock.patch.object(transformers.AutoTokenizer, "from_pretrained", as_saved))
             model.write()
     return str(path)
 

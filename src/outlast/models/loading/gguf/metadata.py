@@ -38,7 +38,7 @@ class Metadata:
             value = value[0]
         if not (isinstance(value, int) and low <= value <= high):
             self.refuse(key, f"an integer from {low} to {high}")
-        return value
+        return int(value)
 
     def sizes(self, key: str, count: int, default: int | None = None) -> list[int]:
         """The first `count` integers of an array, or that many copies of a single integer."""

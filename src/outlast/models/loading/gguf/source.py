@@ -21,13 +21,6 @@ _OTHER_KINDS = {
     "mmproj": "is an mmproj file, which holds only a vision encoder: name the model's own file beside it",
     "imatrix": "is an importance matrix, and not a model: name the model's own file",
 }
-# The converter keeps one of a model's end tokens, so the others are known by their text.
-_END_TOKENS = frozenset(
-    """
-    <|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <|return|> <|call|> <eos> <end_of_turn>
-    <turn|> <|tool_response> <end_of_utterance>
-    """.split()  # noqa: SIM905
-)
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -101,7 +94,8 @@ def _vision(model: Header, text: Entries, metadata: Metadata, tensors: Tensors) 
             f"{text['hidden_size']}: take both files from the same model.",
             "model",
         )
-    if projector.image_token not in (tokens := _tokens(model)):
+    tokens = model.metadata.get("tokenizer.ggml.tokens")
+    if not isinstance(tokens, list) or projector.image_token not in tokens:
         return f"its vocabulary lacks {projector.image_token}"
     if architecture == "gemma4":
         text = text | {"pad_token_id": Metadata(model, "tokenizer.ggml.").size("padding_token_id", 0, low=0)}
@@ -112,20 +106,12 @@ def _vision(model: Header, text: Entries, metadata: Metadata, tensors: Tensors) 
     return Vision(whole | {"text_config": text} | config, processor)
 
 
-def _tokens(header: Header) -> list[str]:
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
-    return tokens if isinstance(tokens, list) else []
-
-
 def _generation_config(header: Header) -> dict[str, Any]:
     tokenizer, sampling = Metadata(header, "tokenizer.ggml."), Metadata(header, "general.sampling.")
-    by_text = {token: index for index, token in enumerate(_tokens(header)) if token in _END_TOKENS}
-    if "<|return|>" in by_text:  # in gpt-oss, <|end|> only ends one message of the turn
-        by_text.pop("<|end|>", None)
     ids = [tokenizer.size(key, low=0) for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in tokenizer]
     if isinstance(listed := tokenizer.get("eos_token_ids", []), list):  # Ollama's
         ids += tokenizer.sizes("eos_token_ids", len(listed), 0)
-    config: dict[str, Any] = {"eos_token_id": list(dict.fromkeys([*ids, *by_text.values()]))}
+    config: dict[str, Any] = {"eos_token_id": list(dict.fromkeys(ids))}
     if "top_k" in sampling:
         config["top_k"] = sampling.size("top_k", low=-1)
     return config | {name: sampling.number(key) for key, name in _SAMPLING.items() if key in sampling}

@@ -155,12 +155,6 @@ def _interleaved_experts(config: Entries, tensors: Tensors, old: str, new: str) 
     count, alternating = config["num_experts"], Swap(2, config["intermediate_size"])
     for suffix, ending in ((".weight", ""), (".bias", "_bias")):
         tensors.unstack(f"{old}ffn_down_exps{suffix}", f"{new}down_proj{ending}[{{}}]", count)
-        name = f"{new}gate_up_proj{ending}[{{}}]"
-        if (fused := f"{old}ffn_gate_up_exps{suffix}") in tensors:
-            tensors.unstack(fused, name, count)
-        else:
-            stacks = (tensors.slices(f"{old}ffn_{part}_exps{suffix}", count) for part in ("gate", "up"))
-            for at, pieces in enumerate(zip(*stacks, strict=True)):
-                tensors.join(name.format(at), pieces)
-        for at in range(count):
-            tensors.undo(name.format(at), rows=alternating)
+        stacks = (tensors.slices(f"{old}ffn_{part}_exps{suffix}", count) for part in ("gate", "up"))
+        for at, pieces in enumerate(zip(*stacks, strict=True)):
+            tensors.join(f"{new}gate_up_proj{ending}[{at}]", pieces, rows=alternating)
