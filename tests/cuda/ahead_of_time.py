@@ -2,10 +2,15 @@
 
     python -m tests.cuda.ahead_of_time FOLDER CAPABILITY ENGINE_ARGS_AS_JSON
 
+Among the arguments, "formats" may map parts of modules' names to the names of their weight formats.
+
 The real backend runs on PyTorch's meta device, where tensors have shapes and no values. So anything that would wait
 for the GPU to read a value fails here.
 """
 
+import contextlib
+import functools
+import itertools
 import json
 import sys
 from types import SimpleNamespace
@@ -17,9 +22,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outlast.backends.cuda.gpu import Gpu
+from outlast.backends.cuda.kernels.packing import Layout
+from outlast.backends.weights import Matrix, Segment
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
+from outlast.models.loading.dummy import DummyWeights
 from tests.cuda.worker import answer, build_worker
+from tests.support.formats import random_matrix
 
 
 class AbsentGpu(Gpu):
@@ -32,6 +41,23 @@ class AbsentGpu(Gpu):
 
     def download(self, *tensors):
         return lambda: [np.ones(tensor.shape, int).tolist() for tensor in tensors]
+
+
+def in_formats(formats):
+    """Gives the dummy weights these formats. Only a matrix's first row is read, since the meta device keeps none."""
+    first_row = functools.cache(lambda name, inputs: random_matrix(name, 1, inputs))
+
+    def sample_of(matrix):
+        return next(
+            (first_row(name, matrix.inputs) for key, name in formats.items() if key in matrix.parts[0][0]), None
+        )
+
+    def segments(self, matrix):
+        parts = [Matrix((part,), matrix.inputs) for part in matrix.parts]
+        starts = itertools.accumulate((part.outputs for part in parts), initial=0)
+        return [Segment(part, next(starts), (sample_of(part) or [None])[0]) for part in parts]
+
+    return mock.patch.multiple(DummyWeights, segments=segments, read_integers=lambda _, part: [(0, sample_of(part)[1])])
 
 
 def traffic():
@@ -49,6 +75,12 @@ def traffic():
         ]
 
 
+def form_of(kernel):
+    """The layout of a kernel's quantized weights, if it has any."""
+    layouts = [each for each in kernel.src.constants.values() if isinstance(each, Layout)]
+    return {"form": [layouts[0].bits, layouts[0].scale, layouts[0].levels]} if layouts else {}
+
+
 def main(folder, capability, args):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -62,13 +94,15 @@ def main(folder, capability, args):
         kernel = run(self, *args, **kwargs | {"warmup": True})
         kernels[kernel.hash] = kernel
 
-    with mock.patch.object(JITFunction, "run", compile_only):
+    weights = in_formats(args.pop("formats")) if "formats" in args else contextlib.nullcontext()
+    with mock.patch.object(JITFunction, "run", compile_only), weights:
         worker = build_worker(AbsentGpu(capability), folder, load_format="dummy", **args)
         at_start = set(kernels)
         for adds in traffic():
             answer(worker, adds)
     facts = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in at_start, "hash": key}
+        | form_of(kernel)
         for key, kernel in kernels.items()
     ]
     print(json.dumps(facts))

@@ -33,9 +33,8 @@ TARGETS = [
 ]
 
 
-@pytest.mark.parametrize(("case", "capability"), TARGETS)
-def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability):
-    name, shape, args = CASES[case]
+def compiled(tmp_path, capability, name, shape, args):
+    """Checks that every kernel compiles at the start and fits, and returns them."""
     config = CONFIGS[name]().to_dict() | {"num_hidden_layers": 2, "layer_types": None} | shape
     (tmp_path / "config.json").write_text(json.dumps(config))
     words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
@@ -43,3 +42,26 @@ def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability)
     kernels = json.loads(printed)
     assert {"_attend", "_merge", "_add_norm", "_sample"} <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["late"] or kernel["shared"] > SHARED_BYTES[capability]] == []
+    return kernels
+
+
+@pytest.mark.parametrize(("case", "capability"), TARGETS)
+def test_every_kernel_compiles_at_the_start_and_fits(tmp_path, case, capability):
+    compiled(tmp_path, capability, *CASES[case])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_mix_of_weight_formats_compiles(tmp_path, capability):
+    formats = {"embed_tokens": "Q6_K", "q_proj": "Q4_K", "o_proj": "FP8 in blocks"}
+    formats |= {"gate_proj": "IQ4_XS", "up_proj": "NVFP4", "down_proj": "Q6_K"}
+    shape = NARROW | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
+    kernels = compiled(tmp_path, capability, "llama", shape | {"moe_intermediate_size": 512}, {"formats": formats})
+
+    def forms(name):
+        return {tuple(kernel["form"]) for kernel in kernels if kernel["name"] == name}
+
+    of_experts = {(4, "integer", "table"), (4, "fp8", "table"), (6, "integer", "integer")}
+    assert forms("_grouped_matmul") == of_experts
+    assert forms("_matmul") == forms("_dequantize") == of_experts | {(4, "integer", "integer"), (8, "float", "e4m3")}

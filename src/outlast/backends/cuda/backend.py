@@ -45,7 +45,7 @@ class CudaBackend(TorchBackend):
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         segments = [each for weight in weights if isinstance(weight, Matrix) for each in reader.segments(weight)]
         saved = sum(
-            each.matrix.size * self._dtype.itemsize - matrices.empty_packed(each, torch.device("meta")).nbytes
+            each.matrix.size * self._dtype.itemsize - matrices.packed_bytes(each)
             for each in filter(self._packs, segments)
         )
         return super().weight_bytes(weights, reader) - saved
@@ -64,12 +64,12 @@ class CudaBackend(TorchBackend):
         self._on_gpu.packed[matrix] = parts
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        """Loads the weights, then warms up each quantized matmul at each tile size, so that Triton compiles it now."""
         super().load_weights(weights, reader)
-        forms = {
-            (matrix.inputs, *((each.matrix.outputs, each.quantized) for each in reader.segments(matrix))): matrix
-            for matrix in self._on_gpu.packed
-        }
+        self._warm_up_matmuls()
+
+    def _warm_up_matmuls(self) -> None:
+        """Runs each form of quantized matmul at each tile size, so that Triton compiles it now."""
+        forms = {tuple(part.form for part in parts): matrix for matrix, parts in self._on_gpu.packed.items()}
         for matrix in forms.values():
             for rows in (*ROW_TILES, MAX_ROWS + 1):
                 self._loaded.progress.advance()

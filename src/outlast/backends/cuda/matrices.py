@@ -1,15 +1,16 @@
 """Loads and multiplies matrices that are at least partly quantized on the GPU."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import quantized
-from outlast.backends.cuda.kernels.quantized import Packed
+from outlast.backends.cuda.kernels.packing import Packed, Terms
 from outlast.backends.torch.device import as_tensor
 from outlast.backends.weights import Quantized, Segment, WeightReader
 
@@ -25,31 +26,39 @@ class Part(NamedTuple):
     @property
     def form(self) -> tuple[object, ...]:
         """A key that is equal for two parts if one compiled kernel serves both."""
-        constants = self.weights.constants if isinstance(self.weights, Packed) else None
-        return self.outputs, constants, self.order is None, self.input_scales is None
+        layout = self.weights.layout if isinstance(self.weights, Packed) else None
+        return self.outputs.start, self.outputs.stop, layout, self.order is None, self.input_scales is None
 
 
-def empty_packed(segment: Segment, device: torch.device) -> Packed:
+def _empty_packed(segment: Segment, device: torch.device) -> Packed:
     return Packed.empty(segment.matrix.outputs, segment.matrix.inputs, segment.quantized or INT8, device)
 
 
+def packed_bytes(segment: Segment) -> int:
+    """The size of what `load_packed` returns."""
+    vectors = bool(segment.quantized and segment.quantized.permuted) + segment.has_input_scales
+    return _empty_packed(segment, torch.device("meta")).nbytes + 4 * vectors * segment.matrix.inputs
+
+
 def load_packed(segment: Segment, reader: WeightReader, gpu: Gpu) -> tuple[Packed, Tensor | None, Tensor | None]:
-    packed, order = empty_packed(segment, gpu.place), None
+    packed, order = _empty_packed(segment, gpu.place), None
     if segment.quantized and segment.quantized.permuted:
         order = gpu.upload(reader.input_order(segment.matrix))
-    for first_row, (values, zeros, scales) in _integers(segment, reader, gpu):
-        packed.write(first_row, values if order is None else values.index_select(1, order), zeros, scales)
+    for first_row, values, terms in _integers(segment, reader, gpu):
+        packed.write(first_row, values if order is None else values.index_select(1, order), terms)
     return packed, order, gpu.upload(reader.input_scales(segment.matrix)) if segment.has_input_scales else None
 
 
-def _integers(segment: Segment, reader: WeightReader, gpu: Gpu) -> Iterator[tuple[int, list[Tensor]]]:
+def _upload(array: NDArray[Any], gpu: Gpu) -> Tensor:
+    """Many formats store the transpose, and the GPU transposes faster than the host."""
+    return as_tensor(array.T).to(gpu.place).T if np.isfortran(array) else as_tensor(array).to(gpu.place)
+
+
+def _integers(segment: Segment, reader: WeightReader, gpu: Gpu) -> Iterator[tuple[int, Tensor, Terms]]:
     if segment.quantized:
-        for first_row, parts in reader.read_integers(segment.matrix):
-            # Most formats store the transpose, and the GPU transposes faster than the host.
-            tensors = [
-                as_tensor(p.T).to(gpu.place).T if np.isfortran(p) else as_tensor(p).to(gpu.place) for p in parts[:3]
-            ]
-            yield first_row, tensors
+        for first_row, integers in reader.read_integers(segment.matrix):
+            terms = Terms._make(None if part is None else _upload(part, gpu) for part in integers[1:])
+            yield first_row, _upload(integers.values, gpu), terms
         return
     for first_row, stored in reader.read_stored(segment.matrix):
         rows, inputs = stored.shape
@@ -57,7 +66,7 @@ def _integers(segment: Segment, reader: WeightReader, gpu: Gpu) -> Iterator[tupl
         groups = floats.view(rows, -1, INT8.group)
         scales = groups.abs().amax(2) / 127
         values = (groups / scales[..., None]).nan_to_num(0).round().clamp(-127, 127) + 128
-        yield first_row, [values.flatten(1)[:, :inputs].byte(), torch.full_like(scales, 128).byte(), scales]
+        yield first_row, values.flatten(1)[:, :inputs].byte(), Terms(None, scales)
 
 
 def matmul(x: Tensor, parts: list[Part], gpu: Gpu) -> Tensor:

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outlast.backends.cuda.kernels.quantized import Packed, tile_matmul
+from outlast.backends.cuda.kernels.packing import TILE_OUTPUTS, Packed
+from outlast.backends.cuda.kernels.quantized import tile_matmul
 
-_TILE_PAIRS, _TILE_OUTPUTS, _TILE_INPUTS = 16, 64, 64
+_TILE_PAIRS, _TILE_INPUTS = 16, 64
 
 
 class Sorted(NamedTuple):
@@ -73,18 +74,13 @@ def _grouped_matmul(
     OUT_STRIDE: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
-    RUN: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
     HAS_ORDER: tl.constexpr,
     HAS_SCALES: tl.constexpr,
     HAS_BIAS: tl.constexpr,
-    BITS: tl.constexpr = 0,
-    TILES: tl.constexpr = 0,
-    GROUPS: tl.constexpr = 0,
-    GROUP: tl.constexpr = 0,
-    MXFP4: tl.constexpr = False,
-    SCALED_TOGETHER: tl.constexpr = 0,
+    LAYOUT: tl.constexpr,
 ) -> None:
-    """With BITS of 0, the weights are unquantized."""
+    """Without a LAYOUT, the weights are unquantized."""
     every = tl.arange(0, PADDED_EXPERTS)
     counts = tl.load(starts + every + 1, every < EXPERTS, 0) - tl.load(starts + every, every < EXPERTS, 0)
     tiles = tl.cdiv(counts, TILE_PAIRS)
@@ -100,19 +96,17 @@ def _grouped_matmul(
     dtype: tl.constexpr = x.dtype.element_ty
     outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
     sums = tl.zeros([TILE_OUTPUTS, TILE_PAIRS], tl.float32)
-    if BITS:
-        words = _address(table, tl.int16) + tl.program_id(1) * (TILES * TILE_OUTPUTS * RUN)
-        groups = _address(table + EXPERTS, tl.int32) + tl.program_id(1) * (GROUPS * TILE_OUTPUTS)
+    if LAYOUT is not None:
+        words = _address(table, tl.int16) + tl.program_id(1) * (LAYOUT.tiles * LAYOUT.tile_words)
+        groups = _address(table + EXPERTS, tl.int32) + tl.program_id(1) * (LAYOUT.group_words * TILE_OUTPUTS)
         order = _address(table + 2 * EXPERTS, tl.int32) if HAS_ORDER else None
         scales = _address(table + 3 * EXPERTS, tl.float32) if HAS_SCALES else None
-        for at in range(TILES):
-            sums = tile_matmul(
-                sums, rows, is_pair, order, scales, words, groups, at, INPUTS, BITS, GROUP, MXFP4, RUN, SCALED_TOGETHER
-            )
+        for at in range(LAYOUT.tiles):
+            sums = tile_matmul(sums, rows, is_pair, order, scales, words, groups, at, LAYOUT)
     else:
         weights = _address(table, dtype) + outputs * INPUTS
-        for start in range(0, INPUTS, RUN):
-            inputs = start + tl.arange(0, RUN)
+        for start in range(0, INPUTS, TILE_INPUTS):
+            inputs = start + tl.arange(0, TILE_INPUTS)
             left = tl.load(weights + inputs[None, :], (outputs < OUTPUTS) & (inputs < INPUTS)[None, :], 0.0)
             right = tl.load(rows + inputs[:, None], is_pair & (inputs < INPUTS)[:, None], 0.0)
             sums = tl.dot(left, right, sums, "ieee")
@@ -126,17 +120,17 @@ def grouped_matmul(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Ten
     pairs, experts = len(by_expert.pairs), len(by_expert.starts) - 1
     out = x.new_empty(pairs, stacks[-1].outputs.stop)
     for outputs, first, addresses, has in stacks:
-        constants = {"INPUTS": x.shape[1], "TILE_OUTPUTS": _TILE_OUTPUTS, "RUN": _TILE_INPUTS}
-        if isinstance(first, Packed):
-            constants = first.constants | {"SCALED_TOGETHER": first.scaled_together}
         width = outputs.stop - outputs.start
-        _grouped_matmul[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, constants["TILE_OUTPUTS"])](
+        _grouped_matmul[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, TILE_OUTPUTS)](
             *(x, *by_expert, addresses, out, experts, triton.next_power_of_2(experts), pairs // len(x)),
+            INPUTS=x.shape[1],
             OUTPUTS=width,
             FIRST_OUTPUT=outputs.start,
             OUT_STRIDE=out.shape[1],
             TILE_PAIRS=_TILE_PAIRS,
+            TILE_OUTPUTS=TILE_OUTPUTS,
+            TILE_INPUTS=_TILE_INPUTS,
             **dict(zip(("HAS_ORDER", "HAS_SCALES", "HAS_BIAS"), has, strict=True)),
-            **constants,
+            LAYOUT=first.layout if isinstance(first, Packed) else None,
         )
     return out
