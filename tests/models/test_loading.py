@@ -39,7 +39,7 @@ def quantized_as(**settings):
     return lambda folder: edit_config(folder, quantization_config=settings)
 
 
-FP8 = {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}
+FP6 = {"group_0": {"weights": {"num_bits": 6, "type": "float"}}}
 PRESET = {"W4A16": ["Linear"]}
 LFS = "version https://git-lfs.github.com/spec/v1\n"
 DAMAGE = {
@@ -61,16 +61,15 @@ DAMAGE = {
     "a hadamard rotation": quantized_as(quant_method="gptq", rotation="hadamard"),
     "AWQ in the llm-awq layout": quantized_as(quant_method="awq", version="gemm", backend="llm-awq"),
     "the marlin-24 format": quantized_as(quant_method="compressed-tensors", format="marlin-24", config_groups=PRESET),
-    "quantized with fp8": lambda folder: edit_config(
-        folder, text_config={"quantization_config": {"quant_method": "fp8"}}
+    "quantized with quark": lambda folder: edit_config(
+        folder, text_config={"quantization_config": {"quant_method": "quark"}}
     ),
     "AWQ in the gemv layout": quantized_as(quant_method="awq", version="GEMV"),
-    "8-bit float values": quantized_as(quant_method="compressed-tensors", config_groups=FP8),
+    "6-bit float values": quantized_as(quant_method="compressed-tensors", config_groups=FP6),
     "cut short.*download it again": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
     "cut short or damaged": lambda folder: os.truncate(folder / "model.safetensors", 0),
     "safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(LFS),
     "tokenizer.json is a Git LFS pointer": lambda folder: (folder / "tokenizer.json").write_text(LFS),
-    "pickles.*save_pretrained": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "config.json cannot be read": lambda folder: (folder / "config.json").write_text("{"),
     "it is a LoRA adapter": lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
     "is tokenizer.json or tokenizer.model missing": lambda folder: (folder / "tokenizer.json").unlink(),

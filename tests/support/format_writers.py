@@ -1,12 +1,14 @@
-"""Has GPTQModel or AutoAWQ quantize a checkpoint, and save what it dequantizes that to. Runs in their environment.
+"""Has GPTQModel, AutoAWQ or ModelOpt quantize a checkpoint, and save what it dequantizes that to.
 
-format_writers.py gptq|awq SETTINGS_JSON FLOAT_FOLDER QUANTIZED_FOLDER
+Runs in their environment: format_writers.py gptq|awq|modelopt SETTINGS_JSON FLOAT_FOLDER QUANTIZED_FOLDER
 """
 
 import json
+import re
 import sys
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -44,10 +46,39 @@ def with_autoawq(settings, source, target, reference):
     AutoTokenizer.from_pretrained(source).save_pretrained(target)
 
 
+def _weight_in(model, name):
+    """ModelOpt saves a module for each expert, and transformers stacks them."""
+    if not (match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)):
+        return model.get_parameter(name)
+    experts, at = model.get_submodule(match[1]), int(match[2])
+    return experts.down_proj[at] if match[3] == "down" else experts.gate_up_proj[at].chunk(2)[match[3] == "up"]
+
+
+def with_modelopt(settings, source, target, reference):
+    from modelopt.torch import export, quantization
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, experts_implementation="eager")
+    quantization.quantize(model, getattr(quantization, settings), lambda model: model(torch.randint(4, 500, (4, 64))))
+    export.export_hf_checkpoint(model, export_dir=target)
+    AutoTokenizer.from_pretrained(source).save_pretrained(target)
+    tensors = load_file(f"{target}/model.safetensors")
+    for name in (name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")):
+        weight, codes, scale = _weight_in(reference, name), tensors[name], tensors[f"{name}_scale"]
+        if codes.dtype == torch.uint8:
+            kind, terms = NVFP4QTensor, {"double_scale": tensors[f"{name}_scale_2"], "block_sizes": {-1: 16}}
+        elif scale.ndim == 4:
+            kind, scale, terms = FP8QTensor, scale[:, 0, :, 0], {"block_sizes": {-1: 128, -2: 128}}
+        else:
+            kind, scale, terms = FP8QTensor, scale.reshape(-1, 1), {}
+        weight[:] = kind(weight.shape, torch.float32, codes).dequantize(scale=scale, **terms)
+
+
 if __name__ == "__main__":
     kind, settings, source, target = sys.argv[1:]
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     dequantized = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    {"gptq": with_gptqmodel, "awq": with_autoawq}[kind](json.loads(settings), source, target, dequantized)
+    writers = {"gptq": with_gptqmodel, "awq": with_autoawq, "modelopt": with_modelopt}
+    writers[kind](json.loads(settings), source, target, dequantized)
     dequantized.save_pretrained(f"{target}-dequantized")

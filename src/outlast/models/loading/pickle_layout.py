@@ -82,7 +82,9 @@ class _SkippingFile(io.IOBase):
         return self._file.read(min(size, self._size))
 
     def readline(self, size: int | None = -1) -> bytes:
-        return self._file.readline(size)
+        if not (line := self._file.readline(size)).endswith(b"\n"):
+            raise EOFError  # or half of a class's name would be refused as an unknown class
+        return line
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
@@ -132,6 +134,9 @@ def _index(path: str) -> dict[str, StoredTensor]:
         # The errors of weights_only begin with advice to turn it off, and have the cause as their context.
         cause = error.__context__ if isinstance(error, pickle.UnpicklingError) and error.__context__ else error
         summary = str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
+        if summary.startswith("Unsupported"):
+            why = f"is not a pickle that PyTorch can load safely ({summary}): use a checkpoint in safetensors"
+            raise _refusal(path, why) from None
         raise _refusal(path, f"is cut short or damaged ({summary}): download it again") from None
 
 

@@ -25,6 +25,8 @@ class ModelOpt(Method):
                 self._count(scheme)
 
     def _count(self, scheme: Settings) -> None:
+        if encoding := scheme.get("weight_scale_encoding"):
+            refuse(f"scales in the {encoding} encoding")
         algorithm = str(scheme.get("quant_algo") or "").upper()
         if algorithm in ("", "MIXED_PRECISION"):  # only the KV cache is quantized, or each layer has its own scheme
             return
