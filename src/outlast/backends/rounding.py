@@ -46,7 +46,7 @@ class Int4Reader:
         for first_row, rows in self._reader.read(matrix):
             groups = len(rows), ceil_div(matrix.inputs, _FOUR_BITS.group)
             integers = IntegerRows(np.empty(rows.shape, np.uint8), np.empty(groups, np.uint8), np.empty(groups, "f"))
-            self._device.quantize_int4(rows * inverses, *integers)
+            self._device.quantize_int4(rows * inverses, *integers[:3])
             yield first_row, integers
 
     def input_scales(self, matrix: Matrix) -> Floats:
