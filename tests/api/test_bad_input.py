@@ -82,7 +82,7 @@ def test_any_request_is_served_or_refused(engine, prompt, fields):
     [
         ({"max_model_len": 4096}, "trained for 2048"),
         ({"max_num_seqs": 0}, "max_num_seqs must be between"),
-        ({"quantization": "fp8"}, "quantization must be one of"),
+        ({"quantization": "bitsandbytes"}, "quantization must be one of"),
         ({"quantization": "int8", "backend": "torch"}, "native backend only"),
         ({"instruction_set": "sse"}, "cannot run the instruction set 'sse'"),
         ({"kv_cache_memory_bytes": 1}, "at least one block"),

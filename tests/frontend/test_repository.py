@@ -1,94 +1,18 @@
 """Models from a stand-in for the Hugging Face Hub on loopback."""
 
-import hashlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, file_download, snapshot_download
-from huggingface_hub.utils import _http
+import safetensors.torch
+import torch
+from huggingface_hub import snapshot_download
 
-from benchmarks.launch import free_port
 from outlast.frontend.hub.model_files import resolve_model
-from outlast.frontend.hub.repository import Repository
-from tests.support.web import serving
+from tests.support.hub import COMMIT, NAME
 
-NAME, COMMIT = "org/model", "c0ffee" * 6 + "abcd"
 UNUSED = ("pytorch_model.bin", "consolidated.safetensors", "original/tokenizer.model", "trainer_state.json")
-
-
-class Hub:
-    def __init__(self, files):
-        self.files, self.fetched, self.commit = files, set(), COMMIT
-        self.refusals = {}  # by a part of the path
-
-    def answer(self, request):
-        path = request.path.partition("?")[0]
-        if refusal := next((refusal for part, refusal in self.refusals.items() if part in path), None):
-            return *refusal, b""
-        if "/tree/" in path:
-            listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in self.files.items()
-            ]
-            return 200, {}, json.dumps(listing).encode()
-        if path.startswith("/api/"):
-            info = {"id": NAME, "sha": COMMIT if COMMIT in path else self.commit}
-            return 200, {}, json.dumps(info | {"siblings": [{"rfilename": name} for name in self.files]}).encode()
-        commit, _, name = path.partition("/resolve/")[2].partition("/")
-        if name not in self.files:
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        self.fetched.add(name)
-        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(self.files[name]).hexdigest()}, self.files[name]
-
-
-@pytest.fixture
-def point_at(monkeypatch):
-    """The library reads its environment once, on import."""
-
-    def point(url):
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        for module in (_http, file_download):  # between its retries
-            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None}))
-
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    return point
-
-
-@pytest.fixture
-def hub(tiny, point_at):
-    hub = Hub({path.name: path.read_bytes() for path in Path(tiny).iterdir()})
-    with serving(lambda request: hub.answer(request)) as url:
-        point_at(url)
-        yield hub
-
-
-@pytest.fixture
-def repository(tmp_path):
-    return Repository(NAME, download_dir=str(tmp_path), token=False)
-
-
-@pytest.fixture(params=["HF_HUB_OFFLINE is set", "cannot be reached", "answers 503"])
-def cut_off(request, hub, point_at, monkeypatch):
-    """Gives what an error should then say."""
-    forget_sessions = getattr(_http, "reset_sessions", lambda: None)  # before 1.0, a session knows if it is offline
-
-    def cut():
-        if "OFFLINE" in request.param:
-            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-            forget_sessions()
-        elif "503" in request.param:
-            hub.refusals["/"] = 503, {}
-        else:
-            point_at(f"http://127.0.0.1:{free_port()}")
-        return request.param
-
-    yield cut
-    forget_sessions()
 
 
 def test_only_what_is_needed_is_fetched_and_then_no_hub_is(hub, repository, cut_off):
@@ -156,10 +80,27 @@ def test_a_refusal_is_explained(hub, repository, where, status, headers, cause):
         resolve_model(repository, {})
 
 
-def test_a_model_without_safetensors(hub, repository):
-    hub.files["pytorch_model.bin"] = hub.files.pop("model.safetensors")
+def test_a_model_without_weights(hub, repository):
+    hub.files["tf_model.h5"] = hub.files.pop("model.safetensors")
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         resolve_model(repository, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut_off", ["HF_HUB_OFFLINE is set"], indirect=True)
+@pytest.mark.parametrize(
+    "file", ["pytorch_model.bin", pytest.param("pytorch_model-00001-of-00001.bin", marks=pytest.mark.exhaustive)]
+)
+def test_pickles_are_fetched_if_there_are_no_safetensors(hub, repository, tmp_path, cut_off, file):
+    tensors = safetensors.torch.load(hub.files.pop("model.safetensors"))
+    torch.save(tensors, tmp_path / "saved")
+    hub.files[file] = (tmp_path / "saved").read_bytes()
+    if "-of-" in file:
+        hub.files["pytorch_model.bin.index.json"] = json.dumps({"weight_map": dict.fromkeys(tensors, file)}).encode()
+    files = resolve_model(repository, {})
+    assert files.source.tensors.keys() == tensors.keys()
+    cut_off()
+    assert resolve_model(repository, {}) == files
 
 
 def test_a_download_that_is_cut_short_can_be_tried_again(hub, repository):

@@ -81,11 +81,12 @@ def _from_gguf(found: GgufFiles, overrides: Mapping[str, Any], given_family: obj
 def find_tokenizer(repository: Repository) -> Path:
     """Returns a folder or a GGUF file. A GGUF model is downloaded only if its repository has no tokenizer's files."""
     search = GgufSearch(repository)
-    if not (found := search.find_named()):
-        folder = repository.folder()
-        if any(folder.glob("tokenizer*")) or not (found := search.find()):
-            return folder
-    return found.parts[0]
+    if found := search.find_named():
+        return found.parts[0]
+    cached = repository.cached_folder()
+    if not (cached and any(cached.rglob("*.gguf"))) and any((folder := repository.folder()).glob("tokenizer*")):
+        return folder
+    return found.parts[0] if (found := search.find()) else repository.folder()
 
 
 def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,7 +122,8 @@ def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any
     except InvalidInputError:  # offline, it may be unknown that there are no safetensors
         if not has_pickles:
             raise
-    if has_pickles or (commit_of(folder) and {_PICKLE, _PICKLE + _INDEX} & set(repository.file_names())):
+    is_on_hub = commit_of(folder) and not Path(repository.name).expanduser().is_dir()
+    if has_pickles or (is_on_hub and {_PICKLE, _PICKLE + _INDEX} & set(repository.file_names())):
         require_torch(repository.name)
         if not has_pickles:
             repository.folder([_PICKLE + _INDEX])

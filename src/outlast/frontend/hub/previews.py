@@ -41,7 +41,7 @@ def _fetch_beginning(repository: Repository, name: str, path: Path) -> None:
     with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as reply, path.open("wb") as file:
         size_bytes = int(reply.raise_for_status().headers["Content-Length"])
         for chunk in reply.iter_raw():
-            file.write(chunk)
+            file.write(chunk[: _FIRST_BYTES - file.tell()])
             if file.tell() >= _FIRST_BYTES:
                 break
         file.truncate(size_bytes)
