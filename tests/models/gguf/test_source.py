@@ -85,6 +85,18 @@ def test_a_tensor_that_the_family_does_not_read_is_refused(headers):
         load(changed(header, tensors={"blk.0.attn_q_norm.weight": header.tensors["output_norm.weight"]}))
 
 
+@pytest.mark.parametrize(
+    ("name", "layers"), [("llama-spm", 32), ("llama-bpe", 32), ("phi-3", 32), ("qwen2", 32), ("gemma-4", 30)]
+)
+def test_the_metadata_of_published_files_is_understood(name, layers):
+    """The vocabulary files keep their models' metadata, as the converters of several years wrote it."""
+    header = read_header(llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf")
+    shapes = {"token_embd.weight": (1000, 1)} | ({"rope_freqs.weight": (256,)} if name == "gemma-4" else {})
+    tensors = {name: StoredTensor("", 0, "F32", shape) for name, shape in shapes.items()}
+    config = describe_gguf([changed(header, tensors=tensors)], dummy=True).config
+    assert len(describe(ModelSource(config, {}, built_in_path(config["model_type"])))[1].layers) == layers
+
+
 def test_a_vocabulary_alone_is_refused():
     with pytest.raises(InvalidInputError, match="has no tensors"):
         describe_gguf([read_header(llama_cpp_source() / "models" / "ggml-vocab-llama-spm.gguf")])
