@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <span>
 
 #include "fault_origin.h"
@@ -29,16 +30,29 @@ nb::ndarray<nb::numpy, uint8_t> map_file(int fd, size_t bytes, bool writable) {
   return {mapping->data(), {bytes}, owner};
 }
 
+void init_format(WeightFormat* self, int bits, int group, ScaleKind scale, std::vector<int> table, bool has_minimums) {
+  new (self) WeightFormat{bits, group, scale, has_minimums, !table.empty()};
+  if (table.size() == std::size(self->table)) std::copy(table.begin(), table.end(), self->table);
+}
+
 void pack(Device& device, const PackedMatrix& packed, int first_row, In source) {
   nb::gil_scoped_release released;
   device.kernels.pack(device.pool, packed.matrix, first_row, int(source.shape(0)), source.data());
 }
 
 void pack_integers(Device& device, const PackedMatrix& packed, int first_row,
-                   nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> values, Array<const uint8_t> zeros,
-                   In scales) {
+                   nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> values,
+                   std::optional<Array<const uint8_t>> zeros, In scales, std::optional<In> minimums,
+                   std::optional<In> scale_factors, std::optional<In> minimum_factors) {
   nb::gil_scoped_release released;
-  const IntegerRows source{values.data(), values.stride(0), values.stride(1), zeros.data(), scales.data()};
+  const IntegerRows source{values.data(),
+                           values.stride(0),
+                           values.stride(1),
+                           data_or_null(zeros),
+                           scales.data(),
+                           data_or_null(minimums),
+                           data_or_null(scale_factors),
+                           data_or_null(minimum_factors)};
   device.kernels.pack_integers(device.pool, packed.matrix, first_row, int(values.shape(0)), source);
 }
 
@@ -80,19 +94,28 @@ NB_MODULE(_native, module) {
   module.def("record_signal_origin",
              [](int signal, Array<uint64_t> cell) { record_signal_origin(signal, cell.data()); });
 
+  nb::enum_<ScaleKind>(module, "ScaleKind")
+      .value("FLOAT", ScaleKind::kFloat)
+      .value("HALF", ScaleKind::kHalf)
+      .value("EXPONENT", ScaleKind::kExponent)
+      .value("INTEGER", ScaleKind::kInteger)
+      .value("FP8", ScaleKind::kFp8);
+  nb::class_<WeightFormat>(module, "WeightFormat")
+      .def("__init__", init_format, nb::arg(), nb::arg() = 0, nb::arg() = ScaleKind::kFloat,
+           nb::arg() = std::vector<int>{}, nb::arg() = false);
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Array<const uint8_t>, int, int, int, int, std::optional<Indices>, std::optional<In>, bool>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("group") = 0, nb::arg("order") = nb::none(),
-           nb::arg("input_scales") = nb::none(), nb::arg("is_mxfp4") = false);
+      .def(nb::init<Array<const uint8_t>, int, int, WeightFormat, std::optional<Indices>, std::optional<In>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = nb::none(), nb::arg() = nb::none());
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, Array<uint64_t>>())
       .def("matrix_bytes",
-           [](Device& device, int outputs, int inputs, int bits, int group, bool is_mxfp4) {
-             return device.kernels.matrix_bytes({nullptr, outputs, inputs, bits, group, nullptr, nullptr, is_mxfp4});
+           [](Device& device, int outputs, int inputs, WeightFormat format) {
+             return device.kernels.matrix_bytes({nullptr, outputs, inputs, format});
            })
       .def("pack", pack)
-      .def("pack_integers", pack_integers)
+      .def("pack_integers", pack_integers, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def("quantize_int4", quantize_int4)
       .def("take_kernel_seconds", take_kernel_seconds)
       .def("sample", sample);

@@ -38,13 +38,13 @@ struct PackedMatrix {
   std::optional<In> input_scales;
   Matrix matrix;
 
-  PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, int bits, int group, std::optional<Indices> order,
-               std::optional<In> input_scales, bool is_mxfp4)
+  PackedMatrix(Array<const uint8_t> memory, int outputs, int inputs, WeightFormat format, std::optional<Indices> order,
+               std::optional<In> input_scales)
       : memory(memory),
         order(order),
         input_scales(input_scales),
-        matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, bits, group, data_or_null(order),
-               data_or_null(input_scales),          is_mxfp4} {}
+        matrix{const_cast<uint8_t*>(memory.data()), outputs, inputs, format, data_or_null(order),
+               data_or_null(input_scales)} {}
 };
 
 enum class Work { kMatmul, kAttention, kSampling, kOther };

@@ -11,25 +11,35 @@
 
 namespace outlast {
 
+// What a group's scale can be. `Quantized` in backends/weights.py explains each kind.
+enum class ScaleKind { kFloat, kHalf, kExponent, kInteger, kFp8 };
+
+struct WeightFormat {
+  int bits;       // 12 or 8 for floats, which are quantized as they are packed; 2 to 8 for a checkpoint's integers
+  int group = 0;  // the inputs that share one of the checkpoint's scales. 0 for floats
+  ScaleKind scale = ScaleKind::kFloat;
+  int has_minimums = false, has_table = false;  // as ints they leave no padding, so formats compare as bytes
+  int8_t table[16] = {};                        // the levels of 4 bits. A table for 8 bits is always E4M3's
+};
+
 // Weights in an instruction set's private layout (kernels/weight_layout.h).
 struct Matrix {
   uint8_t* data;
   int outputs, inputs;
-  int bits;   // 12 or 8 for floats, which are quantized as they are packed; 8 or 4 for a checkpoint's integers
-  int group;  // the inputs that share one of the checkpoint's scales, a multiple of 32. 0 for floats
-  const int32_t* order;       // the inputs in the order in which they are packed, or null
-  const float* input_scales;  // per-input factors, or null. Not allowed with an order, or in an embedding
-  bool is_mxfp4 = false;      // its 4 bits are a float, whose scale is a power of two; the zeros are unused
+  WeightFormat format;
+  const int32_t* order = nullptr;       // the inputs in the order in which they are packed
+  const float* input_scales = nullptr;  // per-input factors. Not allowed with an order, or in an embedding
 };
 
-constexpr int kRoundedGroup = 64;
+constexpr int kRoundedGroup = 64, kSuperBlock = 256;
 
-// Rows of a quantized checkpoint: weight = (value - zero) * scale, with a zero and a scale for each group.
+// Rows of a quantized checkpoint, as `IntegerRows` in backends/weights.py. What a format lacks is null.
 struct IntegerRows {
   const uint8_t* values;
   ptrdiff_t row_stride, input_stride;
   const uint8_t* zeros;
   const float* scales;
+  const float *minimums = nullptr, *scale_factors = nullptr, *minimum_factors = nullptr;
 };
 
 // A matmul's destination: some columns of wider rows.

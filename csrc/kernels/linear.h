@@ -20,7 +20,7 @@ constexpr size_t kPrefetchBytes = 3072;
 // Some rows and some neighbouring panels: one task's share of the output.
 template <class Layout>
 struct Patch {
-  static constexpr int kBlockStride = Layout::kBlockBytes + Layout::Scales::kHeaderBytes;
+  static constexpr int kBlockStride = Layout::kBlockBytes + Layout::kHeaderShare;
 
   const Layout& layout;
   const ActivationBlock<Layout>* x;  // as [block][row]
@@ -29,20 +29,21 @@ struct Patch {
 
   template <int Rows>
   void multiply_few() const {
-    constexpr int kOctetAhead = kBlockStride / Layout::kBlockOctets;
+    constexpr int kRunAhead = kBlockStride / Layout::kBlockRuns;
+    const Table table = layout.table;
     Floats sums[kFewRowsPanels][2 * Rows];
     for (int panel = 0; panel < panels; panel++) begin<2>(sums[panel], first_panel + panel);
-    layout.walk(first_panel, [&](int block, int, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
+    layout.walk(first_panel, [&](int block, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
       for (int panel = 0; panel < panels; panel++, header += layout.panel_bytes, integers += layout.panel_bytes) {
         // Near its end, a panel fetches the beginning of its successor in the next patch.
         const bool ends = (layout.blocks - block) * size_t(kBlockStride) <= kPrefetchBytes;
-        const size_t ahead = kPrefetchBytes + (ends ? (panels - 1) * layout.panel_bytes : 0);
+        const size_t ahead = kPrefetchBytes + Layout::drift(block) + (ends ? (panels - 1) * layout.panel_bytes : 0);
         MatmulTile<Layout, 1, Rows> tile(x + block * Rows);
-        tile.multiply_packed(integers, [&](int octet) OUTLAST_INLINED {
+        tile.multiply_packed(integers, table, [&](int run) OUTLAST_INLINED {
           OUTLAST_UNROLL
-          for (int at = 0; at < kOctetAhead; at += kCacheLine) prefetch(integers, ahead + octet * kOctetAhead + at);
+          for (int at = 0; at < kRunAhead; at += kCacheLine) prefetch(integers, ahead + run * kRunAhead + at);
         });
-        tile.add_to(sums[panel], {header});
+        tile.add_to(sums[panel], {Layout::scales(header, block, 0), Layout::scales(header, block, 1)});
       }
     });
     for (int panel = 0; panel < panels; panel++) finish<2>(sums[panel], first_panel + panel);
@@ -51,28 +52,30 @@ struct Patch {
   // Each block is unpacked once, and its first tiles prefetch a later block. A missing panel repeats the first.
   OUTLAST_NOINLINE void multiply_many() const {
     using Format = typename Layout::Format;
-    constexpr int kVectors = 2 * kTilePanels, kUnpackedOctet = kOctetBytes<Plain<typename Format::Dot>>;
+    constexpr int kVectors = 2 * kTilePanels, kRunOperands = Format::kRunInputs / Format::Dot::kOperandInputs;
     using FullTile = MatmulTile<Layout, kTilePanels, kTileRows>;
     const size_t stride = ceil_div(kBlockStride, min(ceil_div(rows, kTileRows), kFetchingTiles) * FullTile::kOperands);
-    alignas(kCacheLine) uint8_t unpacked[kTilePanels][Layout::kBlockOctets * kUnpackedOctet];
+    alignas(kCacheLine) uint8_t unpacked[kTilePanels][FullTile::kOperands * 2 * kVectorBytes];
     Floats sums[kVectors * kBandRows];
     begin<kVectors>(sums, first_panel);
-    layout.walk(first_panel, [&](int block, int, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
-      const uint8_t *headers[kTilePanels], *packed[kTilePanels], *plain[kTilePanels];
+    layout.walk(first_panel, [&](int block, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
+      ScaleVectors scales[kVectors];
+      const uint8_t *packed[kTilePanels], *plain[kTilePanels];
       OUTLAST_UNROLL
       for (int panel = 0; panel < kTilePanels; panel++) {
         const size_t offset = panel < panels ? panel * layout.panel_bytes : 0;
-        headers[panel] = header + offset, packed[panel] = integers + offset;
+        for (int half = 0; half < 2; half++) scales[2 * panel + half] = Layout::scales(header + offset, block, half);
+        packed[panel] = integers + offset;
         plain[panel] = Format::kPlain ? packed[panel] : unpacked[panel];
         if constexpr (!Format::kPlain)
-          for (int octet = 0; octet < Layout::kBlockOctets; octet++)
-            Format::read(packed[panel] + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) {
-              uint8_t* to = unpacked[panel] + octet * kUnpackedOctet + operand * 2 * kVectorBytes;
+          for (int run = 0; run < Layout::kBlockRuns; run++)
+            Format::read(packed[panel] + run * Format::kRunBytes, layout.table, [&](int operand, Ints low, Ints high) {
+              uint8_t* to = unpacked[panel] + (run * kRunOperands + operand) * 2 * kVectorBytes;
               store(to, low), store(to + kVectorBytes, high);
             });
       }
       const bool ends = (layout.blocks - block) * size_t(kBlockStride) <= kPrefetchBytes;
-      size_t ahead = kPrefetchBytes + (ends ? (kTilePanels - 1) * layout.panel_bytes : 0);
+      size_t ahead = kPrefetchBytes + Layout::drift(block) + (ends ? (kTilePanels - 1) * layout.panel_bytes : 0);
       for (int row = 0; row < rows; row += kTileRows) {
         if (block < kTileRows)  // the rows of the output lie far apart, and must be here before they are written
           for (int at = 0; at < kVectors * kVectorBytes; at += kCacheLine)
@@ -80,7 +83,7 @@ struct Patch {
         if (row >= kFetchingTiles * kTileRows && row + kTileRows <= rows) {
           FullTile tile(x + block * rows + row);
           tile.multiply_plain(plain, [] {});
-          tile.add_to(sums + row * kVectors, headers);
+          tile.add_to(sums + row * kVectors, scales);
           continue;
         }
         with_constant<kTileRows>(rows - row, [&](auto count) OUTLAST_INLINED {
@@ -90,7 +93,7 @@ struct Patch {
             for (const uint8_t* panel : packed) prefetch(panel, ahead);
             ahead += stride;
           });
-          tile.add_to(sums + row * kVectors, headers);
+          tile.add_to(sums + row * kVectors, scales);
         });
       }
     });
@@ -186,14 +189,15 @@ void multiply_alike(ThreadPool& pool, int count, const Matmul* matmuls, const La
   });
 }
 
+// Not operator==, which would be shared with code that other processors run.
+bool is_same(const WeightFormat& a, const WeightFormat& b) { return std::memcmp(&a, &b, sizeof a) == 0; }
+
 void matmuls(ThreadPool& pool, int count, const Matmul* matmuls) {
   for (int first = 0, end = 0; first < count; first = end) {
     const Matrix& matrix = *matmuls[first].matrix;
     for (; end < count; end++) {
       const Matrix& next = *matmuls[end].matrix;
-      if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || next.bits != matrix.bits ||
-          next.group != matrix.group || next.is_mxfp4 != matrix.is_mxfp4)
-        break;
+      if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || !is_same(next.format, matrix.format)) break;
     }
     with_layout(matrix, [&](const auto& layout) { multiply_alike(pool, end - first, matmuls + first, layout); });
   }

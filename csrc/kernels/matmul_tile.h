@@ -14,8 +14,8 @@ struct ActivationBlock {
   typename Dot::Activation values[kInputs];
   float scale;
   int32_t correction;
-  float negated_sum;  // minus the sum of the values, which a zero point multiplies
-  float offset;       // cancels kRounder in a scaled sum
+  float sum;     // what a zero point or a minimum multiplies
+  float offset;  // cancels kRounder in a scaled sum
 
   OUTLAST_INLINE void quantize(const float* row, const Matrix& matrix, int block) {
     const int first = block * kInputs, count = min(matrix.inputs - first, kInputs);
@@ -39,7 +39,8 @@ struct ActivationBlock {
     }
     scale = step, offset = -kRounder * step;
     correction = Dot::correction(sums) + (Dot::kSumsInFloatBits ? __builtin_bit_cast(int32_t, kRounder) : 0);
-    if constexpr (Layout::Scales::kHasZeros) negated_sum = float(-sum_lanes(sums));
+    if constexpr (Layout::Scales::kOffset == Offset::kZeroPoint) sum = float(-sum_lanes(sums));
+    if constexpr (Layout::Scales::kOffset == Offset::kMinimum) sum = float(sum_lanes(sums)) * step;
   }
 };
 
@@ -49,7 +50,7 @@ class MatmulTile {
   using Format = typename Layout::Format;
   using Dot = typename Format::Dot;
   using Scales = typename Layout::Scales;
-  static constexpr int kVectors = 2 * Panels, kOperandInputs = kOctet / Dot::kOctetOperands;
+  static constexpr int kVectors = 2 * Panels, kOperandInputs = Dot::kOperandInputs;
 
  public:
   static constexpr int kOperands = Layout::kBlockInputs / kOperandInputs;
@@ -64,11 +65,11 @@ class MatmulTile {
 
   // Unpacks one panel as it goes.
   template <class Meanwhile>
-  OUTLAST_INLINE void multiply_packed(const uint8_t* integers, Meanwhile meanwhile) {
-    _Pragma("GCC unroll 1") for (int octet = 0; octet < Layout::kBlockOctets; octet++) {
-      meanwhile(octet);
-      Format::read(integers + octet * kOctetBytes<Format>, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
-        add({low, high}, octet * kOctet + operand * kOperandInputs);
+  OUTLAST_INLINE void multiply_packed(const uint8_t* integers, Table table, Meanwhile meanwhile) {
+    _Pragma("GCC unroll 1") for (int run = 0; run < Layout::kBlockRuns; run++) {
+      meanwhile(run);
+      Format::read(integers + run * Format::kRunBytes, table, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+        add({low, high}, run * Format::kRunInputs + operand * kOperandInputs);
       });
     }
   }
@@ -86,21 +87,18 @@ class MatmulTile {
   }
 
   // `sums` are laid out as [row][vector].
-  OUTLAST_INLINE void add_to(Floats* sums, const uint8_t* const (&headers)[Panels]) const {
-    Floats scales[kVectors], zeros[kVectors];
-    OUTLAST_UNROLL
-    for (int v = 0; v < kVectors; v++)
-      scales[v] = Scales::scales(headers[v / 2], v % 2), zeros[v] = Scales::zeros(headers[v / 2], v % 2);
+  OUTLAST_INLINE void add_to(Floats* sums, const ScaleVectors (&scales)[kVectors]) const {
     OUTLAST_UNROLL
     for (int row = 0; row < Rows; row++) {
-      const Floats scale = splat(x_[row].scale), offset = splat(x_[row].offset),
-                   negated_sum = splat(x_[row].negated_sum);
+      const Floats scale = splat(x_[row].scale), offset = splat(x_[row].offset), sum = splat(x_[row].sum);
       OUTLAST_UNROLL
       for (int v = 0; v < kVectors; v++) {
         Floats product = Dot::kSumsInFloatBits ? Floats(exact_[row][v]) : to_floats(Dot::finish(exact_[row][v]));
-        if constexpr (Scales::kHasZeros) product = fma(zeros[v], negated_sum, product);
+        if constexpr (Scales::kOffset == Offset::kZeroPoint) product = fma(scales[v].offset, sum, product);
         product = Dot::kSumsInFloatBits ? fma(product, scale, offset) : product * scale;
-        sums[row * kVectors + v] = fma(product, scales[v], sums[row * kVectors + v]);
+        Floats total = fma(product, scales[v].scale, sums[row * kVectors + v]);
+        if constexpr (Scales::kOffset == Offset::kMinimum) total = fma(scales[v].offset, sum, total);
+        sums[row * kVectors + v] = total;
       }
     }
   }

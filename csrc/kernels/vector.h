@@ -45,6 +45,7 @@ using Ints = VectorOf<int32_t, kLanes>::Type;
 using Unsigneds = VectorOf<uint32_t, kLanes>::Type;
 using Words = VectorOf<int16_t, 2 * kLanes>::Type;
 using UnsignedWords = VectorOf<uint16_t, 2 * kLanes>::Type;
+using Table = VectorOf<uint8_t, 16>::Type;
 
 template <class T>
 OUTLAST_INLINE T min(T a, T b) {
@@ -150,7 +151,7 @@ OUTLAST_INLINE void dot_words(Ints& sum, Ints a, Ints b) {
   __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
 }
 
-// Adds to each 16-bit word the products of its two bytes, wrapping. Those of `a` are under 32, so none saturates.
+// Adds to each 16-bit word the products of its two bytes, wrapping. Those of `a` are under 64, so none saturates.
 #define OUTLAST_NIBBLE_DOT
 OUTLAST_INLINE void dot_nibbles(Ints& sums, Ints a, Ints b) {
   Ints products;
@@ -226,13 +227,13 @@ OUTLAST_INLINE auto narrowed(Ints value) {
 }
 
 // Replaces each byte, which is under 16, with that entry of the table.
-OUTLAST_INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+OUTLAST_INLINE Ints look_up(Table table, Ints bytes) {
 #if defined(OUTLAST_VECTOR_512)
-  return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)), __m512i(bytes)));
+  return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, __m128i(table)), __m512i(bytes)));
 #elif defined(OUTLAST_VECTOR_256)
-  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(bytes)));
 #elif defined(OUTLAST_NEON)
-  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(bytes)));
 #else
   uint8_t each[kVectorBytes];
   store(each, bytes);
@@ -241,18 +242,47 @@ OUTLAST_INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 #endif
 }
 
-// Loads one byte into each lane.
-OUTLAST_INLINE Unsigneds load_widened(const uint8_t* from) {
+// Loads one int8 or uint8 into each lane.
+template <class Byte>
+OUTLAST_INLINE Ints load_widened(const uint8_t* from) {
+  [[maybe_unused]] constexpr bool kSigned = Byte(-1) < 0;
 #if defined(OUTLAST_VECTOR_512)
-  return Unsigneds(_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from)));
+  const __m128i bytes = load<__m128i>(from);
+  return Ints(kSigned ? _mm512_maskz_cvtepi8_epi32(0xFFFF, bytes) : _mm512_maskz_cvtepu8_epi32(0xFFFF, bytes));
 #elif defined(OUTLAST_VECTOR_256)
-  return Unsigneds(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return Ints(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
-  return __builtin_convertvector(load<VectorOf<uint8_t, kLanes>::Type>(from), Unsigneds);
+  return __builtin_convertvector(load<typename VectorOf<Byte, kLanes>::Type>(from), Ints);
 #endif
 }
 
 OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// Loads one float16 into each lane.
+OUTLAST_INLINE Floats load_halves(const uint8_t* from) {
+  const auto halves = load<VectorOf<uint16_t, kLanes>::Type>(from);
+#if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
+  Floats floats;
+  __asm__("vcvtph2ps %1, %0" : "=v"(floats) : "v"(halves));  // every processor with AVX2 has it
+  return floats;
+#elif defined(OUTLAST_NEON)
+  return vcvt_f32_f16(float16x4_t(halves));
+#else
+  const Ints bits = __builtin_convertvector(halves, Ints), size = bits & 0x7FFF;
+  const Ints normal = (size << 13) + (size < 0x7C00 ? splat(112 << 23) : splat(224 << 23));
+  return Floats(Unsigneds(size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal) | Unsigneds(bits) >> 15 << 31);
+#endif
+}
+
+// The bits of a float16, from a float that was one. What is too large for one becomes NaN.
+inline uint16_t exact_half(float value) {
+  const uint32_t bits = load<uint32_t>(&value), size = bits & 0x7FFFFFFF;
+  if (size >= (127 + 16) << 23) return 0x7E00;
+  const uint32_t half =
+      size < (127 - 14) << 23 ? uint32_t(__builtin_fabsf(value) * 0x1p24f) : (size >> 13) - (112 << 10);
+  return uint16_t(half | bits >> 31 << 15);
+}
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, for magnitudes under 2^22.
 constexpr float kRounder = 0x1.8p23f;

@@ -1,8 +1,8 @@
 // How a weight's integers are stored and multiplied. weight_layout.h arranges them, with their scales.
 //
-// Outputs come in panels of two vectors' worth, and inputs in octets. An octet of one output is a few
+// Outputs come in panels of two vectors' worth, and inputs in runs of 8 or 16. A run of one output is a few
 // 32-bit units, and unit u of every output lies side by side, so one lane works for one output and no
-// dot product needs a sum across lanes. A unit row is two vectors.
+// dot product needs a sum across lanes.
 #pragma once
 
 #include "../kernels.h"
@@ -11,7 +11,7 @@
 namespace outlast {
 namespace {
 
-constexpr int kPanelOutputs = 2 * kLanes, kOctet = 8;
+constexpr int kPanelOutputs = 2 * kLanes;
 
 // The kinds of integer dot product. An operand is one vector of consecutive inputs for each half panel. A
 // sum starts from `correction`, which cancels the weights' offset, covers at most 64 inputs, and is
@@ -19,7 +19,7 @@ constexpr int kPanelOutputs = 2 * kLanes, kOctet = 8;
 struct WordDot {
   using Activation = int16_t;
   static constexpr int kLimit = 16383;  // 2047 * 16383 * 64 < 2^31
-  static constexpr int kWeightOffset = 0, kOctetOperands = 4;
+  static constexpr int kWeightOffset = 0, kOperandInputs = 2;
   static constexpr bool kSumsInFloatBits = false, kLimitsPairs = false;
   static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_words(sum, weights, x); }
@@ -30,7 +30,7 @@ template <int Offset>  // the instruction wants one side unsigned
 struct ByteDot {
   using Activation = int8_t;
   static constexpr int kLimit = 127;
-  static constexpr int kWeightOffset = Offset, kOctetOperands = 2;
+  static constexpr int kWeightOffset = Offset, kOperandInputs = 4;
   // A sum stays under 2^22. Started from kRounder's bits, it reads as the float kRounder + sum, with no conversion.
   static constexpr bool kSumsInFloatBits = kHasFma;
   static constexpr bool kLimitsPairs =
@@ -41,8 +41,8 @@ struct ByteDot {
 };
 
 #if defined(OUTLAST_NIBBLE_DOT)
-// Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32. Weights
-// of up to 12 come in blocks of half the length.
+// Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32. Larger
+// weights come in blocks that are as many times shorter.
 template <int Offset>
 struct NibbleDot : ByteDot<Offset> {
   static constexpr bool kSumsInFloatBits = false;
@@ -60,101 +60,65 @@ template <int Offset>
 using NibbleDot = ByteDot<Offset>;
 #endif
 
-OUTLAST_INLINE Words load_unit(const uint8_t* octet, int unit, int half) {
-  return load<Words>(octet + (2 * unit + half) * kVectorBytes);
+OUTLAST_INLINE Words load_unit(const uint8_t* run, int unit, int half) {
+  return load<Words>(run + (2 * unit + half) * kVectorBytes);
+}
+
+inline void store_unit(uint8_t* run, int unit, int output, uint32_t bits) {
+  store(run + 2 * unit * kVectorBytes + 4 * output, bits);
 }
 
 OUTLAST_INLINE Words shift_up(Words words, int bits) { return Words(UnsignedWords(words) << bits); }
 
-// Every format has: `encode` and `decode`, between one output's eight integers and its units; and
-// `read`, which hands an octet's operands to `use(index, low half, high half)`.
-
-// Operands as they are multiplied. Also the form into which the others are unpacked for many rows.
-template <class DotKind>
-struct Plain {
+// Every format has `write`, which stores one output's run of values, and `read`, which hands a run's operands to
+// `use(index, low half, high half)`. Values of up to 8 bits come as checkpoints have them: unsigned, around the middle.
+template <class DotKind, int Bits, int RunInputs = 8>
+struct FormatBase {
   using Dot = DotKind;
-  static constexpr int kOctetUnits = Dot::kOctetOperands;
-
-  template <class Use>
-  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
-    OUTLAST_UNROLL
-    for (int unit = 0; unit < kOctetUnits; unit++)
-      use(unit, Ints(load_unit(octet, unit, 0)), Ints(load_unit(octet, unit, 1)));
-  }
+  using Value = uint8_t;
+  static constexpr int kRunInputs = RunInputs, kRunBytes = RunInputs * Bits * kPanelOutputs / 8;
+  static constexpr bool kPlain = false;  // whether its units are the operands themselves
 };
 
-struct EightBitBytes : Plain<ByteDot<kByteOffset>> {
+struct EightBit : FormatBase<ByteDot<kByteOffset>, 8> {
   static constexpr int kLimit = 127;
   static constexpr bool kPlain = true;
 
-  static void encode(const int32_t* values, uint32_t* units) {
-    for (int i = 0; i < kOctet; i++) units[i / 4] |= uint32_t(uint8_t(values[i] + Dot::kWeightOffset)) << 8 * (i % 4);
-  }
-
-  static void decode(const uint32_t* units, int32_t* values) {
-    for (int i = 0; i < kOctet; i++) values[i] = int8_t((units[i / 4] >> 8 * (i % 4)) - Dot::kWeightOffset);
-  }
-};
-
-// Four inputs a unit: the first two in the low bytes of its words, the other two in the high bytes.
-struct EightBitWords {
-  using Dot = WordDot;
-  static constexpr int kLimit = 127, kOctetUnits = 2;
-  static constexpr bool kPlain = false;
-  static constexpr int kShifts[] = {0, 16, 8, 24};
-
-  static void encode(const int32_t* values, uint32_t* units) {
-    for (int i = 0; i < kOctet; i++) units[i / 4] |= uint32_t(values[i] & 0xFF) << kShifts[i % 4];
-  }
-
-  static void decode(const uint32_t* units, int32_t* values) {
-    for (int i = 0; i < kOctet; i++) values[i] = int8_t(units[i / 4] >> kShifts[i % 4]);
+  static void write(const uint8_t* values, uint8_t* run, int output) {
+    for (int unit = 0; unit < 2; unit++)
+      store_unit(run, unit, output, load<uint32_t>(values + 4 * unit) ^ (kByteOffset ? 0 : 0x80808080));
   }
 
   template <class Use>
-  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
+  static OUTLAST_INLINE void read(const uint8_t* run, Table, Use use) {
     OUTLAST_UNROLL
-    for (int unit = 0; unit < kOctetUnits; unit++) {
-      const Words low = load_unit(octet, unit, 0), high = load_unit(octet, unit, 1);
-      use(2 * unit, Ints(shift_up(low, 8) >> 8), Ints(shift_up(high, 8) >> 8));
-      use(2 * unit + 1, Ints(low >> 8), Ints(high >> 8));
-    }
+    for (int unit = 0; unit < 2; unit++) use(unit, Ints(load_unit(run, unit, 0)), Ints(load_unit(run, unit, 1)));
   }
 };
 
 // Eight inputs in three units. Six fill the top 12 bits of the words; the last two are spread over the
 // spare low nibbles, most significant first.
-struct TwelveBit {
-  using Dot = WordDot;
-  static constexpr int kLimit = 2047, kOctetUnits = 3;
-  static constexpr bool kPlain = false;
+struct TwelveBit : FormatBase<WordDot, 12> {
+  using Value = int32_t;
+  static constexpr int kLimit = 2047;
 
-  static void encode(const int32_t* values, uint32_t* units) {
-    for (int unit = 0; unit < kOctetUnits; unit++)
+  static void write(const int32_t* values, uint8_t* run, int output) {
+    for (int unit = 0; unit < 3; unit++) {
+      uint32_t bits = 0;
       for (int word = 0; word < 2; word++) {
         const uint32_t nibble = values[6 + word] >> (8 - 4 * unit) & 0xF;
-        units[unit] |= (uint32_t(values[2 * unit + word] & 0xFFF) << 4 | nibble) << 16 * word;
+        bits |= (uint32_t(values[2 * unit + word] & 0xFFF) << 4 | nibble) << 16 * word;
       }
-  }
-
-  static void decode(const uint32_t* units, int32_t* values) {
-    for (int word = 0; word < 2; word++) {
-      int spread = 0;
-      for (int unit = 0; unit < kOctetUnits; unit++) {
-        const int16_t bits = int16_t(units[unit] >> 16 * word);
-        values[2 * unit + word] = bits >> 4;
-        spread = spread << 4 | (bits & 0xF);
-      }
-      values[6 + word] = int16_t(spread << 4) >> 4;
+      store_unit(run, unit, output, bits);
     }
   }
 
   template <class Use>
-  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
+  static OUTLAST_INLINE void read(const uint8_t* run, Table, Use use) {
     Words spread[2];
     OUTLAST_UNROLL
-    for (int unit = 0; unit < kOctetUnits; unit++) {
-      const Words words[2] = {load_unit(octet, unit, 0), load_unit(octet, unit, 1)};
+    for (int unit = 0; unit < 3; unit++) {
+      const Words words[2] = {load_unit(run, unit, 0), load_unit(run, unit, 1)};
       OUTLAST_UNROLL
       for (int half = 0; half < 2; half++)
         spread[half] =
@@ -166,46 +130,140 @@ struct TwelveBit {
 };
 
 // Four inputs in the low nibbles of a unit's bytes, and the next four in the high ones.
-struct FourBit {
-  using Dot = NibbleDot<8>;
-  static constexpr int kOctetUnits = 1;
-  static constexpr bool kPlain = false;
-  static constexpr int kShifts[] = {0, 8, 16, 24, 4, 12, 20, 28};
-
-  static void encode(const int32_t* values, uint32_t* units) {
-    for (int i = 0; i < kOctet; i++) units[0] |= uint32_t(values[i] + Dot::kWeightOffset) << kShifts[i];
-  }
-
-  static void decode(const uint32_t* units, int32_t* values) {
-    for (int i = 0; i < kOctet; i++) values[i] = int(units[0] >> kShifts[i] & 0xF) - Dot::kWeightOffset;
+struct FourBit : FormatBase<NibbleDot<8>, 4> {
+  static void write(const uint8_t* values, uint8_t* run, int output) {
+    store_unit(run, 0, output, load<uint32_t>(values) | load<uint32_t>(values + 4) << 4);
   }
 
   template <class Use>
-  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
-    const Ints low = Ints(load_unit(octet, 0, 0)), high = Ints(load_unit(octet, 0, 1));
+  static OUTLAST_INLINE void read(const uint8_t* run, Table, Use use) {
+    const Ints low = Ints(load_unit(run, 0, 0)), high = Ints(load_unit(run, 0, 1));
     use(0, low & 0x0F0F0F0F, high & 0x0F0F0F0F);
     use(1, low >> 4 & 0x0F0F0F0F, high >> 4 & 0x0F0F0F0F);
   }
 };
 
-// MXFP4's values: a sign, and one of eight magnitudes. Doubled they are integers, so a table makes them bytes.
-struct FourBitFloats : FourBit {
-  using Dot = NibbleDot<12>;
-  alignas(16) static constexpr uint8_t kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-
-  static void decode(const uint32_t* units, int32_t* values) {
-    for (int i = 0; i < kOctet; i++) values[i] = kTable[units[0] >> kShifts[i] & 0xF] - Dot::kWeightOffset;
-  }
+// Four bits that index the matrix's own table of bytes, as ggml's IQ types do.
+struct FourBitTable : FourBit {
+  using Dot = ByteDot<kByteOffset>;
 
   template <class Use>
-  static OUTLAST_INLINE void read(const uint8_t* octet, Use use) {
-    FourBit::read(octet, [&](int operand, Ints low, Ints high)
-                             OUTLAST_INLINED { use(operand, look_up(kTable, low), look_up(kTable, high)); });
+  static OUTLAST_INLINE void read(const uint8_t* run, Table table, Use use) {
+    FourBit::read(run, table, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+      use(operand, look_up(table, low), look_up(table, high));
+    });
   }
 };
 
-template <class Format>
-constexpr int kOctetBytes = 2 * Format::kOctetUnits * kVectorBytes;
+// E2M1 floats: a sign, and one of eight magnitudes. Doubled they are small integers.
+struct FourBitFloats : FourBitTable {
+  using Dot = NibbleDot<12>;
+
+  template <class Use>
+  static OUTLAST_INLINE void read(const uint8_t* run, Table, Use use) {
+    FourBitTable::read(run, Table{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, use);
+  }
+};
+
+// 2, 3, 5 or 6 bits, as a plane of low bits and a plane of high bits. A run has eight vectors of operands, four for
+// each half of the panel. A plane of w bits packs them into w vectors.
+template <int Bits>
+struct BitPlanes : FormatBase<NibbleDot<1 << (Bits - 1)>, Bits, 16> {
+  static constexpr int kLow = Bits > 4 ? 4 : 2, kHigh = Bits - kLow;
+
+  // The memory must begin as zeros, since the two halves can share a vector.
+  static void write(const uint8_t* values, uint8_t* run, int output) {
+    const auto put = [&](uint8_t* plane, int width, int index, uint32_t bits) {
+      uint8_t* unit = plane + index * width / 8 * kVectorBytes + output % kLanes * 4;
+      store(unit, load<uint32_t>(unit) | (bits & mask(width)) << index * width % 8);
+    };
+    for (int operand = 0; operand < 4; operand++) {
+      const uint32_t bits = load<uint32_t>(values + 4 * operand);
+      put(run, kLow, output / kLanes * 4 + operand, bits);
+      if (kHigh) put(run + kLow * kVectorBytes, kHigh, output / kLanes * 4 + operand, bits >> kLow);
+    }
+  }
+
+  template <class Use>
+  static OUTLAST_INLINE void read(const uint8_t* run, Table, Use use) {
+    const auto get = [&](const uint8_t* plane, int width, int index, int to) OUTLAST_INLINED {
+      const Unsigneds bits = load<Unsigneds>(plane + index * width / 8 * kVectorBytes);
+      const int from = index * width % 8;
+      return Ints((from > to ? bits >> (from - to) : bits << (to - from)) & mask(width) << to);
+    };
+    const auto joined = [&](int index) OUTLAST_INLINED {
+      return get(run, kLow, index, 0) | (kHigh ? get(run + kLow * kVectorBytes, kHigh, index, kLow) : Ints{});
+    };
+    OUTLAST_UNROLL
+    for (int operand = 0; operand < 4; operand++) use(operand, joined(operand), joined(4 + operand));
+  }
+
+ private:
+  static constexpr uint32_t mask(int width) { return ((1u << width) - 1) * 0x01010101; }
+};
+
+// Puts the first two of every four inputs in the low bytes of a unit's words, and the other two in the high bytes.
+template <class Bytes>
+struct InWordOrder : Bytes {
+  using Dot = WordDot;
+  static constexpr bool kPlain = false;
+
+  static void write(const uint8_t* v, uint8_t* run, int output) {
+    const uint8_t ordered[] = {v[0], v[2], v[1], v[3], v[4], v[6], v[5], v[7]};
+    Bytes::write(ordered, run, output);
+  }
+};
+
+// Widens a format's bytes to words, for processors on which a dot product of whole bytes would saturate.
+template <class Bytes>
+struct AsWords : InWordOrder<Bytes> {
+  // The words are signed, so the offset comes off whole bytes as they are written, and off a table as it is read.
+  static void write(const uint8_t* values, uint8_t* run, int output) {
+    const uint64_t flipped = load<uint64_t>(values) ^ (Bytes::kPlain ? kByteOffset * 0x0101010101010101u : 0);
+    InWordOrder<Bytes>::write(reinterpret_cast<const uint8_t*>(&flipped), run, output);
+  }
+
+  template <class Use>
+  static OUTLAST_INLINE void read(const uint8_t* run, Table table, Use use) {
+    Bytes::read(run, table - uint8_t(kByteOffset), [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+      const Words first = Words(low), second = Words(high);
+      use(2 * operand, Ints(shift_up(first, 8) >> 8), Ints(shift_up(second, 8) >> 8));
+      use(2 * operand + 1, Ints(first >> 8), Ints(second >> 8));
+    });
+  }
+};
+
+// FP8, recoded for each block as a signed 5-bit significand and a 3-bit shift. A weight within 2^7 of its block's
+// largest stays exact, and a smaller one is rounded to about 12 bits of that largest.
+struct EightBitFloats : InWordOrder<EightBit> {
+  // Recodes a block of 64 in place, and returns the factor for its scale.
+  static float from_e4m3(uint8_t* codes) {
+    uint8_t largest = 0;
+    for (int i = 0; i < 64; i++) largest = max<uint8_t>(largest, codes[i] & 0x7F);
+    const int dropped = max(largest / 8 - 8, 0);
+    for (int i = 0; i < 64; i++) {
+      const int code = codes[i] & 0x7F, shift = max(code / 8, 1) - 1 - dropped, lost = max(-shift, 0);
+      const int significand = ((code < 8 ? code : 8 + code % 8) + (1 << lost >> 1)) >> lost;
+      codes[i] = uint8_t((codes[i] & 0x80 ? -significand : significand) * 8 + max(shift, 0) + 128 - kByteOffset);
+    }
+    return float(1 << dropped);
+  }
+
+  template <class Use>
+  static OUTLAST_INLINE void read(const uint8_t* run, Table table, Use use) {
+    EightBit::read(run, table, [&](int operand, Ints low, Ints high) OUTLAST_INLINED {
+      Ints first[2], second[2];
+      OUTLAST_UNROLL
+      for (int half = 0; half < 2; half++) {
+        const Words codes = Words(half ? high : low);
+        const UnsignedWords powers = UnsignedWords(look_up(Table{1, 2, 4, 8, 16, 32, 64, 128}, Ints(codes & 0x0707)));
+        first[half] = Ints((shift_up(codes, 8) >> 11) * Words(powers & 0xFF));
+        second[half] = Ints((codes >> 11) * Words(powers >> 8));
+      }
+      use(2 * operand, first[0], first[1]), use(2 * operand + 1, second[0], second[1]);
+    });
+  }
+};
 
 }  // namespace
 }  // namespace outlast

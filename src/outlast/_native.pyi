@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -23,27 +24,35 @@ def map_file(fd: int, size: int, /, writable: bool) -> _Array: ...
 def request_huge_page(memory: _Array, /) -> None: ...
 def record_signal_origin(signal: int, cell: memoryview, /) -> None: ...
 
+class ScaleKind(Enum):
+    FLOAT = 0
+    HALF = 1
+    EXPONENT = 2
+    INTEGER = 3
+    FP8 = 4
+
+class WeightFormat:
+    def __init__(
+        self, bits: int, group: int = 0, scale: ScaleKind = ..., table: Sequence[int] = (), minimums: bool = False, /
+    ) -> None: ...
+
 class PackedMatrix:
     def __init__(
         self,
         memory: _Array,
         outputs: int,
         inputs: int,
-        bits: int,
-        /,
-        group: int = 0,
+        format: WeightFormat,
         order: _Array | None = None,
         input_scales: _Array | None = None,
-        is_mxfp4: bool = False,
+        /,
     ) -> None: ...
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, progress: memoryview, /) -> None: ...
-    def matrix_bytes(self, outputs: int, inputs: int, bits: int, group: int, is_mxfp4: bool, /) -> int: ...
+    def matrix_bytes(self, outputs: int, inputs: int, format: WeightFormat, /) -> int: ...
     def pack(self, matrix: PackedMatrix, first_row: int, source: _Array, /) -> None: ...
-    def pack_integers(
-        self, matrix: PackedMatrix, first_row: int, values: _Array, zeros: _Array, scales: _Array, /
-    ) -> None: ...
+    def pack_integers(self, matrix: PackedMatrix, first_row: int, /, *integer_rows: _Array | None) -> None: ...
     def quantize_int4(self, source: _Array, values: _Array, zeros: _Array, scales: _Array, /) -> None: ...
     def take_kernel_seconds(self) -> dict[str, float]: ...
     def sample(

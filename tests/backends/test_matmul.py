@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from outlast.backends.weights import Matrix, Quantized
+from outlast.models.loading.gguf.blocks import BLOCK_TYPES
+from tests.support import formats
 
 LEVELS = {None: (2047, 16383), "int8": (127, 127)}  # of weights and of activations, at their coarsest
 
@@ -97,3 +99,32 @@ def test_a_checkpoints_integers_are_multiplied_exactly(native, plain, bits, inpu
         np.testing.assert_allclose(many, x @ weights.T, atol=2**bits * 1e-4, rtol=1e-5)
         assert rig is plain or (few == many[:2]).all()
         np.testing.assert_allclose(rig.run(lambda ops: ops.embed(matrix, ids), rows=3), weights[ids], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", formats.NAMES)
+def test_every_format_is_multiplied_exactly(native, name):
+    """The inputs quantize without loss, also where the sum of two neighbours is limited."""
+    rng, inputs = np.random.default_rng(0), 512 + 64 * (name == "NVFP4") + 8 * name.startswith("FP8")
+    quantized, rows, weights = formats.random_matrix(name, 77, inputs)
+    x = rng.choice([-1, 1], (21, inputs)) * np.resize([0, 1, 1, 0], inputs)
+    x[0] = abs(x[0])
+    order = rng.permutation(inputs).astype(np.int32) if name == "Q4_K" else None
+    if order is not None:
+        places = np.argsort(order)
+        x, weights, rows = x[:, places], weights[:, places], rows._replace(values=rows.values[:, places])
+    matrix, ids, rig = Matrix.of({"m": 77}, inputs), np.array([76, 0, 33], np.int32), native()
+    rig.load({matrix: rows}, quantized._replace(permuted=order is not None), order)
+    many, few = (rig.run(lambda ops, x: ops.linear(x, matrix), part) for part in (x, x[:2]))
+    step = abs(weights).max() * (1 / 2048 if name.startswith("FP8") else 1e-6)  # its smallest weights are rounded
+    np.testing.assert_allclose(many, x @ weights.T.astype(float), atol=30 * step, rtol=2e-5)
+    assert (few == many[:2]).all()
+    np.testing.assert_allclose(rig.run(lambda ops: ops.embed(matrix, ids), rows=3), weights[ids], atol=step, rtol=2e-5)
+
+
+@pytest.mark.parametrize("name", formats.NAMES)
+def test_every_format_takes_about_its_size_in_the_file(native, name):
+    quantized, kind = formats.random_matrix(name, 1, 256)[0], BLOCK_TYPES.get(name)
+    matrix, rig = Matrix.of({"m": 1 << 16}, 4096), native()
+    rig.hold({}, quantized)
+    stored_bits = 8 if not kind else 4.25 if kind.is_expanded else 8 * kind.size_bytes / kind.inputs
+    assert 8 * rig.backend.weight_bytes([matrix], rig) / matrix.size < 1.11 * stored_bits

@@ -74,9 +74,9 @@ class LoadedModel:
             )
 
     def _packed(self, values: Floats) -> _native.PackedMatrix:
-        (outputs, inputs), bits = values.shape, FULL_BITS
-        memory = aligned_bytes(self.device.matrix_bytes(outputs, inputs, bits, 0, False))
-        packed = _native.PackedMatrix(memory, outputs, inputs, bits)
+        (outputs, inputs), form = values.shape, _native.WeightFormat(FULL_BITS)
+        memory = aligned_bytes(self.device.matrix_bytes(outputs, inputs, form))
+        packed = _native.PackedMatrix(memory, outputs, inputs, form)
         self.device.pack(packed, 0, values)
         return packed
 

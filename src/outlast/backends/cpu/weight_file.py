@@ -5,6 +5,7 @@ and the layout. The header is written last, so an unfinished file is packed agai
 A finished file is sealed and mapped read-only: no stray write can damage it.
 """
 
+import functools
 import hashlib
 import os
 import sys
@@ -16,11 +17,10 @@ from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.backends.batch import Floats
-from outlast.backends.weights import MXFP4, Matrix, Quantized, Segment, Vector, Weight, WeightReader
+from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
 FULL_BITS = 12  # per weight when `quantization` is off, plus one scale per 64 weights
-_IS_MXFP4 = {("float", ()): False, (MXFP4.scale, MXFP4.table): True}  # the only scale types and tables with a kernel
 _IDENTITY_BYTES = 32
 _ALIGNMENT = 64  # also the size of the header
 
@@ -30,9 +30,16 @@ def packed_identity(fd: int) -> bytes:
     return os.pread(fd, _IDENTITY_BYTES, 0)
 
 
+@functools.cache
+def _native_format(form: Quantized) -> _native.WeightFormat:
+    """`with_layout` in csrc/kernels/weight_layout.h maps the result to a kernel."""
+    scale = _native.ScaleKind[form.scale.upper()]
+    return _native.WeightFormat(form.bits, form.group, scale, form.table, form.has_minimums)
+
+
 class _Placement(NamedTuple):
     segment: Segment
-    kernel: tuple[int, int, bool]  # bits, group size (0 for floats), is_mxfp4
+    format: Quantized  # with a group of 0 for floats
     data: slice
     order: slice | None
     input_scales: slice | None
@@ -41,8 +48,7 @@ class _Placement(NamedTuple):
         shape = self.segment.matrix.outputs, self.segment.matrix.inputs
         order = memory[self.order].view(np.int32) if self.order else None
         scales = memory[self.input_scales].view(np.float32) if self.input_scales else None
-        bits, group, is_mxfp4 = self.kernel
-        return _native.PackedMatrix(memory[self.data], *shape, bits, group, order, scales, is_mxfp4)
+        return _native.PackedMatrix(memory[self.data], *shape, _native_format(self.format), order, scales)
 
 
 class WeightLayout:
@@ -73,13 +79,13 @@ class WeightLayout:
 
     def _place(self, segment: Segment) -> _Placement:
         matrix, _, quantized, has_input_scales = segment
-        floats = Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0, False)
-        bits, group, permuted, scale, table, _ = quantized or floats
-        kernel = bits, group if group < matrix.inputs else round_up(matrix.inputs, 64), _IS_MXFP4[scale, table]
-        order = self._reserve(4 * matrix.inputs) if permuted else None
+        form = quantized or Quantized(FULL_BITS if matrix.is_delicate else self._bits, 0)
+        if form.scale == "float" and form.group >= matrix.inputs:
+            form = form._replace(group=round_up(matrix.inputs, 64))
+        order = self._reserve(4 * matrix.inputs) if form.permuted else None
         input_scales = self._reserve(4 * matrix.inputs) if has_input_scales else None
-        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, *kernel))
-        return _Placement(segment, kernel, data, order, input_scales)
+        data = self._reserve(self._device.matrix_bytes(matrix.outputs, matrix.inputs, _native_format(form)))
+        return _Placement(segment, form, data, order, input_scales)
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)
@@ -102,7 +108,7 @@ class WeightLayout:
             memory[place.input_scales].view(np.float32)[:] = self._reader.input_scales(matrix)
         if place.segment.quantized:
             for first_row, integers in self._reader.read_integers(matrix):
-                self._device.pack_integers(packed, first_row, *integers[:3])
+                self._device.pack_integers(packed, first_row, *integers)
         else:
             for first_row, rows in self._reader.read(matrix):
                 self._device.pack(packed, first_row, rows)
