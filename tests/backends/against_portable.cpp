@@ -51,17 +51,23 @@ void compare(const char* what, float tolerance, Compute compute) {
 }
 
 // With `rows` of 0, returns the embedding of one token instead.
-Floats matmul(const Kernels& kernels, int bits, int group, int rows) {
-  constexpr int kOutputs = 77, kInputs = 200, kGroups = 7;
-  Matrix matrix{nullptr, kOutputs, kInputs, bits, group, nullptr, nullptr, group == 32};
-  std::vector<uint8_t> memory(kernels.matrix_bytes(matrix)), values(kOutputs * kInputs), zeros(kOutputs * kGroups);
+Floats matmul(const Kernels& kernels, WeightFormat format, int rows) {
+  constexpr int kOutputs = 77, kInputs = 328;
+  Matrix matrix{nullptr, kOutputs, kInputs, format};
+  std::vector<uint8_t> memory(kernels.matrix_bytes(matrix)), values(kOutputs * kInputs), zeros(values.size());
   matrix.data = memory.data();
   const Floats weights = normal(values.size(), 1), x = normal(rows * kInputs, 2);
-  Floats scales(zeros.size()), out(rows ? rows * kOutputs : kInputs);
-  if (group) {
-    kernels.quantize_int4(pool, kOutputs, kInputs, weights.data(), values.data(), zeros.data(), scales.data());
-    if (matrix.is_mxfp4) scales.assign(scales.size(), 0.25f);
-    kernels.pack_integers(pool, matrix, 0, kOutputs, {values.data(), kInputs, 1, zeros.data(), scales.data()});
+  Floats scales(values.size()), factors(values.size(), 1.f / 64), out(rows ? rows * kOutputs : kInputs);
+  if (format.group) {
+    for (size_t at = 0; at < values.size(); at++) {
+      values[at] = int(weights[at] * 1000) & ((1 << format.bits) - 1), zeros[at] = at % (1 << format.bits);
+      scales[at] = float(1 << at % 4);  // which every kind of scale can hold
+    }
+    const bool has_zeros = format.scale == ScaleKind::kFloat && !format.has_table;
+    const float* minimums = format.has_minimums ? scales.data() + 1 : nullptr;
+    kernels.pack_integers(pool, matrix, 0, kOutputs,
+                          {values.data(), kInputs, 1, has_zeros ? zeros.data() : nullptr, scales.data(), minimums,
+                           factors.data(), factors.data()});
   } else {
     kernels.pack(pool, matrix, 0, kOutputs, weights.data());
   }
@@ -127,7 +133,7 @@ Floats moe(const Kernels& kernels, int rows) {
   Experts experts{{}, {}, kWidth, kInner, kTopK, Activation::kSilu, {}};
   std::vector<std::vector<uint8_t>> memory;
   for (int at = 0; at < 2 * kExperts; at++) {
-    Matrix matrix{nullptr, at % 2 ? kWidth : 2 * kInner, at % 2 ? kInner : kWidth, 12, 0, nullptr, nullptr};
+    Matrix matrix{nullptr, at % 2 ? kWidth : 2 * kInner, at % 2 ? kInner : kWidth, {12}};
     matrix.data = memory.emplace_back(kernels.matrix_bytes(matrix)).data();
     kernels.pack(pool, matrix, 0, matrix.outputs, normal(matrix.outputs * matrix.inputs, at).data());
     (at % 2 ? experts.down : experts.up).push_back({{{matrix, 0}}, nullptr});
@@ -153,13 +159,33 @@ Floats sampling(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  for (auto [bits, group] : {std::pair{12, 0}, {8, 0}, {8, 64}, {4, 64}, {4, 32}}) {
-    compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return matmul(kernels, bits, group, 0); });
-    compare("a matmul", bits == 8 ? kEightBitTolerance : 1e-3f,
-            [=](const Kernels& kernels) { return matmul(kernels, bits, group, 140); });
+  using enum ScaleKind;
+  const auto with_table = [](int group, ScaleKind scale) {
+    return WeightFormat{4,     group, scale,
+                        false, true,  {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
+  };
+  const WeightFormat formats[] = {{12},
+                                  {8},
+                                  {8, 64},
+                                  {4, 64},
+                                  {4, 32, kExponent},
+                                  {4, 16, kFp8},
+                                  {8, 128, kFloat, false, true},
+                                  {8, 32, kHalf},
+                                  {5, 32, kHalf, true},
+                                  {2, 16, kInteger, true},
+                                  {3, 16, kInteger},
+                                  {4, 32, kInteger, true},
+                                  {6, 16, kInteger},
+                                  with_table(32, kHalf),
+                                  with_table(16, kInteger)};
+  for (const WeightFormat& format : formats) {
+    compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return matmul(kernels, format, 0); });
+    // Some instruction sets give whole bytes other activations than the portable kernels do.
+    compare("a matmul", format.bits == 8 || format.has_table ? kEightBitTolerance : 1e-3f,
+            [=](const Kernels& kernels) { return matmul(kernels, format, 140); });
     for (int rows : {1, 3, 8, 9, 23})
-      expect("a row in any batch", matmul(tested_kernels, bits, group, rows), matmul(tested_kernels, bits, group, 140),
-             0);
+      expect("a row in any batch", matmul(tested_kernels, format, rows), matmul(tested_kernels, format, 140), 0);
   }
   for (int window : {0, 37}) {
     compare("attention", 3e-4f, [=](const Kernels& kernels) { return attention(kernels, 300, window); });
