@@ -8,6 +8,7 @@ from outlast import LLM, SamplingParams
 from tests.models import test_experts as experts
 from tests.models import test_families as families
 from tests.models import test_vision_families as vision
+from tests.models.gguf.test_mixed_types import save_mixed
 from tests.models.test_rotary import error_by_length
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import reference_logprobs, reference_model, save_model
@@ -70,6 +71,13 @@ def test_each_vision_family(tmp_path, model_type, on_gpu):
 def test_quantized_experts(tmp_path, name):
     reference = experts.FORMATS[name](tmp_path)
     assert divergence_of(*scored(tmp_path), reference) < 1e-8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_a_gguf_file_that_mixes_block_types(tmp_path):
+    folder, file = save_mixed(tmp_path, "llama 3.1")
+    assert divergence_of(*scored(file), reference_model(folder)) < 1e-8
 
 
 @pytest.mark.exhaustive
