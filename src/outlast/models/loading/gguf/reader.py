@@ -121,7 +121,8 @@ class GgufCheckpoint(WeightReader):
         conversion, parts = tensor.conversion or _UNCONVERTED, []
         for piece in conversion.pieces or (tensor,):
             data = self._bytes(piece, 0, math.prod(piece.shape[:-1]), piece.shape[-1])
-            parts.append(_widened(_decoded(data, piece.dtype, conversion.scale)).reshape(piece.shape[0], -1))
+            rows = piece.shape[0] if conversion.pieces else _flattened(piece.shape)[0]
+            parts.append(_widened(_decoded(data, piece.dtype, conversion.scale)).reshape(rows, -1))
         return _swapped(_swapped(np.concatenate(parts).T, conversion.rows).T, conversion.columns)
 
     def _stored_slices(
