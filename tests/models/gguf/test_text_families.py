@@ -23,6 +23,7 @@ from tests.support.checkpoints import (
 from tests.support.converter import convert, fit_to_q8_0, rewrite
 from tests.support.divergence import FLOAT32_LIMIT, float32_error
 from tests.support.published import model_configs
+from tests.support.quantizers import as_mxfp4
 
 pytestmark = pytest.mark.slow
 
@@ -116,6 +117,13 @@ def test_the_converter_may_fuse_matrices(tmp_path, variant):
     path = convert(folder, tmp_path / "fused.gguf", "Q8_0", fuse_qkv=True, fuse_gate_up_exps=True)
     assert "blk.1.attn_qkv.weight" in types_in(path)
     assert_matches(path, reference_model(folder))
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
+    reference = as_mxfp4(folder := save(tmp_path / "model", "gpt_oss"))
+    path = convert(folder, tmp_path / "m.gguf", "Q8_0")
+    assert set(types_in(path).values()) == {"F32", "Q8_0", "MXFP4"}
+    assert_matches(path, reference)
 
 
 def test_a_file_may_be_split(tmp_path):

@@ -11,6 +11,7 @@ from outlast import LLM, SamplingParams
 from outlast.common.errors import InvalidInputError
 from outlast.models.loading.gguf.header import read_header
 from outlast.models.loading.gguf.source import describe_gguf
+from tests.models.test_families import EXPERTS
 from tests.models.test_vision_families import IMAGES, PARAMS
 from tests.support import vision
 from tests.support.converter import convert, convert_llava_encoder, fit_to_q8_0, rewrite
@@ -26,6 +27,7 @@ CHANGES = {
     "qwen2_5_vl": {"vision_config": CLIP | {"window_size": 112, "depth": 4, "fullatt_block_indexes": [1, 3]}},
     "qwen3_vl": {"vision_config": CLIP},
     "qwen3_5": {"vision_config": CLIP},
+    "qwen3_5_moe": {"vision_config": CLIP, "text_config": EXPERTS | {"shared_expert_intermediate_size": 51}},
     "idefics3": {"vision_config": CLIP, "text_config": {"architectures": ["VLlama3ForCausalLM"]}},
     "llava": {"vision_config": CLIP},
     "gemma4": {"vision_config": CLIP, "text_config": {"hidden_size_per_layer_input": 0}},
@@ -38,7 +40,7 @@ COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26
 def converted(tmp_path, monkeypatch, variant, outtype):
     """Returns the checkpoint, and the model's file with its mmproj beside it."""
     model_type, folder = variant.split()[0], tmp_path / "checkpoint"
-    settings, processor, *rest = vision.FAMILIES[model_type]
+    settings, processor, *rest = vision.FAMILIES[model_type.removesuffix("_moe")]
     settings = settings | {name: settings[name] | changes for name, changes in CHANGES[variant].items()}
     monkeypatch.setitem(vision.FAMILIES, model_type, (settings, processor | COLOURS, *rest))
     fit_to_q8_0(vision.save_vision_model(folder, model_type))
