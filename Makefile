@@ -24,7 +24,7 @@ test: .venv-dev/.installed
 test-quick: .venv-dev/.installed
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
-# Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis, GPTQModel and AutoAWQ.
+# Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis and three quantizers.
 # The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium,
 # and the chart needs helm.
 test-all: .venv-dev/.installed build/quantizers/.ready
@@ -63,7 +63,7 @@ clean:
 
 build/quantizers/.ready:
 	$(PYTHON) -m venv build/quantizers
-	build/quantizers/bin/pip install --quiet torch==2.13.0 gptqmodel autoawq
+	build/quantizers/bin/pip install --quiet torch==2.13.0 gptqmodel autoawq nvidia-modelopt==0.47.0
 	touch $@
 
 .venv/.installed: TARGET := --editable .

@@ -1,6 +1,8 @@
 """Mean KL divergence from transformers in float32, over the whole vocabulary at each position of a text.
 
 python -m benchmarks.accuracy TEXT_FILE [--model MODEL]
+
+For a GGUF file, transformers runs on that file's dequantized weights.
 """
 
 import argparse
@@ -21,6 +23,8 @@ from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
 
+ROUNDED_AT_LOAD = {"12-bit": None, "int8": "int8", "int4": "int4"}
+
 
 def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
     """The mean KL divergence between two arrays whose rows are logits or logprobs."""
@@ -29,9 +33,11 @@ def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
 
 
 def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
-    token_ids = AutoTokenizer.from_pretrained(model).encode(text)
+    path = Path(model)
+    name, file = (path.parent, {"gguf_file": path.name}) if path.suffix == ".gguf" else (model, {})
+    token_ids = AutoTokenizer.from_pretrained(name, **file).encode(text)
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **file)
         return token_ids, reference(torch.tensor([token_ids])).logits[0].numpy()
 
 
@@ -64,11 +70,12 @@ def main() -> None:
     options = parser.parse_args()
     token_ids, expected = reference_logits(options.model, options.text_file.read_text())
     print(f"{len(token_ids)} tokens")
+    precisions = {"stored": None} if options.model.endswith(".gguf") else ROUNDED_AT_LOAD
     for name in (name for name, runs in _native.instruction_sets().items() if runs):
-        for quantization in (None, "int8", "int4"):
+        for precision, quantization in precisions.items():
             got = native_logits(token_ids, EngineArgs(options.model, quantization=quantization, instruction_set=name))
             same = (got.argmax(1) == expected.argmax(1)).mean()
-            print(f"{name:12}{quantization or '12-bit':8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
+            print(f"{name:12}{precision:8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
 
 
 if __name__ == "__main__":

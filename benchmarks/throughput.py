@@ -34,7 +34,7 @@ from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 
 PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
-PRECISIONS = {"12-bit": None, "int8": "int8", "int4": "int4"}
+PRECISIONS = {**accuracy.ROUNDED_AT_LOAD, "stored": None}  # "stored" is for a checkpoint that is already quantized
 
 
 def attentions(model: Decoder) -> list[Attention]:

@@ -5,8 +5,7 @@ import pytest
 
 from outlast.backends.batch import NO_STATE, Batch, CacheLayer, StateSpec
 from outlast.backends.protocol import ClampedGate, Experts
-from outlast.backends.weights import Matrix, Vector
-from outlast.models.loading.quantized import MXFP4
+from outlast.backends.weights import MXFP4, Matrix, Vector
 
 RNG = np.random.default_rng(0)
 

@@ -110,6 +110,9 @@ class Quantized(NamedTuple):
     - "exponent": a power of two.
     - "integer": an int8, times a factor for each super-block. With minimums, both are unsigned, with float16 factors.
     - "fp8": a positive E4M3 float, times a factor for each super-block.
+
+    Only "half" and "integer" have minimums, and at 2 bits, "integer" scales and minimums are below 16. A table is E4M3,
+    or has at most 16 levels that fit an int8.
     """
 
     bits: int  # 2 to 6, or 8

@@ -74,7 +74,9 @@ class Family:
 
     def head(self, embedding: Matrix) -> Matrix:
         """The LM head. A head in the checkpoint is used even if the config says that it is tied."""
-        if self._is_tied and not self._stores(self._head_name):
+        head, table = map(self.source.tensors.get, (f"{self._head_name}.weight", embedding.parts[0][0]))
+        is_alias = head is not None and head == table  # a pickle lists tied weights under both names
+        if is_alias or (self._is_tied and not self._stores(self._head_name)):
             return embedding
         return Matrix.of({self._head_name: embedding.outputs}, self.hidden_size)
 

@@ -7,7 +7,6 @@ fill their bytes and words from the low bits up.
 from collections.abc import Mapping
 from typing import Any
 
-from outlast.backends.weights import MXFP4 as MXFP4
 from outlast.backends.weights import Quantized
 from outlast.models.loading.quantized.awq import Awq
 from outlast.models.loading.quantized.compressed_tensors import CompressedTensors
