@@ -45,9 +45,9 @@ class Int4Reader:
         inverses = 1 / self.input_scales(matrix)
         for first_row, rows in self._reader.read(matrix):
             groups = len(rows), ceil_div(matrix.inputs, _FOUR_BITS.group)
-            integers = IntegerRows(np.empty(rows.shape, np.uint8), np.empty(groups, np.uint8), np.empty(groups, "f"))
-            self._device.quantize_int4(rows * inverses, *integers[:3])
-            yield first_row, integers
+            values, zeros, scales = np.empty(rows.shape, np.uint8), np.empty(groups, np.uint8), np.empty(groups, "f")
+            self._device.quantize_int4(rows * inverses, values, zeros, scales)
+            yield first_row, IntegerRows(values, zeros, scales)
 
     def input_scales(self, matrix: Matrix) -> Floats:
         if matrix not in self._input_scales:

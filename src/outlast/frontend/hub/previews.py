@@ -33,10 +33,11 @@ def preview(repository: Repository, names: list[str]) -> Path | None:
 
 def _fetch_beginning(repository: Repository, name: str, path: Path) -> None:
     import httpx
-    from huggingface_hub import hf_hub_url, utils
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository.name, name, revision=repository.revision)
-    headers = utils.build_hf_headers(token=repository.token) | {"Accept-Encoding": "identity"}
+    headers = build_hf_headers(token=repository.token) | {"Accept-Encoding": "identity"}
     path.parent.mkdir(parents=True, exist_ok=True)
     with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as reply, path.open("wb") as file:
         size_bytes = int(reply.raise_for_status().headers["Content-Length"])

@@ -186,7 +186,7 @@ def _load_processor(files: ModelFiles, name: str | None) -> Any:
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
     folder, config = files.folder, files.image_processor_config
     try:
-        if name := name or (config and config["image_processor_type"]):
+        if name := name or (config["image_processor_type"] if config else None):
             kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
             return kind.from_dict(dict(config)) if config else kind.from_pretrained(folder)
         auto: Any = transformers.AutoImageProcessor

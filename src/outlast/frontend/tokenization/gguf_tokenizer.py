@@ -13,7 +13,7 @@ from outlast.frontend.tokenization.gguf_byte_level import splitting_of
 from outlast.frontend.tokenization.gguf_vocabulary import NORMAL, USER_DEFINED, GgufVocabulary
 from outlast.models.loading.gguf.header import Header
 
-Merges: TypeAlias = list[tuple[str, ...]]
+Merges: TypeAlias = list[tuple[str, str]]
 
 _SPACE = "▁"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -83,7 +83,7 @@ def _sentencepiece(vocabulary: GgufVocabulary, backend: Any) -> tuple[BPE, bool]
         backend.pre_tokenizer = later if scheme else pre_tokenizers.Sequence([first, later])
         steps.append(decoders.Strip(" ", left=1))
     backend.decoder = decoders.Sequence(steps)
-    unknown = None if (at := vocabulary.id_of("unknown")) is None else tokens[at]
+    unknown = None if (unknown_id := vocabulary.id_of("unknown")) is None else tokens[unknown_id]
     merges = _stored_merges(vocabulary) or _derived_merges(vocabulary)
     options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
     return BPE(_ids(vocabulary), merges, fuse_unk=True, byte_fallback=True, **options), True
@@ -97,7 +97,7 @@ def _ids(vocabulary: GgufVocabulary) -> dict[str, int]:
 
 
 def _stored_merges(vocabulary: GgufVocabulary) -> Merges:
-    return [tuple(merge.split(" ")) for merge in vocabulary.get("merges", list, [])]
+    return [merge.partition(" ")[::2] for merge in vocabulary.get("merges", list, [])]
 
 
 def _derived_merges(vocabulary: GgufVocabulary) -> Merges:

@@ -141,7 +141,7 @@ class Packed:
         tile, within, start = outputs // TILE_OUTPUTS, outputs % TILE_OUTPUTS, 0
         for plane in _planes(values, layout):
             size = TILE_OUTPUTS * plane.shape[2]
-            self.words.narrow(2, start, size).unflatten(2, (TILE_OUTPUTS, -1))[tile, :, within] = plane
+            torch.unflatten(self.words.narrow(2, start, size), 2, (TILE_OUTPUTS, -1))[tile, :, within] = plane
             start += size
         records = _records(terms, layout).flatten().view(torch.uint8).view(len(values), -1)
         records = pad(records, (0, 4 * layout.record_words - records.shape[1])).view(torch.int32)
@@ -157,7 +157,7 @@ def _planes(values: Tensor, layout: Layout) -> list[Tensor]:
     if layout.bits == layout.low_bits:
         return [_plane(runs, layout.bits)]
     if layout.bits > 4:  # the kernel joins the planes' even nibbles into one word, and their odd ones into the next
-        runs = runs.unflatten(2, (2, 2)).transpose(2, 3).flatten(2, 3)
+        runs = torch.unflatten(runs, 2, (2, 2)).transpose(2, 3).flatten(2, 3)
     low, high = runs & (1 << layout.low_bits) - 1, runs >> layout.low_bits
     return [_plane(low, layout.low_bits), _plane(high, layout.bits - layout.low_bits)]
 
@@ -165,7 +165,7 @@ def _planes(values: Tensor, layout: Layout) -> list[Tensor]:
 def _plane(runs: Tensor, bits: int) -> Tensor:
     words = _as_fields(runs, max(bits, 4))
     if bits < 4:
-        words = _as_fields(words.unflatten(2, (2, -1)), 2)
+        words = _as_fields(torch.unflatten(words, 2, (2, -1)), 2)
     if bits == 1:
         words = words[..., ::2] | words[..., 1::2] << 1
     return words

@@ -64,7 +64,8 @@ def _legacy(bits: int, *, has_minimums: bool = False) -> Callable[[Bytes], Parts
         values = _fields(blocks, blocks.shape[1] - 16, 16, 4, 16)
         if bits == 5:
             values = _joined(values, np.unpackbits(_at(blocks, 2 + 2 * has_minimums, 4), 1, bitorder="little"), 4)
-        return {"values": values, "scales": _half(blocks, 0)} | ({"minimums": _half(blocks, 2)} if has_minimums else {})
+        minimums = {"minimums": _half(blocks, 2)} if has_minimums else {}
+        return {"values": values, "scales": _half(blocks, 0), **minimums}
 
     return parts
 
@@ -167,7 +168,8 @@ def _grid(
 
 
 def _iq1_m_codes(blocks: Bytes) -> NDArray[Any]:
-    return (_at(blocks, 48, 8, "<u2")[..., None] >> np.arange(0, 12, 3, dtype=np.uint16) & 7).reshape(len(blocks), -1)
+    codes: NDArray[Any] = _at(blocks, 48, 8, "<u2")[..., None] >> np.arange(0, 12, 3, dtype=np.uint16) & 7
+    return codes.reshape(len(blocks), -1)
 
 
 def _iq1_m_factor(blocks: Bytes) -> Floats:
