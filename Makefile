@@ -26,7 +26,7 @@ test-quick: .venv-dev/.installed
 
 # Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis and three quantizers.
 # The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium,
-# and the chart needs helm.
+# the chart needs helm, and the coding agents need npm.
 test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
 	$(PYTEST) $(ARGS)

@@ -1,5 +1,12 @@
 """Tools, and small chat templates that teach each format of calls."""
 
+import contextlib
+import os
+
+from transformers import AutoTokenizer
+
+from benchmarks.launch import launch
+from tests.support import faults, puppet
 from tests.support.checkpoints import byte_level_tokenizer, save_model
 
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
@@ -65,8 +72,18 @@ def hermes_call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def save_agent_model(folder, markers=MARKERS, template=HERMES):
+def save_agent_model(folder, markers=MARKERS, template=HERMES, **shape):
     """Saves a model with markers as special tokens, which a reply's text leaves out unless a parser needs them."""
-    save_model(folder)
+    save_model(folder, **shape)
     byte_level_tokenizer(markers, template).save_pretrained(folder)
     return str(folder)
+
+
+@contextlib.contextmanager
+def serving_puppet(folder, *flags):
+    """Yields a server, and the puppet that tells its model what to say."""
+    actor = puppet.Puppet(folder / "script", AutoTokenizer.from_pretrained(folder))
+    paths = [str(faults.INJECTION), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {puppet.VARIABLE: str(actor.script), "PYTHONPATH": os.pathsep.join(paths)}
+    with launch(folder, *flags, "--enable-prompt-tokens-details", env=env) as server:
+        yield server, actor

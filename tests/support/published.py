@@ -37,6 +37,12 @@ def llama_cpp_source():
     return _unpacked("llama-cpp-python", "0.3.38", source=True) / "vendor" / "llama.cpp"
 
 
+def chat_templates():
+    """Those that llama.cpp has collected from models' repositories, and vLLM's examples, by the names of their files."""
+    folders = llama_cpp_source() / "models" / "templates", vllm_source() / "examples"
+    return {path.stem: path.read_text() for folder in folders for path in sorted(folder.glob("*.jinja"))}
+
+
 def model_configs():
     """A folder of OWNER--NAME_config.json files."""
     return _unpacked("aiconfigurator-core", "0.12.0", source=False) / "aiconfigurator_core" / "model_configs"

@@ -20,7 +20,7 @@ def serving(answer, tls=None):
                 for part in [] if self.command == "HEAD" else [body] if isinstance(body, bytes) else body:
                     self.wfile.write(part)
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_CONNECT = do_GET
 
         def log_message(self, *_):
             pass

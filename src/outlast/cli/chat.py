@@ -16,7 +16,7 @@ from outlast.api.options import count, option
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.engine.core import Engine
 from outlast.engine.stream import StreamGroup
-from outlast.frontend.chat.history import Message
+from outlast.frontend.chat.messages import Message
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.images.decoding import is_image, read_file
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams

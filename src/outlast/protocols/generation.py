@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
+import pydantic_core
 
 from outlast.common.errors import OutlastError
 from outlast.engine.stream import Stream, next_outputs
@@ -30,6 +31,14 @@ def event(payload: dict[str, Any]) -> bytes:
 
 def named_event(kind: str, **fields: Any) -> bytes:
     return f"event: {kind}\n".encode() + event({"type": kind, **fields})
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """Parses a tool call's arguments. The result is an object even if they are truncated or are not JSON."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := pydantic_core.from_json(arguments or "{}", allow_partial=True), dict):
+            return value
+    return {"INVALID_JSON": arguments}
 
 
 @dataclass(frozen=True, slots=True)

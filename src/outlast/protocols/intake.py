@@ -9,7 +9,8 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.frontend.chat.template import MAX_MESSAGES, Chat
+from outlast.frontend.chat.messages import MAX_MESSAGES
+from outlast.frontend.chat.template import Chat
 from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
@@ -57,9 +58,19 @@ async def start(
     return Generation(request_id, model, streams, requests[0].output, is_echo_only=is_echo_only)
 
 
-async def start_chat(service: Service, caller: Caller, body: ChatBody, id_prefix: str, **own: Any) -> Generation:
+async def start_chat(
+    service: Service,
+    caller: Caller,
+    body: ChatBody,
+    id_prefix: str,
+    *,
+    loaded_tools: Sequence[dict[str, Any]] = (),
+    **own: Any,
+) -> Generation:
+    """`loaded_tools` may be called too. A message defines them, so the prompt does not list them."""
+
     def make_prompts() -> list[Chat]:
-        tools, options = checks.listed("tools", body.tools or (), MAX_MESSAGES), service.options
+        tools, options = checks.listed("tools", [*(body.tools or ()), *loaded_tools], MAX_MESSAGES), service.options
         use = ToolUse.of(tools, body.tool_choice, body.parallel_tool_calls)
         if use and not (use.is_required or options.enable_auto_tool_choice):
             message = "tool_choice is auto, and the server has --no-enable-auto-tool-choice."

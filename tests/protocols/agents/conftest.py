@@ -1,15 +1,10 @@
 """One server, whose model can be told what to say, and the official clients."""
 
-import os
-
 import anthropic
 import openai
 import pytest
-from transformers import AutoTokenizer
 
-from benchmarks.launch import launch
-from tests.support import faults, puppet
-from tests.support.agents import DIALECTS, save_agent_model
+from tests.support.agents import DIALECTS, save_agent_model, serving_puppet
 
 KEY = "secret"
 
@@ -19,12 +14,9 @@ def stage(request, tmp_path_factory):
     """A test may name one of the dialects as its parameter."""
     folder = tmp_path_factory.mktemp("agent")
     save_agent_model(folder, *DIALECTS.get(getattr(request, "param", None), ()))
-    actor = puppet.Puppet(folder / "script", AutoTokenizer.from_pretrained(folder))
-    paths = [str(faults.INJECTION), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {puppet.VARIABLE: str(actor.script), "PYTHONPATH": os.pathsep.join(paths)}
     flags = ["--served-model-name=m", f"--api-key={KEY}", "--trust-request-chat-template"]
-    with launch(folder, *flags, "--enable-prompt-tokens-details", env=env) as server:
-        yield server, actor
+    with serving_puppet(folder, *flags) as staged:
+        yield staged
 
 
 @pytest.fixture

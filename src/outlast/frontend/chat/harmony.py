@@ -1,4 +1,4 @@
-"""Input for gpt-oss's Harmony format: messages that its template accepts, and grammars for its headers."""
+"""Input for gpt-oss's Harmony format: tools that its template accepts, preambles, and grammars for its headers."""
 
 import json
 from collections.abc import Mapping
@@ -30,24 +30,9 @@ def _with_default_as_text(schema: Any) -> Any:
     return {**schema, "default": json.dumps(schema["default"], default=str)}
 
 
-def with_calls_apart(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Splits parallel tool calls into one message per call, each followed by its result."""
-    apart: list[dict[str, Any]] = []
-    unanswered: dict[object, dict[str, Any]] = {}  # by the id of its call
-    for message in messages:
-        if len(calls := message.get("tool_calls", ())) > 1:
-            bare = {"role": message["role"], "content": [{"type": "text", "text": ""}]}
-            apart += unanswered.values()
-            ids = [str(call.get("id")) for call in calls]
-            keys = ids if len(set(ids)) == len(ids) else range(len(ids))
-            unanswered = {key: (bare if at else message) | {"tool_calls": [calls[at]]} for at, key in enumerate(keys)}
-        elif message["role"] == "tool" and unanswered:
-            key = str(message.get("tool_call_id"))
-            apart += [unanswered.pop(key if key in unanswered else next(iter(unanswered))), message]
-        else:
-            apart += [*unanswered.values(), message]
-            unanswered = {}
-    return [*apart, *unanswered.values()]
+def preamble(text: str) -> str:
+    """Returns the commentary message that precedes a call, from after its role to after the call's."""
+    return f"{CHANNEL}commentary{MESSAGE}{text}{END}{START}assistant"
 
 
 def final_header(rules: lark.Builder) -> str:

@@ -5,8 +5,7 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.frontend.chat.history import Message
-from outlast.frontend.chat.template import MAX_MESSAGES
+from outlast.frontend.chat.messages import MAX_MESSAGES, Message
 from outlast.jobs.columns.cells import nested
 
 # The speakers of ShareGPT, LLaMA-Factory and ms-swift.

@@ -7,7 +7,7 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.frontend.chat.history import Message
+from outlast.frontend.chat.messages import Message
 from outlast.jobs.columns import conversation, fields
 from outlast.jobs.columns.cells import nested
 from outlast.jobs.options import BatchOptions

@@ -1,12 +1,10 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 import asyncio
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-import pydantic_core
 
 from outlast.common import checks
 from outlast.common.errors import OutlastError
@@ -14,8 +12,9 @@ from outlast.frontend.outputs.types import CompletionOutput
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
 from outlast.protocols.anthropic.messages_input import MessagesBody, as_chat
+from outlast.protocols.anthropic.messages_tools import MessagesTools
 from outlast.protocols.errors import anthropic_error_body
-from outlast.protocols.generation import Generation, Piece, ResponseBody, event, named_event
+from outlast.protocols.generation import Generation, Piece, ResponseBody, arguments_object, event, named_event
 from outlast.protocols.service import Caller, Service
 
 _SIGNATURE = "unsigned"  # nothing checks it, but the format ends each thinking block with one
@@ -56,7 +55,7 @@ class _MessagesWriter:
             yield named_event("content_block_start", index=block.index, content_block=_content(block, "", ""))
         elif change is Change.CLOSED:
             if is_held:
-                yield _delta(block, *_DELTAS["call"], msgspec.json.encode(_input(block.text)).decode())
+                yield _delta(block, *_DELTAS["call"], msgspec.json.encode(arguments_object(block.text)).decode())
             if block.kind == "reasoning":
                 yield _delta(block, "signature_delta", "signature", _SIGNATURE)
             yield named_event("content_block_stop", index=block.index)
@@ -102,24 +101,17 @@ def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
         return {"type": "thinking", "thinking": text, "signature": signature}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    """Parses a tool call's arguments. The result is an object even if they are truncated or are not JSON."""
-    with contextlib.suppress(ValueError):
-        if isinstance(value := pydantic_core.from_json(arguments or "{}", allow_partial=True), dict):
-            return value
-    return {"INVALID_JSON": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_object(text)}
 
 
 async def create(service: Service, caller: Caller, body: MessagesBody) -> ResponseBody:
     checks.integer("max_tokens", body.max_tokens, 1)
-    generation = await intake.start_chat(service, caller, await asyncio.to_thread(as_chat, body), "msg_")
+    chat = await asyncio.to_thread(as_chat, body, tools := MessagesTools())
+    generation = await intake.start_chat(service, caller, chat, "msg_", loaded_tools=tools.loaded)
     return await generation.respond(_MessagesWriter(generation, body), stream=body.stream)
 
 
 async def count_tokens(service: Service, caller: Caller, body: MessagesBody) -> dict[str, int]:
     service.model_name(body.model)
-    chat = intake.chat_of(service, await asyncio.to_thread(as_chat, body))
+    chat = intake.chat_of(service, await asyncio.to_thread(as_chat, body, MessagesTools()))
     return {"input_tokens": len(await service.engine.processor.tokenize(chat, caller.tenant, caller.on_fetched))}

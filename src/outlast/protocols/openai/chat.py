@@ -6,7 +6,7 @@ from typing import Any
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.frontend.chat.template import role_and_text
+from outlast.frontend.chat.messages import role_and_text
 from outlast.frontend.outputs.types import RequestOutput
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake

@@ -9,8 +9,9 @@ from outlast.common.errors import OutlastError
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
 from outlast.protocols.errors import error_body
-from outlast.protocols.generation import Generation, Piece, ResponseBody, named_event
+from outlast.protocols.generation import Generation, Piece, ResponseBody, arguments_object, named_event
 from outlast.protocols.openai.responses_input import ResponsesBody, as_chat
+from outlast.protocols.openai.responses_tools import SEARCH, ResponsesTools, custom_input
 from outlast.protocols.service import Caller, Service
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -45,10 +46,10 @@ _NULL_FIELDS = (
 
 
 class _ResponsesWriter:
-    def __init__(self, service: Service, generation: Generation, body: ResponsesBody) -> None:
+    def __init__(self, service: Service, generation: Generation, body: ResponsesBody, tools: ResponsesTools) -> None:
         self._tokenizer, self._generation, self._body = service.engine.tokenizer, generation, body
         generation.keeps_reasoning = body.include_reasoning is not False
-        self._reply = generation.reply()
+        self._reply, self._tools = generation.reply(), tools
         self._token_ids: list[int] = []
         self._status = "queued"
         self._numbers = itertools.count()
@@ -90,19 +91,26 @@ class _ResponsesWriter:
         place: dict[str, Any] = {"item_id": self._item_id(block), "output_index": block.index}
         place |= {} if is_call else {"content_index": 0}
         logprobs: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        # Other calls than a function's are read from the whole of their arguments.
+        is_held = is_call and self._tools.origin(block.name).kind != "function"
         if change is Change.OPENED:
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_new=True))
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block, ""))
         elif change is Change.GREW:
-            yield self._event(f"{kind}.delta", **place, **logprobs, delta=text)
+            if not is_held:
+                yield self._event(f"{kind}.delta", **place, **logprobs, delta=text)
         else:
-            if is_call:
-                yield self._event(f"{kind}.done", **place, name=block.name, arguments=block.text)
-            else:
+            item = self._item(block)
+            if item["type"] == "custom_tool_call":
+                yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+                yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+            elif item["type"] == "function_call":
+                yield self._event(f"{kind}.done", **place, name=item["name"], arguments=block.text)
+            elif not is_call:
                 yield self._event(f"{kind}.done", **place, **logprobs, text=block.text)
                 yield self._event("content_part.done", **place, part=_part(block, block.text))
-            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+            yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
@@ -114,15 +122,18 @@ class _ResponsesWriter:
         status = "in_progress" if is_new else "completed" if block in self._reply.complete else "incomplete"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            arguments = "" if is_new else block.text
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": arguments,
-            }
+            return item | {"call_id": block.call_id} | self._call(block.name, "" if is_new else block.text)
         own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
         return {**item, **own, "content": [] if is_new else [_part(block, block.text)]}
+
+    def _call(self, function: str, arguments: str) -> dict[str, Any]:
+        kind, name, namespace = self._tools.origin(function)
+        if kind == SEARCH:
+            return {"type": "tool_search_call", "execution": "client", "arguments": arguments_object(arguments)}
+        names = {"name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "custom":
+            return {"type": "custom_tool_call", "input": custom_input(arguments)} | names
+        return {"type": "function_call", "arguments": arguments} | names
 
     def _response(self) -> dict[str, Any]:
         body, counts = self._body, self._generation
@@ -167,5 +178,6 @@ def _part(block: Block, text: str) -> dict[str, Any]:
 
 
 async def create(service: Service, caller: Caller, body: ResponsesBody) -> ResponseBody:
-    generation = await intake.start_chat(service, caller, await asyncio.to_thread(as_chat, body), "resp_")
-    return await generation.respond(_ResponsesWriter(service, generation, body), stream=body.stream)
+    chat = await asyncio.to_thread(as_chat, body, tools := ResponsesTools())
+    generation = await intake.start_chat(service, caller, chat, "resp_", loaded_tools=tools.loaded)
+    return await generation.respond(_ResponsesWriter(service, generation, body, tools), stream=body.stream)

@@ -1,6 +1,6 @@
 """Tool call formats, by the names that --tool-call-parser takes."""
 
-from outlast.frontend.chat.history import knows_tools
+from outlast.frontend.chat.abilities import knows_tools
 from outlast.frontend.replies.formats.base import Format
 from outlast.frontend.replies.formats.gemma4 import Gemma4
 from outlast.frontend.replies.formats.harmony import Harmony

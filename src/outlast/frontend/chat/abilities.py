@@ -1,0 +1,211 @@
+"""Finds out what a chat template can write, by rendering small conversations and looking for their words."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from outlast.common.errors import InvalidInputError
+from outlast.frontend.chat import harmony
+from outlast.frontend.chat.messages import Message, reasoning_fields, text_of, text_part, thinking_part
+
+Write: TypeAlias = Callable[[list[Message], Sequence[Any] | None], str]  # from messages and tools to a prompt
+CallStyle: TypeAlias = Literal["hermes", "granite", "lfm"]
+
+INSTRUCTION_ROLES = ("system", "developer")
+_MARK = re.compile(r"mark\d+x")
+_STYLE_HINTS: dict[str, CallStyle] = {"<|tool_call|>": "granite", "List of tools: ": "lfm"}
+_NAME = "probed_function"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A function.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a template writes without refusing it or leaving a part out. The defaults leave a conversation as it is."""
+
+    first_roles: tuple[str, ...] = INSTRUCTION_ROLES  # of an instruction that opens the conversation
+    later_roles: tuple[str, ...] = INSTRUCTION_ROLES  # of one that comes later, and is written in its place
+    second_system: bool = True
+    system_in_any_turn: bool = True  # and not only while a user's message is the last
+    repeated_user: bool = True
+    repeated_assistant: bool = True
+    assistant_first: bool = True
+    no_user: bool = True
+    empty_messages: bool = True
+    reasoning_as_part: bool = False  # and not as a field of the message
+    image_roles: tuple[str, ...] = (*INSTRUCTION_ROLES, "assistant", "tool")  # beside the user's
+
+    tools: bool = True
+    tools_need_system: bool = False
+    calls: bool = True
+    call_style: CallStyle = "hermes"  # for the calls that it does not write, which go into the text
+    results: bool = True
+    object_arguments: bool = True
+    broken_arguments: bool = True  # text that is no JSON
+    any_call_id: bool = True
+    unmatched_ids: bool = True  # calls with no id or the same one, and results with another
+    named_caller: bool = True  # a message with both a name and calls
+    unnamed_result: bool = True
+    parallel_calls: bool = True
+    text_before_calls: bool = True
+    call_opening: str | None = None  # what precedes a call's name, if the template leaves out the text before it
+    result_without_call: bool = True
+    user_after_result: bool = True
+    last_call: bool = True  # one that ends the conversation
+
+    @property
+    def keeps_text_before_calls(self) -> bool:
+        """Whether that text can stay in its message, for the template or `preambles` to write."""
+        return self.text_before_calls or self.call_opening is not None
+
+
+def knows_tools(template: str) -> bool:
+    return re.search(r"\btools\b", template) is not None
+
+
+def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | None) -> Abilities:
+    """`placeholder` is what an image becomes in the prompt, if the model takes images."""
+    asked = _Probe(write, _TOOLS if with_tools else None)
+    user, assistant, system, writes = asked.user, asked.assistant, asked.system, asked.writes
+    if not writes(user(), assistant(), user()):  # it needs variables, or is not meant for whole conversations
+        return Abilities(tools=(known := knows_tools(template)), calls=known, results=known)
+    found = _tool_abilities(asked, template)
+    step = asked.step if found["calls"] else list
+    lists_tools = _NAME in asked.text(user())
+    roles = [role for role in INSTRUCTION_ROLES if role == "system" or role in template]  # some write any role's name
+
+    def stays_in_place(role: str) -> bool:
+        later = functools.partial(asked.message, role)
+        chats = (
+            (user(), assistant(), later(), user()),
+            (user(), later(), *step(), later(), assistant(), user(), later()),
+        )
+        return all(writes(*chat, in_order=True) and writes(system(), *chat) for chat in chats)
+
+    def takes_image(role: str) -> bool:
+        call, result = asked.step() if found["calls"] else (assistant(), asked.message("tool"))
+        chat = [asked.message(role if role in INSTRUCTION_ROLES else "system"), user(), call, result]
+        next(each for each in chat if each["role"] == role)["content"].append({"type": "image"})
+        return str(placeholder) in asked.text(*chat[: 4 if found["results"] else 3])
+
+    # A template that takes no lists may print the part as a dict, with its key.
+    with_thought = asked.text(
+        user(), assistant(content=[thinking_part(thought := asked.mark()), text_part("A")]), user()
+    )
+    return Abilities(
+        first_roles=tuple(role for role in roles if writes(asked.message(role), user())),
+        later_roles=tuple(filter(stays_in_place, roles)),
+        second_system=writes(system(), system(), user()),
+        system_in_any_turn=writes(system(), user(), *step(), assistant()),
+        repeated_user=writes(user(), user(), assistant(), user(), user()),
+        repeated_assistant=writes(user(), assistant(), assistant(), *step(), assistant(), user()),
+        assistant_first=writes(assistant(), user()) and writes(*step(), assistant(), user()),
+        no_user=writes(system())
+        and writes(system(), assistant())
+        and (not lists_tools or _NAME in asked.text(system())),
+        empty_messages=writes(user(content=[text_part("")]), assistant(content=[text_part("")]), user()),
+        tools_need_system=not lists_tools and _NAME in asked.text(system(), user()),
+        reasoning_as_part=thought in with_thought and "'thinking'" not in with_thought.replace('"', "'"),
+        image_roles=tuple(filter(takes_image, Abilities.image_roles)) if placeholder else (),
+        **found,
+    )
+
+
+def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
+    user, assistant, step, writes = asked.user, asked.assistant, asked.step, asked.writes
+    question = [user()]
+    # Phi-4-mini's template names tools, but as a field of a message.
+    if not knows_tools(template) or asked.text(*question, tools=_TOOLS) in ("", asked.text(*question, tools=None)):
+        return {"tools": False, "calls": False, "results": False}
+    asked.has_object_arguments = writes(user(), *step())
+    if not writes(user(), *step(), *step(), assistant(), user()):
+        results = writes(user(), assistant(), asked.message("tool"), asked.message("tool"), assistant(), user())
+        style = next((style for hint, style in _STYLE_HINTS.items() if hint in template), "hermes")
+        return {"calls": False, "call_style": style, "results": results}
+    (first, first_result), (second, second_result) = step(), step()
+    both = first | {"tool_calls": first["tool_calls"] + second["tool_calls"]}
+    call, result = step()
+    unnamed = {key: value for key, value in result.items() if key != "name"}
+    bare, (stray, again) = asked.message("tool"), (asked.message("tool", tool_call_id="00unknown") for _ in range(2))
+    strays = (user(), bare, user()), (user(), assistant(), stray, again, user()), (stray, user())
+    preamble = step(content=[text_part(asked.mark())])
+    thinking = step(content=[text_part(asked.mark())], **reasoning_fields("A thought."))
+    has_text = writes(user(), *preamble, *thinking, assistant(), user(), in_order=True)
+    return {
+        "calls": True,
+        "results": True,
+        "object_arguments": asked.has_object_arguments,
+        "broken_arguments": writes(user(), *step(arguments=f"{{{asked.mark()}")),
+        "any_call_id": all(writes(user(), *step(call_id=each)) for each in ("0", "call_of_another_server")),
+        "named_caller": writes(user(), *step(name="speaker")),
+        "unmatched_ids": all(writes(user(), *step(call_id=each), *step(call_id=each)) for each in (None, "000repeat"))
+        and writes(user(), call, bare, stray),
+        "unnamed_result": writes(user(), call, unnamed),
+        "parallel_calls": writes(user(), both, first_result, second_result),
+        "text_before_calls": has_text,
+        "call_opening": None if has_text else _call_opening(asked, template),
+        "result_without_call": all(writes(*chat) for chat in strays),
+        "last_call": writes(user(), call),
+        "user_after_result": writes(user(), *step(), user()) and writes(user(), call, user()),
+    }
+
+
+def _call_opening(asked: "_Probe", template: str) -> str | None:
+    """Returns what is written between the place of a reply's text and its first call's name, if that is fixed."""
+    question, reply = asked.user(), asked.assistant()
+    start = asked.text(question, reply).partition(text_of(reply))[0]
+    if harmony.is_template(template):  # where text has a header of its own
+        start = asked.text(question)
+    called = asked.text(question, *asked.step(), *asked.step())
+    opening = called.removeprefix(start).partition(_NAME)[0]
+    return opening if called.startswith(start) and called.removeprefix(start).count(opening + _NAME) == 2 else None
+
+
+class _Probe:
+    """Makes messages that each hold a word of their own, and renders them."""
+
+    def __init__(self, write: Write, tools: Sequence[Any] | None) -> None:
+        self._write, self._tools, self._numbers = write, tools, itertools.count()
+        self.has_object_arguments = True
+        self.system, self.user, self.assistant = (
+            functools.partial(self.message, role) for role in ("system", "user", "assistant")
+        )
+
+    def mark(self) -> str:
+        return f"mark{next(self._numbers)}x"
+
+    def message(self, role: str, **fields: Any) -> Message:
+        return {"role": role, "content": [text_part(self.mark())]} | fields
+
+    def step(self, *, arguments: str | None = None, call_id: str | None = "", **fields: Any) -> list[Message]:
+        """Returns a call and its result. By default their id has nine characters, as the strictest templates need."""
+        call_id = f"{next(self._numbers):09}" if call_id == "" else call_id
+        usual = {"key": self.mark()} if self.has_object_arguments else f'{{"key": "{self.mark()}"}}'
+        call = {"type": "function", "function": {"name": _NAME, "arguments": arguments or usual}}
+        return [
+            {
+                "role": "assistant",
+                "content": [text_part("")],
+                "tool_calls": [call | ({"id": call_id} if call_id else {})],
+            }
+            | fields,
+            self.message("tool", name=_NAME) | ({"tool_call_id": call_id} if call_id else {}),
+        ]
+
+    def text(self, *messages: Message, **given: Sequence[Any] | None) -> str:
+        """Returns the prompt, which is empty if the template refuses."""
+        try:
+            return self._write(list(messages), given.get("tools", self._tools))
+        except InvalidInputError:
+            return ""
+
+    def writes(self, *messages: Message, in_order: bool = False) -> bool:
+        given, found = (list(dict.fromkeys(_MARK.findall(text))) for text in (repr(messages), self.text(*messages)))
+        return found == given if in_order else set(found) == set(given)
