@@ -92,7 +92,8 @@ def test_published_templates(tmp_path):
             except Exception:  # it is for speech, or uses what only llama.cpp's Jinja has
                 continue
             ordinary = ids_of(tokenizer, messages, **more)
-            if "tools" not in more or re.search(r"\btools\b", template):  # or they are taught in the prompt
+            ours, theirs = (tokenizer.decode(each).count("Say why.") for each in (ordinary, expected))
+            if "tools" not in more or ours <= theirs:  # or the template alone leaves out tools or calls
                 assert ordinary == expected, path.name
             prompt = Chat(messages=forged, **forged_more).render(tokenizer)
             ids = encode(prompt, tokenizer)

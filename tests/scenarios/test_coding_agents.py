@@ -180,6 +180,6 @@ def check_on_every_template(exchanges, tokenizer, templates):
     route = exchanges[0][1].url.path.split("/")[2]
     for name, template in templates.items():
         earlier, later = (rendered(route, json.loads(body), tokenizer, template).text for body, _ in exchanges)
-        assert TASK in later and "A second line" in later and "One moment." in later, name
+        assert all(text in later for text in (TASK, "A second line", "One moment.")), name
         assert "billing-header" not in later, name
         assert later.startswith(earlier[: len(earlier) * 95 // 100]), name

@@ -38,7 +38,7 @@ def llama_cpp_source():
 
 
 def chat_templates():
-    """Those that llama.cpp has collected from models' repositories, and vLLM's examples, by the names of their files."""
+    """Those that llama.cpp has collected from models' repositories, and vLLM's examples, by file name."""
     folders = llama_cpp_source() / "models" / "templates", vllm_source() / "examples"
     return {path.stem: path.read_text() for folder in folders for path in sorted(folder.glob("*.jinja"))}
 

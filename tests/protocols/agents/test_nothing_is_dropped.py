@@ -41,7 +41,8 @@ LABELS = re.compile(
 # What Outlast cannot show to a model, and refuses by name.
 UNREADABLE = re.compile(
     r"audio|video|application/pdf|'type': '(file', 'file_id|url', 'url': '\w+'}, 'type': 'document)"
-    r"|'file_id': 'label', 'type': 'file'|container_upload|item_reference|compaction|configuration_update|mcp_tool\w*_ref"
+    r"|'file_id': 'label', 'type': 'file'|container_upload|item_reference"
+    r"|compaction|configuration_update|mcp_tool\w*_ref"
 )
 PLACEHOLDERS = {
     "Qwen3.5-4B": "<|image_pad|>",
@@ -87,6 +88,15 @@ def without_file_ids(value):
     return list(map(without_file_ids, value)) if isinstance(value, list) else value
 
 
+def places_in(value, path=()):
+    """The types and keys that lead to each object and each mark."""
+    if isinstance(value, dict):
+        path = (*path, value.get("role"), value.get("type"))
+        inside = (place for key, each in value.items() if marks_in(each) for place in places_in(each, (*path, key)))
+        return {path, *inside}
+    return {place for each in value for place in places_in(each, path)} if isinstance(value, list) else {path}
+
+
 def is_reasoning(item):
     return item.get("type") == "reasoning" or "'type': 'thinking'" in str(item)
 
@@ -95,6 +105,7 @@ def is_reasoning(item):
 def accepted(request, tokenizer, templates):
     """A route, and the samples that it takes: those without images, and those with."""
     route, plain, with_images, wrong = request.param, [], [], []
+    seen = set()
     for item in map(without_file_ids, samples(TYPES[route], lambda path: not LABELS.search(".".join(path)))):
         item.pop("clear_at", None)
         try:
@@ -102,9 +113,11 @@ def accepted(request, tokenizer, templates):
         except InvalidInputError as error:
             wrong += [] if UNREADABLE.search(str(item)) or error.parameter == "tools" else [(str(error), item)]
         else:
-            (with_images if chat.images else plain).append(item)
+            if not seen >= (places := places_in(item)):  # many differ only in their labels
+                (with_images if chat.images else plain).append(item)
+            seen |= places
     assert wrong == []
-    assert len(plain) > 10
+    assert len(plain) > 8
     return route, plain, with_images
 
 
@@ -116,7 +129,7 @@ def tool_for(route):
     return {"type": "function"} | (function if route == "responses" else {"function": function})
 
 
-@pytest.mark.parametrize("tool_count", [0, 1])
+@pytest.mark.parametrize("tool_count", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
 def test_every_mark_reaches_the_prompt(accepted, tokenizer, templates, tool_count):
     route, items, _ = accepted
     tools = [tool_for(route) for _ in range(tool_count)]

@@ -233,3 +233,52 @@ def test_errors_in_anthropics_form(messages_client):
         with pytest.raises(error) as caught:
             messages_client.with_options(api_key=key).messages.create(**MESSAGES | fields, messages=[QUESTION])
         assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", kind)
+
+
+def test_a_budget_holds_where_the_prompt_opens_the_reasoning(messages_client, say):
+    """As Qwen3.5's template does. Its line break counts, and the closing token takes the place of the last digit."""
+    say("123\n\nDry.")
+    more = {
+        "thinking": {"type": "enabled", "budget_tokens": 3},
+        "extra_body": {"chat_template_kwargs": {"opens_thinking": True}},
+    }
+    thought, text = messages_client.messages.create(**MESSAGES, messages=[QUESTION], **more).content
+    assert (thought.thinking, text.text) == ("12", "Dry.")
+
+
+PATCH_TOOL = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": ".+"}}
+SKY = {"type": "namespace", "name": "sky", "description": "Outdoors.", "tools": [*RESPONSES["tools"], PATCH_TOOL]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object", "properties": {}}}
+
+
+def test_each_kind_of_tool_gets_its_kind_of_call_and_takes_it_back(client, say):
+    calls = ("sky__weather", ARGUMENTS), ("sky__patch", '{"input": "a\\n\\"b\\""}'), ("tool_search", '{"query": "x"}')
+    say(*["\n".join(itertools.starmap(hermes_call, calls))] * 2)
+    request = {"model": "m", "tools": [SKY, SEARCH, {"type": "web_search"}]}
+    events = raw_events(client, "responses", openai.types.responses.ResponseStreamEvent, **request, input="Rain?")
+    assert [each.delta for each in events if each.type == "response.custom_tool_call_input.delta"] == ['a\n"b"']
+    assert "".join(each.delta for each in events if each.type.endswith("arguments.delta")) == ARGUMENTS
+    for response in (events[-1].response, client.responses.create(**request, input="Rain?")):
+        function, custom, search = response.output
+        assert (function.namespace, function.name, function.arguments) == ("sky", "weather", ARGUMENTS)
+        assert (custom.type, custom.namespace, custom.name, custom.input) == (
+            "custom_tool_call",
+            "sky",
+            "patch",
+            'a\n"b"',
+        )
+        assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "x"})
+    again = client.responses.create(**request, input=[QUESTION, *response.output], max_output_tokens=1)
+    assert again.usage.input_tokens_details.cached_tokens >= response.usage.total_tokens - 17
+
+
+def test_a_loaded_tool_can_be_forced(client, messages_client, say):
+    say(CALL, CALL)
+    found = {"type": "tool_search_output", "call_id": "c", "tools": RESPONSES["tools"]}
+    choice = {"type": "function", "name": "weather"}
+    [call] = client.responses.create(model="m", tools=[SEARCH], input=[QUESTION, found], tool_choice=choice).output
+    listed = [{"name": "find", "input_schema": {"type": "object"}}, MESSAGES["tools"][0] | {"defer_loading": True}]
+    found = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+    request = MESSAGES | {"tools": listed, "tool_choice": choice | {"type": "tool"}}
+    [block] = messages_client.messages.create(**request, messages=[{"role": "user", "content": [found]}]).content
+    assert (call.arguments, block.input) == (ARGUMENTS, json.loads(ARGUMENTS))

@@ -11,10 +11,11 @@ from outlast.common.errors import InvalidInputError
 from outlast.frontend.chat import harmony
 from outlast.frontend.chat.messages import Message, reasoning_fields, text_of, text_part, thinking_part
 
-Write: TypeAlias = Callable[[list[Message], Sequence[Any] | None], str]  # from messages and tools to a prompt
+Write: TypeAlias = Callable[[list[Message], dict[str, Any]], str]  # from messages and a template's variables
 CallStyle: TypeAlias = Literal["hermes", "granite", "lfm"]
 
 INSTRUCTION_ROLES = ("system", "developer")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MARK = re.compile(r"mark\d+x")
 _STYLE_HINTS: dict[str, CallStyle] = {"<|tool_call|>": "granite", "List of tools: ": "lfm"}
 _NAME = "probed_function"
@@ -40,6 +41,7 @@ class Abilities:
     no_user: bool = True
     empty_messages: bool = True
     reasoning_as_part: bool = False  # and not as a field of the message
+    efforts: tuple[str, ...] = EFFORTS  # the values of reasoning_effort that it does not refuse
     image_roles: tuple[str, ...] = (*INSTRUCTION_ROLES, "assistant", "tool")  # beside the user's
 
     tools: bool = True
@@ -113,6 +115,7 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         empty_messages=writes(user(content=[text_part("")]), assistant(content=[text_part("")]), user()),
         tools_need_system=not lists_tools and _NAME in asked.text(system(), user()),
         reasoning_as_part=thought in with_thought and "'thinking'" not in with_thought.replace('"', "'"),
+        efforts=tuple(effort for effort in EFFORTS if asked.text(user(), reasoning_effort=effort)),
         image_roles=tuple(filter(takes_image, Abilities.image_roles)) if placeholder else (),
         **found,
     )
@@ -120,40 +123,44 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
 
 def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
     user, assistant, step, writes = asked.user, asked.assistant, asked.step, asked.writes
-    question = [user()]
+    question, result = user(), functools.partial(asked.message, "tool")
     # Phi-4-mini's template names tools, but as a field of a message.
-    if not knows_tools(template) or asked.text(*question, tools=_TOOLS) in ("", asked.text(*question, tools=None)):
+    if not knows_tools(template) or asked.text(question, tools=_TOOLS) in ("", asked.text(question, tools=None)):
         return {"tools": False, "calls": False, "results": False}
     asked.has_object_arguments = writes(user(), *step())
     if not writes(user(), *step(), *step(), assistant(), user()):
-        results = writes(user(), assistant(), asked.message("tool"), asked.message("tool"), assistant(), user())
         style = next((style for hint, style in _STYLE_HINTS.items() if hint in template), "hermes")
+        results = writes(user(), assistant(), result(), result(), assistant(), user())
         return {"calls": False, "call_style": style, "results": results}
-    (first, first_result), (second, second_result) = step(), step()
-    both = first | {"tool_calls": first["tool_calls"] + second["tool_calls"]}
-    call, result = step()
-    unnamed = {key: value for key, value in result.items() if key != "name"}
-    bare, (stray, again) = asked.message("tool"), (asked.message("tool", tool_call_id="00unknown") for _ in range(2))
-    strays = (user(), bare, user()), (user(), assistant(), stray, again, user()), (stray, user())
+
+    (call, answer), (other, other_answer) = step(), step()
+    both = user(), call | {"tool_calls": call["tool_calls"] + other["tool_calls"]}, answer, other_answer
+    is_parallel = writes(*both)
+    stray = functools.partial(result, tool_call_id="00unknown")
+    unmatched = [
+        (user(), *step(call_id=None), *step(call_id=None)),
+        (user(), call, result(), stray()),
+        (*(both if is_parallel else (user(), other, other_answer)), *step(call_id=other_answer["tool_call_id"])),
+    ]
+    uncalled = (stray(), user()), (user(), result(), stray(), assistant(), stray(), user())
     preamble = step(content=[text_part(asked.mark())])
-    thinking = step(content=[text_part(asked.mark())], **reasoning_fields("A thought."))
-    has_text = writes(user(), *preamble, *thinking, assistant(), user(), in_order=True)
+    preamble += step(content=[text_part(asked.mark())], **reasoning_fields("A thought."))
+    has_text = writes(user(), *preamble, assistant(), user(), in_order=True)
     return {
         "calls": True,
         "results": True,
         "object_arguments": asked.has_object_arguments,
         "broken_arguments": writes(user(), *step(arguments=f"{{{asked.mark()}")),
         "any_call_id": all(writes(user(), *step(call_id=each)) for each in ("0", "call_of_another_server")),
+        "unmatched_ids": all(itertools.starmap(writes, unmatched)),
         "named_caller": writes(user(), *step(name="speaker")),
-        "unmatched_ids": all(writes(user(), *step(call_id=each), *step(call_id=each)) for each in (None, "000repeat"))
-        and writes(user(), call, bare, stray),
-        "unnamed_result": writes(user(), call, unnamed),
-        "parallel_calls": writes(user(), both, first_result, second_result),
+        "unnamed_result": writes(user(), call, result(tool_call_id=answer["tool_call_id"])),
+        "parallel_calls": is_parallel,
         "text_before_calls": has_text,
         "call_opening": None if has_text else _call_opening(asked, template),
-        "result_without_call": all(writes(*chat) for chat in strays),
+        "result_without_call": all(itertools.starmap(writes, uncalled)),
+        "user_after_result": writes(user(), call, answer, user()) and writes(user(), call, user()),
         "last_call": writes(user(), call),
-        "user_after_result": writes(user(), *step(), user()) and writes(user(), call, user()),
     }
 
 
@@ -199,10 +206,10 @@ class _Probe:
             self.message("tool", name=_NAME) | ({"tool_call_id": call_id} if call_id else {}),
         ]
 
-    def text(self, *messages: Message, **given: Sequence[Any] | None) -> str:
+    def text(self, *messages: Message, **variables: Any) -> str:
         """Returns the prompt, which is empty if the template refuses."""
         try:
-            return self._write(list(messages), given.get("tools", self._tools))
+            return self._write(list(messages), {"tools": self._tools} | variables)
         except InvalidInputError:
             return ""
 

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import cachetools
 
 from outlast.common.errors import InvalidInputError
+from outlast.common.logs import warn_once
 from outlast.frontend.chat import abilities, harmony, history, preambles
 from outlast.frontend.chat.calls import as_json
 from outlast.frontend.chat.messages import Message
@@ -30,7 +31,7 @@ class Renderer:
         self.abilities = self._probe(with_tools)
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        tools = options["tools"]
+        tools, options = options["tools"], _with_known_effort(options, self.abilities.efforts)
         if tools and harmony.is_template(self._template):
             options = options | {"tools": list(map(harmony.printable_tool, tools))}
         try:
@@ -76,11 +77,24 @@ class Renderer:
 
     @cachetools.cached(cachetools.LRUCache(_KEPT_PROBES), _probe_key, threading.Lock())
     def _probe(self, with_tools: bool) -> abilities.Abilities:
-        def write(messages: list[Message], tools: Sequence[Any] | None) -> str:
-            return self._write(messages, tools=tools, add_generation_prompt=True)
+        def write(messages: list[Message], variables: dict[str, Any]) -> str:
+            return self._write(messages, **variables, add_generation_prompt=True)
 
         placeholder = self._vision.placeholder if self._vision else None
         return abilities.probe(write, self._template, with_tools=with_tools, placeholder=placeholder)
+
+
+def _with_known_effort(options: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+    """Agents send a reasoning effort unasked. One that the template refuses becomes the next higher that it takes."""
+    if (effort := options.get("reasoning_effort")) in known or effort not in abilities.EFFORTS:
+        return options
+    higher = [each for each in abilities.EFFORTS[abilities.EFFORTS.index(effort) :] if each in known]
+    if effort == "none" or not known:  # for which enable_thinking speaks
+        warn_once(f"The chat template refuses the reasoning effort {effort}, so its own default applies.")
+        return {name: value for name, value in options.items() if name != "reasoning_effort"}
+    nearest = higher[0] if higher else known[-1]
+    warn_once(f"The chat template refuses the reasoning effort {effort}, so it gets {nearest}.")
+    return options | {"reasoning_effort": nearest}
 
 
 def _plain_tool(tool: Any) -> Any:

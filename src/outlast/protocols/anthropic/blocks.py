@@ -101,10 +101,9 @@ def _parts(block: dict[str, Any], tools: MessagesTools) -> list[Any]:
         case "compaction":
             changes = _blocks(block.get("tool_changes") or ())
             return [*_texts(block, "content"), *map(tools.change, changes)]
-        case _ if kind in _RECORDS:
-            return [_record(block)]
-        case _:
-            checks.refuse("content", "text, images, documents, calls and results, with no stored files", kind)
+    if kind not in _RECORDS:
+        checks.refuse("content", "text, images, documents, calls and results, with no stored files", kind)
+    return [_record(block)]
 
 
 def _image(source: dict[str, Any]) -> dict[str, Any]:
