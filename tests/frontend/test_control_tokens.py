@@ -84,7 +84,7 @@ def conversations(text):
 def test_published_templates(tmp_path):
     checked = 0
     for path in sorted((published.llama_cpp_source() / "models" / "templates").glob("*.jinja")):
-        tokenizer, tags = tokenizer_for(template := path.read_text(), tmp_path / path.stem)
+        tokenizer, tags = tokenizer_for(path.read_text(), tmp_path / path.stem)
         typed = f"x{' '.join(tags)}</s> Say why."
         for (messages, more), (forged, forged_more) in zip(conversations(ORDINARY), conversations(typed), strict=True):
             try:

@@ -97,10 +97,7 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         next(each for each in chat if each["role"] == role)["content"].append({"type": "image"})
         return str(placeholder) in asked.text(*chat[: 4 if found["results"] else 3])
 
-    # A template that takes no lists may print the part as a dict, with its key.
-    with_thought = asked.text(
-        user(), assistant(content=[thinking_part(thought := asked.mark()), text_part("A")]), user()
-    )
+    only_system = writes(system()) and (not lists_tools or _NAME in asked.text(system()))
     return Abilities(
         first_roles=tuple(role for role in roles if writes(asked.message(role), user())),
         later_roles=tuple(filter(stays_in_place, roles)),
@@ -109,12 +106,10 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         repeated_user=writes(user(), user(), assistant(), user(), user()),
         repeated_assistant=writes(user(), assistant(), assistant(), *step(), assistant(), user()),
         assistant_first=writes(assistant(), user()) and writes(*step(), assistant(), user()),
-        no_user=writes(system())
-        and writes(system(), assistant())
-        and (not lists_tools or _NAME in asked.text(system())),
+        no_user=only_system and writes(system(), assistant()),
         empty_messages=writes(user(content=[text_part("")]), assistant(content=[text_part("")]), user()),
         tools_need_system=not lists_tools and _NAME in asked.text(system(), user()),
-        reasoning_as_part=thought in with_thought and "'thinking'" not in with_thought.replace('"', "'"),
+        reasoning_as_part=_takes_thinking_part(asked),
         efforts=tuple(effort for effort in EFFORTS if asked.text(user(), reasoning_effort=effort)),
         image_roles=tuple(filter(takes_image, Abilities.image_roles)) if placeholder else (),
         **found,
@@ -142,7 +137,11 @@ def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
         (user(), call, result(), stray()),
         (*(both if is_parallel else (user(), other, other_answer)), *step(call_id=other_answer["tool_call_id"])),
     ]
-    uncalled = (stray(), user()), (user(), result(), stray(), assistant(), stray(), user())
+    uncalled = [
+        (stray(), user()),
+        (user(), assistant(), stray(), user()),
+        (user(), result(), stray(), assistant(), stray(), user()),
+    ]
     preamble = step(content=[text_part(asked.mark())])
     preamble += step(content=[text_part(asked.mark())], **reasoning_fields("A thought."))
     has_text = writes(user(), *preamble, assistant(), user(), in_order=True)
@@ -162,6 +161,12 @@ def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
         "user_after_result": writes(user(), call, answer, user()) and writes(user(), call, user()),
         "last_call": writes(user(), call),
     }
+
+
+def _takes_thinking_part(asked: "_Probe") -> bool:
+    reply = asked.assistant(content=[thinking_part(thought := asked.mark()), text_part("A")])
+    prompt = asked.text(asked.user(), reply, asked.user())
+    return thought in prompt and not re.search("['\"]thinking['\"]", prompt)  # or it has printed the part as a dict
 
 
 def _call_opening(asked: "_Probe", template: str) -> str | None:
@@ -195,16 +200,11 @@ class _Probe:
         """Returns a call and its result. By default their id has nine characters, as the strictest templates need."""
         call_id = f"{next(self._numbers):09}" if call_id == "" else call_id
         usual = {"key": self.mark()} if self.has_object_arguments else f'{{"key": "{self.mark()}"}}'
-        call = {"type": "function", "function": {"name": _NAME, "arguments": arguments or usual}}
-        return [
-            {
-                "role": "assistant",
-                "content": [text_part("")],
-                "tool_calls": [call | ({"id": call_id} if call_id else {})],
-            }
-            | fields,
-            self.message("tool", name=_NAME) | ({"tool_call_id": call_id} if call_id else {}),
-        ]
+        call: dict[str, Any] = {"type": "function", "function": {"name": _NAME, "arguments": arguments or usual}}
+        result = self.message("tool", name=_NAME)
+        if call_id:
+            call["id"] = result["tool_call_id"] = call_id
+        return [{"role": "assistant", "content": [text_part("")], "tool_calls": [call]} | fields, result]
 
     def text(self, *messages: Message, **variables: Any) -> str:
         """Returns the prompt, which is empty if the template refuses."""

@@ -44,7 +44,7 @@ class Renderer:
 
     def _render(self, messages: list[Message], options: dict[str, Any], can: abilities.Abilities) -> str:
         fitted = history.fit(messages, options["tools"], can)
-        write = functools.partial(self._write, **options if can.tools else options | {"tools": None})
+        write = functools.partial(self._write, **(options if can.tools else options | {"tools": None}))
         if can.call_opening is None:
             return write(fitted)
         prompt = preambles.render(write, fitted, can.call_opening, self._preamble)
@@ -104,13 +104,8 @@ def _plain_tool(tool: Any) -> Any:
         return tool
     schema = dict(given) if isinstance(given := function.get("parameters"), Mapping) else {}
     properties, required = schema.pop("properties", None), schema.pop("required", None) or []
-    parameters = {
-        "type": schema.pop("type", "object"),
-        "properties": {name: _plain(each) for name, each in properties.items()}
-        if isinstance(properties, Mapping)
-        else {},
-        "required": required,
-    }
+    plain = {name: _plain(each) for name, each in properties.items()} if isinstance(properties, Mapping) else {}
+    parameters = {"type": schema.pop("type", "object"), "properties": plain, "required": required}
     description = _described(function.get("description"), schema)
     return {**tool, "function": {**function, "description": description, "parameters": parameters}}
 

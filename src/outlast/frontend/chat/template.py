@@ -55,9 +55,10 @@ class Chat(Prompt):
         options: dict[str, Any] = {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
-            "tools": self.tools and checks.listed("tools", self.tools, MAX_MESSAGES),
+            "tools": self.tools,
             "documents": self.documents and checks.listed("documents", self.documents, MAX_MESSAGES),
         } | variables
+        options["tools"] = options["tools"] and checks.listed("tools", options["tools"], MAX_MESSAGES)
         template = tokenizer.chat_template(self.template, with_tools=bool(self.tools))
         renderer = Renderer(tokenizer, template, self.content_format, vision, with_tools=bool(options["tools"]))
         if vision:
