@@ -6,7 +6,8 @@ from outlast.common import checks
 from outlast.protocols.anthropic import messages
 from outlast.protocols.anthropic.messages_input import MessagesBody
 from outlast.protocols.openai import chat, completions, responses
-from outlast.protocols.openai.responses_input import NO_STATE, ResponsesBody
+from outlast.protocols.openai.responses_input import ResponsesBody
+from outlast.protocols.openai.responses_items import NO_STATE
 from outlast.protocols.schemas import ChatBody, CompletionBody
 from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
 from outlast.server.state import CallerOf, ServiceOf

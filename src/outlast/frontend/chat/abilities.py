@@ -139,7 +139,7 @@ def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
     ]
     uncalled = [
         (stray(), user()),
-        (user(), assistant(), stray(), user()),
+        (user(), assistant(), stray(), assistant(), user()),
         (user(), result(), stray(), assistant(), stray(), user()),
     ]
     preamble = step(content=[text_part(asked.mark())])

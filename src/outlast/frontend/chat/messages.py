@@ -43,7 +43,7 @@ def text_of(message: Message) -> str:
     return "\n".join(part["text"] for part in message["content"] if part["type"] == "text")
 
 
-def reasoning_fields(reasoning: object) -> dict[str, object]:
+def reasoning_fields(reasoning: object) -> dict[str, Any]:
     return dict.fromkeys(_REASONING_FIELDS, reasoning) if reasoning else {}
 
 

@@ -117,4 +117,4 @@ def _plain(schema: Any) -> dict[str, Any]:
 
 
 def _described(description: object, schema: dict[str, Any]) -> str:
-    return " ".join(filter(None, (str(description or ""), schema and f"Schema: {as_json(schema)}")))
+    return f"{description or ''} Schema: {as_json(schema)}".lstrip() if schema else str(description or "")
