@@ -42,7 +42,7 @@ def refusal(server, path, content, headers=JSON):
         (COMPLETIONS, {"logit_bias": {"x": 1}}, "logit_bias", "integer"),
         (COMPLETIONS, {"stop": ["x"] * 500_000}, "stop", "1,024"),
         (COMPLETIONS, {"stream_options": {}}, "stream_options", "needs stream"),
-        (COMPLETIONS, {"suffix": "x"}, "suffix", "not supported"),
+        (COMPLETIONS, {"suffix": "x"}, "suffix", "fill-in-the-middle"),
         (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "Give one"),
         (COMPLETIONS, {"guided_json": "{"}, "guided_json", "cannot be read"),
         (COMPLETIONS, {"prompt": [1, 2.5]}, "prompt", "prompt.1: Input should be a valid integer"),

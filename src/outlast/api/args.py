@@ -82,7 +82,7 @@ class EngineArgs:
     structured_outputs_config: dict[str, Any] | None = option(
         None, json.loads, "JSON with disable_any_whitespace or disable_additional_properties, for every schema."
     )
-    reasoning_parser: str | None = option(None, str, "qwen3 or deepseek_r1: expect <think>. Default: ask the template.")
+    reasoning_parser: str | None = option(None, str, "qwen3 or another: expect reasoning. Default: ask the template.")
     enable_reasoning: bool = option(False, bool, argparse.SUPPRESS)
 
     enable_lora: bool = option(False, bool, "Let requests bring LoRA adapters.")

@@ -21,11 +21,12 @@ from outlast.common.logs import logger, warn_ignored
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar, lark_of
 from outlast.frontend.images.image_processor import SMALLER_IMAGES, ImageProcessor
+from outlast.frontend.infill import Infill
 from outlast.frontend.request import NO_SEED, OutputParams, PreparedRequest, Prompt
 from outlast.frontend.resolver import ParamsResolver, footprint
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
-from outlast.frontend.thinking import HARMONY, Thinking
+from outlast.frontend.thinking import Thinking
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 from outlast.frontend.tokenization.truncation import Truncation, refuse_length, refuse_truncating_images
 
@@ -53,6 +54,11 @@ class Processor:
         # Slow work has its own pools, so text never waits behind it. Decoded images are large, so threads are few.
         self._image_threads = ThreadPoolExecutor(2, "outlast-images")
         self._grammar_threads = ThreadPoolExecutor(2, "outlast-grammars")
+
+    @functools.cached_property
+    def infill(self) -> Infill:
+        """Raises if the model cannot fill in the middle."""
+        return Infill(self.tokenizer, self._max_model_len)
 
     def default_params(self, fallbacks: Mapping[str, Any] | None = None, **given: Any) -> SamplingParams:
         """Merges `given` over the model's defaults over `fallbacks`, and applies the operator's cap on max_tokens."""
@@ -259,12 +265,13 @@ class Processor:
         # With no reply parser, a stop string that holds the closing tag asks for the reasoning alone.
         if shared.stop and (reply or not any(tags.close in stop for stop in shared.stop)):
             state = chat.thinking if chat and not has_grammar else self._reasoning_state(prompt)
-            if state is not Thinking.OFF or (chat and tags == HARMONY):
+            if state is not Thinking.OFF or (chat and tags.recurs):
                 overrides["stops_skip_reasoning"] = state
         # Under a constraint, a leading space is part of the requested format.
         if chat and not (chat.continue_final_message or params.constraint) and self.tokenizer.has_space_prefix:
             overrides["drops_first_space"] = True
         if reply:
+            reply = replace(reply, is_constrained=has_grammar)
             overrides |= {"reply": reply, "shown_token_ids": reply.marker_ids(self.tokenizer)}
         return replace(shared, **overrides) if overrides else shared
 

@@ -4,7 +4,11 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-PARSER_NAMES = ("qwen3", "deepseek_r1", "gemma4", "openai_gptoss")  # vLLM's
+# vLLM's names. Each says only that the model reasons, since the tags are found from the tokenizer.
+PARSER_NAMES = (
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "granite", "granite_thinking_parser", "mistral"),
+    *("nemotron_v3", "olmo3", "openai_gptoss", "qwen3", "qwen4"),
+)
 
 
 class Tags(NamedTuple):
@@ -15,6 +19,7 @@ class Tags(NamedTuple):
     close: str
     gap: str  # follows the closing
     others: tuple[str, ...] = ()
+    recurs: bool = False  # reasoning may open anywhere in a reply, even if the prompt has turned it off
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -23,12 +28,18 @@ class Tags(NamedTuple):
 
 CHANNEL, MESSAGE, START, END, CONSTRAIN = "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"
 THINK = Tags("<think>", "", "</think>", "\n\n")
-GEMMA = Tags("<|channel>", "thought\n", "<channel|>", "")
-HARMONY = Tags(CHANNEL, "analysis", END, "", (MESSAGE, START, CONSTRAIN))  # a gpt-oss reply is a list of messages
+GEMMA = Tags("<|channel>", "thought\n", "<channel|>", "", recurs=True)
+HARMONY = Tags(CHANNEL, "analysis", END, "", (MESSAGE, START, CONSTRAIN), recurs=True)  # a list of messages
+MISTRAL = Tags("[THINK]", "", "[/THINK]", "")
+GRANITE = Tags("Here is my thought process:", "", "Here is my response:", "\n")  # Granite 3.2's
 
 
-def tags_of(marker_id: Callable[[str], int | None]) -> Tags:
-    return next((tags for tags in (GEMMA, HARMONY) if None not in map(marker_id, tags.markers)), THINK)
+def tags_of(marker_id: Callable[[str], int | None], template: str) -> Tags:
+    """Goes by the tokenizer's control tokens, and then by the model's own chat template."""
+    own = next((tags for tags in (GEMMA, HARMONY, THINK, MISTRAL) if None not in map(marker_id, tags.markers)), None)
+    if own and (own != MISTRAL or THINK.close not in template):  # other families borrow Mistral's vocabulary
+        return own
+    return GRANITE if GRANITE.open in template else THINK
 
 
 class Thinking(enum.Enum):

@@ -32,7 +32,7 @@ class RouteOptions:
     trust_request_chat_template: bool = option(False, bool, "Let a request bring its own chat template.")
     trust_request_mm_kwargs: bool = option(True, bool, "Let a request bring mm_processor_kwargs. Default: on.")
     tool_call_parser: str | None = option(
-        None, str, "hermes, qwen3_xml, llama3_json or mistral. Default: the template's."
+        None, str, "hermes, qwen3_xml, pythonic or another format. Default: the template's."
     )
     enable_auto_tool_choice: bool = option(True, bool, "Let the model choose whether to call a tool. Default: on.")
     response_role: str = option("assistant", str, "The role of a chat's reply.")

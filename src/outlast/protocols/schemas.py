@@ -116,6 +116,7 @@ class GenerationBody(SamplingFields, LlamaCppFields, ConstraintFields, ModelBody
 
 class CompletionBody(GenerationBody):
     prompt: str | TokenIds | ListOf[str] | ListOf[TokenIds] | None = None
+    suffix: str | None = None
     logprobs: int | None = None
 
 

@@ -29,7 +29,7 @@ _DEFAULT_SAMPLERS = (  # of today's llama.cpp and of earlier ones, by name and b
 REFUSED = {
     **{name: Missing(what) for name, what in sampling_params.UNSUPPORTED.items()},
     "prompt_embeds": Missing("prompt embeddings"),
-    "suffix": Missing("fill-in-the-middle"),
+    "suffix": Missing("fill-in-the-middle in a chat. Use /v1/completions"),
     "functions": Missing("older form of tools"),
     "media_io_kwargs": Missing("options for reading media"),
     "return_weight_versions": Missing("updates of weights while it serves"),

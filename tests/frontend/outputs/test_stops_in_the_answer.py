@@ -22,6 +22,7 @@ STOPS = st.lists(st.sampled_from(["a", "n", "\n", "\n\n", "<", "é\n", "think", 
         (THINK, Thinking.BEGUN, "{thought}</think>{answer}"),
         (THINK, Thinking.OPTIONAL, "{answer}"),
         (GEMMA, Thinking.OPTIONAL, "<|channel>thought\n{thought}<channel|>{answer}"),
+        (GEMMA, Thinking.OFF, "<|channel>thought\n{thought}<channel|>{answer}"),
         (
             HARMONY,
             Thinking.OPTIONAL,

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from outlast.frontend.replies import formats
 from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.replies.tools import ToolUse
-from outlast.frontend.replies.transcript import Change
 from outlast.frontend.thinking import GEMMA, HARMONY, THINK, Thinking
 from tests.support.agents import DIALECTS, MARKERS, SCHEMAS, TEMPLATES, hermes_call, tools
+from tests.support.calls import streamed
 
 WEATHER, NOTE = {"city": "007", "days": 2}, {"text": 'a "}" </tool_call> \\ é\nb'}
 W, N = (json.dumps(each, ensure_ascii=False) for each in (WEATHER, NOTE))
@@ -69,20 +69,6 @@ def expectation(template, thinking=Thinking.OFF, parallel=True):
 
 def meaning(reply):
     return [(block.name, json.loads(block.text)) if block.name else block.text for block in reply.blocks]
-
-
-def streamed(expected, pieces):
-    """What a client makes of the events alone."""
-    reply, blocks, is_open = Reply(expected), [], False
-    for at, piece in enumerate(pieces, 1):
-        for change, block, text in reply.feed(piece, last=at == len(pieces)):
-            assert is_open != (change is Change.OPENED)
-            is_open = change is not Change.CLOSED
-            if change is Change.OPENED:
-                blocks.append([block.kind, block.name, ""])
-            blocks[-1][2] += text
-    assert not is_open
-    return blocks
 
 
 @pytest.mark.parametrize(("template", "text", "expected"), CASES, ids=range(len(CASES)))

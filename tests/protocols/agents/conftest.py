@@ -11,9 +11,10 @@ KEY = "secret"
 
 @pytest.fixture(scope="module")
 def stage(request, tmp_path_factory):
-    """A test may name one of the dialects as its parameter."""
+    """A test may name one of the dialects as its parameter, or give one of its own."""
     folder = tmp_path_factory.mktemp("agent")
-    save_agent_model(folder, *DIALECTS.get(getattr(request, "param", None), ()))
+    dialect = getattr(request, "param", ())
+    save_agent_model(folder, *DIALECTS.get(dialect, dialect))
     flags = ["--served-model-name=m", f"--api-key={KEY}", "--trust-request-chat-template"]
     with serving_puppet(folder, *flags) as staged:
         yield staged

@@ -66,5 +66,5 @@ def _tagged_sections(tags: Tags) -> dict[str, Section]:
         "start": Section(False, {blank + tags.open: "reasoning" for blank in _BLANKS}, "answer"),
         "reasoning": Section(False, {tags.close: after[0]}),
         **{after[at]: Section(False, {character: after[at + 1]}, "answer") for at, character in enumerate(tags.gap)},
-        "answer": Section(True, {}),
+        "answer": Section(True, {tags.open: "reasoning", tags.close: "answer"} if tags.recurs else {}),
     }

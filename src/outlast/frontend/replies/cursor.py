@@ -23,6 +23,8 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._at, self._is_whole = "", 0, False
         self._pending: list[str] = []
+        self._record: list[str] | None = None
+        self.is_cut_short = False  # the text ends at a limit, and not because the model has finished
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._is_whole = self._text[self._at :] + text, 0, last
@@ -40,10 +42,17 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
+    def sees(self, *literals: str) -> Reading[str | None]:
+        """Returns the first of the literals that comes next, without consuming it."""
+        for literal in literals:
+            while self._may_become(literal, self._at):
+                yield
+            if self._text.startswith(literal, self._at):
+                return literal
+        return None
+
     def accept(self, literal: str) -> Reading[bool]:
-        while self._may_become(literal, self._at):
-            yield
-        if found := self._text.startswith(literal, self._at):
+        if found := (yield from self.sees(literal)) is not None:
             self._take(self._at + len(literal))
         return found
 
@@ -56,15 +65,34 @@ class Cursor:
         yield from self.skip_spaces()
         return (yield from self.accept(literal))
 
-    def until(self, *markers: str, sink: Sink | None = None) -> Reading[str | None]:
-        """Sends `sink` the text up to the first marker or the end. Returns the marker, which is left pending."""
-        starts = re.compile("|".join(re.escape(marker[0]) for marker in markers) or "(?!)")
+    def before(self, *markers: str, sink: Sink | None = None) -> Reading[str | None]:
+        """Sends `sink` the text up to the first marker or the end. Returns the marker, without consuming it."""
+        starts = re.compile("|".join(sorted({re.escape(marker[0]) for marker in markers})) or "(?!)")
         while (yield from self._up_to(starts, sink)):
-            for marker in markers:
-                if (yield from self.accept(marker)):
-                    return marker
+            if marker := (yield from self.sees(*markers)):
+                return marker
             self._take(self._at + 1, sink)
         return None
+
+    def until(self, *markers: str, sink: Sink | None = None) -> Reading[str | None]:
+        """As `before`, and then consumes the marker, which is left pending."""
+        if marker := (yield from self.before(*markers, sink=sink)):
+            self._take(self._at + len(marker))
+        return marker
+
+    def word(self, ending: re.Pattern[str]) -> Reading[str]:
+        """Skips whitespace, and returns the text up to the first character that matches `ending`."""
+        yield from self.skip_spaces()
+        first = len(self._pending)
+        yield from self._up_to(ending, None)
+        return "".join(self._pending[first:])
+
+    def recorded(self, reading: Reading[object]) -> Reading[str]:
+        """Runs a parser over this cursor, and returns the text that it consumed."""
+        self._record = record = list[str]()
+        yield from reading
+        self._record = None
+        return "".join(record)
 
     def word_before(self, *markers: str) -> Reading[tuple[str, str | None]]:
         first = len(self._pending)
@@ -112,5 +140,7 @@ class Cursor:
 
     def _take(self, end: int, sink: Sink | None = None) -> None:
         if end > self._at:
-            (sink or self._pending.append)(self._text[self._at : end])
+            (sink or self._pending.append)(taken := self._text[self._at : end])
+            if self._record is not None:
+                self._record.append(taken)
             self._at = end

@@ -45,15 +45,25 @@ class Transcript:
         self._open: Block | None = None
         self._held: list[str] = []  # whitespace that may turn out to be a separator
         self._has_called = False
+        self._draft_text: list[str] = []
+        self._draft_calls: list[Block] = []
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
     def reasoning(self, text: str) -> None:
-        self.has_reasoned |= bool(text.strip())
-        if self._keeps_reasoning:
-            self._write_trimmed("reasoning", text if self._open else text.lstrip())
+        if self._draft_calls and not text.strip():
+            self._draft_text.append(text)
+            return
+        self._return_draft_as_reasoning()
+        self._reason(text if self._open else text.lstrip())
+
+    def draft(self, text: str, calls: list[Block]) -> None:
+        """Holds calls that `text` makes inside the reasoning. They count unless more reasoning or a call follows."""
+        self._draft_text += [*self._held, text]
+        self._draft_calls += calls
+        self._held = []
 
     def text(self, text: str) -> None:
         if not self._may_call:
@@ -63,6 +73,7 @@ class Transcript:
             self._write_trimmed("text", text.lstrip() if follows_call else text)
 
     def call(self, name: str, call_id: str) -> None:
+        self._return_draft_as_reasoning()
         self.end_block()
         if self._is_parallel or not self._has_called:
             self._begin(Block("call", len(self.blocks), name, call_id))
@@ -77,9 +88,27 @@ class Transcript:
             self._events.append(Event(Change.CLOSED, self._open))
         self._open, self._held = None, []
 
-    def end(self) -> None:
+    def end(self, *, is_cut_short: bool) -> None:
+        if is_cut_short:  # the model may have been about to think better of it
+            self._return_draft_as_reasoning()
+        calls, self._draft_calls = self._draft_calls, []
+        for call in calls:
+            self.call(call.name, call.call_id)
+            self.arguments(call.text)
         self._write("text", "".join(self._held))
         self.end_block()
+
+    def _return_draft_as_reasoning(self) -> None:
+        if self._draft_calls:
+            if self._open and self._open.kind != "reasoning":
+                self.end_block()
+            text, self._draft_text, self._draft_calls = "".join(self._draft_text), [], []
+            self._reason(text if self.blocks else text.lstrip())
+
+    def _reason(self, text: str) -> None:
+        self.has_reasoned |= bool(text.strip())
+        if self._keeps_reasoning:
+            self._write_trimmed("reasoning", text)
 
     def _write_trimmed(self, kind: Kind, text: str) -> None:
         if kept := text.rstrip():

@@ -47,6 +47,8 @@ def _build(vocabulary: GgufVocabulary, **options: Any) -> Any:
     backend.add_tokens([_added_token(vocabulary, at) for at in added])
     ids = {name: vocabulary.id_of(role) for name, role in _ROLES.items()}
     named = {name: tokens[at] for name, at in ids.items() if at in added}
+    if fim_ids := vocabulary.fim_ids():
+        options["fim_token_ids"] = fim_ids
     fast: Any = PreTrainedTokenizerFast
     tokenizer = fast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **named, **options)
     tokenizer.backend_tokenizer.model = model

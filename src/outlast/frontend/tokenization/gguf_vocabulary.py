@@ -16,6 +16,7 @@ _END_TOKENS = frozenset(
     <|file_sep|>""".split()  # noqa: SIM905 - a list would take a line for each
 )
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_FIM_ROLES = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))  # the older keys come second
 _MISTYPED = ("<start_of_turn>", "<end_of_turn>", "<eos>")  # some of Gemma's files call these normal tokens
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -57,6 +58,11 @@ class GgufVocabulary:
     def is_padding(self, token_id: int) -> bool:
         """Whether the converter made the token up, for a row of the embedding that the tokenizer does not use."""
         return self.tokens[token_id] == f"[PAD{token_id}]"
+
+    def fim_ids(self) -> list[int]:
+        """The prefix, suffix and middle tokens of fill-in-the-middle, if the file names all three."""
+        found = ([at for at in map(self.id_of, roles) if at is not None] for roles in _FIM_ROLES)
+        return next((ids for ids in found if len(ids) == 3), [])
 
     def end_ids(self) -> list[int]:
         added = {self.tokens[at]: at for at in self.added_ids()}

@@ -38,8 +38,9 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._added = {token_id: token.content for token_id, token in added.items()}
         own = self.public.chat_template
-        self._marker_ids = self.markers_for("".join(own.values()) if isinstance(own, dict) else own or "")
-        self.thinking_tags = tags_of(self.marker_id)
+        templates = "".join(own.values()) if isinstance(own, dict) else own or ""
+        self._marker_ids = self.markers_for(templates)
+        self.thinking_tags = tags_of(self.marker_id, templates)
         self._anchor = self.encode("a", add_special_tokens=False)
         if self.decode(self._anchor).strip() != "a":
             raise InvalidInputError(f"{folder} has no usable tokenizer: {MISSING}", "tokenizer")
@@ -133,10 +134,11 @@ class Tokenizer:
                 ids.append(token_id)
         return ids
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
         """Tokenizes text that continues other text, so without the leading space that some tokenizers add."""
-        lead, ids = (self.encode(part, add_special_tokens=False) for part in ("\0", f"\0{text}"))
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+        lead = self.encode("\0", add_special_tokens=False)
+        ids = self.encode(f"\0{text}", add_special_tokens=False, cuts=[cut + 1 for cut in cuts])
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False, cuts=cuts)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that a token adds to a text, which may be part of a character."""
@@ -151,6 +153,10 @@ class Tokenizer:
     def piece(self, token_id: int) -> str:
         """The token as the vocabulary spells it."""
         return self._backend.id_to_token(token_id) or ""
+
+    def piece_id(self, piece: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(piece)
+        return token_id
 
     def _find_bytes(self, token_id: int) -> bytes:
         # Decoded behind another token, since some decoders drop a text's leading space.

@@ -56,12 +56,23 @@ class _CompletionWriter(ChoicesWriter):
         return result.prompt
 
 
-def _prompts(body: CompletionBody) -> list[Prompt]:
+def _prompts(service: Service, body: CompletionBody) -> list[Prompt]:
     given: Any = body.prompt
     if isinstance(given, str) or not given or isinstance(given[0], int):
         given = [given]
-    listed = checks.listed("prompt", given, intake.MAX_SEQUENCES)
-    return [prompt_of(each, add_special_tokens=body.add_special_tokens is not False) for each in listed]
+    listed, adds_special = checks.listed("prompt", given, intake.MAX_SEQUENCES), body.add_special_tokens is not False
+    if body.suffix:
+        return service.engine.processor.infill.prompts(listed, body.suffix, add_special_tokens=adds_special)
+    return [prompt_of(each, add_special_tokens=adds_special) for each in listed]
+
+
+def _infill_fields(service: Service, body: CompletionBody) -> dict[str, Any]:
+    if body.echo:
+        raise InvalidInputError("suffix cannot be used with echo, since the answer goes inside the prompt.", "suffix")
+    if body.truncate_prompt_tokens is not None:
+        raise InvalidInputError("suffix cannot be used with truncate_prompt_tokens. Send less of the file.", "suffix")
+    end_ids = service.engine.processor.infill.end_ids
+    return {} if body.ignore_eos else {"stop_token_ids": [*(body.stop_token_ids or ()), *end_ids]}
 
 
 async def create(service: Service, caller: Caller, body: CompletionBody) -> ResponseBody:
@@ -72,5 +83,7 @@ async def create(service: Service, caller: Caller, body: CompletionBody) -> Resp
         own["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         own["prompt_logprobs"] = body.logprobs
-    generation = await intake.start(service, caller, body, "cmpl-", lambda: _prompts(body), **own)
+    if body.suffix:  # an empty one asks for a plain completion, and some clients always send it
+        own |= _infill_fields(service, body)
+    generation = await intake.start(service, caller, body, "cmpl-", lambda: _prompts(service, body), **own)
     return await generation.respond(_CompletionWriter(service, generation, body), stream=body.stream)

@@ -1,29 +1,50 @@
-"""Tool call formats, by the names that --tool-call-parser takes."""
+"""Tool call formats, by the names that --tool-call-parser takes. Where vLLM has a name for one, it is that name."""
 
 from outlast.frontend.chat.abilities import knows_tools
+from outlast.frontend.replies.formats import deepseek, gemma4, harmony, json_calls, mistral, pythonic, xml_calls
 from outlast.frontend.replies.formats.base import Format
-from outlast.frontend.replies.formats.gemma4 import Gemma4
-from outlast.frontend.replies.formats.harmony import Harmony
-from outlast.frontend.replies.formats.hermes import Hermes
-from outlast.frontend.replies.formats.llama3 import Llama3
-from outlast.frontend.replies.formats.mistral import Mistral
-from outlast.frontend.replies.formats.qwen_xml import QwenXml
 
-BY_NAME: dict[str, type[Format]] = {
-    "hermes": Hermes,
-    "qwen3_json": Hermes,
-    "qwen3_xml": QwenXml,
-    "qwen3_coder": QwenXml,
-    "llama3_json": Llama3,
-    "mistral": Mistral,
-    "gemma4": Gemma4,
-    "openai": Harmony,
+# In the order in which they are tried on a template, since some templates have the hints of a later format too.
+_NAMES: dict[type[Format], tuple[str, ...]] = {
+    harmony.Harmony: ("openai",),
+    gemma4.Gemma4: ("gemma4",),
+    gemma4.FunctionGemma: ("functiongemma",),
+    xml_calls.QwenXml: ("qwen3_xml", "qwen3_coder", "qwen4", "granite_toolcall_parser"),
+    xml_calls.Glm: ("glm47", "glm45"),
+    xml_calls.MiniCpm: ("minicpm5",),
+    xml_calls.Functionary: ("functionary",),
+    json_calls.Apriel: ("apriel",),
+    json_calls.Hermes: ("hermes", "qwen3_json", "granite4"),
+    json_calls.Granite3: ("granite",),
+    json_calls.Nemotron: ("nemotron_json",),
+    json_calls.Functools: ("functools",),
+    json_calls.Phi4Mini: ("phi4_mini_json",),
+    json_calls.GigaChat: ("gigachat3",),
+    json_calls.Xlam: ("xlam",),
+    mistral.Mistral: ("mistral",),
+    deepseek.DeepSeekV3: ("deepseek_v3",),
+    deepseek.DeepSeekV31: ("deepseek_v31",),
+    pythonic.Lfm2: ("lfm2",),
+    pythonic.Olmo3: ("olmo3",),
+    pythonic.Pythonic: ("pythonic",),
+    json_calls.Llama3: ("llama3_json",),
 }
+BY_NAME = {name: form for form, names in _NAMES.items() for name in names}
 
 
 def name_for(template: str) -> str | None:
-    """Detects the name of the tool call format that a chat template uses."""
-    if not knows_tools(template):
-        return "hermes"  # which `chat/history.py` then explains in the prompt
-    names = ("openai", "gemma4", "qwen3_xml", "hermes", "mistral", "llama3_json")
-    return next((name for name in names if all(hint in template for hint in BY_NAME[name].template_hints)), None)
+    """Returns the name of the format that a prompt from this chat template asks for."""
+    return own_name_for(template) if knows_tools(template) else "hermes"  # which `chat/history.py` then explains
+
+
+def second_name_for(template: str, first: str) -> str | None:
+    """What a template cannot write is added in the Hermes format, so the model may answer in that or in its own."""
+    if knows_tools(template) and "tool_calls" in template:
+        return None
+    return own_name_for(template) if BY_NAME[first] is json_calls.Hermes else "hermes"
+
+
+def own_name_for(template: str) -> str | None:
+    """Returns the name of the format that a chat template shows, even if it never lists the tools."""
+    found = (names[0] for form, names in _NAMES.items() if all(hint in template for hint in form.template_hints))
+    return next(found, None)

@@ -1,8 +1,8 @@
 """Base classes for tool call formats. Each format has a parser and a matching grammar."""
 
 import abc
-import contextlib
-import json
+import functools
+import re
 import uuid
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, TypeAlias
@@ -13,7 +13,10 @@ from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.replies.transcript import Transcript
 
 Schemas: TypeAlias = Mapping[str, dict[str, Any] | None]
-_ARGUMENT_KEYS = ("arguments", "parameters")
+Openers: TypeAlias = Mapping[str, "Marked"]
+
+END_OF_NAME = re.compile(r'[\s<>\[\]{}"]')
+_USUAL_NAME = re.compile(r"[\w.:/-]+")
 
 
 class Format(abc.ABC):
@@ -23,9 +26,11 @@ class Format(abc.ABC):
     def __init__(self, use: ToolUse, template_markers: Collection[str] = ()) -> None:
         self.use, self.template_markers = use, template_markers
 
-    @abc.abstractmethod
-    def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        """Parses everything that follows the reasoning."""
+    @functools.cached_property
+    def enforced(self) -> Schemas:
+        """The schemas that the grammar holds calls to, by the tool's name."""
+        schemas = self.use.enforced_schemas() if self.use.is_enforced else {}
+        return {name: schema for name, schema in schemas.items() if schema is not None}
 
     @abc.abstractmethod
     def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
@@ -43,79 +48,63 @@ class Format(abc.ABC):
     def new_id(self) -> str:
         return f"chatcmpl-tool-{uuid.uuid4().hex}"
 
+    def is_name(self, name: object) -> bool:
+        """A call to an unknown tool is still a call, which the caller can correct."""
+        return isinstance(name, str) and (name in self.use.tools or bool(_USUAL_NAME.fullmatch(name)))
+
+    def spelled(self, rules: lark.Builder, text: str) -> str:
+        """Returns the grammar of a fixed text, in which each of the format's markers is its token, if it has one."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self.markers))})", text)
+        return " ".join(rules.marker(piece) for piece in pieces if piece)
+
 
 class Marked(Format):
-    """A format whose calls follow `markers[0]` within the text. `calls` is the grammar of what follows that marker."""
+    """A format whose calls follow an opener within the text. `calls` is the grammar of what follows it."""
+
+    other_openers: ClassVar[tuple[str, ...]] = ()  # which models write too, though no grammar allows them
+
+    @property
+    def opener(self) -> str:
+        return self.markers[0]
 
     @abc.abstractmethod
-    def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        """Parses the calls after an opening marker. Text that is left pending becomes content."""
+    def read_calls(self, cursor: Cursor, out: Transcript, opener: str) -> Reading[None]:
+        """Parses the calls after an opener. Text that is left pending becomes content."""
 
-    def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        cursor.emit_pending(out.text)
-        while (yield from cursor.until(self.markers[0], sink=out.text)):
-            yield from self.read_calls(cursor, out)
-            cursor.emit_pending(out.text)
+    def read_start(self, cursor: Cursor, out: Transcript) -> Reading[None]:
+        """Parses the calls that begin an answer with no opener."""
+        yield from ()
 
     def only_calls(self, rules: lark.Builder, calls: str) -> str:
-        return f"{rules.marker(self.markers[0])} {calls}"
+        return f"{rules.marker(self.opener)} {calls}"
 
     def text_or_calls(self, rules: lark.Builder, calls: str) -> str:
-        opener = self.markers[0]
-        return f"{rules.define('TEXT', lark.text_without(opener))} | {rules.text_through(opener)} {calls}"
+        return f"{rules.define('TEXT', lark.text_without(self.opener))} | {rules.text_through(self.opener)} {calls}"
 
     def repeated(self, call: str, separator: str) -> str:
         return f"{call} ({separator} {call})*" if self.use.is_parallel else call
 
+
+class Unmarked(Marked):
+    """A format whose calls are the whole answer. The opener is optional."""
+
+    bracket: ClassVar[str]  # the first character of the calls
+
+    def read_start(self, cursor: Cursor, out: Transcript) -> Reading[None]:
+        if (yield from cursor.skip_spaces()) == self.bracket:
+            yield from self.read_calls(cursor, out, "")
+
     def is_name(self, name: object) -> bool:
-        """Accepts any printable name: a call to an unknown tool is still a call, which the caller can correct."""
-        return isinstance(name, str) and name.isprintable() and bool(name)
+        """With no marker, only the name tells a call from an answer that looks like one."""
+        return isinstance(name, str) and name in self.use.tools
 
-    def read_json_call(self, cursor: Cursor, out: Transcript) -> Reading[bool]:
-        """Parses {"name": ..., "arguments": ...} with its keys in any order. Returns whether it found a call."""
-        if not (yield from cursor.expect("{")):
-            return False
-        name, arguments, has_begun = None, "{}", False
-        while True:
-            key = decoded((yield from cursor.json_text()))
-            if not (has_begun or key in ("name", "type", "id", *_ARGUMENT_KEYS)) or not (yield from cursor.expect(":")):
-                break
-            if key in _ARGUMENT_KEYS and name and not has_begun and (yield from cursor.skip_spaces()) == "{":
-                out.call(name, self.new_id())
-                has_begun = True
-                yield from cursor.json_value(out.arguments)
-            elif key == "name" and not has_begun:
-                if not self.is_name(name := decoded((yield from cursor.json_text()))):
-                    return False
-            else:
-                value = yield from cursor.json_text()
-                arguments = value if key in _ARGUMENT_KEYS else arguments
-            if not (yield from cursor.expect(",")):
-                break
-        is_closed = yield from cursor.expect("}")
-        if is_closed and name and not has_begun:
-            out.call(name, self.new_id())
-            out.arguments(quoted if isinstance(quoted := decoded(arguments), str) else arguments)
-            has_begun = True
-        if has_begun:
-            cursor.discard_pending()
-        return has_begun
+    def only_calls(self, rules: lark.Builder, calls: str) -> str:
+        return f"{rules.marker(self.opener)}? {calls}"
 
-
-def decoded(text: str, otherwise: Any = None) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # refuses NaN and lone surrogates
-        return value
-    return otherwise
+    def text_or_calls(self, rules: lark.Builder, calls: str) -> str:
+        text = rules.define("TEXT", rf"~/(?s:\s*\{self.bracket}.*)/ & {lark.text_without(self.opener)}")
+        return f"{text} | {self.only_calls(rules, calls)}"
 
 
 def arguments_of(schema: dict[str, Any] | None) -> str:
     return lark.json_value(schema or {"type": "object"}, lark.ON_ONE_LINE)
-
-
-def json_call(rules: lark.Builder, schemas: Schemas, key: str = "arguments") -> str:
-    heads = {name: lark.literal(f'{{"name": {lark.literal(name)}, "{key}": ') for name in schemas}
-    return rules.define(
-        "call", lark.one_of(f'{heads[name]} {arguments_of(each)} "}}"' for name, each in schemas.items())
-    )

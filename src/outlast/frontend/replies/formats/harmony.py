@@ -12,22 +12,26 @@ from outlast.frontend.replies.formats.base import Format, Schemas, arguments_of
 from outlast.frontend.replies.transcript import Transcript
 from outlast.frontend.thinking import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START
 
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_ROLES = ("assistant", "user", "system", "developer", "all")  # a message to one of these calls nothing
 
 
 def read_messages(cursor: Cursor, out: Transcript, calling: Format | None = None) -> Reading[None]:
     """Parses Harmony messages. Text without a header is content. Without `calling`, a tool message is reasoning."""
     opener = " to=" if (yield from cursor.accept(" to=")) else (yield from _next_header(cursor, out))
     while opener:
-        header, marker = yield from cursor.word_before(MESSAGE)
+        header, marker = yield from cursor.word_before(MESSAGE, END)
         cursor.discard_pending()
         header, sink = opener + header, out.text
-        if not marker:
-            return
-        if (recipient := _RECIPIENT.search(header)) and calling:
-            out.call(recipient[1], calling.new_id())
+        if marker != MESSAGE:
+            out.text(header.partition(f"{CHANNEL}final")[2].lstrip())  # an answer that lacks its <|message|>
+            opener = yield from _next_header(cursor, out)
+            continue
+        name = next((each.removeprefix("functions.") for each in _RECIPIENT.findall(header) if each not in _ROLES), "")
+        if calling and calling.is_name(name):
+            out.call(name, calling.new_id())
             sink = out.arguments
-        elif recipient or CHANNEL + HARMONY.label in header:
+        elif (name and not calling) or CHANNEL + HARMONY.label in header:
             sink = out.reasoning
         opener = yield from cursor.until(END, START, CHANNEL, sink=sink)
         out.end_block()
@@ -46,9 +50,6 @@ class Harmony(Format):
 
     template_hints = (CHANNEL, "functions.")
     markers = HARMONY.markers
-
-    def read(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        yield from read_messages(cursor, out, self)
 
     def calls(self, rules: lark.Builder, schemas: Schemas) -> str:
         """Returns the grammar of a call and its header, whose recipient may come before or after the channel."""

@@ -5,7 +5,8 @@ import string
 
 from outlast.frontend.grammar import lark
 from outlast.frontend.replies.cursor import Cursor, Reading
-from outlast.frontend.replies.formats.base import Marked, Schemas, arguments_of, json_call
+from outlast.frontend.replies.formats.base import END_OF_NAME, Marked, Schemas, arguments_of
+from outlast.frontend.replies.formats.json_calls import json_call, read_json_calls
 from outlast.frontend.replies.transcript import Transcript
 
 _CALLS, _ARGUMENTS, _ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
@@ -19,19 +20,14 @@ class Mistral(Marked):
         """Returns nine letters and digits, since Mistral's templates refuse any other id."""
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
-    def read_calls(self, cursor: Cursor, out: Transcript) -> Reading[None]:
-        if (yield from cursor.expect("[")):
-            while (yield from self.read_json_call(cursor, out)):
-                goes_on = yield from cursor.expect(",")
-                yield from cursor.expect("]")
-                cursor.discard_pending()
-                if not goes_on:
-                    return
+    def read_calls(self, cursor: Cursor, out: Transcript, opener: str) -> Reading[None]:
+        if not (name := (yield from cursor.word(END_OF_NAME))):
+            yield from read_json_calls(self, cursor, out)
             return
-        name, marker = yield from cursor.word_before(_ARGUMENTS, _ID)
-        if marker == _ID:
-            marker = yield from cursor.until(_ARGUMENTS)
-        if marker and self.is_name(name) and (yield from cursor.skip_spaces()) == "{":
+        if (yield from cursor.expect(_ID)):
+            yield from cursor.word(END_OF_NAME)
+        yield from cursor.expect(_ARGUMENTS)
+        if self.is_name(name) and (yield from cursor.skip_spaces()) == "{":
             cursor.discard_pending()
             out.call(name, self.new_id())
             yield from cursor.json_value(out.arguments)
