@@ -13,8 +13,8 @@ KEY = "secret"
 def stage(request, tmp_path_factory):
     """A test may name one of the dialects as its parameter, or give one of its own."""
     folder = tmp_path_factory.mktemp("agent")
-    dialect = getattr(request, "param", ())
-    save_agent_model(folder, *DIALECTS.get(dialect, dialect))
+    dialect = getattr(request, "param", None)
+    save_agent_model(folder, *(dialect if isinstance(dialect, tuple) else DIALECTS.get(dialect, ())))
     flags = ["--served-model-name=m", f"--api-key={KEY}", "--trust-request-chat-template"]
     with serving_puppet(folder, *flags) as staged:
         yield staged

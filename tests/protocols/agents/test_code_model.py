@@ -35,15 +35,15 @@ def test_what_suffix_cannot_go_with(client, field):
         client.completions.create(model="m", prompt="a", suffix="b", extra_body={field: 1})
 
 
-@pytest.mark.parametrize("name", ["GLM-4.7-Flash", "LFM2.5-8B-A1B"])
-def test_free_and_forced_calls(client, say, name):
+@pytest.mark.parametrize(("name", "thought"), [("GLM-4.7-Flash", "Hm."), ("LFM2.5-8B-A1B", "<think>Hm.")])
+def test_free_and_forced_calls(client, say, name, thought):
     request = {"tools": tools("weather"), "extra_body": {"chat_template": template(name)}}
-    say(*["<think>Hm." + written(name, [("weather", {"city": "007", "days": 2})])] * 2)
+    call = written(name, [("weather", {"city": "007", "days": 2})])
+    say(*[thought + call] * 2)
     for choice in whole_and_streamed(client, **request):
         assert (choice.message.reasoning, choice.finish_reason) == ("Hm.", "tool_calls")
         assert calls_of(choice) == [("weather", '{"city": "007", "days": 2}')]
-    call = "<think>Hm.</think>\n\n" + written(name, [("weather", {"city": "007", "days": 2})])
-    say(call, call.replace("2", "20"))
+    say(*(f"{thought}</think>\n\n{each}" for each in (call, call.replace("2", "20"))))
     [choice] = client.chat.completions.create(**ASK | request, tool_choice="required").choices
     assert calls_of(choice) == [("weather", '{"city": "007", "days": 2}')]
     with pytest.raises(openai.BadRequestError, match="No token is left"):

@@ -53,7 +53,7 @@ class ArgumentTypes:
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root, self._known = schema, dict[int, Types]()
         self.declared: dict[str, list[Any]] = {}  # a key has a schema in each alternative that lists it
-        waiting, seen = [schema], set[int]()
+        waiting, seen = list[Any]([schema]), set[int]()
         while waiting:
             if isinstance(part := waiting.pop(), dict) and id(part) not in seen:
                 seen.add(id(part))

@@ -6,7 +6,6 @@ whether it is part of a value.
 
 import json
 import re
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from outlast.frontend.grammar import lark
@@ -20,7 +19,6 @@ from outlast.frontend.replies.transcript import Transcript
 
 _TOOL_CALL = ("<tool_call>", "</tool_call>")
 _KEY = re.compile(r'[^<>="\n]+')
-_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
 class XmlCalls(Marked):
@@ -32,7 +30,7 @@ class XmlCalls(Marked):
     closers: ClassVar[tuple[str, ...]]  # of a call, from the inside out
     padding: ClassVar[str] = ""  # on both sides of a value
     gap: ClassVar[str] = '"\\n"?'  # the grammar of what is between two tags
-    unquote: ClassVar[Callable[[str], str] | None] = None
+    quoting: ClassVar[re.Pattern[str] | None] = None  # which a value may have, with the value as its group
 
     def read_calls(self, cursor: Cursor, out: Transcript, opener: str) -> Reading[None]:
         start = self.around_name[0].lstrip()
@@ -93,7 +91,7 @@ class XmlCalls(Marked):
     def _read_value(self, cursor: Cursor, out: Transcript, types: Types, next_keys: set[str]) -> Reading[str | None]:
         """Returns the tag that ends the value: its own, or where that is missing, the next key or the call's end."""
         is_padded = bool(self.padding) and (yield from cursor.accept(self.padding))
-        value, closer = _Value(out, types, type(self).unquote), self.around_value[1]
+        value, closer = _Value(out, types, self.quoting), self.around_value[1]
         cursor.discard_pending()
         while tag := (yield from cursor.before(closer, *self.closers, *next_keys, sink=value.write)):
             if tag in next_keys and (value.is_at_line_start or not is_padded):
@@ -191,10 +189,7 @@ class MiniCpm(XmlCalls):
     markers = ("<function", "</function>", "<param", "</param>")
     around_name, around_key, around_value = (' name="', '">'), ('<param name="', '">'), ("", "</param>")
     closers = ("</function>",)
-
-    @staticmethod
-    def unquote(text: str) -> str:
-        return match[1] if (match := _CDATA.fullmatch(text)) else text
+    quoting = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
 class Functionary(XmlCalls):
@@ -217,9 +212,9 @@ def _goes_on_with(cursor: Cursor, *tags: str) -> Reading[bool]:
 class _Value:
     """Writes one value as JSON. It is streamed from the moment that it can only be a string."""
 
-    def __init__(self, out: Transcript, types: Types, unquote: Callable[[str], str] | None) -> None:
-        self._out, self._types, self._unquote = out, types, unquote
-        self._may_stream = types.is_text and not unquote
+    def __init__(self, out: Transcript, types: Types, quoting: re.Pattern[str] | None) -> None:
+        self._out, self._types, self._quoting = out, types, quoting
+        self._may_stream = types.is_text and not quoting
         self._pieces: list[str] = []
         self._newline = ""  # at the end of the text so far, which may be the format's and not the value's
         self._is_streaming, self.is_at_line_start = False, True
@@ -233,7 +228,8 @@ class _Value:
         self._add("" if drops_newline else self._newline)
         if is_whole and not self._is_streaming:
             text = "".join(self._pieces)
-            value = self._types.value_of(self._unquote(text) if self._unquote else text)
+            quoted = self._quoting and self._quoting.fullmatch(text)
+            value = self._types.value_of(quoted[1] if quoted else text)
             self._out.arguments(json.dumps(value, ensure_ascii=False))
         elif "string" in self._types.names:
             self._stream()
