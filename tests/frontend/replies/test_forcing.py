@@ -137,6 +137,12 @@ def test_a_tool_that_is_not_strict_takes_any_arguments(parser, text):
     assert not accepts(expected, text.replace("clock", "ship"))
 
 
+def test_functionary_addresses_its_text_to_all():
+    expected = expecting("functionary_v32", strict=True)
+    texts = ("all\nSo", "all\nSo>>>clock\n{}", "clock\n{}", "So", "all\nSo>>>ship\n{}")
+    assert [accepts(expected, text) for text in texts] == [True, True, True, False, False]
+
+
 def test_a_call_that_the_grammar_took_for_text_is_text():
     expected, text = expecting("qwen3_xml", strict=True), "<function=ship><parameter=count>x</parameter></function>"
     assert accepts(expected, text)

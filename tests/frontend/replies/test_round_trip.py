@@ -38,15 +38,18 @@ TEMPLATES = {
     "gigachat3": ("GigaChat3.1-10B-A1.8B", "GigaChat3-10B-A1.8B"),
     "apriel": ("unsloth-Apriel-1.5", "Apriel-1.6-15b-Thinker-fixed"),
     "minicpm5": ("openbmb-MiniCPM5-1B",),
-    "functionary": ("meetkai-functionary-medium-v3.1",),
+    "functionary_v31": ("meetkai-functionary-medium-v3.1",),
     "xlam": ("vllm xlam_qwen", "vllm xlam_llama"),
 }
 PARSER_OF = {name: parser for parser, names in TEMPLATES.items() for name in names}
 ONE_CALL = ("llama3_json", "openai", "gigachat3")
-# These write no call for a history in OpenAI's form, so there is nothing to read back.
+# These write no call whose arguments are an object.
 WRITE_NO_CALLS = {"LFM2-8B-A1B": "lfm2", "LFM2.5-Instruct": "lfm2", "ibm-granite-granite-3.3-2B-Instruct": "granite"}
 WRITE_NO_CALLS |= dict.fromkeys(("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "llama-cpp-deepseek-r1"), "deepseek_v3")
-WRITE_NO_CALLS |= {"fireworks-ai-llama-3-firefunction-v2": "functools"}
+WRITE_NO_CALLS |= {
+    "fireworks-ai-llama-3-firefunction-v2": "functools",
+    "meetkai-functionary-medium-v3.2": "functionary_v32",
+}
 
 TYPED = {"to": '"Ada"', "zip": "94107", "version": "3.10", "speed": "2", "count": 2, "weight": 0.5, "fragile": True}
 NESTED = {"to": "true", "zip": None, "tags": ["a", "it's", '"]'], "place": {"street": "7", "floor": None}}
@@ -92,6 +95,13 @@ def test_templates_that_garble_other_arguments(name, arguments):
     assert read(expecting(None, source=template(name)), written(name, calls)) == calls
 
 
+def test_a_template_that_takes_arguments_as_text():
+    name, calls = "meetkai-functionary-medium-v3.2", [("ship", CODE), ("clock", {})]
+    expected, text = expecting(None, source=template(name)), written(name, [(n, json.dumps(a)) for n, a in calls])
+    assert read(expected, text, at_every_cut=True) == calls
+    assert read(expected, f"all\nTry\n>>> clock(){'>>>' + text}") == ["Try\n>>> clock()", *calls]
+
+
 @pytest.mark.parametrize(
     ("source", "form"),
     [
@@ -118,7 +128,11 @@ def test_formats_whose_templates_write_no_call_or_are_in_no_package(source, form
 @pytest.mark.parametrize(
     ("package", "names", "not_in_vllm"),
     [
-        ("tool_parsers", formats.BY_NAME, {"apriel", "functionary", "functools", "nemotron_json"}),
+        (
+            "tool_parsers",
+            formats.BY_NAME,
+            {"apriel", "functionary_v31", "functionary_v32", "functools", "nemotron_json"},
+        ),
         ("reasoning", thinking.PARSER_NAMES, set()),
     ],
 )

@@ -1,7 +1,16 @@
 """Tool call formats, by the names that --tool-call-parser takes. Where vLLM has a name for one, it is that name."""
 
 from outlast.frontend.chat.abilities import knows_tools
-from outlast.frontend.replies.formats import deepseek, gemma4, harmony, json_calls, mistral, pythonic, xml_calls
+from outlast.frontend.replies.formats import (
+    deepseek,
+    functionary,
+    gemma4,
+    harmony,
+    json_calls,
+    mistral,
+    pythonic,
+    xml_calls,
+)
 from outlast.frontend.replies.formats.base import Format
 
 # In the order in which they are tried on a template, since some templates have the hints of a later format too.
@@ -12,7 +21,8 @@ _NAMES: dict[type[Format], tuple[str, ...]] = {
     xml_calls.QwenXml: ("qwen3_xml", "qwen3_coder", "qwen4", "granite_toolcall_parser"),
     xml_calls.Glm: ("glm47", "glm45"),
     xml_calls.MiniCpm: ("minicpm5",),
-    xml_calls.Functionary: ("functionary",),
+    xml_calls.Functionary31: ("functionary_v31",),
+    functionary.Functionary32: ("functionary_v32",),
     json_calls.Apriel: ("apriel",),
     json_calls.Hermes: ("hermes", "qwen3_json", "granite4"),
     json_calls.Granite3: ("granite",),

@@ -192,7 +192,7 @@ class MiniCpm(XmlCalls):
     quoting = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
-class Functionary(XmlCalls):
+class Functionary31(XmlCalls):
     """<function=NAME>{...}</function>, as Functionary 3.1 writes it."""
 
     template_hints = ("<|start_header_id|>", "'<function='")
