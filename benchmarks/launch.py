@@ -12,6 +12,8 @@ from typing import IO, Any
 import httpx
 import psutil
 
+from outlast.frontend.grammar import sandboxed
+
 
 @dataclass
 class Server:
@@ -19,7 +21,11 @@ class Server:
     process: psutil.Popen
 
     def worker(self) -> psutil.Process | None:
-        return next(iter(self.process.children()), None)
+        for child in self.process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if sandboxed.__name__ not in child.cmdline():
+                    return child
+        return None
 
     def replicas(self) -> list[psutil.Process]:
         return replicas_under(self.process)

@@ -63,6 +63,7 @@ class Journal:
         self._sequence_ids = itertools.count(1)
         self._aborts: list[Abort] = []
         self._changed: dict[Request, None] = {}
+        self._unvalidated: list[Request] = []
 
     @property
     def worker_has_work(self) -> bool:
@@ -126,6 +127,16 @@ class Journal:
         """Returns the requests that have new output or have ended since the last call."""
         changed, self._changed = self._changed, {}
         return changed
+
+    def take_unvalidated(self) -> list[Request]:
+        """Returns the requests whose answers are complete, and which stay open until `accept` or `fail`."""
+        unvalidated, self._unvalidated = self._unvalidated, []
+        return unvalidated
+
+    def accept(self, request: Request) -> None:
+        if not request.done:
+            request.is_validated = True
+            self._close(request)
 
     def take_commands(self) -> Commands:
         """Returns the commands for a ready worker. A new worker is first sent the lost worker's sequences."""
@@ -227,7 +238,9 @@ class Journal:
             self._branches.push(entry, request.input.share, branch.params.priority)
             admission.entries[entry] = None
         self.unfinished += len(branches)
-        if not branches:
+        if not branches and search.request.output.validation:
+            self._unvalidated.append(request)
+        elif not branches:
             self._close(request)
 
     def _drop(self, entry: _Entry, *, tell_worker: bool) -> None:

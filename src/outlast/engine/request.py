@@ -20,6 +20,7 @@ class Request:
     metrics: RequestMetrics
     search: Search | None = None  # set once the request is running
     error: Exception | None = None
+    is_validated: bool = False  # set before `done`, and only if its answers need validation
     done: bool = False
     preemptions: int = 0
     waiter: asyncio.Future[None] | Callable[[], None] | None = None

@@ -1,4 +1,5 @@
 """The engine's two threads: the preparer tokenizes requests, and the supervisor owns the journal and the executor.
+A pool beside them waits for the validation of finished answers.
 
 Callers only append callbacks to an inbox. They share no lock with the threads, so neither Ctrl-C nor a finalizer
 that runs at an awkward moment can leave a lock held.
@@ -12,6 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from outlast.common.errors import EngineDeadError, EngineGenerateError, InvalidInputError
 from outlast.common.ipc.messages import Load
@@ -20,11 +22,13 @@ from outlast.engine.executors.base import StartExecutor
 from outlast.engine.request import Request
 from outlast.engine.stats import StatsCollector
 from outlast.engine.stream import wake_readers
+from outlast.frontend.outputs.validation import Validator
 from outlast.frontend.processor import Processor
 from outlast.frontend.request import PreparedRequest
 from outlast.frontend.settings import Settings
 
 _CALLBACKS_PER_ITERATION = 2048  # so that a flood of arrivals does not delay tokens
+_VALIDATION_THREADS = 4
 
 
 class Runtime:
@@ -38,6 +42,8 @@ class Runtime:
         self.executor = start_executor(settings, collector, self.post)
         self.journal = self.executor.journal
         self._to_prepare: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._validator: Validator | None = None
+        self._validating = ThreadPoolExecutor(_VALIDATION_THREADS, "outlast-validation")
         self._started = threading.Event()
         self._threads = [threading.Thread(target=self._supervise, name="outlast-supervisor", daemon=True)]
         self._threads[0].start()
@@ -46,7 +52,7 @@ class Runtime:
 
     def begin(self, processor: Processor) -> None:
         """Waits for the first worker, and raises its error if it fails."""
-        self.executor.grammars = processor.grammars
+        self.executor.grammars, self._validator = processor.grammars, processor.validator
         self._started.wait()
         if error := self.error:
             raise error
@@ -102,6 +108,24 @@ class Runtime:
                 failure = EngineGenerateError.caused_by(cause, "The request could not be prepared")
                 self.post(functools.partial(self.journal.fail, request, failure))
 
+    # The validation threads.
+
+    def _validate(self, request: Request) -> None:
+        if request.done:
+            return
+        try:
+            assert self._validator
+            assert request.search
+            validation = request.search.request.output.validation
+            assert validation
+            self._validator.validate(validation, [choice.token_ids for choice in request.search.choices])
+            self.post(functools.partial(self.journal.accept, request))
+        except EngineGenerateError as error:
+            self.post(functools.partial(self.journal.fail, request, error))
+        except BaseException as cause:
+            failure = EngineGenerateError.caused_by(cause, "The answer could not be validated")
+            self.post(functools.partial(self.journal.fail, request, failure))
+
     # The supervisor's thread.
 
     def _supervise(self) -> None:
@@ -114,6 +138,9 @@ class Runtime:
                 self._publish()
         self.executor.close()
         self._to_prepare.put(None)
+        self._validating.shutdown(wait=False, cancel_futures=True)
+        if self.executor.grammars:
+            self.executor.grammars.sandbox.close()
         while self._inbox:
             self._inbox.popleft()()
         self.journal.fail_all(self.closed)
@@ -129,6 +156,8 @@ class Runtime:
         for request in self.journal.admit():
             self._to_prepare.put(request)
         self.executor.send()
+        for request in self.journal.take_unvalidated():
+            self._validating.submit(self._validate, request)
         self._publish()
 
     def _wait(self) -> None:

@@ -81,6 +81,10 @@ class Stream:
 
         choices = search.choices
         marks, seen = [choice.mark for choice in choices], self._marks or [_START] * len(choices)
+        if params.validation and not (done and request.is_validated):
+            # An answer is not reported as finished before it is known to be valid.
+            reason = "abort" if done else None
+            marks = [mark._replace(finish_reason=reason, stop_reason=None) for mark in marks]
         finished = bool(marks) and all(mark.finish_reason for mark in marks)
         if marks == seen or (finished and not done):
             return None

@@ -19,9 +19,12 @@ from outlast.common.ipc.sequence_params import Tile
 from outlast.common.ipc.worker_config import Adapter
 from outlast.common.logs import logger, warn_ignored
 from outlast.frontend.chat.template import Chat
-from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar, lark_of
+from outlast.frontend.grammar.constraints import Enforcement, Enforcer
+from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar
 from outlast.frontend.images.image_processor import SMALLER_IMAGES, ImageProcessor
 from outlast.frontend.infill import Infill
+from outlast.frontend.outputs.validation import Validator
+from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.request import NO_SEED, OutputParams, PreparedRequest, Prompt
 from outlast.frontend.resolver import ParamsResolver, footprint
 from outlast.frontend.sampling_params import SamplingParams
@@ -44,6 +47,8 @@ class Processor:
         self.tokenizer = tokenizer = Tokenizer(path, origin=origin, code_revision=settings.code_revision)
         eos_token_ids = files.eos_token_ids(tokenizer.eos_token_id, settings.vocab_size)
         self.grammars = Grammars(tokenizer, settings.vocab_size, eos_token_ids)
+        self.enforcer = functools.partial(Enforcer, self.grammars, tokenizer, settings.constraint_defaults)
+        self.validator = Validator(self.grammars.sandbox, tokenizer, eos_token_ids)
         self._resolver = ParamsResolver(settings, tokenizer, eos_token_ids)
         family, options = settings.vision_family, settings.image_options
         self.images = ImageProcessor(family, files, tokenizer, options, settings.max_images) if family else None
@@ -93,14 +98,14 @@ class Processor:
             prompt.render(self.tokenizer, self.images, expects_reasoning=settings.expects_reasoning)
         return prompt
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> PreparedRequest:
-        """Validates and tokenizes a request. Pass `grammar` if the request's grammar has been checked already."""
+    def prepare(self, prompt: Prompt, params: SamplingParams, enforced: Enforcement | None = None) -> PreparedRequest:
+        """Validates and tokenizes a request. Pass `enforced` if the request's grammar has been checked already."""
         self.register_arrival(self.render(prompt))
         if self._settings.logs_requests:
             shown = prompt.token_ids if prompt.text is None else prompt.text
             shown = shown and shown[: self._settings.max_log_len]
             logger.info("Received request %r: prompt: %r, params: %r.", prompt.request_id, shown, params)
-        return self._prepare(prompt, params, grammar, opens_images=True)
+        return self._prepare(prompt, params, enforced, opens_images=True)
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         """Raises what `prepare` would, short of opening the images. The prompt keeps its token ids for later."""
@@ -120,16 +125,16 @@ class Processor:
 
         A bad grammar is reported under `constraint_field`. With `needs_room`, no prompt may fill the whole context.
         """
-        first, grammar = prompts[0], None
+        first, enforced = prompts[0], None
         if self.images or params.constraint or (isinstance(first, Chat) and first.tool_use):
-            check = functools.partial(self._grammar, first, params, constraint_field)
+            check = functools.partial(self._enforcement, first, params, constraint_field)
             try:
-                grammar = await asyncio.to_thread(check, only_known=True)
+                enforced = await asyncio.to_thread(check, only_known=True)
             except UncheckedGrammar:
-                grammar = await asyncio.get_running_loop().run_in_executor(self._grammar_threads, check)
+                enforced = await asyncio.get_running_loop().run_in_executor(self._grammar_threads, check)
             first.images = await self._settings.media.read_all(first.images, on_fetched)
         threads = self._image_threads if first.images else None
-        work = functools.partial(self._prepare_all, prompts, params, grammar, needs_room)
+        work = functools.partial(self._prepare_all, prompts, params, enforced, needs_room)
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def load_pixels(self, request: PreparedRequest) -> PreparedRequest:
@@ -157,11 +162,11 @@ class Processor:
         return await asyncio.get_running_loop().run_in_executor(self._image_threads if prompt.images else None, encode)
 
     def _prepare_all(
-        self, prompts: Sequence[Prompt], params: SamplingParams, grammar: str | None, needs_room: bool
+        self, prompts: Sequence[Prompt], params: SamplingParams, enforced: Enforcement | None, needs_room: bool
     ) -> list[PreparedRequest]:
         # The longest is the likeliest to be refused.
         longest_first = sorted(enumerate(prompts), key=lambda each: -len(each[1].token_ids or each[1].text or ""))
-        prepared = {at: self.prepare(prompt, params, grammar) for at, prompt in longest_first}
+        prepared = {at: self.prepare(prompt, params, enforced) for at, prompt in longest_first}
         sizes, limit = [request.sequence.prompt_length for request in prepared.values()], self._max_model_len
         if needs_room and limit in sizes and params.truncate_prompt_tokens is None:
             refuse_length(str(limit), limit)
@@ -171,7 +176,7 @@ class Processor:
         return [_with_image_files(prepared[at], prompt) for at, prompt in enumerate(prompts)]
 
     def _prepare(
-        self, prompt: Prompt, params: SamplingParams, grammar: str | None, *, opens_images: bool
+        self, prompt: Prompt, params: SamplingParams, enforced: Enforcement | None, *, opens_images: bool
     ) -> PreparedRequest:
         token_ids, tiles = self._tokenize(prompt, params), tuple[Tile, ...]()
         adapter = None if prompt.lora_request is None else self._settings.adapters.resolve(prompt.lora_request)
@@ -182,7 +187,8 @@ class Processor:
                 refuse_length(str(len(token_ids)), self._max_model_len, SMALLER_IMAGES)
             if 0 < (params.truncate_prompt_tokens or 0) < len(token_ids):
                 refuse_truncating_images()
-        if grammar := grammar or self._grammar(prompt, params):
+        enforced = enforced or self._enforcement(prompt, params)
+        if grammar := enforced.lark:
             grammar = self.grammars.after_reasoning(grammar, self._reasoning_state(prompt))
         seed = prompt.seed if params.seed is None else params.seed
         sequence, output = self._resolver.resolve(
@@ -199,7 +205,7 @@ class Processor:
             share=prompt.share,
             token_ids=array("i", token_ids).tobytes(),
             sequence=sequence,
-            output=self._output_params(prompt, params, output, has_grammar=bool(grammar)),
+            output=self._output_params(prompt, params, output, enforced),
             footprint=footprint(params, len(token_ids), len(grammar or "") + sum(len(tile.pixels) for tile in tiles)),
             text=prompt.text,
             lora_request=prompt.lora_request,
@@ -236,17 +242,16 @@ class Processor:
         ending = os.urandom(16) if is_private or not self._settings.shares_prefixes else digest
         return _salt(tenant, self._cache_epochs.get(tenant, bytes(16)), given, ending)
 
-    def _grammar(
+    def _enforcement(
         self, prompt: Prompt, params: SamplingParams, field: str = "structured_outputs", *, only_known: bool = False
-    ) -> str | None:
-        """Returns the checked Lark grammar for what follows the reasoning: the answer, or tool calls."""
+    ) -> Enforcement:
+        """Returns how what follows the reasoning is constrained: the answer, or tool calls."""
         self.render(prompt)
-        check = functools.partial(self.grammars.check, tenant=prompt.share.tenant, only_known=only_known)
-        given, defaults = params.constraint, self._settings.constraint_defaults
-        key = "grammar", prompt.share.tenant
-        answer = self._resolver.once(params, key, lambda: check(lark_of(given, **defaults), field)) if given else None
-        with_calls = isinstance(prompt, Chat) and prompt.reply and prompt.reply.grammar(self.tokenizer, answer)
-        return check(with_calls, "tools") if with_calls else answer
+        given, tenant, answer = params.constraint, prompt.share.tenant, Enforcement()
+        enforcer = self.enforcer(tenant, only_known=only_known)
+        if given:
+            answer = self._resolver.once(params, ("grammar", tenant), lambda: enforcer.of_answer(given, field))
+        return enforcer.with_calls(answer, prompt.reply) if isinstance(prompt, Chat) and prompt.reply else answer
 
     def _reasoning_state(self, prompt: Prompt) -> Thinking:
         """Returns how the reply begins if reasoning is exempt from grammars and stop strings, and otherwise OFF."""
@@ -258,21 +263,27 @@ class Processor:
         return Thinking.after(end, self.tokenizer.thinking_tags)
 
     def _output_params(
-        self, prompt: Prompt, params: SamplingParams, shared: OutputParams, *, has_grammar: bool
+        self, prompt: Prompt, params: SamplingParams, shared: OutputParams, enforced: Enforcement
     ) -> OutputParams:
         chat, tags = prompt if isinstance(prompt, Chat) else None, self.tokenizer.thinking_tags
-        reply, overrides = chat.reply if chat else None, dict[str, Any]()
+        reply, overrides = enforced.reply, dict[str, Any]()
         # With no reply parser, a stop string that holds the closing tag asks for the reasoning alone.
         if shared.stop and (reply or not any(tags.close in stop for stop in shared.stop)):
-            state = chat.thinking if chat and not has_grammar else self._reasoning_state(prompt)
+            state = chat.thinking if chat and not enforced.lark else self._reasoning_state(prompt)
             if state is not Thinking.OFF or (chat and tags.recurs):
                 overrides["stops_skip_reasoning"] = state
         # Under a constraint, a leading space is part of the requested format.
         if chat and not (chat.continue_final_message or params.constraint) and self.tokenizer.has_space_prefix:
             overrides["drops_first_space"] = True
         if reply:
-            reply = replace(reply, is_constrained=has_grammar)
+            reply = replace(reply, is_constrained=bool(enforced.lark))
             overrides |= {"reply": reply, "shown_token_ids": reply.marker_ids(self.tokenizer)}
+        if enforced.marker_ids:
+            overrides["shown_token_ids"] = enforced.marker_ids.union(overrides.get("shown_token_ids", ()))
+        if enforced.validation:
+            state = self._reasoning_state(prompt)
+            parsed_as = reply or (None if state is Thinking.OFF else ReplyFormat(state, tags, is_constrained=True))
+            overrides["validation"] = replace(enforced.validation, reply=parsed_as)
         return replace(shared, **overrides) if overrides else shared
 
 

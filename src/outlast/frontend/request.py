@@ -9,6 +9,7 @@ from msgspec import Struct
 from outlast.common.fair_queue import Share
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.frontend.adapters import LoRARequest
+from outlast.frontend.outputs.validation import Validation
 from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.sampling_params import RepetitionDetectionParams, RequestOutputKind
 from outlast.frontend.thinking import Thinking
@@ -57,6 +58,7 @@ class OutputParams(Struct, frozen=True, kw_only=True):
     drops_first_space: bool = False  # SentencePiece puts one before a text's first word
     prompt_logprob_start: int = 0
     reply: ReplyFormat | None = None  # if the text is parsed into reasoning, content and tool calls
+    validation: Validation | None = None  # if the grammar allows more than the request's schemas do
 
 
 class Footprint(NamedTuple):

@@ -10,7 +10,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_ignored
 
 MAX_GRAMMAR_LENGTH = 1_000_000
-_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _ANY_OBJECT = {"json_object": True}
 _GUIDED = ("json", "regex", "choice", "grammar")
 CONSTRAINT_FIELDS = ("response_format", "structured_outputs", *(f"guided_{kind}" for kind in _GUIDED))
@@ -20,7 +20,7 @@ REQUEST_CONSTRAINT_FIELDS = (*CONSTRAINT_FIELDS, "json_schema", "grammar")
 
 @dataclass
 class StructuredOutputsParams:
-    """A constraint on the answer. Exactly one of the first five fields must be set."""
+    """A constraint on the answer. Exactly one of the first five fields and `structural_tag` must be set."""
 
     json: Any = None  # a JSON schema: a dict, its text or a Pydantic model
     regex: str | None = None
@@ -30,22 +30,20 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-    structural_tag: str | None = None
+    structural_tag: str | None = None  # as JSON text, or a dict
     disable_fallback: bool = False  # there is one backend, so nothing to fall back to
     backend: str | None = None
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self | None:
         given = {name: value for name, value in fields.items() if value is not None}
-        return cls(**given) if given.keys() & {*_KINDS, "structural_tag"} else None
+        return cls(**given) if given.keys() & set(_KINDS) else None
 
     @classmethod
     def of(cls, name: str, given: object) -> Self:
         return checks.record(name, given, cls)
 
     def __post_init__(self) -> None:
-        if self.structural_tag is not None:
-            checks.unsupported("structural_tag", "structural tags, though a Lark grammar can say the same")
         if self.backend:
             warn_ignored("The backend of structured outputs")
         self.json_object = self.json_object or None
@@ -60,22 +58,28 @@ class StructuredOutputsParams:
                 checks.refuse("choice", "at least one string", self.choice)
         if self.json is not None:
             self.json = _copy_schema(self.json)
+        if self.structural_tag is not None:
+            self.structural_tag = json.dumps(_copy_object("structural_tag", self.structural_tag), ensure_ascii=False)
 
     def fields_set(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
 def _copy_schema(given: Any) -> dict[str, Any]:
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
-        given = given.model_json_schema()
+    is_model = isinstance(given, type) and hasattr(given, "model_json_schema")
+    return _copy_object("json", given.model_json_schema() if is_model else given)
+
+
+def _copy_object(name: str, given: Any) -> dict[str, Any]:
+    what = "schema" if name == "json" else name
     try:
         text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)
-        schema = json.loads(checks.text("json", text, MAX_GRAMMAR_LENGTH))
+        copied = json.loads(checks.text(name, text, MAX_GRAMMAR_LENGTH))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"The schema cannot be read: {error}", "json") from None
-    if not isinstance(schema, dict):
-        checks.refuse("json", "a JSON schema, which is an object", given)
-    return schema
+        raise InvalidInputError(f"The {what} cannot be read: {error}", name) from None
+    if not isinstance(copied, dict):
+        checks.refuse(name, f"a JSON {what}, which is an object", given)
+    return copied
 
 
 def constraint_in(fields: Mapping[str, Any]) -> tuple[str, StructuredOutputsParams] | None:
@@ -110,9 +114,12 @@ def _constraint_fields(name: str, value: Any) -> Any:
 def _response_format(form: dict[str, Any]) -> dict[str, Any] | None:
     if (kind := form.get("type")) == "text":
         return None
+    if kind == "structural_tag":
+        return {kind: form}
     schema = checks.mapping("response_format", form.get("json_schema")).get("schema", form.get("schema"))
     if kind == "json_object" and schema in (None, {}):
         return _ANY_OBJECT
     if kind not in ("json_object", "json_schema") or schema is None:
-        checks.refuse("response_format", "of type text, json_object, or json_schema with a json_schema.schema", form)
+        kinds = "text, json_object, structural_tag, or json_schema with a json_schema.schema"
+        checks.refuse("response_format", f"of type {kinds}", form)
     return {"json": schema}

@@ -8,7 +8,6 @@ from typing import TypeAlias
 from outlast.api.args import EngineArgs
 from outlast.common.errors import InvalidInputError
 from outlast.engine.core import Engine
-from outlast.frontend.grammar.grammars import lark_of
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
 from outlast.jobs.answer import Answer, RowHandler, row_seed
@@ -37,7 +36,7 @@ class Task:
 
     def handler(self, engine: Engine, args: EngineArgs) -> RowHandler:
         if constraint := SamplingParams(structured_outputs=self.options.structured_outputs).structured_outputs:
-            engine.processor.grammars.check(lark_of(constraint), "structured_outputs")  # or every row would fail
+            engine.processor.enforcer().of_answer(constraint, "structured_outputs")  # or every row would fail
         if not self.dataset.holds_requests:
             for name in self.options.given_route_options():
                 raise InvalidInputError(f"{name} applies to OpenAI's batch format only.", name)

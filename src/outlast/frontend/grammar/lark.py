@@ -21,6 +21,12 @@ def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
 
 
+def regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern)}/"
+
+
 def json_value(schema: dict[str, Any], layout: dict[str, Any]) -> str:
     """Returns a %json expression. It replaces the schema's x-guidance options, which could switch keywords off."""
     return f"%json {json.dumps(schema | {'x-guidance': layout})}"
@@ -28,11 +34,12 @@ def json_value(schema: dict[str, Any], layout: dict[str, Any]) -> str:
 
 def text_without(*markers: str) -> str:
     """Returns the body of a terminal that matches any text without these markers."""
-    return " & ".join(["/(?s:.*)/", *(f"~/(?s:.*){_escaped(marker)}(?s:.*)/" for marker in markers)])
+    return " & ".join(["/(?s:.*)/", *(f"~/(?s:.*){escaped(marker)}(?s:.*)/" for marker in markers)])
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[\[\]|/\n]", lambda match: f"\\x{ord(match[0]):02x}", text)
+def escaped(text: str) -> str:
+    """Returns the body of a regular expression that matches this text."""
+    return re.sub(r"[\[\]|/\\.^$*+?(){}\x00-\x1f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class Builder:
@@ -55,7 +62,7 @@ class Builder:
     def text_through(self, marker: str) -> str:
         """Returns an expression for any text up to and including the first `marker`."""
         if self._tokenizer.marker_id(marker) is None:
-            return self.define("through", f"/(?s:.*){_escaped(marker)}/", "[lazy]")
+            return self.define("through", f"/(?s:.*){escaped(marker)}/", "[lazy]")
         return f"{self.define('TEXT', text_without(marker))} {self.marker(marker)}"
 
     def start_at(self, body: str) -> str:

@@ -1,8 +1,9 @@
 """A request's tools and its tool_choice, both in OpenAI's chat format."""
 
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from outlast.common import checks
@@ -17,6 +18,7 @@ class Tool:
     name: str
     schema: dict[str, Any]
     is_strict: bool
+    problem: str | None = None  # why its own schema cannot be used
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Tool":
@@ -24,9 +26,15 @@ class Tool:
             checks.refuse("tools", "functions, since the server runs no tools of its own", given.get("type"))
         name, function = _name_in("tools", given), given["function"]
         parameters = function.get("parameters") or _NO_PARAMETERS
-        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-            checks.refuse("tools", "functions whose parameters are the JSON schema of an object", parameters)
-        return cls(name, {"type": "object"} | parameters, bool(function.get("strict")))
+        tool = cls(name, {"type": "object"}, bool(function.get("strict")))
+        types = parameters.get("type", "object") if isinstance(parameters, dict) else None
+        if types != "object" and not (isinstance(types, list) and "object" in types):
+            return tool.unusable(f"they must be the JSON schema of an object, got {reprlib.repr(parameters)}")
+        return replace(tool, schema=tool.schema | parameters | tool.schema)
+
+    def unusable(self, cause: str) -> "Tool":
+        problem = f"The parameters of the tool {self.name!r} cannot be enforced: {cause}."
+        return replace(self, schema={"type": "object"}, problem=problem)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,11 @@ class ToolUse:
     is_named: bool = False
     is_limited: bool = False  # to fewer tools than the prompt shows
     is_parallel: bool = True
+
+    def __post_init__(self) -> None:
+        problems = [tool.problem for tool in self.tools.values()]
+        if problems and all(problems):  # while any tool is usable, the others do not block it
+            raise InvalidInputError(str(problems[0]), "tools")
 
     @classmethod
     def of(cls, given: Sequence[Mapping[str, Any]] | None, choice: Any, parallel: bool | None) -> "ToolUse | None":
@@ -64,6 +77,11 @@ class ToolUse:
     def enforced_schemas(self) -> dict[str, dict[str, Any] | None]:
         """Returns each tool's schema, or None where its arguments are unconstrained."""
         return {name: tool.schema if self.is_required or tool.is_strict else None for name, tool in self.tools.items()}
+
+    def enforced_problems(self) -> dict[str, str]:
+        """Returns why each of the tools whose arguments should be constrained cannot be."""
+        enforced = (tool for tool in self.tools.values() if self.is_required or tool.is_strict)
+        return {tool.name: tool.problem for tool in enforced if tool.problem}
 
 
 def _name_in(field: str, given: Any) -> str:

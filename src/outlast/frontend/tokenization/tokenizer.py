@@ -78,6 +78,11 @@ class Tokenizer:
         """The added tokens that are ordinary text."""
         return [token_id for token_id, text in self._added.items() if text not in self._marker_ids]
 
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """The ids of the control tokens, by their text."""
+        return self._marker_ids
+
     def marker_id(self, text: str) -> int | None:
         """Returns the id of a tag such as <tool_call>, if the tag is a control token."""
         return self._marker_ids.get(text)

@@ -1,0 +1,1 @@
+"""Work that a request can make arbitrarily slow, and which therefore runs only in a `Sandbox`."""

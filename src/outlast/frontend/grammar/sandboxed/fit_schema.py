@@ -1,0 +1,76 @@
+"""Finds the tightest form of a JSON schema that compiles."""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from outlast.frontend.grammar.sandboxed.compile_grammar import error_in
+from outlast.frontend.grammar.sandboxed.validate_values import validator_for
+from outlast.frontend.grammar.schemas.errors import Path, SchemaError
+from outlast.frontend.grammar.schemas.normal_form import DEFINITIONS, Schema, closed, normalized
+from outlast.frontend.grammar.schemas.relaxation import Level, Relaxation
+
+_UNSATISFIABLE = "Unsatisfiable schema: "
+
+
+def run(schema: str, closes_objects: bool) -> dict[str, str]:
+    """Returns the schema to compile as `enforced`, and as `validated` the whole schema if the first says less."""
+    try:
+        whole = normalized(json.loads(schema))
+        relaxation = _tightest(closed(whole) if closes_objects else whole)
+        if relaxation.is_exact:
+            return {"enforced": json.dumps(relaxation.schema)}
+        _check_validator(whole)
+        return {"enforced": json.dumps(relaxation.schema), "validated": json.dumps(whole)}
+    except SchemaError as error:
+        return {"error": str(error)}
+
+
+def _tightest(schema: dict[str, Any]) -> Relaxation:
+    compiles = functools.cache(lambda pattern: not _error_in({"type": "string", "pattern": pattern}))
+    for level in Level:
+        relaxation = Relaxation(schema, level, compiles)
+        if not (error := _error_in(relaxation.schema)):
+            return relaxation
+        if error.startswith(_UNSATISFIABLE):
+            break
+    raise _located(relaxation.schema, error)
+
+
+def _error_in(schema: Schema) -> str:
+    return error_in(f"start: %json {json.dumps(schema)}")
+
+
+def _located(root: dict[str, Any], error: str) -> SchemaError:
+    """Follows the properties that fail by themselves, since llguidance does not say where an error is."""
+    definitions, path, schema = root.get("$defs", {}), Path(), root
+    visited: set[int] = set()
+    while True:
+        parts = (each for each in _parts(schema, definitions, error) if id(each[1]) not in visited)
+        errors = ((step, part, _error_in(part | {"$defs": definitions})) for step, part in parts)
+        if not (failing := next((each for each in errors if each[2]), None)):
+            return SchemaError(path, error.replace(_UNSATISFIABLE, "no value can meet the schema: "))
+        step, schema, error = failing
+        path += step
+        visited.add(id(schema))
+
+
+def _parts(schema: dict[str, Any], definitions: dict[str, Any], error: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    properties = schema.get("properties", {})
+    names = schema.get("required", ()) if error.startswith(_UNSATISFIABLE) else properties
+    parts = [((name,), properties.get(name)) for name in names]
+    target = definitions.get(schema.get("$ref", "").removeprefix(DEFINITIONS))
+    unnamed = [((), each) for each in (target, schema.get("items"), *schema.get("allOf", ()))]
+    return ((step, part) for step, part in (*parts, *unnamed) if isinstance(part, dict))
+
+
+def _check_validator(schema: dict[str, Any]) -> None:
+    """Refuses now what could not be validated later. In normal form that is a pattern that is no regular expression."""
+    try:
+        validator_for(schema)
+    except ValueError as error:
+        steps = getattr(error, "instance_path", [])
+        path = tuple(str(name) for keyword, name in itertools.pairwise(steps) if keyword == "properties")
+        raise SchemaError(path, str(error).partition("\n")[0]) from None
