@@ -70,7 +70,8 @@ def matcher_for(enforced: Enforcement) -> LLMatcher:
 
 
 def allows(start: LLMatcher, text: str) -> bool:
-    return start.deep_copy().consume_tokens([*text.encode(), BYTES.eos_token])
+    tokens = [*text.encode(), BYTES.eos_token]
+    return start.validate_tokens(tokens) == len(tokens)
 
 
 def random_answer(start: LLMatcher, rng: random.Random) -> str | None:

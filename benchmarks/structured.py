@@ -28,7 +28,7 @@ PEOPLE = {
     "items": {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False},
 }
 BAD = {
-    "an unsupported keyword": {"json": {"type": "array", "uniqueItems": True}},
+    "an unknown type": {"json": {"type": "text"}},
     "2^40 alternatives": {"json": {"allOf": [{"anyOf": [{"required": [f"{x}{n}"]} for x in "ab"]} for n in range(40)]}},
     "50,000 open brackets": {"grammar": "start: " + "(" * 50_000},
 }

@@ -1,5 +1,6 @@
 """A random model knows no format, so whatever is right in its answers is the grammar's doing."""
 
+import asyncio
 import json
 import re
 
@@ -8,7 +9,7 @@ import pydantic
 import pytest
 from tokenizers import normalizers
 
-from outlast import LLM, InvalidInputError, SamplingParams, StructuredOutputsParams, run_batch
+from outlast import LLM, EngineGenerateError, InvalidInputError, SamplingParams, StructuredOutputsParams, run_batch
 from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.replies.tools import ToolUse
 from tests.support import answer, run_all
@@ -85,6 +86,61 @@ def test_a_request_with_no_token_left_fails_alone(engine):
     assert other.finished
 
 
+TWINS = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}  # always a miss
+PAIR = TWINS | {"prefixItems": [{"const": 0}]}  # never one
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"n": 3}, {"detokenize": False}, {"use_beam_search": True, "n": 2, "temperature": 0}], ids=str
+)
+def test_an_answer_that_misses_its_schema_fails_alone(llm, more):
+    params = [constrained({"json": schema, "disable_any_whitespace": True}, **more) for schema in (TWINS, PAIR)]
+    with pytest.raises(EngineGenerateError, match=r"does not match its schema.*uniqueItems") as caught:
+        llm.generate(["A", "A"], params, use_tqdm=False)
+    failed, valid = caught.value.outputs
+    assert (failed, valid.outputs[0].finish_reason) == (None, "stop")
+
+
+def test_an_answer_that_is_cut_short_is_not_validated(llm):
+    results = llm.generate(
+        ["A"] * 2, [constrained({"json": TWINS}, **cut) for cut in ({"max_tokens": 2}, {"stop": ","})]
+    )
+    assert [result.outputs[0].finish_reason for result in results] == ["length", "stop"]
+
+
+def test_a_stream_reports_no_choice_as_finished_before_it_is_validated(llm):
+    reasons = set()
+    with pytest.raises(EngineGenerateError, match="uniqueItems"):
+        reasons.update(
+            each.finish_reason for out in llm.stream("A", constrained({"json": TWINS}, n=4)) for each in out.outputs
+        )
+    assert reasons <= {None}
+
+
+def test_slow_validation_holds_up_no_other_request_and_can_be_aborted(engine):
+    word, ended = "a" * 60 + "b", []
+    slow = {"const": word, "not": {"pattern": r"^(?=a)(a+)+\1$"}}
+
+    async def run(name, schema, then=None):
+        try:
+            async for output in engine.generate("A", constrained({"json": schema}), name):
+                if then and output.outputs[0].text == json.dumps(word):  # all that is left is to validate it
+                    then, _ = None, await then()
+            ended.append((name, output.outputs[0].finish_reason))
+        except EngineGenerateError as error:
+            ended.append((name, str(error)))
+
+    async def main():
+        await asyncio.gather(run("warm", PAIR), run("up", PAIR))
+        ended.clear()
+        await run("slow", slow, lambda: run("other", PAIR))
+        await run("dropped", slow, lambda: engine.abort("dropped"))
+
+    asyncio.run(main())
+    too_slow = "The answer could not be validated against its schema: it takes more than 0.4 s or 1 GiB."
+    assert ended == [("other", "stop"), ("slow", too_slow), ("dropped", "abort")]
+
+
 @pytest.mark.slow
 def test_the_same_answers_after_preemption_and_a_killed_worker(engine, new_engine, faults):
     jobs = [([5 + at], constrained({"regex": r"([a-z] [0-9]{2};){12}"}, seed=at, n=2, logprobs=1)) for at in range(4)]
@@ -112,14 +168,16 @@ def test_a_model_with_more_rows_than_its_tokenizer(tmp_path):
 @pytest.mark.slow
 def test_a_batch_job_and_its_rows(tiny, tmp_path):
     rows = [{"prompt": "A"}, {"prompt": "B", "guided_choice": ["x"]}, {"prompt": "C", "guided_regex": "("}]
+    rows.append({"prompt": "D", "guided_json": TWINS})
     source, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     with pytest.raises(InvalidInputError, match="structured_outputs cannot be enforced"):
         run_batch(source, out, model=tiny, structured_outputs={"regex": "("})
     run_batch(source, out, model=tiny, max_tokens=500, structured_outputs={"json": WEATHER})
-    shared, own, bad = read_rows(out)
+    shared, own, bad, missed = read_rows(out)
     assert is_weather(shared["response"])
     assert own["response"] == "x"
     assert "cannot be enforced" in bad["error"]
+    assert ("uniqueItems" in missed["error"], "response" in missed) == (True, False)
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +204,20 @@ def test_a_grammar_whose_text_spells_an_added_token(tagged, text):
     params = [constrained(constraint, n=4, seed=0) for constraint, _ in cases]
     for (_, is_valid), result in zip(cases, tagged.generate(["A"] * len(cases), params, use_tqdm=False), strict=True):
         assert [output.text for output in result.outputs if not is_valid(output.text)] == []
+
+
+def test_a_structural_tag_has_its_markers_as_tokens_and_in_its_text(tagged):
+    def generate(schema):
+        tag = {"type": "tag", "begin": "[INST]f", "content": {"type": "json_schema", "json_schema": schema}}
+        form = {"type": "triggered_tags", "triggers": ["[INST]"], "tags": [tag | {"end": "</tool_call>"}]}
+        constraint = {"structural_tag": {"format": form | {"stop_after_first": True}}, "disable_any_whitespace": True}
+        return tagged.generate("A", constrained(constraint, logit_bias={opener: 100}))[0].outputs[0]
+
+    opener, closer = tagged.get_tokenizer().convert_tokens_to_ids(["[INST]", "</tool_call>"])
+    output = generate(PAIR)
+    assert (output.text, output.token_ids[0], output.token_ids[-2]) == ("[INST]f[0,1]</tool_call>", opener, closer)
+    with pytest.raises(EngineGenerateError, match="uniqueItems"):
+        generate(TWINS)
 
 
 def test_a_string_may_hold_the_token_of_a_tag_and_no_control_token(tagged):

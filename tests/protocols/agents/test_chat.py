@@ -137,14 +137,11 @@ def test_each_spelling_on_completions(client, fields):
 
 
 def test_bad_and_explosive_schemas_fail_alone(client):
-    two_ways = {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
-    doubling = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}
     bad = [
         ({"guided_json": {"type": "text"}}, "type"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"type": "array", "uniqueItems": "yes"}}, "uniqueItems"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "nowhere"),
-        ({"guided_json": {"not": two_ways, "x-guidance": {"lenient": True}}}, "not"),
-        ({"guided_json": doubling}, "too (complex|large)"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "no value can meet"),
         ({"guided_regex": "(a"}, "regex"),
         ({"guided_grammar": "start: " + "(" * 50_000}, "cannot be enforced"),
     ]

@@ -1,6 +1,7 @@
 """Decides how a request's constraint and tools are enforced: by a grammar, and by validating what that cannot hold."""
 
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.logs import warn_once
+from outlast.common.logs import logger
 from outlast.frontend.grammar import lark
 from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.grammar.structural_tag import TagGrammar
@@ -69,7 +70,7 @@ class Enforcer:
             use, validated = self._fitted(use)
             reply, problems = replace(reply, tool_use=use), use.enforced_problems()
             for problem in problems.values():
-                warn_once(f"A call to one tool will fail. {problem}")
+                _warn_of_tool(problem)
             if validated or problems:
                 validation = replace(validation or Validation(), arguments=validated, refused_tools=problems)
         source = reply.grammar(self._tokenizer, answer.lark)
@@ -107,8 +108,8 @@ class Enforcer:
             tag = json.loads(constraint.structural_tag)
             grammar, validation = written(as_text=False), None
             if grammar.captures:
-                rules = TagRules(self._checked(written(as_text=True).lark, field), tuple(grammar.captures))
-                validation = Validation(tags=rules)
+                spelled = written(as_text=True)
+                validation = Validation(tags=TagRules(self._checked(spelled.lark, field), tuple(spelled.captures)))
         except RecursionError:
             raise InvalidInputError(f"{field} is nested too deeply.", field) from None
         except InvalidInputError as error:
@@ -133,6 +134,11 @@ class Enforcer:
         if time.monotonic() > self._deadline:
             message = f"{field} cannot be enforced: its schemas take more than {_ALL_SCHEMAS_S} s to compile."
             raise InvalidInputError(message, field)
+
+
+@functools.lru_cache(256)  # an agent sends the same tools on every turn
+def _warn_of_tool(problem: str) -> None:
+    logger.warning("%s A reply that calls it will fail.", problem)
 
 
 def _layout(constraint: StructuredOutputsParams, most_spaces: int | None = None) -> dict[str, Any]:

@@ -57,12 +57,11 @@ class Validator:
 
     def _run(self, subject: str, job: Job, texts: list[str], **arguments: Any) -> None:
         cpu_s = _CPU_S + _CPU_S_PER_CHARACTER * sum(map(len, texts)) * (20 if job == "validate_tags" else 1)
-        if (result := self._sandbox.run(job, cpu_s, texts=texts, **arguments)) is None:
-            raise EngineGenerateError(
-                f"{subject} could not be validated against its schema in {cpu_s:.1f} s and 1 GiB."
-            )
-        if miss := result.get("error"):
-            raise EngineGenerateError(f"{subject} does not match its schema: {miss}.")
+        result = self._sandbox.run(job, cpu_s, texts=texts, **arguments)
+        if error := (f"it takes more than {cpu_s:.1f} s or 1 GiB" if result is None else result.get("error")):
+            raise EngineGenerateError(f"{subject} could not be validated against its schema: {error}.")
+        if result:
+            raise EngineGenerateError(f"{subject} does not match its schema: {result['miss']}.")
 
 
 def _parts(texts: list[str], expected: ReplyFormat | None) -> Iterator[tuple[str | None, str]]:

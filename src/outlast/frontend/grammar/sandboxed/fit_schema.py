@@ -1,7 +1,6 @@
 """Finds the tightest form of a JSON schema that compiles."""
 
 import functools
-import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from outlast.frontend.grammar.sandboxed.compile_grammar import error_in
 from outlast.frontend.grammar.sandboxed.validate_values import validator_for
 from outlast.frontend.grammar.schemas.errors import Path, SchemaError
-from outlast.frontend.grammar.schemas.normal_form import DEFINITIONS, Schema, closed, normalized
+from outlast.frontend.grammar.schemas.normal_form import DEFINITIONS, NormalForm, Schema, closed
 from outlast.frontend.grammar.schemas.relaxation import Level, Relaxation
 
 _UNSATISFIABLE = "Unsatisfiable schema: "
@@ -18,12 +17,12 @@ _UNSATISFIABLE = "Unsatisfiable schema: "
 def run(schema: str, closes_objects: bool) -> dict[str, str]:
     """Returns the schema to compile as `enforced`, and as `validated` the whole schema if the first says less."""
     try:
-        whole = normalized(json.loads(schema))
-        relaxation = _tightest(closed(whole) if closes_objects else whole)
+        whole = NormalForm(json.loads(schema))
+        relaxation = _tightest(closed(whole.schema) if closes_objects else whole.schema)
         if relaxation.is_exact:
             return {"enforced": json.dumps(relaxation.schema)}
         _check_validator(whole)
-        return {"enforced": json.dumps(relaxation.schema), "validated": json.dumps(whole)}
+        return {"enforced": json.dumps(relaxation.schema), "validated": json.dumps(whole.schema)}
     except SchemaError as error:
         return {"error": str(error)}
 
@@ -66,11 +65,10 @@ def _parts(schema: dict[str, Any], definitions: dict[str, Any], error: str) -> I
     return ((step, part) for step, part in (*parts, *unnamed) if isinstance(part, dict))
 
 
-def _check_validator(schema: dict[str, Any]) -> None:
-    """Refuses now what could not be validated later. In normal form that is a pattern that is no regular expression."""
-    try:
-        validator_for(schema)
-    except ValueError as error:
-        steps = getattr(error, "instance_path", [])
-        path = tuple(str(name) for keyword, name in itertools.pairwise(steps) if keyword == "properties")
-        raise SchemaError(path, str(error).partition("\n")[0]) from None
+def _check_validator(whole: NormalForm) -> None:
+    """Refuses now what could not be validated later. In normal form, only a regular expression can be at fault."""
+    for pattern, path in whole.patterns.items():
+        try:
+            validator_for({"pattern": pattern})
+        except ValueError:
+            raise SchemaError(path, f"the pattern {pattern!r} is not a valid regex") from None

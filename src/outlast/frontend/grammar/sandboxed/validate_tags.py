@@ -23,5 +23,5 @@ def run(lark: str, captures: list[tuple[str, str]], texts: list[str]) -> dict[st
             misses.setdefault(captured, []).append(miss_in(validators[int(name)], value))
         # Alternatives that are written alike capture the same text, and one of them is enough.
         if miss := next((each[0] for each in misses.values() if all(each)), None):
-            return {"error": miss}
+            return {"miss": miss}
     return {}

@@ -55,23 +55,19 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def normalized(document: Schema) -> dict[str, Any]:
-    return _Normalizer(document).result()
-
-
-class _Normalizer:
+class NormalForm:
     def __init__(self, document: Schema) -> None:
-        self._document, self._references = document, References(document)
+        self._references = References(document)
         self._names: dict[tuple[int, str | None], str] = {}
         self._undefined: deque[tuple[str, Any, Path, str | None]] = deque()
-
-    def result(self) -> dict[str, Any]:
-        root, definitions = self._schema(self._document, ()), {}
+        self.patterns: dict[str, Path] = {}
+        """Where each regular expression is first used."""
+        root, definitions = self._schema(document, ()), {}
         while self._undefined:
             name, target, path, tag = self._undefined.popleft()
             definitions[name] = self._schema(target, path, tag)
         root = root if isinstance(root, dict) else {"allOf": [root]}
-        return root | ({"$defs": definitions} if definitions else {})
+        self.schema = root | ({"$defs": definitions} if definitions else {})
 
     def _schema(self, given: Any, path: Path, tag: str | None = None) -> Schema:
         """`tag` is the property by which an enclosing union tells its members apart."""
@@ -98,15 +94,21 @@ class _Normalizer:
         if keyword == "properties":
             return {name: self._schema(each, (*path, name)) for name, each in value.items()}
         if keyword in _SCHEMAS_BY_NAME:
-            spelled = patterns.portable if keyword == "patternProperties" else str
-            return {spelled(name): self._schema(each, path) for name, each in value.items()}
+            names = [self._pattern(name, path) for name in value] if keyword == "patternProperties" else value
+            return {name: self._schema(each, path) for name, each in zip(names, value.values(), strict=True)}
         if keyword in _SCHEMA_LISTS:
             return [self._schema(each, path, tag if keyword in ("oneOf", "anyOf") else None) for each in value]
         if keyword in _ONE_SCHEMA:
             return self._schema(value, path)
         if keyword in ("required", "type") and isinstance(value, list):
             return list(dict.fromkeys(value))
-        return patterns.portable(value) if keyword == "pattern" else int(value) if keyword in COUNTS else value
+        if keyword == "pattern":
+            return self._pattern(value, path)
+        return int(value) if keyword in COUNTS else value
+
+    def _pattern(self, given: str, path: Path) -> str:
+        self.patterns.setdefault(pattern := patterns.portable(given), path)
+        return pattern
 
     def _reference(self, holder: dict[str, Any], keyword: str, path: Path, tag: str | None) -> str:
         if keyword != "$ref" and (self._references.has_dynamic_scope or "$ref" in holder):

@@ -16,6 +16,8 @@ _TOKEN = re.compile(
 _CLASS_TOKEN = re.compile(r"\[:\^?[a-z]+:\]|\\[pP]\{[^}]*\}|\\.|.", re.DOTALL)
 _SHORTHANDS = (r"\d", r"\D", r"\w", r"\W", r"\s", r"\S")
 _ANY = r"[\s\S]"
+_NO_LINE_BREAK = r"[^\n\r\u2028\u2029]"  # JavaScript's dot
+_DOT_ALL = re.compile(r"\(\?[a-z]*s")
 _ESCAPES = {r"\<": "<", r"\>": ">", r"\0": r"\x00"}
 _OUTSIDE_CLASSES = _ESCAPES | {"{": r"\{", "}": r"\}", "]": r"\]", "[^]": _ANY, r"\A": "^", r"\Z": "$", r"\z": "$"}
 _INSIDE_CLASSES = _ESCAPES | {"[": r"\[", "&": r"\x26", "~": r"\x7e", r"\b": r"\x08"}
@@ -25,7 +27,8 @@ _BACKREFERENCE = re.compile(r"\\[1-9]|\\k<|\(\?P=")
 
 def portable(pattern: str) -> str:
     """Spells out what JavaScript and Python take as plain characters, and Rust as operators or mistakes."""
-    return "".join(map(_portable_token, _TOKEN.findall(pattern)))
+    dot = "." if _DOT_ALL.search(pattern) else _NO_LINE_BREAK
+    return "".join(dot if token == "." else _portable_token(token) for token in _TOKEN.findall(pattern))
 
 
 def _portable_token(token: str) -> str:

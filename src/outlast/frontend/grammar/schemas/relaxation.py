@@ -59,8 +59,8 @@ class Relaxation:
         own |= {"format": given["format"]} if given.get("format") in formats.BUILT_IN else {}
 
         # An answer's keys come in the order in which llguidance meets them.
-        keywords = list(given)
-        earlier = keywords[: keywords.index("properties")] if "properties" in given else []
+        leading = itertools.takewhile(lambda keyword: keyword not in ("properties", "additionalProperties"), given)
+        earlier = list(leading) if "properties" in given else []
         combined = {keyword: self._combinator(keyword, given[keyword]) for keyword in given if keyword in _COMBINATORS}
         before = [part for keyword, part in combined.items() if keyword in earlier]
         after = [part for keyword, part in combined.items() if keyword not in earlier]
@@ -133,7 +133,8 @@ class Relaxation:
         others = self._relaxed(given.get("additionalProperties", unevaluated))
 
         has_too_many = self._level >= Level.NO_LARGE_BOUNDS and len(by_pattern) > 1
-        if has_too_many or not all(map(self._compiles, by_pattern)):
+        intersects = self._level >= Level.NO_INTERSECTIONS and named and by_pattern
+        if has_too_many or intersects or not all(map(self._compiles, by_pattern)):
             self.is_exact, value = False, {"anyOf": list(by_pattern.values())}
             keys = self._regular("|".join(f"(?:{patterns.regular(key)[0]})" for key in by_pattern))
             if others is False and keys and not named:
