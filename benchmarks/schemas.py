@@ -77,14 +77,14 @@ def allows(start: LLMatcher, text: str) -> bool:
 def random_answer(start: LLMatcher, rng: random.Random) -> str | None:
     """Walks the grammar, ever keener to close what is open. Returns None if the answer does not end."""
     matcher, written = start.deep_copy(), bytearray()
-    while len(written) < MAX_ANSWER_BYTES and not matcher.is_error():
+    while len(written) < MAX_ANSWER_BYTES:
         mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.flatnonzero(mask[:128]).tolist() or np.flatnonzero(mask[:255]).tolist()
         closes = rng.random() < 0.15 + len(written) / 500
         if matcher.is_accepting() and (closes or not allowed):
             return written.decode()
-        if not allowed:
-            break
+        if not allowed or matcher.is_error():
+            raise RuntimeError((matcher.get_error() or "no byte is allowed").partition("\n")[0])
         closer = next((byte for byte in b'}]",' if mask[byte]), None) if closes and len(allowed) < 64 else None
         written.append(closer or (ord('"') if closes and mask[ord('"')] else rng.choice(allowed)))
         matcher.consume_token(written[-1])
@@ -123,7 +123,12 @@ def outcomes(frontend: Frontend, path: Path, answers: int, rng: random.Random) -
             found.append(
                 ("valid examples let through", "") if example["valid"] else ("INVALID examples let through", "-")
             )
-    for text in (random_answer(start, rng) for _ in range(answers)):
+    for _ in range(answers):
+        try:
+            text = random_answer(start, rng)
+        except RuntimeError as error:
+            found.append(("answers that the grammar fails on", str(error)))
+            continue
         if text is None:
             found.append(("answers unfinished", ""))
             continue

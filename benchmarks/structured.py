@@ -29,7 +29,6 @@ PEOPLE = {
 }
 BAD = {
     "an unknown type": {"json": {"type": "text"}},
-    "2^40 alternatives": {"json": {"allOf": [{"anyOf": [{"required": [f"{x}{n}"]} for x in "ab"]} for n in range(40)]}},
     "50,000 open brackets": {"grammar": "start: " + "(" * 50_000},
 }
 

@@ -101,6 +101,10 @@ SCHEMAS = {
     "draft 4": (DRAFT_4 | {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 3}, True),
     "tuple": (DRAFT_7 | {"type": "array", "items": [{"const": 1}], "additionalItems": False}, True),
     "anchor": ({"$ref": "#few", "$defs": {"a": {"$anchor": "few", "enum": [1, 2]}}}, True),
+    "impossible definition": (
+        {"type": "object", "properties": {"a": {"$ref": "#/$defs/never"}}, "$defs": {"never": {"not": {}}}},
+        True,
+    ),
     "recursion with siblings": (NODE, None),
 }
 

@@ -65,17 +65,35 @@ class Enforcer:
 
     def with_calls(self, answer: Enforcement, reply: ReplyFormat) -> Enforcement:
         """Adds the reply's tools. One whose schema cannot be enforced fails only a reply that calls it."""
-        validation = answer.validation
-        if (use := reply.tool_use) and use.is_enforced:
-            use, validated = self._fitted(use)
-            reply, problems = replace(reply, tool_use=use), use.enforced_problems()
-            for problem in problems.values():
-                _warn_of_tool(problem)
-            if validated or problems:
-                validation = replace(validation or Validation(), arguments=validated, refused_tools=problems)
+        if not (reply.tool_use and reply.tool_use.is_enforced):
+            return self._with_grammar(answer, reply)
+        use, validated = self._fitted(reply.tool_use)
+        try:
+            enforced = self._with_grammar(answer, replace(reply, tool_use=use))
+        except InvalidInputError:
+            use = self._without_slow_tools(use)
+            enforced = self._with_grammar(answer, replace(reply, tool_use=use))
+        for problem in (problems := use.enforced_problems()).values():
+            _warn_of_tool(problem)
+        if not (validated or problems):
+            return enforced
+        validation = replace(answer.validation or Validation(), arguments=validated, refused_tools=problems)
+        return enforced._replace(validation=validation)
+
+    def _with_grammar(self, answer: Enforcement, reply: ReplyFormat) -> Enforcement:
         source = reply.grammar(self._tokenizer, answer.lark)
-        checked = self._checked(source, "tools") if source else answer.lark
-        return Enforcement(checked, validation, reply, answer.marker_ids)
+        return answer._replace(lark=self._checked(source, "tools") if source else answer.lark, reply=reply)
+
+    def _without_slow_tools(self, use: ToolUse) -> ToolUse:
+        """Marks the tools that are too complex by themselves, though fitting, which has more time, took them."""
+        tools = dict(use.tools)
+        for name, schema in use.enforced_schemas().items():
+            self._check_deadline("tools")
+            try:
+                self._checked(f"start: {lark.json_value(schema or {}, lark.ON_ONE_LINE)}", "tools")
+            except InvalidInputError:
+                tools[name] = tools[name].unusable("they are too complex to compile in time")
+        return dataclasses.replace(use, tools=tools)
 
     def _fitted(self, use: ToolUse) -> tuple[ToolUse, dict[str, str]]:
         """Returns the tools as a grammar can hold them, and the schemas to validate their calls against."""

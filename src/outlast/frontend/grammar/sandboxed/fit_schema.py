@@ -2,16 +2,18 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from outlast.frontend.grammar.sandboxed.compile_grammar import error_in
+from outlast.frontend.grammar.sandboxed.compile_grammar import cause_of, error_in
 from outlast.frontend.grammar.sandboxed.validate_values import validator_for
 from outlast.frontend.grammar.schemas.errors import Path, SchemaError
 from outlast.frontend.grammar.schemas.normal_form import DEFINITIONS, NormalForm, Schema, closed
 from outlast.frontend.grammar.schemas.relaxation import Level, Relaxation
 
 _UNSATISFIABLE = "Unsatisfiable schema: "
+_IN_DEFINITION = re.compile(r"\n +while processing \S*(#/\$defs/\d+)")
 
 
 def run(schema: str, closes_objects: bool) -> dict[str, str]:
@@ -29,17 +31,28 @@ def run(schema: str, closes_objects: bool) -> dict[str, str]:
 
 def _tightest(schema: dict[str, Any]) -> Relaxation:
     compiles = functools.cache(lambda pattern: not _error_in({"type": "string", "pattern": pattern}))
-    for level in Level:
-        relaxation = Relaxation(schema, level, compiles)
-        if not (error := _error_in(relaxation.schema)):
+    levels, impossible = list(Level), dict[str, SchemaError]()
+    while True:
+        relaxation = Relaxation(schema, levels[0], compiles, impossible)
+        if not (error := _full_error_in(relaxation.schema)):
             return relaxation
-        if error.startswith(_UNSATISFIABLE):
-            break
-    raise _located(relaxation.schema, error)
+        if not (cause := cause_of(error)).startswith(_UNSATISFIABLE):
+            del levels[0]
+        elif (found := _IN_DEFINITION.search(error)) and found[1] not in impossible:
+            # llguidance leaves out an optional value that cannot exist, unless it is behind a reference.
+            impossible[found[1]] = _located(relaxation.schema, cause)
+        else:
+            raise next(iter(impossible.values()), None) or _located(relaxation.schema, cause)
+        if not levels:
+            raise _located(relaxation.schema, cause)
+
+
+def _full_error_in(schema: Schema) -> str:
+    return error_in(f"start: %json {json.dumps(schema)}")
 
 
 def _error_in(schema: Schema) -> str:
-    return error_in(f"start: %json {json.dumps(schema)}")
+    return cause_of(_full_error_in(schema))
 
 
 def _located(root: dict[str, Any], error: str) -> SchemaError:

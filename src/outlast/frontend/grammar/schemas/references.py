@@ -61,8 +61,8 @@ class References:
         self._base_of[id(node)] = base
         for keyword, value in node.items():
             if keyword not in _DATA_KEYWORDS and isinstance(value, dict | list):
-                is_by_name = keyword in _SCHEMAS_BY_NAME and isinstance(value, dict)
-                self._index(list(value.values()) if is_by_name else value, base)
+                is_by_name = keyword in _SCHEMAS_BY_NAME
+                self._index(list(value.values()) if is_by_name and isinstance(value, dict) else value, base)
 
 
 def _joined(base: str, reference: str) -> str:

@@ -5,7 +5,7 @@ Where that loses a rule, the result allows more than the schema does, and its an
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from outlast.frontend.grammar.schemas import formats, patterns
@@ -34,10 +34,12 @@ class Level(enum.IntEnum):
 
 
 class Relaxation:
-    def __init__(self, root: dict[str, Any], level: Level, compiles: Callable[[str], bool]) -> None:
-        """`compiles` tells whether llguidance takes a pattern."""
+    def __init__(
+        self, root: dict[str, Any], level: Level, compiles: Callable[[str], bool], impossible: Collection[str]
+    ) -> None:
+        """`compiles` tells whether llguidance takes a pattern. No value meets the `impossible` references."""
         self._definitions: dict[str, Schema] = root.get("$defs", {})
-        self._level, self._compiles = level, compiles
+        self._level, self._compiles, self._impossible = level, compiles, impossible
         self.is_exact = True
         self.schema = self._object(root)
         if self._definitions:
@@ -54,8 +56,8 @@ class Relaxation:
         self.is_exact &= not _needs_validator(given)
         own = {keyword: given[keyword] for keyword in _COPIED if keyword in given and self._holds(keyword, given)}
         own |= self._array(given) | self._members(given)
-        first_pattern, *more_patterns = self._patterns(given) or [None]
-        own |= {"pattern": first_pattern} if first_pattern else {}
+        all_patterns = self._patterns(given)
+        own |= {"pattern": all_patterns[0]} if all_patterns else {}
         own |= {"format": given["format"]} if given.get("format") in formats.BUILT_IN else {}
 
         # An answer's keys come in the order in which llguidance meets them.
@@ -64,7 +66,7 @@ class Relaxation:
         combined = {keyword: self._combinator(keyword, given[keyword]) for keyword in given if keyword in _COMBINATORS}
         before = [part for keyword, part in combined.items() if keyword in earlier]
         after = [part for keyword, part in combined.items() if keyword not in earlier]
-        after += [{"pattern": pattern} for pattern in more_patterns]
+        after += [{"pattern": pattern} for pattern in all_patterns[1:]]
         if self._level is Level.TIGHT:
             after += map(self._object, itertools.islice(_conditions(given), _MAX_CONDITIONS))
         parts = [*before, own, *after]
@@ -75,7 +77,7 @@ class Relaxation:
 
     def _combinator(self, keyword: str, value: Any) -> dict[str, Any]:
         if keyword == "$ref":
-            return {keyword: value}
+            return {"allOf": [False]} if value in self._impossible else {keyword: value}
         return {"allOf" if keyword == "allOf" else "anyOf": list(map(self._relaxed, value))}
 
     def _one_part(self, given: dict[str, Any]) -> dict[str, Any]:
