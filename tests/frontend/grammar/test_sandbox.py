@@ -25,7 +25,7 @@ def test_a_process_is_used_again_replaced_if_killed_and_ended_at_the_close(box):
     first = process_of(box)
     assert (validate(box), process_of(box)) == ({}, first)
     first.kill()
-    assert "minimum" in validate(box, '{"minimum": 2}')["error"]
+    assert "minimum" in validate(box, '{"minimum": 2}')["miss"]
     second = process_of(box)
     box.close()
     assert not any(each.is_running() for each in (first, second))
