@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from outlast import LLM, EngineDeadError, SamplingParams
+from outlast.frontend.grammar import sandboxed
 from tests.support import collect, run_all, wait_until
 
 pytestmark = pytest.mark.slow
@@ -29,6 +31,14 @@ def script(tiny, code):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+def checks_grammars():
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if sandboxed.__name__ in child.cmdline():
+                return True
+    return False
+
+
 def holdings():
     process = psutil.Process()
     mapped = sum("outlast-" in region.path for region in process.memory_maps(grouped=False) if "memfd" in region.path)
@@ -39,9 +49,11 @@ def holdings():
 def test_everything_is_returned(tiny, llm, way):
     llm.generate("A", use_tqdm=False)  # what libraries set up once is not a leak
     gc.collect()
+    wait_until(lambda: not checks_grammars())  # an earlier test's process would end in the middle of this one
     before, handlers = holdings(), list(map(signal.getsignal, signal.valid_signals()))
     own = LLM(tiny)
-    own.generate("A", use_tqdm=False)
+    own.generate("A", SamplingParams(structured_outputs={"regex": "a+"}), use_tqdm=False)
+    assert checks_grammars()
     assert holdings() != before
     assert list(map(signal.getsignal, signal.valid_signals())) == handlers
     if way == "shutdown":
