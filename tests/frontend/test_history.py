@@ -60,6 +60,7 @@ def result(call_id, content="Noted."):
 
 SYSTEM, ASK, ID = said("system", "Be brief."), said("user", "Rain?"), "123456789"
 REMINDER = "\n\n<system-reminder>\nBe brief.\n</system-reminder>"
+ANNOUNCED = REMINDER.replace("Be brief.", "The assistant that speaks next is Cy.")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,12 @@ REMINDER = "\n\n<system-reminder>\nBe brief.\n</system-reminder>"
         (GPT_OSS, [ASK, SYSTEM], [said("user", f"Rain?{REMINDER}")]),
         (QWEN, [ASK, calling(ID), result(ID), SYSTEM], [ASK, calling(ID), result(ID, f"Noted.{REMINDER}")]),
         (GEMMA_2, [SYSTEM, ASK], [said("user", "Be brief.\n\nRain?")]),
+        (NEMO, [ASK | {"name": "Ann"}, ASK | {"name": "Bo"}], [said("user", "Ann: Rain?\n\nBo: Rain?")]),
+        (
+            QWEN,
+            [ASK, calling(ID, name="Cy"), result(ID), said("assistant", "Dry.", name="Cy"), ASK],
+            [said("user", f"Rain?{ANNOUNCED}"), calling(ID), result(ID), said("assistant", "Dry."), ASK],
+        ),
         (NEMO, [ASK, ASK], [said("user", "Rain?\n\nRain?")]),
         (
             NEMO,
@@ -136,6 +143,11 @@ def test_calls_that_a_template_does_not_write_take_the_familys_format(prompt, na
     assert written in prompt(name, ASK, calling("a", "b"), result("a"), result("b"), tools=TOOLS)
 
 
+def test_a_template_that_writes_names_keeps_them(prompt, by_transformers):
+    messages = ASK | {"name": "Ann"}, said("assistant", "Dry.", name="Cy"), ASK
+    assert prompt("Kimi-K2-Instruct", *messages) == by_transformers("Kimi-K2-Instruct", *messages)
+
+
 def test_tools_are_taught_if_a_template_only_looks_for_them_in_a_message(tokenizer):
     """As Phi-4-mini's does."""
     template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ m.tools }}<|end|>{% endfor %}"
@@ -148,8 +160,12 @@ def test_tools_are_taught_if_a_template_only_looks_for_them_in_a_message(tokeniz
 @pytest.mark.parametrize("name", [GEMMA_2, NEMO, LLAMA, GPT_OSS, QWEN])
 def test_typed_control_tokens_stay_text_wherever_they_are_moved(tokenizer, templates, name):
     def turn_ends(text):
-        messages = [said(role, text) for role in ("system", "tool", "user", "user", "system")]
-        messages += [calling("a", "b", content=text, arguments=text), result("a", text), said("system", text)]
+        messages = [said(role, text, name=text) for role in ("system", "tool", "user", "user", "system")]
+        messages += [
+            calling("a", "b", content=text, arguments=text, name=text),
+            result("a", text),
+            said("system", text),
+        ]
         chat = Chat(messages=messages, template=templates[name], tools=tools("note", description=text))
         return encode(chat.render(tokenizer), tokenizer).count(tokenizer.eos_token_id)
 

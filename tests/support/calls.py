@@ -7,6 +7,9 @@ from typing import Literal
 import pydantic
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from outlast import InvalidInputError
+from outlast.frontend.chat import abilities
+from outlast.frontend.chat.messages import text_of
 from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.replies.transcript import Change
@@ -68,9 +71,23 @@ def written(name, calls):
     return text[: min(text.find(end) % (len(text) + 1) for end in TURN_ENDS)]
 
 
+@functools.cache
+def abilities_of(source):
+    def write(messages, variables):
+        chat = [each | {"content": text_of(each)} for each in messages]
+        options = {"chat_template": source, "bos_token": "", "eos_token": "</s>", "add_generation_prompt": True}
+        try:
+            return render_jinja_template([chat], **options, **variables)[0][0]
+        except Exception as error:
+            raise InvalidInputError(str(error)) from None
+
+    return abilities.probe(write, source, with_tools=True, placeholder=None)
+
+
 def expecting(parser, thinking=Thinking.OFF, tags=THINK, *, schemas=SCHEMAS, choice="auto", source="", **more):
     use = ToolUse.of(tools_of(schemas, **more), choice, None)
-    return ReplyFormat.of(thinking, tags, use, source or "{{ tools }} {{ tool_calls }}", parser)
+    source = source or "{{ tools }} {{ tool_calls }}"
+    return ReplyFormat.of(thinking, tags, use, source, abilities_of(source), parser)
 
 
 def streamed(expected, pieces, finish_reason="stop"):

@@ -189,7 +189,9 @@ class Processor:
                 refuse_truncating_images()
         enforced = enforced or self._enforcement(prompt, params)
         if grammar := enforced.lark:
-            grammar = self.grammars.after_reasoning(grammar, self._reasoning_state(prompt))
+            grammar = self.grammars.after_reasoning(
+                grammar, self._reasoning_state(prompt), enforced.may_open_with_newline
+            )
         seed = prompt.seed if params.seed is None else params.seed
         sequence, output = self._resolver.resolve(
             *(params, len(token_ids), self._cache_tokens(), prompt.thinking if isinstance(prompt, Chat) else None),

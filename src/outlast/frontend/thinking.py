@@ -17,7 +17,7 @@ class Tags(NamedTuple):
     open: str
     label: str  # follows the opening
     close: str
-    gap: str  # follows the closing
+    gap: str  # the most line breaks that follow the closing
     others: tuple[str, ...] = ()
     recurs: bool = False  # reasoning may open anywhere in a reply, even if the prompt has turned it off
 

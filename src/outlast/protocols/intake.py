@@ -15,6 +15,7 @@ from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.frontend.structured import constraint_in
+from outlast.protocols.custom_tools import as_function
 from outlast.protocols.generation import Generation
 from outlast.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields, TokenizeBody
 from outlast.protocols.service import Caller, Service
@@ -70,12 +71,12 @@ async def start_chat(
     """`loaded_tools` may be called too. A message defines them, so the prompt does not list them."""
 
     def make_prompts() -> list[Chat]:
-        tools, options = checks.listed("tools", [*(body.tools or ()), *loaded_tools], MAX_MESSAGES), service.options
+        chat, options = chat_of(service, body), service.options
+        tools = checks.listed("tools", [*(chat.tools or ()), *loaded_tools], MAX_MESSAGES)
         use = ToolUse.of(tools, body.tool_choice, body.parallel_tool_calls)
         if use and not (use.is_required or options.enable_auto_tool_choice):
             message = "tool_choice is auto, and the server has --no-enable-auto-tool-choice."
             raise InvalidInputError(message, "tool_choice")
-        chat = chat_of(service, body)
         chat.parses_reply, chat.tool_use, chat.tool_parser = True, use, options.tool_call_parser
         return [chat]
 
@@ -100,7 +101,7 @@ def chat_of(service: Service, fields: ChatBody | TokenizeBody) -> Chat:
         template_kwargs=variables,
         add_generation_prompt=not continues if opens is None else opens,
         continue_final_message=continues,
-        tools=fields.tools or None,
+        tools=list(map(as_function, checks.listed("tools", fields.tools or (), MAX_MESSAGES))) or None,
         documents=fields.documents,
         image_options=fields.mm_processor_kwargs,
         add_special_tokens=bool(fields.add_special_tokens),

@@ -9,7 +9,7 @@ from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.thinking import GEMMA, HARMONY, THINK, Thinking
 from tests.support.agents import DIALECTS, MARKERS, SCHEMAS, TEMPLATES, hermes_call, tools
-from tests.support.calls import streamed
+from tests.support.calls import abilities_of, streamed
 
 WEATHER, NOTE = {"city": "007", "days": 2}, {"text": 'a "}" </tool_call> \\ é\nb'}
 W, N = (json.dumps(each, ensure_ascii=False) for each in (WEATHER, NOTE))
@@ -64,7 +64,7 @@ FRAGMENTS += [*DIALECTS["gemma 4"][0], *DIALECTS["harmony"][0], "<|tool_call>cal
 def expectation(template, thinking=Thinking.OFF, parallel=True):
     use = ToolUse.of(tools(*SCHEMAS), "auto", parallel)
     text, tags = TEMPLATES.get(template) or DIALECTS[template][1], {"gemma 4": GEMMA, "harmony": HARMONY}
-    return ReplyFormat.of(thinking, tags.get(template, THINK), use, text, None)
+    return ReplyFormat.of(thinking, tags.get(template, THINK), use, text, abilities_of(text), None)
 
 
 def meaning(reply):
@@ -100,7 +100,7 @@ def test_arguments_come_as_they_are_written(template, text, so_far):
 
 @pytest.mark.parametrize("example", ["<tool_call>f<key>k</key></tool_call>", "<call><function=f><parameter=p>"])
 def test_a_format_that_only_looks_like_ours_is_not_taken_for_it(example):
-    assert formats.name_for("{{ tools }}" + example) is None
+    assert formats.own_name_for("{{ tools }}" + example) is None
 
 
 def test_one_call_only_if_parallel_calls_are_off():

@@ -116,7 +116,6 @@ def test_a_template_that_takes_arguments_as_text():
             '<|tool_call|>[{{"name": "ship", "arguments": {{"to": {}}}}}, {{"name": "clock"}}]<|/tool_call|>',
         ),
         ("tools <functions> <function_calls>", "<function_calls>ship(to={})\nclock()</function_calls>"),
-        ("LFM2-8B-A1B", '<tool_call>{{"name": "ship", "arguments": {{"to": {}}}}}{{"name": "clock"}}</tool_call>'),
     ],
 )
 def test_formats_whose_templates_write_no_call_or_are_in_no_package(source, form):

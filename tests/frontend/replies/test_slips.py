@@ -14,7 +14,7 @@ from outlast.frontend.replies.literals import decoded
 from outlast.frontend.replies.reply import Reply, ReplyFormat
 from outlast.frontend.thinking import GEMMA, GRANITE, HARMONY, MISTRAL, THINK, Thinking, tags_of
 from tests.frontend.replies.test_round_trip import CODE, TEMPLATES
-from tests.support.calls import expecting, read, streamed, template, written
+from tests.support.calls import abilities_of, expecting, read, streamed, template, written
 
 SHIP, CLOCK = ("ship", {"to": "Ada", "count": 2}), ("clock", {})
 TO, COUNT = "<parameter=to>\nAda\n", "<parameter=count>\n2\n"
@@ -225,7 +225,8 @@ def test_the_tags_are_those_that_the_template_writes(name, tokens, tags):
 
 
 def test_granite_3():
-    expected = ReplyFormat.of(Thinking.OPTIONAL, THINK, None, template("ibm-granite-granite-3.3-2B-Instruct"), None)
+    source = template("ibm-granite-granite-3.3-2B-Instruct")
+    expected = ReplyFormat.of(Thinking.OPTIONAL, THINK, None, source, abilities_of(source), None)
     assert read(expected, "<think>Hm.</think><response>Yes</response>") == [("reasoning", "Hm."), "Yes"]
     assert read(expected, "<response>Yes</response>") == ["<response>Yes</response>"]
     older = ReplyFormat(Thinking.OPTIONAL, tags_of({}.get, f"Write your thoughts after '{GRANITE.open}'"))

@@ -6,7 +6,7 @@ import pytest
 
 from outlast import InvalidInputError
 from outlast.frontend.tokenization.tokenizer import Tokenizer
-from outlast.protocols.openai.responses_tools import custom_input
+from outlast.protocols.custom_tools import custom_input
 from tests.support import published
 from tests.support.marks import mark, marks_in, rendered
 

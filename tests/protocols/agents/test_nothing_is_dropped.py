@@ -30,7 +30,7 @@ TYPES = {
 LABELS = re.compile(
     r"""
       (\.|_)id$ | \.(signature|fingerprint|toolset_name|server_name)$ | \.caller\. | \.agent\. | Fallback
-    | ChatCompletion\w+MessageParam\.name$ | CallOutput\.name(space)?$  # who speaks, which a template may write or not
+    | FunctionMessageParam\.name$ | CallOutput\.name(space)?$  # which repeat the call's
     | \.(citations|annotations|logprobs)\.  # about a text that is shown
     | \.encrypted_\w+$ | RedactedThinking
     | \.tools\. | \.definition\.  # tools have tests of their own
@@ -170,13 +170,17 @@ def test_every_image_reaches_the_prompt(accepted, tokenizer, templates, name):
 
 def random_conversation(rng):
     """Any order of roles, with calls that lack results, results that lack calls, and ids of other servers."""
+
+    def named():
+        return {"name": mark()} if rng.random() < 0.2 else {}
+
     messages = []
     for _ in range(rng.randint(1, 7)):
         role = rng.choice(["system", "developer", "user", "user", "assistant", "silent", "tool", "calls", "calls"])
         if role == "silent":
             messages.append({"role": "assistant", "content": ""})
         elif role != "calls":
-            messages.append(user(role) | ({"tool_call_id": "lost"} if role == "tool" else {}))
+            messages.append(user(role) | ({"tool_call_id": "lost"} if role == "tool" else named()))
         else:
             ids = [
                 rng.choice([f"{rng.getrandbits(36):09x}", f"toolu_{rng.random()}", None])
@@ -188,7 +192,10 @@ def random_conversation(rng):
             ]
             reply = {"content": rng.choice([None, mark()]), "reasoning": rng.choice([None, "Hm."]), "tool_calls": calls}
             answered = rng.sample(ids, rng.choice([len(ids)] * 3 + [len(ids) - 1]))
-            messages += [{"role": "assistant"} | reply, *(user("tool") | {"tool_call_id": each} for each in answered)]
+            messages += [
+                {"role": "assistant"} | reply | named(),
+                *(user("tool") | {"tool_call_id": each} for each in answered),
+            ]
     return messages
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 
 import agents
 import anthropic
@@ -246,7 +247,8 @@ def test_a_budget_holds_where_the_prompt_opens_the_reasoning(messages_client, sa
     assert (thought.thinking, text.text) == ("12", "Dry.")
 
 
-PATCH_TOOL = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": ".+"}}
+LARK = {"syntax": "lark", "definition": "start: /(?s:.+)/"}
+PATCH_TOOL = {"type": "custom", "name": "patch", "format": {"type": "grammar", **LARK}}
 SKY = {"type": "namespace", "name": "sky", "description": "Outdoors.", "tools": [*RESPONSES["tools"], PATCH_TOOL]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object", "properties": {}}}
 
@@ -270,6 +272,46 @@ def test_each_kind_of_tool_gets_its_kind_of_call_and_takes_it_back(client, say):
         assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "x"})
     again = client.responses.create(**request, input=[QUESTION, *response.output], max_output_tokens=1)
     assert again.usage.input_tokens_details.cached_tokens >= response.usage.total_tokens - 17
+
+
+def test_a_response_opens_empty_even_if_the_whole_reply_comes_at_once(client, say):
+    say("Dry.")
+    with client.responses.stream(model="m", input="Rain?", extra_body={"stream_interval": 100}) as stream:
+        assert [event.response.output for event in list(stream)[:2]] == [[], []]
+        assert stream.get_final_response().output_text == "Dry."
+
+
+def test_a_custom_tool_on_chat_completions(client, say):
+    say(*[hermes_call("patch", '{"input": "a\\n\\"b\\""}') + "\n" + CALL] * 2)
+    custom = {"type": "custom", "custom": {"name": "patch", "format": {"type": "grammar", "grammar": LARK}}}
+    request = {"model": "m", "tools": [custom, *tools("weather")]}
+    response = client.chat.completions.create(**request, messages=[QUESTION])
+    patch, weather = (message := response.choices[0].message).tool_calls
+    assert (patch.type, patch.custom.name, patch.custom.input) == ("custom", "patch", 'a\n"b"')
+    assert weather.function.arguments == ARGUMENTS
+    # The package has no type for a streamed custom call, so this client does not validate.
+    with openai.OpenAI(base_url=client.base_url, api_key=client.api_key) as usual:
+        chunks = list(usual.chat.completions.create(**request, messages=[QUESTION], stream=True))
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert (deltas[0].type, deltas[0].custom["name"]) == ("custom", "patch")
+    assert "".join(each.custom["input"] for each in deltas if each.index == 0) == 'a\n"b"'
+    assert "".join(each.function.arguments for each in deltas if each.index == 1) == ARGUMENTS
+    again = client.chat.completions.create(**request, messages=[QUESTION, message], max_tokens=1)
+    assert again.usage.prompt_tokens_details.cached_tokens >= response.usage.total_tokens - 17
+
+
+def test_a_custom_tools_regular_expression_is_enforced(client):
+    """The model has no script here, so it writes whatever the grammar allows."""
+    grammar, off = {"syntax": "regex", "definition": "[ab]{3}|c"}, {"chat_template_kwargs": {"enable_thinking": False}}
+    named = {"type": "custom", "name": "pick"}
+    listed = [named | {"format": {"type": "grammar", **grammar}}]
+    [item] = client.responses.create(model="m", input="A", tools=listed, tool_choice=named, extra_body=off).output
+    named = {"type": "custom", "custom": {"name": "pick"}}
+    listed = [named | {"custom": {"name": "pick", "format": {"type": "grammar", "grammar": grammar}}}]
+    request = {"model": "m", "messages": [QUESTION], "tools": listed, "tool_choice": named, "extra_body": off}
+    [call] = client.chat.completions.create(**request).choices[0].message.tool_calls
+    assert re.fullmatch(grammar["definition"], item.input)
+    assert re.fullmatch(grammar["definition"], call.custom.input)
 
 
 def test_a_loaded_tool_can_be_forced(client, messages_client, say):

@@ -9,7 +9,7 @@ import pytest
 from outlast import LLM, SamplingParams, run_batch
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.replies.tools import ToolUse
-from tests.support.agents import NOTE, hermes_call, tools
+from tests.support.agents import NOTE, TEMPLATES, hermes_call, tools
 from tests.support.jobs import read_rows, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # the client, of completions
@@ -142,3 +142,31 @@ def test_structured_outputs_config_applies_to_arguments(llm, tiny):
     with LLM(tiny, structured_outputs_config=config) as closed:
         assert arguments(closed).startswith('{"text": "a"}')
     assert arguments(llm).startswith('{"text": "a", "')
+
+
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+@pytest.mark.parametrize("kind", ["json", "choice", "call", "strict call", "unmarked call"])
+def test_a_grammar_takes_each_familys_gap_after_reasoning(client, say, gap, kind):
+    strict = {"tools": [function("tag", TAGS, strict=True)]}
+    answer, fields = {
+        "json": (VALID, {"guided_json": TAGS}),
+        "choice": (VALID, {"guided_choice": [VALID, REPEATED]}),
+        "call": (hermes_call("tag", VALID), strict | {"tool_choice": "required"}),
+        "strict call": (hermes_call("tag", VALID), strict),
+        "unmarked call": (
+            f'{{"name": "tag", "parameters": {VALID}}}',
+            strict | {"chat_template": TEMPLATES["llama 3"] + "<think>\n"},
+        ),
+    }[kind]
+    say(f"{'' if kind == 'unmarked call' else '<think>'}Hm.</think>{gap}{answer}")
+    choice = client.chat.completions.create(**ASK, extra_body=fields).choices[0]
+    assert (choice.message.content or choice.message.tool_calls[0].function.arguments) == VALID
+
+
+@pytest.mark.parametrize("constraint", [{"regex": "\na"}, {"choice": ["\na"]}, {"grammar": 'start: "\\na"'}])
+def test_an_answers_own_line_break_is_not_taken_for_the_gap(client, say, constraint):
+    say("<think>Hm.</think>\n\n\na", "<think>Hm.</think>\na")
+    request = ASK | {"extra_body": {"structured_outputs": constraint}}
+    assert client.chat.completions.create(**request).choices[0].message.content == "\na"
+    with pytest.raises(openai.BadRequestError, match="No token is left"):  # the grammar forbids the script
+        client.chat.completions.create(**request)

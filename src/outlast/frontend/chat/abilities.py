@@ -12,12 +12,12 @@ from outlast.frontend.chat import harmony
 from outlast.frontend.chat.messages import Message, reasoning_fields, text_of, text_part, thinking_part
 
 Write: TypeAlias = Callable[[list[Message], dict[str, Any]], str]  # from messages and a template's variables
-CallStyle: TypeAlias = Literal["hermes", "granite", "lfm"]
+CallStyle: TypeAlias = Literal["hermes", "granite", "lfm2"]  # each is the name of the parser that reads it
 
 INSTRUCTION_ROLES = ("system", "developer")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MARK = re.compile(r"mark\d+x")
-_STYLE_HINTS: dict[str, CallStyle] = {"<|tool_call|>": "granite", "List of tools: ": "lfm"}
+_STYLE_HINTS: dict[str, CallStyle] = {"<|tool_call|>": "granite", "List of tools: ": "lfm2"}
 _NAME = "probed_function"
 _PARAMETERS = {
     "type": "object",
@@ -40,6 +40,7 @@ class Abilities:
     assistant_first: bool = True
     no_user: bool = True
     empty_messages: bool = True
+    named_roles: tuple[str, ...] = ("system", "developer", "user", "assistant")  # whose speaker's name it writes
     reasoning_as_part: bool = False  # and not as a field of the message
     efforts: tuple[str, ...] = EFFORTS  # the values of reasoning_effort that it does not refuse
     image_roles: tuple[str, ...] = (*INSTRUCTION_ROLES, "assistant", "tool")  # beside the user's
@@ -53,7 +54,6 @@ class Abilities:
     broken_arguments: bool = True  # text that is no JSON
     any_call_id: bool = True
     unmatched_ids: bool = True  # calls with no id or the same one, and results with another
-    named_caller: bool = True  # a message with both a name and calls
     unnamed_result: bool = True
     parallel_calls: bool = True
     text_before_calls: bool = True
@@ -68,7 +68,7 @@ class Abilities:
         return self.text_before_calls or self.call_opening is not None
 
 
-def knows_tools(template: str) -> bool:
+def _knows_tools(template: str) -> bool:
     return re.search(r"\btools\b", template) is not None
 
 
@@ -77,9 +77,9 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
     asked = _Probe(write, _TOOLS if with_tools else None)
     user, assistant, system, writes = asked.user, asked.assistant, asked.system, asked.writes
     if not writes(user(), assistant(), user()):  # it needs variables, or is not meant for whole conversations
-        return Abilities(tools=(known := knows_tools(template)), calls=known, results=known)
+        return Abilities(tools=(known := _knows_tools(template)), calls=known, results=known)
     found = _tool_abilities(asked, template)
-    step = asked.step if found["calls"] else list
+    step = asked.step if found["calls"] else lambda **_: []
     lists_tools = _NAME in asked.text(user())
     roles = [role for role in INSTRUCTION_ROLES if role == "system" or role in template]  # some write any role's name
 
@@ -97,6 +97,11 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         next(each for each in chat if each["role"] == role)["content"].append({"type": "image"})
         return str(placeholder) in asked.text(*chat[: 4 if found["results"] else 3])
 
+    def writes_name(role: str) -> bool:
+        if role == "assistant":
+            return writes(user(), *step(name=asked.mark()), assistant(name=asked.mark()), user())
+        return writes(user(name=asked.mark()), user(name=asked.mark()))
+
     only_system = writes(system()) and (not lists_tools or _NAME in asked.text(system()))
     return Abilities(
         first_roles=tuple(role for role in roles if writes(asked.message(role), user())),
@@ -108,6 +113,7 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         assistant_first=writes(assistant(), user()) and writes(*step(), assistant(), user()),
         no_user=only_system and writes(system(), assistant()),
         empty_messages=writes(user(content=[text_part("")]), assistant(content=[text_part("")]), user()),
+        named_roles=tuple(filter(writes_name, ("user", "assistant"))),  # instructions may be merged, and lose theirs
         tools_need_system=not lists_tools and _NAME in asked.text(system(), user()),
         reasoning_as_part=_takes_thinking_part(asked),
         efforts=tuple(effort for effort in EFFORTS if asked.text(user(), reasoning_effort=effort)),
@@ -120,7 +126,7 @@ def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
     user, assistant, step, writes = asked.user, asked.assistant, asked.step, asked.writes
     question, result = user(), functools.partial(asked.message, "tool")
     # Phi-4-mini's template names tools, but as a field of a message.
-    if not knows_tools(template) or asked.text(question, tools=_TOOLS) in ("", asked.text(question, tools=None)):
+    if not _knows_tools(template) or asked.text(question, tools=_TOOLS) in ("", asked.text(question, tools=None)):
         return {"tools": False, "calls": False, "results": False}
     asked.has_object_arguments = writes(user(), *step())
     if not writes(user(), *step(), *step(), assistant(), user()):
@@ -152,7 +158,6 @@ def _tool_abilities(asked: "_Probe", template: str) -> dict[str, Any]:
         "broken_arguments": writes(user(), *step(arguments=f"{{{asked.mark()}")),
         "any_call_id": all(writes(user(), *step(call_id=each)) for each in ("0", "call_of_another_server")),
         "unmatched_ids": all(itertools.starmap(writes, unmatched)),
-        "named_caller": writes(user(), *step(name="speaker")),
         "unnamed_result": writes(user(), call, result(tool_call_id=answer["tool_call_id"])),
         "parallel_calls": is_parallel,
         "text_before_calls": has_text,

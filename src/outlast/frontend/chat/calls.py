@@ -67,8 +67,6 @@ def _native_step(message: Message, results: list[Message], can: Abilities, ids: 
         results = [each | {"tool_call_id": calls[at]["id"]} for each, at in zip(results, owners, strict=True)]
     if not can.unnamed_result:
         results = [{"name": calls[at]["function"]["name"]} | each for each, at in zip(results, owners, strict=True)]
-    if not can.named_caller:
-        message = {key: value for key, value in message.items() if key != "name"}
     if not can.keeps_text_before_calls and text_of(message):
         yield {key: value for key, value in without_reasoning(message).items() if key != "tool_calls"}
         message = message | {"content": [text_part("")]}
@@ -117,7 +115,7 @@ def _with_calls_as_text(message: Message, style: CallStyle) -> Message:
     functions = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
     if style == "granite":
         text = f"<|tool_call|>{as_json(functions)}"
-    elif style == "lfm":
+    elif style == "lfm2":
         text = f"<|tool_call_start|>[{', '.join(_pythonic(**function) for function in functions)}]<|tool_call_end|>"
     else:
         text = "\n".join(f"<tool_call>\n{as_json(function)}\n</tool_call>" for function in functions)

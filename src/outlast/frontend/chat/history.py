@@ -23,13 +23,32 @@ from outlast.frontend.chat.messages import (
 
 
 def fit(messages: list[Message], tools: Sequence[Any] | None, can: Abilities) -> list[Message]:
-    messages = list(_with_images_from_users(_with_instructions_in_place(messages, can), can))
+    messages = _with_instructions_in_place(list(_with_names_written(messages, can)), can)
+    messages = list(_with_images_from_users(messages, can))
     messages = calls.fit(messages, can)
     if tools and not can.tools:
         messages = _with_note(messages, calls.tools_note(tools))
     elif tools and can.tools_need_system and messages[0]["role"] not in INSTRUCTION_ROLES:
         messages.insert(0, _empty("system"))
     return [_with_writable_content(each, can) for each in _taking_turns(_with_system_written(messages, can), can)]
+
+
+def _with_names_written(messages: list[Message], can: Abilities) -> Iterator[Message]:
+    """Puts a speaker's name before the text. An assistant's is announced, or the model would begin its reply so too."""
+    announced = None
+    for message in messages:
+        role, name = message["role"], message.get("name")
+        if not name or role in can.named_roles or role not in Abilities.named_roles:
+            yield message
+            continue
+        unnamed = {key: value for key, value in message.items() if key != "name"}
+        if role != "assistant":
+            first, *rest = message["content"]
+            unnamed["content"] = [*_joined([[text_part(f"{name}:"), first]], " "), *rest]
+        elif name != announced:
+            announced = name
+            yield {"role": "system", "content": [text_part(f"The assistant that speaks next is {name}.")]}
+        yield unnamed
 
 
 def _with_instructions_in_place(messages: list[Message], can: Abilities) -> list[Message]:

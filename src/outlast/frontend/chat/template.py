@@ -74,8 +74,9 @@ class Chat(Prompt):
             begun = text_of(messages[-1]) if self.continue_final_message else None
             self.thinking = Thinking.after(text, tags) if begun is None else Thinking.within(begun, tags)
         if self.parses_reply:
-            parser = self.tool_parser or (None if renderer.abilities.tools else "hermes")  # which the prompt explains
-            self.reply = ReplyFormat.of(self.thinking, tags, self.tool_use, template, parser)
+            self.reply = ReplyFormat.of(
+                self.thinking, tags, self.tool_use, template, renderer.abilities, self.tool_parser
+            )
         self.text, self.images, self.cuts = text, images, cuts
         return self
 

@@ -28,6 +28,7 @@ class Enforcement(NamedTuple):
     validation: Validation | None = None
     reply: ReplyFormat | None = None  # whose tools have the schemas that the grammar was made from
     marker_ids: frozenset[int] = frozenset()  # the control tokens that belong to the answer's text
+    may_open_with_newline: bool = False  # as a part of the answer's format
 
 
 class Enforcer:
@@ -50,18 +51,20 @@ class Enforcer:
         constraint = dataclasses.replace(constraint, **self._defaults) if self._defaults else constraint
         if constraint.structural_tag is not None:
             return self._of_structural_tag(constraint, field)
-        validated = None
+        validated, may_open_with_newline = None, True
         if constraint.grammar is not None:
             source = constraint.grammar
         elif constraint.regex is not None:
             source = f"start: {lark.regex(constraint.regex)}"
         elif constraint.choice is not None:
             source = f"start: CHOICE\nCHOICE: {lark.one_of(map(lark.literal, constraint.choice))}"
+            may_open_with_newline = any(each.startswith("\n") for each in constraint.choice)
         else:
             schema = {"type": "object"} if constraint.json is None else constraint.json
             value, validated = self._json_value(schema, constraint, _layout(constraint), field)
-            source = f"start: {value}"
-        return Enforcement(self._checked(source, field), Validation(answer=validated) if validated else None)
+            source, may_open_with_newline = f"start: {value}", False
+        validation = Validation(answer=validated) if validated else None
+        return Enforcement(self._checked(source, field), validation, may_open_with_newline=may_open_with_newline)
 
     def with_calls(self, answer: Enforcement, reply: ReplyFormat) -> Enforcement:
         """Adds the reply's tools. One whose schema cannot be enforced fails only a reply that calls it."""
@@ -132,7 +135,8 @@ class Enforcer:
             raise InvalidInputError(f"{field} is nested too deeply.", field) from None
         except InvalidInputError as error:
             raise error if error.parameter == field else InvalidInputError(f"{field}: {error}", field) from None
-        return Enforcement(self._checked(grammar.lark, field), validation, marker_ids=frozenset(grammar.marker_ids))
+        checked, marker_ids = self._checked(grammar.lark, field), frozenset(grammar.marker_ids)
+        return Enforcement(checked, validation, marker_ids=marker_ids, may_open_with_newline=True)
 
     def _json_value(
         self, schema: Any, constraint: StructuredOutputsParams, layout: dict[str, Any], field: str

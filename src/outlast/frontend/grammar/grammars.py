@@ -21,13 +21,15 @@ _CACHE_BYTES = 32 << 20
 _CPU_S: dict[Job, float] = {"compile_grammar": 0.4, "fit_schema": 1.0}  # fitting compiles several times
 
 
-def _reasoning(rules: lark.Builder, tags: Tags, state: Thinking, answer: str) -> str:
+def _reasoning(rules: lark.Builder, tags: Tags, state: Thinking, answer: str, needs_whole_gap: bool) -> str:
     def written(*pieces: str) -> str:
         return " ".join(rules.marker(piece) for piece in pieces if piece)
 
     if tags == HARMONY:
         return harmony.reasoning_before(rules, answer)
-    thought = f"{rules.text_through(tags.close)} {written(tags.gap)}"
+    # Families differ in how many line breaks they write here: Qwen two, Nemotron one and GLM-4.7 none.
+    gap = written(tags.gap) if needs_whole_gap or not tags.gap else rf"/\n{{1,{len(tags.gap)}}}/?"
+    thought = f"{rules.text_through(tags.close)} {gap}"
     return thought if state is Thinking.BEGUN else f"({written(tags.open, tags.label)} {thought})?"
 
 
@@ -67,11 +69,12 @@ class Grammars:
             return {"error": f"a schema may have at most {MAX_GRAMMAR_LENGTH:,} characters, got {len(text):,}"}
         return self._result("fit_schema", tenant, only_known, schema=text, closes_objects=closes_objects)
 
-    def _after_reasoning(self, answer: str, state: Thinking) -> str:
+    def _after_reasoning(self, answer: str, state: Thinking, needs_whole_gap: bool) -> str:
+        """The parser drops the gap after the reasoning. Unless that is whole, it may take an answer's line break."""
         if state is Thinking.OFF:
             return json.dumps({"grammars": [{"lark_grammar": answer}]})
         rules = lark.Builder(self._tokenizer)
-        opening = _reasoning(rules, self._tokenizer.thinking_tags, state, answer)
+        opening = _reasoning(rules, self._tokenizer.thinking_tags, state, answer, needs_whole_gap)
         parts = [{"lark_grammar": rules.start_at(f"{opening} @answer")}, {"name": "answer", "lark_grammar": answer}]
         return json.dumps({"grammars": parts})
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from outlast.common.errors import InvalidInputError
+from outlast.frontend.chat.abilities import Abilities
 from outlast.frontend.grammar import lark
 from outlast.frontend.replies import formats
 from outlast.frontend.replies.cursor import Cursor, Reading
@@ -31,12 +32,12 @@ class ReplyFormat(Struct, frozen=True):
 
     @classmethod
     def of(
-        cls, thinking: Thinking, tags: Tags, use: ToolUse | None, template: str, parser: str | None
+        cls, thinking: Thinking, tags: Tags, use: ToolUse | None, template: str, can: Abilities, parser: str | None
     ) -> "ReplyFormat":
         answer_tags = _RESPONSE_TAGS if "".join(_RESPONSE_TAGS) in template else ()
         if not use:
             return cls(thinking, tags, answer_tags=answer_tags)
-        if not ((parser := parser or formats.name_for(template)) or use.is_required):
+        if not ((parser := parser or formats.name_for(template, can)) or use.is_required):
             raise InvalidInputError(
                 "The chat template writes tool calls in a format that Outlast does not know. Start the server with "
                 f"--tool-call-parser ({', '.join(formats.BY_NAME)}), or force a call with tool_choice.",
@@ -44,7 +45,8 @@ class ReplyFormat(Struct, frozen=True):
             )
         markers = formats.BY_NAME[parser := parser or "hermes"].markers
         in_template = tuple(marker for marker in markers if marker in template)
-        return cls(thinking, tags, use, parser, in_template, formats.second_name_for(template, parser), answer_tags)
+        second = formats.second_name_for(template, can, parser)
+        return cls(thinking, tags, use, parser, in_template, second, answer_tags)
 
     def call_format(self) -> Format | None:
         return formats.BY_NAME[self.tool_parser](self.tool_use, self.template_markers) if self.tool_use else None

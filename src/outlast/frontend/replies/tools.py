@@ -85,7 +85,9 @@ class ToolUse:
 
 
 def _name_in(field: str, given: Any) -> str:
-    function = given.get("function") if isinstance(given, Mapping) else None
+    function = (
+        given.get("custom" if given.get("type") == "custom" else "function") if isinstance(given, Mapping) else None
+    )
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         checks.refuse(field, "a function with a name that has no spaces, quotes or brackets", given)

@@ -10,6 +10,7 @@ from outlast.frontend.chat.messages import role_and_text
 from outlast.frontend.outputs.types import RequestOutput
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
+from outlast.protocols.custom_tools import custom_input
 from outlast.protocols.generation import Generation, Piece, ResponseBody
 from outlast.protocols.openai.choices import ChoicesWriter
 from outlast.protocols.schemas import ChatBody
@@ -26,6 +27,7 @@ class _ChatWriter(ChoicesWriter):
         super().__init__(service, generation, body)
         self._body, self._opened = body, 0
         self._calls_sent: Counter[int] = Counter()
+        self._custom_tools = {tool["custom"]["name"] for tool in body.tools or () if tool.get("type") == "custom"}
         last_role, last_text = role_and_text(body.messages[-1])
         continues = body.continue_final_message or body.add_generation_prompt is False
         self._role = last_role if continues else service.options.response_role
@@ -36,7 +38,7 @@ class _ChatWriter(ChoicesWriter):
         content = self._echo + reply.joined("text")
         message = {"role": self._role, "content": content or (None if reply.blocks else "")}
         message |= dict.fromkeys(_NULL_MESSAGE_FIELDS) | self._reasoning(reply.joined("reasoning"))
-        calls = {"tool_calls": [_call(block, block.text) for block in reply.calls]} if reply.calls else {}
+        calls = {"tool_calls": [self._call(block, block.text) for block in reply.calls]} if reply.calls else {}
         return self._common(piece) | {"message": message | calls}
 
     def chunks(self, piece: Piece) -> Iterable[dict[str, Any]]:
@@ -65,12 +67,22 @@ class _ChatWriter(ChoicesWriter):
         is_shown = text and self._body.include_reasoning is not False
         return {"reasoning": text, "reasoning_content": text} if is_shown else {}
 
+    def _call(self, block: Block, arguments: str) -> dict[str, Any]:
+        if block.name in self._custom_tools:
+            custom = {"name": block.name, "input": custom_input(arguments)}
+            return {"id": block.call_id, "type": "custom", "custom": custom}
+        return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
+
     def _call_deltas(self, choice: int, events: list[Event]) -> dict[str, Any]:
         deltas: dict[Block, dict[str, Any]] = {}
         for change, block, text in events:
             if block.kind == "call" and change is Change.OPENED:
-                deltas[block] = {"index": self._calls_sent[choice]} | _call(block, "")
+                deltas[block] = {"index": self._calls_sent[choice]} | self._call(block, "")
                 self._calls_sent[choice] += 1
+            elif block.kind == "call" and block.name in self._custom_tools:
+                if change is Change.CLOSED:  # the input is read from the whole of the arguments
+                    whole = {"index": self._calls_sent[choice] - 1, "custom": {}}
+                    deltas.setdefault(block, whole)["custom"]["input"] = custom_input(block.text)
             elif block.kind == "call" and text:
                 more = {"index": self._calls_sent[choice] - 1, "function": {"arguments": ""}}
                 deltas.setdefault(block, more)["function"]["arguments"] += text
@@ -91,10 +103,6 @@ class _ChatWriter(ChoicesWriter):
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
-
-
-def _call(block: Block, arguments: str) -> dict[str, Any]:
-    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
 
 async def create(service: Service, caller: Caller, body: ChatBody) -> ResponseBody:

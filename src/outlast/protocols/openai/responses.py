@@ -8,10 +8,11 @@ from typing import Any
 from outlast.common.errors import OutlastError
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
+from outlast.protocols.custom_tools import custom_input
 from outlast.protocols.errors import error_body
 from outlast.protocols.generation import Generation, Piece, ResponseBody, arguments_object, named_event
 from outlast.protocols.openai.responses_input import ResponsesBody, as_chat
-from outlast.protocols.openai.responses_tools import SEARCH, ResponsesTools, custom_input
+from outlast.protocols.openai.responses_tools import SEARCH, ResponsesTools
 from outlast.protocols.service import Caller, Service
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -76,8 +77,8 @@ class _ResponsesWriter:
     def _opening(self) -> Iterable[bytes]:
         if self._status == "queued":
             self._status = "in_progress"
-            for kind in ("created", "in_progress"):
-                yield self._event(kind, response=self._response() | {"usage": None})
+            for kind in ("created", "in_progress"):  # the first piece has been parsed, but its events are yet to come
+                yield self._event(kind, response=self._response() | {"output": [], "usage": None})
 
     def _read(self, piece: Piece) -> None:
         output = piece.output

@@ -1,14 +1,11 @@
 """Shows each kind of tool in the Responses API to the model as a plain function, and translates its calls back."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import pydantic_core
-
 from outlast.common import checks
-from outlast.common.logs import warn_once
-from outlast.frontend.chat.messages import CUSTOM_INPUT, MAX_MESSAGES
+from outlast.frontend.chat.messages import MAX_MESSAGES
+from outlast.protocols import custom_tools
 from outlast.protocols.toolbox import HOSTED, Toolbox
 
 SEARCH = "tool_search"
@@ -29,17 +26,6 @@ def function_name(fields: dict[str, Any]) -> str:
     """Returns the name under which the model knows the tool of a call or of a tool_choice."""
     name, namespace = checks.text("name", fields.get("name")), fields.get("namespace")
     return f"{checks.text('namespace', namespace, _MAX_NAMESPACE)}__{name}" if namespace else name
-
-
-def custom_input(arguments: str) -> str:
-    """Returns a custom tool's input. A model may have misnamed the one parameter, or have written the input bare."""
-    with contextlib.suppress(ValueError):
-        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
-        if isinstance(value, dict) and (CUSTOM_INPUT in value or len(value) == 1):
-            value = value.get(CUSTOM_INPUT, *list(value.values())[:1])
-        if isinstance(value, str):
-            return value
-    return arguments
 
 
 class ResponsesTools(Toolbox):
@@ -119,7 +105,7 @@ class ResponsesTools(Toolbox):
         function = {key: each for key, each in tool.items() if each is not None and key not in _NOT_FOR_THE_MODEL}
         function["name"] = function_name(origin._asdict())
         self._origins[function["name"]] = origin
-        return function | {"parameters": _custom_parameters(tool)} if kind == "custom" else function
+        return function | custom_tools.function_fields(tool.get("format")) if kind == "custom" else function
 
 
 def _objects(given: object) -> list[dict[str, Any]]:
@@ -129,15 +115,6 @@ def _objects(given: object) -> list[dict[str, Any]]:
 def _is_hosted(tool: dict[str, Any]) -> bool:
     kind = str(tool.get("type"))
     return kind.startswith(_HOSTED) or tool.get("execution") == "server"
-
-
-def _custom_parameters(tool: dict[str, Any]) -> dict[str, Any]:
-    description, form = "The tool's whole input, as plain text.", checks.mapping("format", tool.get("format"))
-    if form.get("type") == "grammar":
-        warn_once("A custom tool's grammar is shown to the model, and is not enforced.")
-        description += f" It must match this {form.get('syntax')} grammar:\n{form.get('definition')}"
-    text = {"type": "string", "description": description}
-    return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
 
 
 def _paragraphs(*texts: object) -> str:

@@ -1,6 +1,6 @@
 """Tool call formats, by the names that --tool-call-parser takes. Where vLLM has a name for one, it is that name."""
 
-from outlast.frontend.chat.abilities import knows_tools
+from outlast.frontend.chat.abilities import Abilities
 from outlast.frontend.replies.formats import (
     deepseek,
     functionary,
@@ -42,16 +42,15 @@ _NAMES: dict[type[Format], tuple[str, ...]] = {
 BY_NAME = {name: form for form, names in _NAMES.items() for name in names}
 
 
-def name_for(template: str) -> str | None:
+def name_for(template: str, can: Abilities) -> str | None:
     """Returns the name of the format that a prompt from this chat template asks for."""
-    return own_name_for(template) if knows_tools(template) else "hermes"  # which `chat/history.py` then explains
+    return own_name_for(template) if can.tools else can.call_style
 
 
-def second_name_for(template: str, first: str) -> str | None:
-    """What a template cannot write is added in the Hermes format, so the model may answer in that or in its own."""
-    if knows_tools(template) and "tool_calls" in template:
-        return None
-    return own_name_for(template) if BY_NAME[first] is json_calls.Hermes else "hermes"
+def second_name_for(template: str, can: Abilities, first: str) -> str | None:
+    """Calls that a template cannot write are shown in `call_style`, so the model may answer in that or in its own."""
+    names = () if can.calls else (can.call_style, own_name_for(template))
+    return next((name for name in names if name and BY_NAME[name] is not BY_NAME[first]), None)
 
 
 def own_name_for(template: str) -> str | None:
