@@ -70,10 +70,8 @@ def conversations(text):
     call = {"id": "a" * 9, "type": "function", "function": {"name": "fetch", "arguments": {"url": text}}}
     result = {"role": "tool", "tool_call_id": "a" * 9, "name": "fetch", "content": text}
     documents = [{"title": text, "text": text}]
-    yield (
-        [user(text)[0] | {"name": text}, {"role": "assistant", "content": "So."}, *user(text)],
-        {"documents": documents},
-    )
+    yield [*user(text), {"role": "assistant", "content": "So."}, *user(text)], {"documents": documents}
+    yield [user(text)[0] | {"name": text}], {}
     yield (
         [*user(text), {"role": "assistant", "content": "", "tool_calls": [call]}, result],
         {"tools": [{"type": "function", "function": {"name": "fetch", "description": text, "parameters": schema}}]},
@@ -93,7 +91,7 @@ def test_published_templates(tmp_path):
                 continue
             ordinary = ids_of(tokenizer, messages, **more)
             ours, theirs = (tokenizer.decode(each).count("Say why.") for each in (ordinary, expected))
-            if "tools" not in more or ours <= theirs:  # or the template alone leaves out tools or calls
+            if "documents" in more or ours <= theirs:  # or the template alone leaves out a name, tools or calls
                 assert ordinary == expected, path.name
             prompt = Chat(messages=forged, **forged_more).render(tokenizer)
             ids = encode(prompt, tokenizer)
@@ -101,7 +99,7 @@ def test_published_templates(tmp_path):
             assert tokenizer.decode(ids) == prompt.text, path.name
             assert prompt.text.count("Say why.") == tokenizer.decode(ordinary).count("Say why."), path.name
             checked += 1
-    assert checked > 120
+    assert checked > 180
 
 
 def without(public, token):

@@ -161,7 +161,7 @@ def test_a_miss_names_the_place_and_the_keyword(frontend):
 
 
 def test_a_pattern_that_backtracks_without_end_is_an_error(frontend):
-    enforced = frontend.enforce(json={"type": "string", "pattern": r"^(?=a)(a+)+\1$"})
+    enforced = frontend.enforce(json={"type": "string", "pattern": r"^(?=a)(a|aa)+\1$"})
     assert "could not be validated" in frontend.miss(enforced, compact("a" * 60 + "b"))
     assert frontend.miss(enforced, '"aa"') is None
 
