@@ -119,7 +119,7 @@ def test_a_stream_reports_no_choice_as_finished_before_it_is_validated(llm):
 
 def test_slow_validation_holds_up_no_other_request_and_can_be_aborted(engine):
     word, ended = "a" * 60 + "b", []
-    slow = {"const": word, "not": {"pattern": r"^(?=a)(a+)+\1$"}}
+    slow = {"const": word, "not": {"pattern": r"^(?=a)(a|aa)+\1$"}}
 
     async def run(name, schema, then=None):
         try:

@@ -1,6 +1,7 @@
 """What a stream's events say when pieces come apart or out of order, which a fast model leaves to chance."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -14,6 +15,7 @@ from outlast.protocols.generation import Generation
 from outlast.protocols.openai.chat import _ChatWriter
 from outlast.protocols.openai.responses import _ResponsesWriter
 from outlast.protocols.openai.responses_input import ResponsesBody
+from outlast.protocols.openai.responses_tools import ResponsesTools
 from outlast.protocols.schemas import ChatBody
 from outlast.server.options import ServerOptions
 
@@ -36,7 +38,9 @@ def events(kind, body, reply, *pieces):
 
 def test_an_item_is_complete_although_the_next_has_not_begun():
     pieces = (0, "Hm.</think>", None), (0, "Dry", None), (0, ", and", "length")
-    sent = events(_ResponsesWriter, ResponsesBody(), ReplyFormat(Thinking.BEGUN), *pieces)
+    sent = events(
+        partial(_ResponsesWriter, tools=ResponsesTools()), ResponsesBody(), ReplyFormat(Thinking.BEGUN), *pieces
+    )
     statuses = [each["item"]["status"] for each in sent if each["type"] == "response.output_item.done"]
     assert statuses == ["completed", "incomplete"]
 
