@@ -1,14 +1,20 @@
-"""Mean KL divergence from transformers in float32, over the whole vocabulary at each position of a text.
+"""Mean KL divergence from transformers in float32, over the whole vocabulary at each position of some texts.
 
-python -m benchmarks.accuracy TEXT_FILE [--model MODEL]
+    python -m benchmarks.accuracy [--model MODEL] [--gguf FILE ...] [--every-instruction-set]
 
-For a GGUF file, transformers runs on that file's dequantized weights.
+The texts are prose and code, mostly from Python's own library. Each --gguf is a quantized copy of the model. If MODEL
+itself is a GGUF file, transformers runs on that file's dequantized weights.
 """
 
 import argparse
+import heapq
+import inspect
 import mmap
 import os
+import statistics
+import textwrap
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -24,24 +30,34 @@ from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
 
 ROUNDED_AT_LOAD = {"12-bit": None, "int8": "int8", "int4": "int4"}
+TEXT_TOKENS = 1024
+
+
+def texts() -> list[str]:
+    prose = (Path(__file__).parents[1] / "tests/support/prose.txt").read_text()
+    code = [inspect.getsource(each) for each in (textwrap.TextWrapper._wrap_chunks, statistics.NormalDist)]
+    return [prose, heapq.__about__, topics["execmodel"], topics["types"], *code]
 
 
 def mean_kl(expected: np.ndarray, got: np.ndarray) -> float:
     """The mean KL divergence between two arrays whose rows are logits or logprobs."""
-    expected, got = (torch.tensor(rows).double().log_softmax(-1) for rows in (expected, got))
-    return float((expected.exp() * (expected - got)).sum(-1).mean())
+    total = 0.0
+    for slices in zip(*(torch.as_tensor(rows).split(16) for rows in (expected, got)), strict=True):
+        ours, theirs = (rows.double().log_softmax(-1) for rows in slices)
+        total += float((ours.exp() * (ours - theirs)).sum())
+    return total / len(got)
 
 
-def reference_logits(model: str, text: str) -> tuple[list[int], np.ndarray]:
+def reference_logits(model: str, texts: list[str]) -> tuple[list[list[int]], np.ndarray]:
     path = Path(model)
     name, file = (path.parent, {"gguf_file": path.name}) if path.suffix == ".gguf" else (model, {})
-    token_ids = AutoTokenizer.from_pretrained(name, **file).encode(text)
+    prompts = [ids[:TEXT_TOKENS] for ids in AutoTokenizer.from_pretrained(name, **file)(texts).input_ids]
     with torch.no_grad():
         reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **file)
-        return token_ids, reference(torch.tensor([token_ids])).logits[0].numpy()
+        return prompts, np.concatenate([reference(torch.tensor([ids])).logits[0].numpy() for ids in prompts])
 
 
-def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
+def native_logits(prompts: list[list[int]], args: EngineArgs) -> np.ndarray:
     """Runs the model in this process, since whole rows of logprobs would be gigabytes of Python objects."""
     args.backend, args.max_num_batched_tokens = "native", Traits().logit_rows
     weights_fd, cache_fd = map(_native.create_memory_file, ("weights", "cache"))
@@ -51,31 +67,37 @@ def native_logits(token_ids: list[int], args: EngineArgs) -> np.ndarray:
     )
     os.close(weights_fd)
     os.close(cache_fd)
-    params = SequenceParams(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
-    scheduler.apply_commands([Add(1, token_ids, params)])
     slices = []
-    while (plan := scheduler.plan()).chunks:
-        runner.prepare(plan)
-        runner.forward(plan)
-        runner.sample()
-        slices.append(runner.logits.buffer[: len(plan.chunks[0].token_ids)].copy())
-        scheduler.commit(plan, runner.collect())
+    for number, token_ids in enumerate(prompts, 1):
+        params = SequenceParams(prompt_length=len(token_ids), max_length=len(token_ids) + 1, prompt_logprobs=0)
+        scheduler.apply_commands([Add(number, token_ids, params)])
+        while (plan := scheduler.plan()).chunks:
+            runner.prepare(plan)
+            runner.forward(plan)
+            runner.sample()
+            slices.append(runner.logits.buffer[: len(plan.chunks[0].token_ids)].copy())
+            scheduler.commit(plan, runner.collect())
     return np.concatenate(slices)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text_file", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--gguf", nargs="+", default=[], metavar="FILE")
+    parser.add_argument("--every-instruction-set", action="store_true")
     options = parser.parse_args()
-    token_ids, expected = reference_logits(options.model, options.text_file.read_text())
-    print(f"{len(token_ids)} tokens")
+    prompts, expected = reference_logits(options.model, texts())
+    print(f"{len(expected)} tokens")
     precisions = {"stored": None} if options.model.endswith(".gguf") else ROUNDED_AT_LOAD
-    for name in (name for name, runs in _native.instruction_sets().items() if runs):
-        for precision, quantization in precisions.items():
-            got = native_logits(token_ids, EngineArgs(options.model, quantization=quantization, instruction_set=name))
+    runs = {name: {"model": options.model, "quantization": quantization} for name, quantization in precisions.items()}
+    runs["int8 KV cache"] = {"model": options.model, "kv_cache_dtype": "int8"}
+    runs |= {Path(file).name: {"model": file} for file in options.gguf}
+    sets = [name for name, is_supported in _native.instruction_sets().items() if is_supported]
+    for instruction_set in sets if options.every_instruction_set else sets[:1]:
+        for name, given in runs.items():
+            got = native_logits(prompts, EngineArgs(**given, instruction_set=instruction_set))
             same = (got.argmax(1) == expected.argmax(1)).mean()
-            print(f"{name:12}{precision:8}KL {mean_kl(expected, got):.1e}, same top token {same:.1%}")
+            print(f"{instruction_set}, {name}: KL {mean_kl(expected, got):.2e}, same top token {same:.1%}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Writes random checkpoints with the true shapes of published models. transformers supplies the tensors' names.
 
-python -m benchmarks.random_checkpoints {llama,gemma,qwen3.5,gpt-oss} FOLDER
+python -m benchmarks.random_checkpoints MODEL FOLDER [--layers N] [--tokenizer MODEL]
 """
 
+import argparse
 import json
 import math
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoTokenizer,
     Gemma2Config,
     LlamaConfig,
     PretrainedConfig,
@@ -55,6 +56,20 @@ CONFIGS = {
         dtype="float16",
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": True},
     ),
+    "qwen3": lambda: AutoConfig.for_model(  # 4B
+        "qwen3",
+        hidden_size=2560,
+        intermediate_size=9728,
+        num_hidden_layers=36,
+        num_key_value_heads=8,
+        max_position_embeddings=40960,
+        rope_theta=1e6,
+        tie_word_embeddings=True,
+        dtype="bfloat16",
+    ),
+    "qwen3-moe": lambda: AutoConfig.for_model(  # 30B-A3B
+        "qwen3_moe", num_hidden_layers=48, head_dim=128, norm_topk_prob=True, rope_theta=1e6, dtype="bfloat16"
+    ),
     "qwen3.5": lambda: AutoConfig.for_model(  # 0.8B
         "qwen3_5_text",
         hidden_size=1024,
@@ -64,7 +79,6 @@ CONFIGS = {
         num_key_value_heads=2,
         linear_num_value_heads=16,
         tie_word_embeddings=True,
-        architectures=["Qwen3_5ForCausalLM"],
         dtype="bfloat16",
     ),
     "gpt-oss": lambda: AutoConfig.for_model(  # 20b
@@ -89,12 +103,15 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
     method = getattr(config, "quantization_config", {}).get("quant_method")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    has_experts = any(".experts." in name for name, _ in model.named_parameters())
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            yield (
-                name,
-                _filled(floats, *parameter.shape) + (config.model_type in ("llama", "gpt_oss") and "norm" in name),
-            )
+            is_gain = "norm" in name and config.model_type not in ("gemma2", "qwen3_5_text")  # which add the 1 themselves
+            yield name, _filled(floats, *parameter.shape) + is_gain
+        elif has_experts and "embed_tokens" in name:
+            # Otherwise attention's mean would drown the token, and all tokens would choose the same experts.
+            yield name, _filled(200 * floats, *parameter.shape)
         elif method == "mxfp4" and name.endswith("_proj"):
             experts, inputs, outputs = parameter.shape
             yield f"{name}_blocks", _filled(words, experts, outputs, inputs // 32, 4).view(torch.uint8)
@@ -120,9 +137,14 @@ def save_tokenizer(folder: Path, vocab_size: int) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
 
 
-def write(config: PretrainedConfig, folder: Path) -> None:
+def write(config: PretrainedConfig, folder: Path, tokenizer_name: str | None = None) -> None:
     torch.manual_seed(0)
-    save_tokenizer(folder, config.vocab_size)
+    if tokenizer_name:
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+        config.update({"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id})
+        tokenizer.save_pretrained(folder)
+    else:
+        save_tokenizer(folder, config.vocab_size)
     files: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
 
@@ -141,5 +163,20 @@ def write(config: PretrainedConfig, folder: Path) -> None:
     config.save_pretrained(folder)  # written last, so that config.json marks a complete checkpoint
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, help="cuts the depth")
+    parser.add_argument("--tokenizer", help="a real one, for llama.cpp's converter. It sets the vocabulary's size")
+    options = parser.parse_args()
+    config = CONFIGS[options.model]()
+    if options.layers:
+        config.num_hidden_layers = options.layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: options.layers]
+    write(config, options.folder, options.tokenizer)
+
+
 if __name__ == "__main__":
-    write(CONFIGS[sys.argv[1]](), Path(sys.argv[2]))
+    main()

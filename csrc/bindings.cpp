@@ -56,10 +56,14 @@ void pack_integers(Device& device, const PackedMatrix& packed, int first_row,
   device.kernels.pack_integers(device.pool, packed.matrix, first_row, int(values.shape(0)), source);
 }
 
-void quantize_int4(Device& device, In source, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
+void round_rows(Device& device, In source, int bits, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
   nb::gil_scoped_release released;
-  device.kernels.quantize_int4(device.pool, int(source.shape(0)), width(source), source.data(), values.data(),
+  device.kernels.round_rows(device.pool, int(source.shape(0)), width(source), bits, source.data(), values.data(),
                                zeros.data(), scales.data());
+}
+
+void trace(Device& device, std::optional<Out> into) {
+  device.pool.trace(data_or_null(into), into ? into->data() + into->size() : nullptr);
 }
 
 nb::dict take_kernel_seconds(Device& device) {
@@ -79,6 +83,7 @@ NB_MODULE(_native, module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("STATE_STRIP") = kStateStrip;
   module.attr("INT4_GROUP") = kRoundedGroup;
+  module.attr("GATED_MULTIPLE") = kGatedMultiple;
   module.attr("NON_FINITE_LOGITS") = kNonFiniteLogits;
   module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
   module.def("instruction_sets", [] {
@@ -90,12 +95,13 @@ NB_MODULE(_native, module) {
   module.def("create_memory_file", [](const char* name) { return or_os_error(create_memory_file(name)); });
   module.def("seal_memory_file", [](int fd) { or_os_error(seal_memory_file(fd)); });
   module.def("map_file", map_file, nb::arg(), nb::arg(), nb::arg("writable"));
-  module.def("request_huge_page", [](Array<uint8_t> memory) { request_huge_page(memory.data()); });
+  module.def("allocate_huge_page", [](Array<uint8_t> memory) { return allocate_huge_page(memory.data()); });
   module.def("record_signal_origin",
              [](int signal, Array<uint64_t> cell) { record_signal_origin(signal, cell.data()); });
 
   nb::enum_<ScaleKind>(module, "ScaleKind")
       .value("FLOAT", ScaleKind::kFloat)
+      .value("SHORT", ScaleKind::kShort)
       .value("HALF", ScaleKind::kHalf)
       .value("EXPONENT", ScaleKind::kExponent)
       .value("INTEGER", ScaleKind::kInteger)
@@ -116,7 +122,8 @@ NB_MODULE(_native, module) {
       .def("pack", pack)
       .def("pack_integers", pack_integers, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg().none(), nb::arg().none(), nb::arg().none())
-      .def("quantize_int4", quantize_int4)
+      .def("round_rows", round_rows)
+      .def("trace", trace, nb::arg().none(), nb::keep_alive<1, 2>())
       .def("take_kernel_seconds", take_kernel_seconds)
       .def("sample", sample);
 

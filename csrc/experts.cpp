@@ -6,10 +6,11 @@
 
 namespace outlast {
 
-void route(int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
+void route(ThreadPool& pool, int rows, int experts, const float* all_logits, int top_k, bool renormalizes, const float* scales,
            float* routes) {
-  for (int row = 0; row < rows; row++, logits += experts, routes += 2 * top_k) {
-    float *weights = routes, *numbers = routes + top_k;
+  parallel_rows(pool, rows, 8 * experts, [=](size_t row) {
+    const float* logits = all_logits + row * experts;
+    float *weights = routes + row * 2 * top_k, *numbers = weights + top_k;
     // An insertion sort, since std::sort is undefined when a logit is NaN.
     for (int expert = 0; expert < experts; expert++) {
       int at = std::min(expert, top_k);
@@ -22,21 +23,27 @@ void route(int rows, int experts, const float* logits, int top_k, bool renormali
     for (int at = 0; at < (renormalizes ? top_k : experts); at++) total += std::exp(counted[at] - largest);
     for (int at = 0; at < top_k; at++)
       weights[at] = std::exp(weights[at] - largest) / total * (scales ? scales[int(numbers[at])] : 1);
-  }
+  });
 }
 
 void ExpertRunner::run(const Kernels& kernels, ThreadPool& pool, int rows, const float* x, const float* routes,
                        const Experts& experts, float* out) {
   const int pairs = rows * experts.top_k;
   sort_by_expert(rows, routes, experts);
-  wide_.resize(std::max(wide_.size(), size_t(pairs) * std::max(2 * experts.inner, experts.width)));
+  const auto is_whole = [](const ExpertLinear& linear) { return linear.segments.size() == 1; };
+  const bool fuses = experts.inner % kGatedMultiple == 0 && std::all_of(experts.up.begin(), experts.up.end(), is_whole);
+  wide_.resize(std::max(wide_.size(), size_t(pairs) * std::max(fuses ? 0 : 2 * experts.inner, experts.width)));
   narrow_.resize(std::max(narrow_.size(), size_t(pairs) * experts.inner));
-  multiply(kernels, pool, experts.up, x, row_at_place_.data(), 2 * experts.inner, wide_.data());
-  if (experts.clamped.limit)
-    kernels.gate_clamped(pool, pairs, experts.inner, wide_.data(), experts.clamped, narrow_.data());
-  else
-    kernels.activate(pool, pairs, experts.inner, experts.activation, {wide_.data(), 2 * experts.inner},
-                     {wide_.data() + experts.inner, 2 * experts.inner}, narrow_.data());
+  if (fuses) {
+    multiply(kernels, pool, experts.up, x, row_at_place_.data(), experts.inner, narrow_.data(), &experts.gate);
+  } else {
+    multiply(kernels, pool, experts.up, x, row_at_place_.data(), 2 * experts.inner, wide_.data());
+    if (experts.gate.clamped.limit)
+      kernels.gate_clamped(pool, pairs, experts.inner, wide_.data(), experts.gate.clamped, narrow_.data());
+    else
+      kernels.activate(pool, pairs, experts.inner, experts.gate.activation, {wide_.data(), 2 * experts.inner},
+                       {wide_.data() + experts.inner, 2 * experts.inner}, narrow_.data());
+  }
   multiply(kernels, pool, experts.down, narrow_.data(), nullptr, experts.width, wide_.data());
   kernels.moe_sum(pool, rows, experts.width, experts.top_k, wide_.data(), place_of_pair_.data(), routes, out);
 }
@@ -52,7 +59,7 @@ void ExpertRunner::sort_by_expert(int rows, const float* routes, const Experts& 
 
 // Goes segment by segment, since the kernel batches adjacent matrices of one format into a single pass.
 void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std::vector<ExpertLinear>& linears,
-                            const float* x, const int32_t* sources, int outputs, float* out) {
+                            const float* x, const int32_t* sources, int outputs, float* out, const Gate* gate) {
   for (size_t index = 0;; index++) {
     matmuls_.clear();
     for (size_t expert = 0; expert < linears.size(); expert++) {
@@ -62,7 +69,7 @@ void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std:
       const float* bias = linears[expert].bias;
       const Columns columns{out + start * outputs + column, size_t(outputs), bias ? bias + column : nullptr, 0};
       if (sources)
-        matmuls_.push_back({&matrix, int(rows), x, sources + start, columns});
+        matmuls_.push_back({&matrix, int(rows), x, sources + start, columns, gate});
       else
         matmuls_.push_back({&matrix, int(rows), x + start * matrix.inputs, nullptr, columns});
     }

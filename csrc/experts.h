@@ -8,7 +8,7 @@
 namespace outlast {
 
 // The router. A row of `routes` is `top_k` weights, then their experts' indices. `scales`, by expert, may be null.
-void route(int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
+void route(ThreadPool&, int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
            float* routes);
 
 struct ExpertLinear {
@@ -23,8 +23,7 @@ struct ExpertLinear {
 struct Experts {
   std::vector<ExpertLinear> up, down;
   int width, inner, top_k;
-  Activation activation;
-  ClampedGate clamped;  // replaces the activation, unless its limit is 0
+  Gate gate;
 };
 
 // Owns the intermediate buffers, so that all layers can share them.
@@ -35,7 +34,7 @@ class ExpertRunner {
  private:
   void sort_by_expert(int rows, const float* routes, const Experts&);
   void multiply(const Kernels&, ThreadPool&, const std::vector<ExpertLinear>&, const float* x, const int32_t* sources,
-                int outputs, float* out);
+                int outputs, float* out, const Gate* = nullptr);
 
   // A pair is a row with one of its experts. Once sorted, expert e's pairs are at starts_[e] to starts_[e + 1].
   std::vector<int32_t> starts_, row_at_place_, place_of_pair_;

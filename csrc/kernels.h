@@ -12,7 +12,7 @@
 namespace outlast {
 
 // What a group's scale can be. `Quantized` in backends/weights.py explains each kind.
-enum class ScaleKind { kFloat, kHalf, kExponent, kInteger, kFp8 };
+enum class ScaleKind { kFloat, kShort, kHalf, kExponent, kInteger, kFp8 };
 
 struct WeightFormat {
   int bits;       // 12 or 8 for floats, which are quantized as they are packed; 2 to 8 for a checkpoint's integers
@@ -50,6 +50,21 @@ struct Columns {
   size_t start_stride;  // 0 for a bias
 };
 
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid };
+
+// gpt-oss's SwiGLU: inputs alternate between gate and value, and both are clamped.
+struct ClampedGate {
+  float steepness, limit;
+};
+
+// What turns a row into half as many values: activation(its first half) * its second half.
+struct Gate {
+  Activation activation;
+  ClampedGate clamped;  // replaces the activation, unless its limit is 0
+};
+
+constexpr int kGatedMultiple = 32;  // a matmul can apply a gate if each half is a multiple of this
+
 // out = x * matrix^T, for the rows of `x` that `sources` lists, or for its first `rows` if `sources` is null.
 struct Matmul {
   const Matrix* matrix;
@@ -57,6 +72,7 @@ struct Matmul {
   const float* x;
   const int32_t* sources;
   Columns out;
+  const Gate* gate = nullptr;  // the same for all the matmuls of a call
 };
 
 struct StridedRows {
@@ -68,13 +84,6 @@ struct Norm {
   const float *weight, *bias;  // the bias may be null
   float eps;
   bool centered;  // LayerNorm; otherwise RMSNorm
-};
-
-enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid };
-
-// gpt-oss's SwiGLU: inputs alternate between gate and value, and both are clamped.
-struct ClampedGate {
-  float steepness, limit;
 };
 
 // RoPE. For each pair of dimensions: its frequency, and which of a row's kAxes positions rotates it.
@@ -108,7 +117,7 @@ constexpr int kCacheDimMultiple = 32, kMaxHeadDim = 512;
 struct LayerCache {
   int32_t* data;
   size_t block_stride;  // in elements
-  int kv_heads, head_dim, padded_dim;
+  int kv_heads, head_dim, padded_dim, cell_bytes;
 };
 
 // Sequence s owns rows [row_starts[s], row_starts[s + 1]), which are the last of its context.
@@ -165,8 +174,8 @@ struct Kernels {
   void (*pack)(ThreadPool&, const Matrix&, int first_row, int rows, const float* source);
   void (*pack_integers)(ThreadPool&, const Matrix&, int first_row, int rows, const IntegerRows& source);
   // Writes dense IntegerRows, in groups of kRoundedGroup.
-  void (*quantize_int4)(ThreadPool&, int rows, int inputs, const float* source, uint8_t* values, uint8_t* zeros,
-                        float* scales);
+  void (*round_rows)(ThreadPool&, int rows, int inputs, int bits, const float* source, uint8_t* values, uint8_t* zeros,
+                     float* scales);
   void (*embed)(ThreadPool&, int rows, const Matrix&, const int32_t* token_ids, float scale, float* out);
   void (*matmuls)(ThreadPool&, int count, const Matmul*);
   void (*add)(ThreadPool&, int rows, int width, float* residual, const float* update);
@@ -194,8 +203,9 @@ struct Kernels {
                      float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SamplingRow* requests);
 
-  void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {
-    const Matmul matmul{&matrix, rows, x, nullptr, out};
+  void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out,
+              const Gate* gate = nullptr) const {
+    const Matmul matmul{&matrix, rows, x, nullptr, out, gate};
     matmuls(pool, 1, &matmul);
   }
 };

@@ -36,13 +36,15 @@ void* map_aligned(int fd, size_t bytes, bool writable) {
   return room + skipped;
 }
 
-void request_huge_page([[maybe_unused]] void* start) {
+bool allocate_huge_page(void* start) {
+  volatile char* bytes = static_cast<char*>(start);
 #if defined(__linux__)
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. It wants one small page to be there already.
-  volatile char* first = static_cast<char*>(start);
-  *first = *first;
-  madvise(start, kHugePageBytes, kCollapse);
+  bytes[0] = bytes[0];
+  if (madvise(start, kHugePageBytes, kCollapse) == 0) return true;
 #endif
+  for (size_t at = 0; at < kHugePageBytes; at += 4096) bytes[at] = bytes[at];
+  return false;
 }
 
 }  // namespace outlast

@@ -16,7 +16,7 @@ constexpr size_t kHugePageBytes = size_t{2} << 20;
 // Maps the file shared, aligned for huge pages. `bytes` is a multiple of kHugePageBytes. Throws std::bad_alloc.
 void* map_aligned(int fd, size_t bytes, bool writable);
 
-// Backs one aligned, writable huge page's worth of such a mapping with a huge page, if the kernel can.
-void request_huge_page(void* start);
+// Backs one aligned, writable huge page's worth of such a mapping with memory. Returns whether that is a huge page.
+bool allocate_huge_page(void* start);
 
 }  // namespace outlast

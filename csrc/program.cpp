@@ -11,12 +11,13 @@
 namespace outlast {
 namespace {
 
-// One layer's view of the KV cache: [blocks, kv_heads, keys and values, units].
+// One layer's view of the KV cache: [blocks, kv_heads, keys and values, 32-bit units]. Each token has a scale.
 using CacheView = nb::ndarray<int32_t, nb::ndim<4>, nb::device::cpu>;
 
 LayerCache layer_cache(const CacheView& view, int head_dim) {
-  const int padded_dim = 2 * (int(view.shape(3)) / kCacheBlockTokens - 1);
-  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, padded_dim};
+  const int padded_dim = (head_dim + kCacheDimMultiple - 1) / kCacheDimMultiple * kCacheDimMultiple;
+  const int cell_bytes = 4 * (int(view.shape(3)) / kCacheBlockTokens - 1) / padded_dim;
+  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, padded_dim, cell_bytes};
 }
 
 struct LoadedNorm {
@@ -85,10 +86,11 @@ class Program {
 
   // Each run is a first column and a count.
   void columns(In x, std::vector<std::tuple<int, int>> runs, Out out) {
-    record(out, [=](int rows) {
-      float* to = out.data();
-      for (size_t row = 0; row < size_t(rows); row++)
+    record(out, [=, this](int rows) {
+      parallel_rows(pool_, rows, width(out), [&](size_t row) {
+        float* to = out.data() + row * width(out);
         for (const auto& [first, count] : runs) to = std::copy_n(x.data() + row * width(x) + first, count, to);
+      });
     });
   }
 
@@ -109,6 +111,16 @@ class Program {
         [=, this](int rows) {
           const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
           kernels_.linear(pool_, rows, x.data(), weights.matrix, columns);
+        },
+        Work::kMatmul);
+  }
+
+  void gated_linear(In x, PackedMatrix weights, std::optional<In> bias, Activation kind, Out out) {
+    record(
+        out,
+        [=, this](int rows) {
+          const Gate gate{kind, {}};
+          kernels_.linear(pool_, rows, x.data(), weights.matrix, {out.data(), size_t(width(out)), data_or_null(bias), 0}, &gate);
         },
         Work::kMatmul);
   }
@@ -136,8 +148,8 @@ class Program {
   }
 
   void route(In logits, bool renormalizes, std::optional<In> scales, Out routes) {
-    record(routes, [=](int rows) {
-      outlast::route(rows, width(logits), logits.data(), width(routes) / 2, renormalizes, data_or_null(scales),
+    record(routes, [=, this](int rows) {
+      outlast::route(pool_, rows, width(logits), logits.data(), width(routes) / 2, renormalizes, data_or_null(scales),
                      routes.data());
     });
   }
@@ -145,7 +157,7 @@ class Program {
   void experts(In x, In routes, std::vector<LoadedLinear> up, std::vector<LoadedLinear> down, Activation activation,
                float steepness, float limit, Out out) {
     Experts experts{expert_linears(up), expert_linears(down), width(x),          0,
-                    width(routes) / 2,  activation,           {steepness, limit}};
+                    width(routes) / 2,  {activation, {steepness, limit}}};
     experts.inner = experts.down[0].segments[0].matrix.inputs;
     record(
         out,
@@ -288,6 +300,7 @@ void bind_program(nb::module_& module) {
       .def("columns", &Program::columns)
       .def("overlay", &Program::overlay)
       .def("linear", &Program::linear, given, given, optional, given, given)
+      .def("gated_linear", &Program::gated_linear, given, given, optional, given, given)
       .def("adapt", &Program::adapt, nb::keep_alive<1, 3>())
       .def("route", &Program::route, given, given, optional, given)
       .def("experts", &Program::experts)

@@ -101,18 +101,29 @@ struct ThreadPool::State {
 
   void advance() { __atomic_store_n(progress, *progress + 1, __ATOMIC_RELAXED); }
 
-  // `task` and `context` are read only while a claim is held, and then they cannot change.
+  // `task` and `context` are read only while a claim is held, and then they cannot change. Tasks are counted as done
+  // before the search for more, which reads a cache line of each other thread.
   void drain(int thread) {
     const int threads = int(ranges.size());
-    int done = 0;
-    for (int offset = 0; offset < threads; offset++) {
+    for (int offset = 0; offset < threads && unfinished.load(std::memory_order_relaxed); offset++) {
       TaskRange& range = ranges[(thread + offset) % threads];
+      int done = 0;
       for (int index; (index = range.claim(offset == 0)) >= 0; done++) {
         task(context, index, thread);
         if (thread == 0) advance();
       }
+      if (done && (unfinished -= done) == 0) finished.notify();
     }
-    if (done && (unfinished -= done) == 0) finished.notify();
+  }
+
+  void run_traced(int tasks, Task traced, const void* given) {
+    const bool fits = trace_end - trace_at > tasks;
+    if (fits) *trace_at++ = float(tasks);
+    for (int index = 0; index < tasks; index++) {
+      const auto start = std::chrono::steady_clock::now();
+      traced(given, index, 0);
+      if (fits) *trace_at++ = std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
+    }
   }
 
   void help(int thread) {
@@ -136,6 +147,7 @@ struct ThreadPool::State {
   uint64_t* progress;
   Task task = nullptr;
   const void* context = nullptr;
+  float *trace_at = nullptr, *trace_end = nullptr;
   alignas(kCacheLine) std::atomic<uint64_t> epoch{0};
   std::atomic<bool> stopping{false};
   alignas(kCacheLine) std::atomic<int> unfinished{0};
@@ -162,6 +174,7 @@ int ThreadPool::threads() const { return int(state_->ranges.size()); }
 
 void ThreadPool::run(int tasks, Task task, const void* context) {
   State& state = *state_;
+  if (state.trace_at) return state.run_traced(tasks, task, context);
   if (tasks == 1) {
     task(context, 0, 0);
     state.advance();
@@ -178,6 +191,8 @@ void ThreadPool::run(int tasks, Task task, const void* context) {
   state.drain(0);
   state.finished.await([&] { return state.unfinished == 0; });
 }
+
+void ThreadPool::trace(float* first, float* end) { state_->trace_at = first, state_->trace_end = end; }
 
 void* ThreadPool::shared_scratch(size_t bytes) {
   state_->shared.reserve(bytes);

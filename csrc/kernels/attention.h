@@ -11,6 +11,7 @@ namespace outlast {
 namespace {
 
 constexpr int kTaskQueries = 96;
+constexpr int kStreamingQueries = 24;  // up to this many, attention waits for memory more than it computes
 constexpr float kLog2E = 1.44269504f;
 
 // Consecutive rows of one sequence.
@@ -20,15 +21,16 @@ struct RowSpan {
 };
 
 // One call's work. A span's queries are numbered row by row, then by head within the KV head's group.
+template <class Cell>
 class Attention {
  public:
-  Attention(int heads, const float* queries, const LayerCache& cache, const AttentionParams& rule, float* out)
+  Attention(int heads, const float* queries, const Cache<Cell>& cache, const AttentionParams& rule, float* out)
       : cache_(cache), rule_(rule), queries_(queries), out_(out), heads_(heads), group_(heads / cache.kv_heads) {}
 
   void run(ThreadPool& pool, int rows, const Sequences& sequences) const {
     const int span_rows = max(1, kTaskQueries / group_), dim = cache_.padded_dim;
     const int max_queries = round_up(span_rows * group_, kQueryTile);
-    const size_t work_bytes = Partials::bytes(kQueryTile, dim) + sizeof(float) * max_queries * dim;
+    const size_t work_bytes = sizeof(float) * max_queries * dim;
     pool.reserve_thread_scratch(work_bytes + Partials::bytes(max_queries, dim));
 
     // A few decoding sequences would leave threads idle, so then each segment is a task.
@@ -37,40 +39,46 @@ class Attention {
       spans++, segments = max(segments, segments_of(span).end - segments_of(span).begin);
     });
     const int units = spans * cache_.kv_heads;
-    const bool split = spans == rows && segments > 1 && units < 4 * pool.threads();
+    const bool split = spans == rows && segments > 1 && units < 8 * pool.threads();
     const size_t kept_bytes = split ? Partials::bytes(size_t(units) * segments * group_, dim) : 0;
-    char* shared = static_cast<char*>(pool.shared_scratch(kept_bytes + spans * sizeof(RowSpan)));
+    char* shared = static_cast<char*>(pool.shared_scratch(kept_bytes + spans * sizeof(RowSpan) + units * sizeof(int)));
     RowSpan *list = reinterpret_cast<RowSpan*>(shared + kept_bytes), *next = list;
     for_each_span(rows, sequences, span_rows, [&](RowSpan span) { *next++ = span; });
 
     // Units go head by head, so that sequences with a common prefix find it in the processor's cache.
+    const auto unit_at = [&](int unit) { return Unit{list[unit % spans], unit % units / spans}; };
     if (!split)
-      return parallel_for(pool, units, [&](int unit, int thread) {
+      return parallel_for(pool, units, [&](int index, int thread) {
         char* scratch = static_cast<char*>(pool.thread_scratch(thread));
         const Partials merged{reinterpret_cast<Partial*>(scratch + work_bytes), dim};
-        const RowSpan& span = list[unit % spans];
-        attend(span, unit / spans, segments_of(span), scratch, merged);
-        finish(span, unit / spans, merged);
+        attend(unit_at(index), segments_of(unit_at(index).span), unit_at(index + 1), scratch, merged);
+        finish(unit_at(index), merged);
       });
 
+    // Whoever ends a unit's last segment merges them all, which saves a barrier.
     const Partials kept{reinterpret_cast<Partial*>(shared), dim};
+    int* ended = static_cast<int*>(std::memset(next, 0, units * sizeof(int)));
     parallel_for(pool, units * segments, [&](int task, int thread) {
-      const int unit = task / segments;
-      const Range all = segments_of(list[unit % spans]);
-      if (const int segment = all.begin + task % segments; segment < all.end)
-        attend(list[unit % spans], unit / spans, {segment, segment + 1}, pool.thread_scratch(thread),
-               kept.from(size_t(task) * group_));
-    });
-    parallel_for(pool, units, [&](int unit, int) {
-      const Partials merged = kept.from(size_t(unit) * segments * group_);
-      const Range all = segments_of(list[unit % spans]);
-      for (int index = group_; index < (all.end - all.begin) * group_; index++)
-        merged[index % group_].merge(merged[index], dim);
-      finish(list[unit % spans], unit / spans, merged);
+      const int index = task / segments;
+      const Unit unit = unit_at(index);
+      const Range all = segments_of(unit.span);
+      const int segment = all.begin + task % segments;
+      if (segment >= all.end) return;
+      attend(unit, {segment, segment + 1}, unit_at(index + 1), pool.thread_scratch(thread),
+             kept.from(size_t(task) * group_));
+      if (__atomic_add_fetch(ended + index, 1, __ATOMIC_ACQ_REL) < all.end - all.begin) return;
+      const Partials merged = kept.from(size_t(index) * segments * group_);
+      for (int at = group_; at < (all.end - all.begin) * group_; at++) merged[at % group_].merge(merged[at], dim);
+      finish(unit, merged);
     });
   }
 
  private:
+  struct Unit {
+    const RowSpan& span;
+    int kv_head;
+  };
+
   template <class Visit>
   static void for_each_span(int rows, const Sequences& sequences, int span_rows, Visit visit) {
     for (size_t s = 0; sequences.row_starts[s] < rows; s++) {
@@ -92,68 +100,77 @@ class Attention {
     return {seen.begin / kSegmentTokens, ceil_div(seen.end, kSegmentTokens)};
   }
 
-  size_t offset(const RowSpan& span, int kv_head, int query) const {
-    return (size_t(span.first_row + query / group_) * heads_ + kv_head * group_ + query % group_) * cache_.head_dim;
+  SegmentPlace place_of(Unit unit, int segment) const {
+    const Range seen = positions_seen(unit.span, 0, unit.span.rows - 1);
+    const Range within{max(seen.begin, segment * kSegmentTokens), min(seen.end, (segment + 1) * kSegmentTokens)};
+    return {unit.span.block_table, unit.kv_head, within};
   }
 
-  // Merges the segments into `merged`, which starts empty.
-  void attend(const RowSpan& span, int kv_head, Range segments, void* scratch, Partials merged) const {
-    const int count = span.rows * group_, dim = cache_.padded_dim;
-    const Partials fresh{static_cast<Partial*>(scratch), dim};
-    int32_t* tiles = reinterpret_cast<int32_t*>(&fresh[kQueryTile]);
-    float* scales = reinterpret_cast<float*>(tiles + round_up(count, kQueryTile) * dim / 2);
+  size_t offset(Unit unit, int query) const {
+    const size_t row = unit.span.first_row + query / group_;
+    return (row * heads_ + unit.kv_head * group_ + query % group_) * cache_.head_dim;
+  }
+
+  // Merges the segments into `merged`, which starts empty. This thread will most likely go on to the `next` unit.
+  void attend(Unit unit, Range segments, Unit next, void* scratch, Partials merged) const {
+    const int count = unit.span.rows * group_, dim = cache_.padded_dim, tiled = round_up(count, kQueryTile);
+    int32_t* tiles = static_cast<int32_t*>(scratch);
+    float* scales = reinterpret_cast<float*>(tiles + tiled * dim / 2);
+    Range* positions = reinterpret_cast<Range*>(scales + tiled);
     for (int query = 0; query < count; query++)  // rows lie far apart
-      for (int at = 0; at < 4 * dim; at += kCacheLine) prefetch(queries_ + offset(span, kv_head, query), at);
+      for (int at = 0; at < 4 * dim; at += kCacheLine) prefetch(queries_ + offset(unit, query), at);
     for (int query = 0; query < count; query++) {
       merged[query].reset(dim);
-      const QuantizedHead head(queries_ + offset(span, kv_head, query), cache_.head_dim, kMaxKeyNorm);
-      head.scatter_pairs(cache_.head_dim, tiles + (query - query % kQueryTile) * dim / 2 + query % kQueryTile,
+      const QuantizedHead<int16_t> head(cache_, queries_ + offset(unit, query), kMaxKeyNorm);
+      head.scatter_pairs(cache_.used_dim, tiles + (query - query % kQueryTile) * dim / 2 + query % kQueryTile,
                          kQueryTile);
-      scales[query] = head.scale * rule_.scale * kLog2E;
+      scales[query] = head.scale * rule_.scale * kLog2E / float(cache_.rotation);
+      positions[query] = positions_seen(unit.span, query / group_, query / group_);
     }
 
-    AttentionTile work;
-    const int end = min(positions_seen(span, 0, span.rows - 1).end, segments.end * kSegmentTokens);
-    for (int start = segments.begin * kSegmentTokens; start < end; start += kSegmentTokens) {
-      const Segment segment{cache_, span.block_table + start / kCacheBlockTokens, kv_head, end - start};
-      const auto seen_by = [&](int first_query, int last_query) {
-        const Range positions = positions_seen(span, first_query / group_, last_query / group_);
-        return Range{max(positions.begin - start, 0), min(positions.end - start, kSegmentTokens)};
-      };
-      for (int tile = 0; tile < count; tile += kQueryTile) {
+    AttentionTile<Cell> work(cache_);
+    const bool streams = count <= kStreamingQueries;
+    for (int index = segments.begin; index < segments.end; index++) {
+      const bool is_last = index + 1 == segments_of(unit.span).end;
+      const Segment segment(cache_, place_of(unit, index),
+                            is_last ? place_of(next, segments_of(next.span).begin) : place_of(unit, index + 1));
+      Prefetcher prefetcher(segment, cache_.half_bytes, streams ? 0 : count);
+      for (int tile = 0, start = index * kSegmentTokens; tile < count; tile += kQueryTile) {
         const int size = min(kQueryTile, count - tile);
-        const Range seen = seen_by(tile, tile + size - 1);
-        if (seen.empty()) continue;
-        with_constant<kQueryTile>(size, [&](auto n) {
-          if (tile == 0)
-            work.score<n.value, true>(segment, seen, tiles, scales);
-          else
-            work.score<n.value, false>(segment, seen, tiles + tile * dim / 2, scales + tile);
-        });
         Range visible[kQueryTile];
-        for (int query = 0; query < size; query++) {
-          visible[query] = seen_by(tile + query, tile + query);
-          work.softmax(query, visible[query], seen, rule_.soft_cap * kLog2E, fresh[query]);
-        }
-        with_constant<kQueryTile>(size, [&](auto n) { work.weigh_values<n.value>(segment, seen, fresh); });
         for (int query = 0; query < size; query++)
-          if (!visible[query].empty()) merged[tile + query].merge(fresh[query], dim);
+          visible[query] = {max(positions[tile + query].begin - start, 0),
+                            min(positions[tile + query].end - start, kSegmentTokens)};
+        const Range seen{visible[0].begin, visible[size - 1].end};
+        if (seen.empty()) continue;
+        const auto run = [&]<int Queries, bool Streams>() {
+          work.template score<Queries, Streams>(segment, seen, tiles + tile * dim / 2, scales + tile);
+          work.softmax(size, segment, visible, seen, rule_.soft_cap * kLog2E, merged.from(tile), prefetcher);
+          work.template weigh_values<Queries, Streams>(segment, seen, merged.from(tile));
+        };
+        if (size == kQueryTile && !(streams && tile == 0))
+          run.template operator()<kQueryTile, false>();
+        else
+          with_constant<kQueryTile>(size, [&](auto n) { run.template operator()<n.value, true>(); });
       }
     }
   }
 
-  void finish(const RowSpan& span, int kv_head, Partials merged) const {
-    for (int query = 0; query < span.rows * group_; query++) {
-      float total = merged[query].total;
+  void finish(Unit unit, Partials merged) const {
+    for (int query = 0; query < unit.span.rows * group_; query++) {
+      Partial& partial = merged[query];
+      float total = partial.total;
       if (rule_.sinks)
-        total += __builtin_exp2f(rule_.sinks[kv_head * group_ + query % group_] * kLog2E - merged[query].largest);
+        total += __builtin_exp2f(rule_.sinks[unit.kv_head * group_ + query % group_] * kLog2E - partial.largest);
+      if constexpr (Cache<Cell>::kRotates) cache_.rotate(reinterpret_cast<float*>(partial.values()));
+      const float factor = 1 / (total * float(cache_.rotation));
+      float* out = out_ + offset(unit, query);
       for (int at = 0; at < cache_.head_dim; at += kLanes)
-        store_first(out_ + offset(span, kv_head, query) + at, merged[query].values()[at / kLanes] * (1 / total),
-                    cache_.head_dim - at);
+        store_first(out + at, partial.values()[at / kLanes] * factor, cache_.head_dim - at);
     }
   }
 
-  const LayerCache& cache_;
+  const Cache<Cell>& cache_;
   const AttentionParams& rule_;
   const float* queries_;
   float* out_;
@@ -162,7 +179,7 @@ class Attention {
 
 void attention(ThreadPool& pool, int rows, int heads, const float* queries, const LayerCache& cache,
                const Sequences& sequences, const AttentionParams& rule, float* out) {
-  Attention(heads, queries, cache, rule, out).run(pool, rows, sequences);
+  with_cells(cache, [&](const auto& cells) { Attention(heads, queries, cells, rule, out).run(pool, rows, sequences); });
 }
 
 }  // namespace

@@ -4,12 +4,11 @@
 // Scores are in units of log 2.
 #pragma once
 
-#include "kv_cache.h"
+#include "attention_segments.h"
 
 namespace outlast {
 namespace {
 
-constexpr int kSegmentTokens = 256;
 constexpr int kQueryTile = 6;
 // Four accumulators per query if they fit the registers: fewer loads per multiply, and fewer stalls.
 template <int Queries>
@@ -29,13 +28,24 @@ struct alignas(kVectorBytes) Partial {
     for (int i = 0; i < dim / kLanes; i++) values()[i] = Floats{};
   }
 
-  OUTLAST_INLINE void merge(Partial& next, int dim) {
-    const float top = max(largest, next.largest);
-    const Floats factors = exp2(Floats{largest - top, next.largest - top});
-    const Floats mine = splat(factors[0]), theirs = splat(factors[1]);
-    for (int i = 0; i < dim / kLanes; i++) values()[i] = fma(next.values()[i], theirs, values()[i] * mine);
-    total = total * mine[0] + next.total * theirs[0];
+  // How to add the values of the next part.
+  struct Factors {
+    float mine, theirs;
+
+    OUTLAST_INLINE Floats apply(Floats values, Floats next) const { return fma(next, splat(theirs), values * mine); }
+  };
+
+  OUTLAST_INLINE Factors merge_totals(float next_largest, float next_total) {
+    const float top = max(largest, next_largest);
+    const Floats factors = exp2(Floats{largest - top, next_largest - top});
+    total = total * factors[0] + next_total * factors[1];
     largest = top;
+    return {factors[0], factors[1]};
+  }
+
+  OUTLAST_INLINE void merge(Partial& next, int dim) {
+    const Factors factors = merge_totals(next.largest, next.total);
+    for (int i = 0; i < dim / kLanes; i++) values()[i] = factors.apply(values()[i], next.values()[i]);
   }
 };
 
@@ -48,75 +58,40 @@ struct Partials {
   Partials from(size_t index) const { return {&(*this)[index], dim}; }
 };
 
-struct Range {
-  int begin, end;
-
-  bool empty() const { return end <= begin; }
-};
-
-// The cached tokens of one KV head in one segment. `tokens_ahead` counts up to the end of the context.
-struct Segment {
-  const LayerCache& cache;
-  const int32_t* blocks;
-  int kv_head, tokens_ahead;
-
-  OUTLAST_INLINE CachedHalf keys(unsigned token) const {
-    return cached_half(cache, blocks[token / kCacheBlockTokens], 2 * kv_head);
-  }
-  OUTLAST_INLINE CachedHalf values(unsigned token) const {
-    return cached_half(cache, blocks[token / kCacheBlockTokens], 2 * kv_head + 1);
-  }
-};
-
-// sums[q][v] += factors[q][k] * units[v][k] for each k below `depth`. `meanwhile(k)` is for prefetching.
-template <int QueryStride, int DepthStride, int Queries, int Vectors, class Meanwhile>
-OUTLAST_INLINE void accumulate(Ints (&sums)[Queries][Vectors], const int32_t* factors,
-                               const int32_t* const (&units)[Vectors], size_t stride, int depth, Meanwhile meanwhile) {
-  _Pragma("GCC unroll 1") for (size_t k = 0; k < size_t(depth); k++, factors += DepthStride) {
-    meanwhile(k);
-    Ints loaded[Vectors];
-    OUTLAST_UNROLL
-    for (int v = 0; v < Vectors; v++) loaded[v] = load<Ints>(units[v] + k * stride);
-    OUTLAST_UNROLL
-    for (int query = 0; query < Queries; query++) {
-      const Ints factor = splat(load<int32_t>(factors + query * QueryStride));
-      OUTLAST_UNROLL
-      for (int v = 0; v < Vectors; v++) dot_words(sums[query][v], loaded[v], factor);
-    }
-  }
-}
-
-// Slots outside `seen` may hold anything, and their blocks may be gone.
+// Slots outside `seen` may hold anything, and their blocks may be gone. With `Streams`, each load from a half also
+// prefetches the same place in a later half.
+template <class Cell>
 class AttentionTile {
+  static constexpr size_t kPairBytes = 2 * sizeof(Cell);
+
  public:
-  // `queries` are laid out as [pair of dimensions][query]. If `Cold`, the keys and values are not in the CPU's cache.
-  template <int Queries, bool Cold>
+  // `queries` are laid out as [pair of dimensions][query].
+  template <int Queries, bool Streams>
   OUTLAST_NOINLINE void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
     constexpr int kVectors = kTileVectors<Queries>, kStripe = kVectors * kLanes;
+    constexpr size_t kStride = kCacheBlockTokens * kPairBytes;
     const int first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
-    const int pairs = ceil_div(segment.cache.head_dim, 2),
-              token_bytes = 8 * half_units(segment.cache) / kCacheBlockTokens;
+    const size_t scales_at = cache_.scales_at, end = ceil_div(cache_.used_dim, 2) * kStride;
     for (int start = first / kStripe * kStripe; start < seen.end; start += kStripe) {
-      const int32_t* units[kVectors];
-      const char* ahead[kVectors];  // blocks lie far apart, where the processor's own prefetcher does not follow
-      const float* key_scales[kVectors];
+      const char *cells[kVectors], *later[kVectors], *key_scales[kVectors];
       OUTLAST_UNROLL
       for (int v = 0; v < kVectors; v++) {
         const unsigned token = min(max(start + v * kLanes, first), last), within = token % kCacheBlockTokens;
-        units[v] = segment.keys(token).units + within, key_scales[v] = segment.keys(token).scales + within;
-        const int later = start + kStripe + v * kLanes < segment.tokens_ahead ? start + kStripe + v * kLanes : token;
-        ahead[v] = reinterpret_cast<const char*>(segment.keys(later).units) + later % kCacheBlockTokens * token_bytes;
-        if (Cold)
-          for (int at = 2 * pairs * kVectorBytes; at < kLanes * token_bytes; at += kCacheLine) prefetch(ahead[v], at);
+        const char* const* half = segment.keys + token / kCacheBlockTokens;
+        cells[v] = *half + within * kPairBytes, key_scales[v] = *half + scales_at + within * sizeof(float);
+        if (Streams) later[v] = half[kHalvesAhead], prefetch_l2(later[v], scales_at);
       }
       Ints sums[Queries][kVectors] = {};
-      accumulate<1, kQueryTile>(sums, queries, units, kCacheBlockTokens, pairs, [&](size_t pair) OUTLAST_INLINED {
-        if constexpr (Cold) {
-          OUTLAST_UNROLL
-          for (int v = 0; v < kVectors; v++)
-            for (int at = 0; at < 2 * kVectorBytes; at += kCacheLine) prefetch(ahead[v], 2 * pair * kVectorBytes + at);
+      const int32_t* factors = queries;
+      _Pragma("GCC unroll 1") for (size_t at = 0; at < end; at += kStride, factors += kQueryTile) {
+        Ints loaded[kVectors];
+        OUTLAST_UNROLL
+        for (int v = 0; v < kVectors; v++) {
+          if (Streams && v * kLanes % kCacheBlockTokens == 0) prefetch_l2(later[v], at);
+          loaded[v] = load_words<Cell>(cells[v] + at);
         }
-      });
+        accumulate<1>(sums, factors, loaded);
+      }
       OUTLAST_UNROLL
       for (int query = 0; query < Queries; query++) {
         OUTLAST_UNROLL
@@ -125,13 +100,69 @@ class AttentionTile {
                 to_floats(sums[query][v]) * (load(key_scales[v]) * query_scales[query]));
       }
     }
-    for (int token = first; token <= last; token += kLanes)
-      store(value_scales_ + token, load(segment.values(token).scales + token % kCacheBlockTokens));
   }
 
-  // Turns a query's scores into integer weights, with the values' scales folded in. Weights outside `visible` are zero.
-  OUTLAST_INLINE void softmax(int query, const Range visible, const Range seen, float soft_cap, Partial& out) {
-    float* scores = scores_[query];
+  // Turns the scores into integer weights, with the values' scales folded in, and adds their totals to `merged`. Each
+  // pass covers all the queries, so that one query's sum across lanes overlaps the work of the next.
+  OUTLAST_NOINLINE void softmax(int queries, const Segment& segment, const Range* visible, const Range seen,
+                                float soft_cap, Partials merged, Prefetcher& prefetcher) {
+    const size_t first = seen.begin / kLanes * kLanes, end = seen.end;
+    float tops[kQueryTile], totals[kQueryTile];
+    for (size_t at = first; at < end; at += kLanes)
+      store(value_scales_ + at,
+            load(segment.values[at / kCacheBlockTokens] + cache_.scales_at + at % kCacheBlockTokens * sizeof(float)));
+    for (int query = 0; query < queries; query++) tops[query] = mask(scores_[query], visible[query], seen, soft_cap);
+    for (int query = 0; query < queries; query++) {
+      prefetcher.fetch_some();
+      float* scores = scores_[query];
+      const Floats top = splat(tops[query]);
+      Floats total{}, scaled_total{};
+      _Pragma("GCC unroll 2") for (size_t at = first; at < end; at += kLanes) {
+        const Floats below = load(scores + at) - top, weights = exp2(below);
+        const Floats scaled = below < kLeastExponent ? Floats{} : weights * load(value_scales_ + at);  // a stale NaN
+        store(scores + at, scaled);
+        total += weights, scaled_total += scaled;
+      }
+      // Weights that add up to one int16 keep the sums of their products within an int32.
+      totals[query] = sum_lanes(total), steps_[query] = sum_lanes(scaled_total) * (1 / (kLargestWord - 1));
+    }
+    for (int query = 0; query < queries; query++) {
+      const Floats inverse = splat(steps_[query] > 1e-37f ? 1 / steps_[query] : 0);
+      char* words = reinterpret_cast<char*>(weights_[query]);
+      _Pragma("GCC unroll 4") for (size_t at = first; at < end; at += kLanes)
+          store(words + 2 * at, narrowed<int16_t>(round_to_ints(load(scores_[query] + at) * inverse)));
+      if (visible[query].empty())
+        steps_[query] = 0, factors_[query] = {1, 0};
+      else
+        factors_[query] = merged[query].merge_totals(tops[query], totals[query]);
+    }
+  }
+
+  template <int Queries, bool Streams>
+  OUTLAST_NOINLINE void weigh_values(const Segment& segment, Range seen, Partials merged) const {
+    constexpr int kVectors = kTileVectors<Queries>;
+    int at = 0;
+    for (; at + kVectors * kLanes <= merged.dim; at += kVectors * kLanes)
+      weigh<Queries, kVectors, Streams>(segment, seen, at, merged);
+    if (kVectors > 2 && at < merged.dim) weigh<Queries, 2, Streams>(segment, seen, at, merged);
+  }
+
+  explicit AttentionTile(const Cache<Cell>& cache) : cache_(cache) {}
+
+ private:
+  template <int Stride, int Queries, int Vectors>
+  static OUTLAST_INLINE void accumulate(Ints (&sums)[Queries][Vectors], const int32_t* factors,
+                                        const Ints (&loaded)[Vectors]) {
+    OUTLAST_UNROLL
+    for (int query = 0; query < Queries; query++) {
+      const Ints factor = splat(load<int32_t>(factors + query * Stride));
+      OUTLAST_UNROLL
+      for (int v = 0; v < Vectors; v++) dot_words(sums[query][v], loaded[v], factor);
+    }
+  }
+
+  // Caps the scores, hides those outside `visible`, and returns the largest.
+  static OUTLAST_INLINE float mask(float* scores, const Range visible, const Range seen, float soft_cap) {
     const int first = seen.begin / kLanes * kLanes;
     if (soft_cap)
       for (int at = first; at < seen.end; at += kLanes) store(scores + at, soft_capped(load(scores + at), soft_cap));
@@ -139,60 +170,48 @@ class AttentionTile {
       store(scores + at, lane_numbers() + at >= visible.begin ? load(scores + at) : splat(-kInfinity));
     for (int at = max(visible.end / kLanes * kLanes, first); at < seen.end; at += kLanes)
       store(scores + at, lane_numbers() + at < visible.end ? load(scores + at) : splat(-kInfinity));
-    Floats largest = splat(-kInfinity), total{}, scaled_total{};
-    Floats other = largest;  // two chains, since each comparison waits for the last
+    Floats largest = splat(-kInfinity), other = largest;  // two chains, since each comparison waits for the last
     for (int at = first, last = (seen.end - 1) / kLanes * kLanes; at <= last; at += kLanes, last -= kLanes)
       largest = max(largest, load(scores + at)), other = max(other, load(scores + last));
-    const float top = max_lanes(max(largest, other));
-    _Pragma("GCC unroll 2") for (int at = first; at < seen.end; at += kLanes) {
-      const Floats below = load(scores + at) - top, weights = exp2(below);
-      const Floats scaled = below < kLeastExponent ? Floats{} : weights * load(value_scales_ + at);  // a stale NaN
-      store(scores + at, scaled);
-      total += weights, scaled_total += scaled;
-    }
-    out.largest = top, out.total = sum_lanes(total);
-    // Weights that add up to one int16 keep the sums of their products within an int32.
-    const float step = steps_[query] = sum_lanes(scaled_total) / (kLargestWord - 1);
-    const Floats inverse = splat(step > 1e-37f ? 1 / step : 0);
-    char* words = reinterpret_cast<char*>(weights_[query]);
-    _Pragma("GCC unroll 4") for (size_t at = first, end = seen.end; at < end; at += kLanes)
-        store(words + 2 * at, narrowed<int16_t>(round_to_ints(load(scores + at) * inverse)));
+    return max_lanes(max(largest, other));
   }
 
-  template <int Queries>
-  OUTLAST_NOINLINE void weigh_values(const Segment& segment, Range seen, Partials out) const {
-    constexpr int kVectors = kTileVectors<Queries>;
-    int at = 0;
-    for (; at + kVectors * kLanes <= out.dim; at += kVectors * kLanes) weigh<Queries, kVectors>(segment, seen, at, out);
-    if (kVectors > 2 && at < out.dim) weigh<Queries, 2>(segment, seen, at, out);
-  }
-
- private:
-  template <int Queries, int Vectors>
-  OUTLAST_INLINE void weigh(const Segment& segment, Range seen, int first_dim, Partials out) const {
+  template <int Queries, int Vectors, bool Streams>
+  OUTLAST_INLINE void weigh(const Segment& segment, Range seen, int first_dim, Partials merged) const {
     constexpr unsigned kBlockPairs = kCacheBlockTokens / 2;
-    const int32_t* const first = cached_half(segment.cache, 0, 2 * segment.kv_head + 1).units + first_dim;
-    const size_t block_stride = segment.cache.block_stride, dim = out.dim;
+    const size_t stride = merged.dim * kPairBytes;
     Ints sums[Queries][Vectors] = {};
-    for (unsigned pair = seen.begin / 2, end = ceil_div(seen.end, 2), count; pair < end; pair += count) {
-      count = min(end - pair, kBlockPairs - pair % kBlockPairs);
-      const int32_t* units[Vectors] = {first + segment.blocks[pair / kBlockPairs] * block_stride +
-                                       pair % kBlockPairs * dim};
-      OUTLAST_UNROLL
-      for (int v = 1; v < Vectors; v++) units[v] = units[0] + v * kLanes;
-      accumulate<kSegmentTokens / 2, 1>(sums, weights_[0] + pair, units, dim, count, [](size_t) {});
+    for (size_t pair = seen.begin / 2, end = ceil_div(seen.end, 2); pair < end;) {
+      const char* const* half = segment.values + pair / kBlockPairs;
+      const size_t within = pair % kBlockPairs * stride + first_dim * kPairBytes;
+      const char *cells = *half + within, *later = Streams ? half[kHalvesAhead] + within : nullptr;
+      if (Streams && !first_dim) prefetch_l2(half[kHalvesAhead], cache_.scales_at);
+      const size_t block_end = min(end, (pair | (kBlockPairs - 1)) + 1);
+      _Pragma("GCC unroll 1") for (; pair < block_end; pair++, cells += stride, later += Streams * stride) {
+        Ints loaded[Vectors];
+        OUTLAST_UNROLL
+        for (int v = 0; v < Vectors; v++) {
+          if (Streams && v * kLanes * kPairBytes % kCacheLine == 0) prefetch_l2(later, v * kLanes * kPairBytes);
+          loaded[v] = load_words<Cell>(cells + v * kLanes * kPairBytes);
+        }
+        accumulate<kSegmentTokens / 2>(sums, weights_[0] + pair, loaded);
+      }
     }
     OUTLAST_UNROLL
     for (int query = 0; query < Queries; query++) {
+      const Partial::Factors factors = factors_[query];
+      const float step = steps_[query];
+      Floats* values = merged[query].values() + first_dim / kLanes;
       OUTLAST_UNROLL
-      for (int v = 0; v < Vectors; v++)
-        out[query].values()[first_dim / kLanes + v] = to_floats(sums[query][v]) * steps_[query];
+      for (int v = 0; v < Vectors; v++) values[v] = factors.apply(values[v], to_floats(sums[query][v]) * step);
     }
   }
 
+  const Cache<Cell>& cache_;
   alignas(kCacheLine) float scores_[kQueryTile][kSegmentTokens], value_scales_[kSegmentTokens];
   alignas(kCacheLine) int32_t weights_[kQueryTile][kSegmentTokens / 2];
   float steps_[kQueryTile];
+  Partial::Factors factors_[kQueryTile];
 };
 
 }  // namespace

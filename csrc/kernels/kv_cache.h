@@ -1,6 +1,9 @@
-// The KV cache: int16 with a scale per token and head, so that attention uses integer dot products too.
+// The KV cache: integers with a scale per token and head, so that attention uses integer dot products too.
+//
+// A `Cell` is int16 or int8. Bytes are widened as they are loaded, so both share all the arithmetic.
 #pragma once
 
+#include "block_values.h"
 #include "rowwise.h"
 
 namespace outlast {
@@ -10,26 +13,58 @@ constexpr float kLargestWord = 32767;
 // Vectors of this L2 norm have a dot product, and partial sums, under 2^31. Rounding 512 dimensions adds at most 12.
 constexpr float kMaxKeyNorm = 46300;
 
-// The keys, or the values, of one KV head in one block. A unit is two int16 that one lane multiplies and adds: keys
-// lie as [pair of dimensions][token], and values as [pair of tokens][dimension].
-struct CachedHalf {
-  int32_t* units;
-  float* scales;
+// One layer's cache. The keys of one KV head in one block are a half, and its values are the next. A lane multiplies
+// and adds two cells: keys lie as [pair of dimensions][token], and values as [pair of tokens][dimension]. After the
+// cells come the tokens' scales.
+template <class Cell>
+struct Cache : LayerCache {
+  // An outlier would leave the other bytes of a head few levels, so heads are rotated before they are rounded to bytes.
+  static constexpr bool kRotates = sizeof(Cell) == 1;
+  static constexpr float kLargest = sizeof(Cell) == 1 ? 127 : kLargestWord;
+
+  const int used_dim = kRotates ? padded_dim : head_dim, rotation = kRotates ? padded_dim & -padded_dim : 1;
+  const size_t scales_at = kCacheBlockTokens * padded_dim * sizeof(Cell);
+  const size_t half_bytes = scales_at + kCacheBlockTokens * sizeof(float);
+
+  OUTLAST_INLINE char* keys(int block, int kv_head) const {
+    return reinterpret_cast<char*>(data + block * block_stride) + 2 * kv_head * half_bytes;
+  }
+
+  // The Hadamard transform, in place, of a head with room for its padding. Done twice, it multiplies by `rotation`.
+  OUTLAST_INLINE void rotate(float* head) const {
+    for (int at = 0; at < padded_dim; at += kLanes) {
+      BlockValues<kLanes> lanes(head + at, kLanes);
+      lanes.rotate();
+      store(head + at, lanes.values[0]);
+    }
+    for (int apart = kLanes; apart < rotation; apart *= 2)
+      for (int at = 0; at < padded_dim; at += kLanes)
+        if (!(at & apart)) {
+          const Floats low = load(head + at), high = load(head + at + apart);
+          store(head + at, low + high), store(head + at + apart, low - high);
+        }
+  }
 };
 
-OUTLAST_INLINE int half_units(const LayerCache& cache) { return kCacheBlockTokens * (cache.padded_dim / 2 + 1); }
-
-OUTLAST_INLINE CachedHalf cached_half(const LayerCache& cache, int block, int index) {
-  int32_t* units = cache.data + block * cache.block_stride + size_t(index) * half_units(cache);
-  return {units, reinterpret_cast<float*>(units + half_units(cache) - kCacheBlockTokens)};
+template <class Body>
+void with_cells(const LayerCache& cache, Body body) {
+  cache.cell_bytes == 1 ? body(Cache<int8_t>{cache}) : body(Cache<int16_t>{cache});
 }
 
-// A query, key or value in int16, padded with zeros to a whole vector.
+// A query, key or value as integers of up to `largest`, padded with zeros to a whole vector.
+template <class Integer>
 struct QuantizedHead {
-  int16_t words[kMaxHeadDim];
+  Integer cells[kMaxHeadDim];
   float scale;
 
-  OUTLAST_INLINE QuantizedHead(const float* head, int dim, float max_norm) {
+  template <class Cell>
+  OUTLAST_INLINE QuantizedHead(const Cache<Cell>& cache, const float* head, float max_norm) {
+    const int dim = cache.used_dim;
+    float rotated[kMaxHeadDim];
+    if constexpr (Cache<Cell>::kRotates) {
+      for (int at = 0; at < dim; at += kLanes) store(rotated + at, load_first(head + at, cache.head_dim - at));
+      cache.rotate(rotated), head = rotated;
+    }
     Ints magnitudes{};
     Floats squares{};
     for (int at = 0; at < dim; at += kLanes) {
@@ -37,14 +72,16 @@ struct QuantizedHead {
       magnitudes = max(magnitudes, magnitude_bits(values));
       squares = fma(values, values, squares);
     }
-    scale = max(largest_magnitude(magnitudes) / kLargestWord, __builtin_sqrtf(sum_lanes(squares)) / max_norm);
+    scale = max(largest_magnitude(magnitudes) / Cache<Integer>::kLargest, __builtin_sqrtf(sum_lanes(squares)) / max_norm);
     const float inverse = scale > 1e-20f ? 1 / scale : 0;  // below this the squares vanish
     for (int at = 0; at < dim; at += kLanes)
-      store(words + at, narrowed<int16_t>(round_to_ints(load_first(head + at, dim - at) * inverse)));
+      store(cells + at, narrowed<Integer>(round_to_ints(load_first(head + at, dim - at) * inverse)));
   }
 
-  OUTLAST_INLINE void scatter_pairs(int dim, int32_t* to, int stride) const {
-    for (int at = 0; at < dim; at += 2, to += stride) *to = load<int32_t>(words + at);
+  // `stride` counts pairs.
+  OUTLAST_INLINE void scatter_pairs(int dim, void* to, int stride) const {
+    for (int at = 0; at < dim; at += 2)
+      std::memcpy(static_cast<char*>(to) + at * stride * sizeof(Integer), cells + at, 2 * sizeof(Integer));
   }
 };
 
@@ -63,6 +100,19 @@ OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm,
   for (int at = 2 * pairs; at < dim; at += kLanes) store_first(out + at, load_first(source + at, dim - at), dim - at);
 }
 
+template <class Cell>
+void store_token(const Cache<Cell>& cache, int slot, int kv_head, const float* key, const float* value) {
+  const QuantizedHead<Cell> keyed(cache, key, kMaxKeyNorm), valued(cache, value, kInfinity);
+  const int token = slot % kCacheBlockTokens, dim = cache.used_dim;
+  char *keys = cache.keys(slot / kCacheBlockTokens, kv_head), *values = keys + cache.half_bytes;
+  store(keys + cache.scales_at + token * sizeof(float), keyed.scale);
+  store(values + cache.scales_at + token * sizeof(float), valued.scale);
+  keyed.scatter_pairs(dim, keys + 2 * token * sizeof(Cell), kCacheBlockTokens);
+  // Cell by cell, since another thread may be writing the other token of the pair.
+  values += (token / 2 * 2 * cache.padded_dim + token % 2) * sizeof(Cell);
+  for (int at = 0; at < dim; at++) store(values + 2 * at * sizeof(Cell), valued.cells[at]);
+}
+
 // A layer that borrows its KV cache has only queries, and passes a cache with no heads.
 void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, const HeadTransform& transform,
                       const LayerCache& cache, const int32_t* slots, float* queries) {
@@ -72,21 +122,12 @@ void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, c
     for (int head = 0; head < heads; head++)
       transform_head(source + head * dim, dim, transform.query_norm, angles, pairs,
                      queries + (row * heads + head) * dim);
-
-    const int block = slots[row] / kCacheBlockTokens, token = slots[row] % kCacheBlockTokens;
     for (int head = 0; head < cache.kv_heads; head++) {
-      float rotated[kMaxHeadDim];
-      transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, rotated);
-      const QuantizedHead key(rotated, dim, kMaxKeyNorm);
-      const float* given = source + (heads + cache.kv_heads + head) * dim;
-      if (transform.value_norm) normalize(given, dim, *transform.value_norm, rotated);
-      const QuantizedHead value(transform.value_norm ? rotated : given, dim, kInfinity);
-      const CachedHalf keys = cached_half(cache, block, 2 * head), values = cached_half(cache, block, 2 * head + 1);
-      keys.scales[token] = key.scale, values.scales[token] = value.scale;
-      key.scatter_pairs(dim, keys.units + token, kCacheBlockTokens);
-      // Word by word, since another thread may be writing the other token of the pair.
-      char* words = reinterpret_cast<char*>(values.units + token / 2 * cache.padded_dim) + token % 2 * 2;
-      for (int at = 0; at < dim; at++) store(words + 4 * at, value.words[at]);
+      float key[kMaxHeadDim], normed[kMaxHeadDim];
+      transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, key);
+      const float* value = source + (heads + cache.kv_heads + head) * dim;
+      if (transform.value_norm) normalize(value, dim, *transform.value_norm, normed), value = normed;
+      with_cells(cache, [&](const auto& cells) { store_token(cells, slots[row], head, key, value); });
     }
   });
 }

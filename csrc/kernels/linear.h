@@ -4,133 +4,26 @@
 // added in float32 in input order, so no tiling can change a row's bits.
 #pragma once
 
-#include "matmul_tile.h"
+#include "matmul_patch.h"
+#include "rowwise.h"
 
 namespace outlast {
 namespace {
 
-// Up to kFewRows a matmul is memory-bound: weights are unpacked in registers, from several streams at once for speed.
-constexpr int kFewRows = kRegisters / 4, kFewRowsPanels = 4;
-// Above that it is compute-bound. Of the tiles that fit the registers, this one has the fewest loads per multiply.
-constexpr int kTileRows = 6, kTilePanels = kRegisters / 16, kFetchingTiles = 6;
-// Rows that share one pass over the weights. Their float32 sums stay in the first-level cache.
-constexpr int kBandRows = 66;
-constexpr size_t kPrefetchBytes = 3072;
+static_assert(kGatedMultiple % kPanelOutputs == 0);
+constexpr int kTasksPerThread = 4;  // so that fast cores can take work from slow ones
 
-// Some rows and some neighbouring panels: one task's share of the output.
-template <class Layout>
-struct Patch {
-  static constexpr int kBlockStride = Layout::kBlockBytes + Layout::kHeaderShare;
-
-  const Layout& layout;
-  const ActivationBlock<Layout>* x;  // as [block][row]
-  int rows, first_panel, panels;
-  Columns out;  // from its first row on
-
-  template <int Rows>
-  void multiply_few() const {
-    constexpr int kRunAhead = kBlockStride / Layout::kBlockRuns;
-    const Table table = layout.table;
-    Floats sums[kFewRowsPanels][2 * Rows];
-    for (int panel = 0; panel < panels; panel++) begin<2>(sums[panel], first_panel + panel);
-    layout.walk(first_panel, [&](int block, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
-      for (int panel = 0; panel < panels; panel++, header += layout.panel_bytes, integers += layout.panel_bytes) {
-        // Near its end, a panel fetches the beginning of its successor in the next patch.
-        const bool ends = (layout.blocks - block) * size_t(kBlockStride) <= kPrefetchBytes;
-        const size_t ahead = kPrefetchBytes + Layout::drift(block) + (ends ? (panels - 1) * layout.panel_bytes : 0);
-        MatmulTile<Layout, 1, Rows> tile(x + block * Rows);
-        tile.multiply_packed(integers, table, [&](int run) OUTLAST_INLINED {
-          OUTLAST_UNROLL
-          for (int at = 0; at < kRunAhead; at += kCacheLine) prefetch(integers, ahead + run * kRunAhead + at);
-        });
-        tile.add_to(sums[panel], {Layout::scales(header, block, 0), Layout::scales(header, block, 1)});
-      }
-    });
-    for (int panel = 0; panel < panels; panel++) finish<2>(sums[panel], first_panel + panel);
-  }
-
-  // Each block is unpacked once, and its first tiles prefetch a later block. A missing panel repeats the first.
-  OUTLAST_NOINLINE void multiply_many() const {
-    using Format = typename Layout::Format;
-    constexpr int kVectors = 2 * kTilePanels, kRunOperands = Format::kRunInputs / Format::Dot::kOperandInputs;
-    using FullTile = MatmulTile<Layout, kTilePanels, kTileRows>;
-    const size_t stride = ceil_div(kBlockStride, min(ceil_div(rows, kTileRows), kFetchingTiles) * FullTile::kOperands);
-    alignas(kCacheLine) uint8_t unpacked[kTilePanels][FullTile::kOperands * 2 * kVectorBytes];
-    Floats sums[kVectors * kBandRows];
-    begin<kVectors>(sums, first_panel);
-    layout.walk(first_panel, [&](int block, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
-      ScaleVectors scales[kVectors];
-      const uint8_t *packed[kTilePanels], *plain[kTilePanels];
-      OUTLAST_UNROLL
-      for (int panel = 0; panel < kTilePanels; panel++) {
-        const size_t offset = panel < panels ? panel * layout.panel_bytes : 0;
-        for (int half = 0; half < 2; half++) scales[2 * panel + half] = Layout::scales(header + offset, block, half);
-        packed[panel] = integers + offset;
-        plain[panel] = Format::kPlain ? packed[panel] : unpacked[panel];
-        if constexpr (!Format::kPlain)
-          for (int run = 0; run < Layout::kBlockRuns; run++)
-            Format::read(packed[panel] + run * Format::kRunBytes, layout.table, [&](int operand, Ints low, Ints high) {
-              uint8_t* to = unpacked[panel] + (run * kRunOperands + operand) * 2 * kVectorBytes;
-              store(to, low), store(to + kVectorBytes, high);
-            });
-      }
-      const bool ends = (layout.blocks - block) * size_t(kBlockStride) <= kPrefetchBytes;
-      size_t ahead = kPrefetchBytes + Layout::drift(block) + (ends ? (kTilePanels - 1) * layout.panel_bytes : 0);
-      for (int row = 0; row < rows; row += kTileRows) {
-        if (block < kTileRows)  // the rows of the output lie far apart, and must be here before they are written
-          for (int at = 0; at < kVectors * kVectorBytes; at += kCacheLine)
-            prefetch_l2(out.first + first_panel * kPanelOutputs, (row + block) * out.row_stride * sizeof(float) + at);
-        if (row >= kFetchingTiles * kTileRows && row + kTileRows <= rows) {
-          FullTile tile(x + block * rows + row);
-          tile.multiply_plain(plain, [] {});
-          tile.add_to(sums + row * kVectors, scales);
-          continue;
-        }
-        with_constant<kTileRows>(rows - row, [&](auto count) OUTLAST_INLINED {
-          MatmulTile<Layout, kTilePanels, count.value> tile(x + block * rows + row);
-          tile.multiply_plain(plain, [&]() OUTLAST_INLINED {
-            OUTLAST_UNROLL
-            for (const uint8_t* panel : packed) prefetch(panel, ahead);
-            ahead += stride;
-          });
-          tile.add_to(sums + row * kVectors, scales);
-        });
-      }
-    });
-    finish<kVectors>(sums, first_panel);
-  }
-
- private:
-  template <int Vectors>
-  OUTLAST_INLINE void begin(Floats* sums, int panel) const {
-    const int outputs = layout.matrix.outputs;
-    for (int row = 0; row < rows; row++)
-      for (int v = 0, column = panel * kPanelOutputs; v < Vectors; v++, column += kLanes)
-        *sums++ = out.start && column < outputs
-                      ? load_first(out.start + row * out.start_stride + column, outputs - column)
-                      : Floats{};
-  }
-
-  template <int Vectors>
-  OUTLAST_INLINE void finish(const Floats* sums, int panel) const {
-    const int count = layout.matrix.outputs - panel * kPanelOutputs;
-    const size_t stride = out.row_stride;
-    float* to = out.first + panel * kPanelOutputs;
-    for (int row = 0, end = rows; row < end; row++, to += stride, sums += Vectors)
-      for (int v = 0; v < Vectors && v * kLanes < count; v++) store_first(to + v * kLanes, sums[v], count - v * kLanes);
-  }
-};
-
-// How one matmul is cut into tasks, and the offsets of its rows and tasks among those of all the matmuls.
+// How one matmul is cut into tasks, and the offsets of its rows and tasks among those of all the matmuls. A task is a
+// band of rows times a strip of panels. If gates and values lie apart, it has the same strip of each.
 struct Share {
-  int first_row, first_task, band_rows, tasks;
+  int first_row, first_task, band_rows, strips, tasks;
 
-  Share(int first_row, int first_task, int rows, int panels, int threads)
+  Share(int first_row, int first_task, int rows, int panels, int few_rows_strips)
       : first_row(first_row), first_task(first_task) {
     const int bands = rows <= kBandRows ? 1 : round_up(ceil_div(rows, kBandRows), 2);
     band_rows = round_up(ceil_div(rows, bands), kTileRows);
-    tasks = rows <= kFewRows ? min(round_up(ceil_div(panels, kFewRowsPanels), threads), panels)
-                             : ceil_div(rows, band_rows) * ceil_div(panels, kTilePanels);
+    strips = rows <= kFewRows ? few_rows_strips : ceil_div(panels, kTilePanels);
+    tasks = ceil_div(rows, band_rows) * strips;
   }
 };
 
@@ -143,51 +36,132 @@ OUTLAST_INLINE int share_holding(const Share* shares, int count, int Share::* fi
   return low;
 }
 
-// Runs matmuls of one shape and format. Their tasks are dispatched together, so that the threads synchronize once.
-template <class Layout>
-void multiply_alike(ThreadPool& pool, int count, const Matmul* matmuls, const Layout& alike) {
-  using Block = ActivationBlock<Layout>;
-  const int inputs = alike.matrix.inputs, blocks = alike.blocks, panels = alike.panels;
-  int all_rows = 0, all_tasks = 0;
-  for (int at = 0; at < count; at++) all_rows += matmuls[at].rows;
-  // Laid out [matmul][band][block][row], the order in which a panel reads it.
-  Block* quantized =
-      static_cast<Block*>(pool.shared_scratch(sizeof(Block) * all_rows * blocks + sizeof(Share) * count));
-  Share* shares = reinterpret_cast<Share*>(quantized + size_t(all_rows) * blocks);
-  for (int at = 0, row = 0; at < count; row += matmuls[at].rows, all_tasks += shares[at++].tasks)
-    shares[at] = Share(row, all_tasks, matmuls[at].rows, panels, pool.threads());
+// A patch's results, before they are written.
+class PatchSums {
+ public:
+  // Starts from the matmul's `start`.
+  PatchSums(const Matmul& matmul, const Patch& patch, int first_row)
+      : row_stride_(patch.rows <= kFewRows ? 2 : 2 * kTilePanels), panel_stride_(patch.rows <= kFewRows ? 2 * patch.rows : 2) {
+    const Columns& out = matmul.out;
+    const int panels = patch.rows <= kFewRows ? patch.panels : kTilePanels, first = patch.first_panel * kPanelOutputs;
+    for (int at = 0; at < patch.rows * panels * 2; at++) vectors[at] = Floats{};
+    const int count = min(patch.panels * kPanelOutputs, matmul.matrix->outputs - first);
+    for (int row = 0; out.start && row < patch.rows; row++)
+      for (int column = 0; column < count; column += kLanes)
+        at(row, column) = load_first(out.start + (first_row + row) * out.start_stride + first + column, count - column);
+  }
 
-  parallel_rows(pool, all_rows, inputs, [&](size_t among_all) {
-    const int at = share_holding(shares, count, &Share::first_row, int(among_all));
-    const Matmul& matmul = matmuls[at];
-    const int row = int(among_all) - shares[at].first_row, band_rows = shares[at].band_rows;
-    const int first = row / band_rows * band_rows, rows = min(band_rows, matmul.rows - first);
-    const float* x = matmul.x + size_t(matmul.sources ? matmul.sources[row] : row) * inputs;
-    Block* band = quantized + size_t(shares[at].first_row + first) * blocks;
-    for (int block = 0; block < blocks; block++) band[block * rows + row - first].quantize(x, *matmul.matrix, block);
-  });
+  OUTLAST_INLINE Floats& at(size_t row, size_t column) {
+    return vectors[row * row_stride_ + column / kPanelOutputs * panel_stride_ + column / kLanes % 2];
+  }
 
-  parallel_for(pool, all_tasks, [&](int among_all, int) {
-    const int at = share_holding(shares, count, &Share::first_task, among_all);
-    const Share share = shares[at];
-    const int rows = matmuls[at].rows, task = among_all - share.first_task;
-    const Columns& out = matmuls[at].out;
-    const Layout layout{*matmuls[at].matrix, blocks, alike.header_blocks, alike.headers, panels, alike.panel_bytes};
-    const Block* x = quantized + size_t(share.first_row) * blocks;
-    if (rows <= kFewRows) {
-      const int first = int(int64_t(task) * panels / share.tasks), end = int(int64_t(task + 1) * panels / share.tasks);
-      const Patch<Layout> patch{layout, x, rows, first, end - first, out};
-      return with_constant<kFewRows>(rows, [&](auto few) { patch.template multiply_few<few.value>(); });
+  Floats vectors[kBandRows * 2 * kTilePanels];
+
+ private:
+  size_t row_stride_, panel_stride_;
+};
+
+// Matmuls of one shape, format and gate. Their tasks are dispatched together, so that the threads synchronize once.
+class Matmuls {
+ public:
+  Matmuls(int count, const Matmul* matmuls, const MatmulKernel& kernel)
+      : count_(count), matmuls_(matmuls), kernel_(kernel), gate_(matmuls->gate) {
+    panels_ = ceil_div(matmuls->matrix->outputs, kPanelOutputs) / (gate_ && !gate_->clamped.limit ? 2 : 1);
+  }
+
+  void run(ThreadPool& pool) {
+    const int inputs = matmuls_->matrix->inputs, threads = pool.threads();
+    const size_t row_bytes = kernel_.blocks * kernel_.block_bytes;
+    int all_rows = 0;
+    for (int at = 0; at < count_; at++) all_rows += matmuls_[at].rows;
+    // Laid out [matmul][band][block][row], the order in which a panel reads it.
+    quantized_ = static_cast<char*>(pool.shared_scratch(all_rows * row_bytes + sizeof(Share) * count_));
+    shares_ = reinterpret_cast<Share*>(quantized_ + all_rows * row_bytes);
+    const int strips = max(ceil_div(panels_, kFewRowsPanels), ceil_div(kTasksPerThread * threads, count_));
+    const int even_strips = min(count_ > 1 ? strips : round_up(strips, threads), panels_);
+    for (int at = 0, row = 0; at < count_; row += matmuls_[at].rows, tasks_ += shares_[at++].tasks)
+      shares_[at] = Share(row, tasks_, matmuls_[at].rows, panels_, even_strips);
+
+    // The rows of one token's narrow experts are not worth a barrier.
+    parallel_rows(pool, all_rows, inputs, [&](size_t row) { quantize(int(row)); }, all_rows > kFewRows ? 4096 : 8192);
+    parallel_for(pool, tasks_, [&](int task, int) { multiply(task); });
+  }
+
+ private:
+  struct Task {
+    const Matmul& matmul;
+    int first_row;
+    Patch patch;
+  };
+
+  char* band_of(const Share& share, int first_row) const {
+    return quantized_ + size_t(share.first_row + first_row) * kernel_.blocks * kernel_.block_bytes;
+  }
+
+  void quantize(int among_all) const {
+    const int at = share_holding(shares_, count_, &Share::first_row, among_all);
+    const Matmul& matmul = matmuls_[at];
+    const int row = among_all - shares_[at].first_row, band_rows = shares_[at].band_rows;
+    const int first = row / band_rows * band_rows;
+    const float* x = matmul.x + size_t(matmul.sources ? matmul.sources[row] : row) * matmul.matrix->inputs;
+    kernel_.quantize(*matmul.matrix, x, band_of(shares_[at], first) + (row - first) * kernel_.block_bytes,
+                     min(band_rows, matmul.rows - first));
+  }
+
+  Task task_at(int among_all) const {
+    const int at = share_holding(shares_, count_, &Share::first_task, among_all);
+    const Share& share = shares_[at];
+    const int rows = matmuls_[at].rows, task = among_all - share.first_task, first_row = task / share.strips * share.band_rows;
+    const auto panel_at = [&](int64_t strip) {
+      return rows <= kFewRows ? int(strip * panels_ / share.strips) : min(int(strip) * kTilePanels, panels_);
+    };
+    const int first = panel_at(task % share.strips), end = panel_at(task % share.strips + 1);
+    return {matmuls_[at], first_row, {band_of(share, first_row), min(share.band_rows, rows - first_row), first, end - first, nullptr}};
+  }
+
+  void multiply(int index) const {
+    auto [matmul, first_row, patch] = task_at(index);
+    const Matrix& matrix = *matmul.matrix;
+    const Task next = task_at(index + 1 < tasks_ ? index + 1 : index);
+    patch.next = next.matmul.matrix->data + next.patch.first_panel * kernel_.panel_bytes;
+    const int first = patch.first_panel * kPanelOutputs, count = min(patch.panels * kPanelOutputs, matrix.outputs - first);
+    const int shrink = gate_ && gate_->clamped.limit ? 2 : 1;
+    const size_t stride = matmul.out.row_stride;
+    float* const out = matmul.out.first + first_row * stride + first / shrink;
+    const auto write = [&](auto result_at) {
+      for (int row = 0, rows = patch.rows; row < rows; row++)
+        for (int column = 0; column < count / shrink; column += kLanes)
+          store_first(out + row * stride + column, result_at(row, column), count / shrink - column);
+    };
+    for (int row = 0; row < patch.rows; row++)  // rows lie far apart, and should be here before they are written
+      for (int at = 0; at < count / shrink * 4; at += kCacheLine) prefetch_l2(out + row * stride, at);
+
+    PatchSums sums(matmul, patch, first_row);
+    if (!gate_ || gate_->clamped.limit) {
+      kernel_.multiply(matrix, patch, sums.vectors);
+      if (!gate_) return write([&](int row, int column) { return sums.at(row, column); });
+      return write([&, rule = gate_->clamped](int row, int column) {
+        return clamped_gate(sums.at(row, 2 * column), sums.at(row, 2 * column + kLanes), rule);
+      });
     }
-    const int across = ceil_div(panels, kTilePanels);
-    const int first = task / across * share.band_rows, panel = task % across * kTilePanels;
-    const Columns band{out.first + first * out.row_stride, out.row_stride, out.start + first * out.start_stride,
-                       out.start_stride};
-    Patch<Layout>{layout, x + size_t(first) * blocks,       min(share.band_rows, rows - first),
-                  panel,  min(kTilePanels, panels - panel), band}
-        .multiply_many();
-  });
-}
+    Patch of_values = patch;
+    of_values.first_panel += panels_, patch.next = matrix.data + of_values.first_panel * kernel_.panel_bytes;
+    kernel_.multiply(matrix, patch, sums.vectors);
+    PatchSums values(matmul, of_values, first_row);
+    kernel_.multiply(matrix, of_values, values.vectors);
+    with_activation(gate_->activation, [&](auto activation) {
+      write([&](int row, int column) { return activation(sums.at(row, column)) * values.at(row, column); });
+    });
+  }
+
+  int count_;
+  const Matmul* matmuls_;
+  const MatmulKernel& kernel_;
+  const Gate* gate_;
+  int panels_, tasks_ = 0;  // the panels leave out those of values that lie apart
+  char* quantized_;
+  Share* shares_;
+};
 
 // Not operator==, which would be shared with code that other processors run.
 bool is_same(const WeightFormat& a, const WeightFormat& b) { return std::memcmp(&a, &b, sizeof a) == 0; }
@@ -199,7 +173,8 @@ void matmuls(ThreadPool& pool, int count, const Matmul* matmuls) {
       const Matrix& next = *matmuls[end].matrix;
       if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || !is_same(next.format, matrix.format)) break;
     }
-    with_layout(matrix, [&](const auto& layout) { multiply_alike(pool, end - first, matmuls + first, layout); });
+    const auto kernel = with_layout(matrix, [](const auto& layout) { return MatmulKernel(layout); });
+    Matmuls(end - first, matmuls + first, kernel).run(pool);
   }
 }
 

@@ -82,7 +82,7 @@ void pack_integers(ThreadPool& pool, const Matrix& matrix, int first_row, int ro
 template <class Layout>
 void read_levels(const Layout& layout, const uint8_t* integers, int output, float* levels) {
   using Format = typename Layout::Format;
-  constexpr int kCount = Format::Dot::kOperandInputs, kOffset = Format::Dot::kWeightOffset;
+  constexpr int kCount = Format::Dot::Instruction::kOperandInputs, kOffset = Format::Dot::kWeightOffset;
   for (int run = 0; run < Layout::kBlockRuns; run++, levels += Format::kRunInputs)
     Format::read(integers + run * Format::kRunBytes, layout.table, [&](int operand, Ints low, Ints high) {
       const uint32_t unit = (output < kLanes ? low : high)[output % kLanes];

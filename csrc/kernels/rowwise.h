@@ -52,8 +52,24 @@ OUTLAST_INLINE Floats gelu(Floats x) {
 
 OUTLAST_INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
 
+template <class Body>
+OUTLAST_INLINE void with_activation(Activation kind, Body body) {
+  switch (kind) {
+    case Activation::kSilu:
+      return body([](Floats x) { return silu(x); });
+    case Activation::kSigmoid:
+      return body([](Floats x) { return 1.f / (1.f + exp(-x)); });
+    case Activation::kQuickGelu:
+      return body([](Floats x) { return x / (1.f + exp(-1.702f * x)); });
+    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is the logistic function of 2y
+      return body([](Floats x) { return x / (1.f + exp(x * (-1.5957691216f - 0.0713548163f * x * x))); });
+    case Activation::kGelu:
+      return body([](Floats x) { return gelu(x); });
+  }
+}
+
 void activate(ThreadPool& pool, int rows, int width, Activation kind, StridedRows x, StridedRows values, float* out) {
-  const auto apply = [&](auto function) {
+  with_activation(kind, [&](auto function) {
     parallel_rows(pool, rows, width, [&](size_t row) {
       const float* inputs = x.first + row * x.stride;
       for (int at = 0; at < width; at += kLanes) {
@@ -62,34 +78,25 @@ void activate(ThreadPool& pool, int rows, int width, Activation kind, StridedRow
         store_first(out + row * width + at, result, width - at);
       }
     });
-  };
-  switch (kind) {
-    case Activation::kSilu:
-      return apply([](Floats x) { return silu(x); });
-    case Activation::kSigmoid:
-      return apply([](Floats x) { return 1.f / (1.f + exp(-x)); });
-    case Activation::kQuickGelu:
-      return apply([](Floats x) { return x / (1.f + exp(-1.702f * x)); });
-    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is the logistic function of 2y
-      return apply([](Floats x) { return x / (1.f + exp(x * (-1.5957691216f - 0.0713548163f * x * x))); });
-    case Activation::kGelu:
-      return apply([](Floats x) { return gelu(x); });
-  }
+  });
+}
+
+OUTLAST_INLINE Floats clamped_gate(Floats low, Floats high, ClampedGate rule) {
+  const Floats halves[] = {low, high};
+  Floats gate, value;
+  OUTLAST_UNROLL
+  for (int lane = 0; lane < kLanes; lane++)
+    gate[lane] = halves[2 * lane / kLanes][2 * lane % kLanes], value[lane] = halves[2 * lane / kLanes][2 * lane % kLanes + 1];
+  gate = min(gate, splat(rule.limit)), value = max(min(value, splat(rule.limit)), splat(-rule.limit));
+  return (value + 1.f) * gate / (1.f + exp(-rule.steepness * gate));
 }
 
 void gate_clamped(ThreadPool& pool, int rows, int width, const float* x, ClampedGate rule, float* out) {
   parallel_rows(pool, rows, width, [&](size_t row) {
     for (int at = 0; at < width; at += kLanes) {
       const float* pairs = x + 2 * (row * width + at);
-      const Floats halves[] = {load_first(pairs, 2 * (width - at)),
-                               load_first(pairs + kLanes, 2 * (width - at) - kLanes)};
-      Floats gate, value;
-      OUTLAST_UNROLL
-      for (int lane = 0; lane < kLanes; lane++)
-        gate[lane] = halves[2 * lane / kLanes][2 * lane % kLanes],
-        value[lane] = halves[2 * lane / kLanes][2 * lane % kLanes + 1];
-      gate = min(gate, splat(rule.limit)), value = max(min(value, splat(rule.limit)), splat(-rule.limit));
-      store_first(out + row * width + at, (value + 1.f) * gate / (1.f + exp(-rule.steepness * gate)), width - at);
+      const Floats low = load_first(pairs, 2 * (width - at)), high = load_first(pairs + kLanes, 2 * (width - at) - kLanes);
+      store_first(out + row * width + at, clamped_gate(low, high, rule), width - at);
     }
   });
 }

@@ -156,9 +156,12 @@ class RowSampler {
     // All the tokens under this weight together cannot fill the mass that is left out.
     const float negligible = float(total * (1 - row_.top_p) / (vocab_ + 1));
     int count = 0;
-    for (int at = 0; at < vocab_; at++) {
-      spare_[count] = work_[at];
-      count += work_[at] >= negligible;
+    for (int first = 0; first < vocab_; first += 64) {
+      if (largest_of(work_ + first, 64) < negligible) continue;
+      for (int at = first; at < min(first + 64, vocab_); at++) {
+        spare_[count] = work_[at];
+        count += work_[at] >= negligible;
+      }
     }
     while (count % kChunkTokens) spare_[count++] = 0;
     return bisect(0, 1, [&](float least) { return mass_from(spare_, count, least) >= total * row_.top_p; });

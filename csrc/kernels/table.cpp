@@ -13,7 +13,7 @@ extern const Kernels OUTLAST_TABLE{
     .matrix_bytes = matrix_bytes,
     .pack = pack,
     .pack_integers = pack_integers,
-    .quantize_int4 = quantize_int4,
+    .round_rows = round_rows,
     .embed = embed,
     .matmuls = matmuls,
     .add = add,

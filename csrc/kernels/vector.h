@@ -45,6 +45,7 @@ using Ints = VectorOf<int32_t, kLanes>::Type;
 using Unsigneds = VectorOf<uint32_t, kLanes>::Type;
 using Words = VectorOf<int16_t, 2 * kLanes>::Type;
 using UnsignedWords = VectorOf<uint16_t, 2 * kLanes>::Type;
+using Halves = VectorOf<int16_t, kLanes>::Type;  // the bits of float16
 using Table = VectorOf<uint8_t, 16>::Type;
 
 template <class T>
@@ -257,11 +258,32 @@ OUTLAST_INLINE Ints load_widened(const uint8_t* from) {
 #endif
 }
 
+// Loads two int16 or int8 into the words of each lane.
+template <class Integer>
+OUTLAST_INLINE Ints load_words(const void* from) {
+  if constexpr (sizeof(Integer) == 2) return load<Ints>(from);
+#if defined(OUTLAST_VECTOR_512)
+  return Ints(_mm512_maskz_cvtepi8_epi16(~0u, load<__m256i>(from)));
+#elif defined(OUTLAST_VECTOR_256)
+  return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  return Ints(__builtin_convertvector(load<VectorOf<int8_t, 2 * kLanes>::Type>(from), Words));
+#endif
+}
+
 OUTLAST_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
-// Loads one float16 into each lane.
-OUTLAST_INLINE Floats load_halves(const uint8_t* from) {
-  const auto halves = load<VectorOf<uint16_t, kLanes>::Type>(from);
+OUTLAST_INLINE Ints widen(Halves halves) {
+#if defined(OUTLAST_VECTOR_512)
+  return Ints(_mm512_maskz_cvtepi16_epi32(0xFFFF, __m256i(halves)));
+#elif defined(OUTLAST_VECTOR_256)
+  return Ints(_mm256_cvtepi16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Ints);
+#endif
+}
+
+OUTLAST_INLINE Floats to_floats(Halves halves) {
 #if defined(OUTLAST_VECTOR_512) || defined(OUTLAST_VECTOR_256)
   Floats floats;
   __asm__("vcvtph2ps %1, %0" : "=v"(floats) : "v"(halves));  // every processor with AVX2 has it
@@ -269,7 +291,7 @@ OUTLAST_INLINE Floats load_halves(const uint8_t* from) {
 #elif defined(OUTLAST_NEON)
   return vcvt_f32_f16(float16x4_t(halves));
 #else
-  const Ints bits = __builtin_convertvector(halves, Ints), size = bits & 0x7FFF;
+  const Ints bits = widen(halves), size = bits & 0x7FFF;
   const Ints normal = (size << 13) + (size < 0x7C00 ? splat(112 << 23) : splat(224 << 23));
   return Floats(Unsigneds(size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal) | Unsigneds(bits) >> 15 << 31);
 #endif
@@ -358,22 +380,6 @@ OUTLAST_INLINE void with_constant(int count, Body body) {
   if constexpr (Max > 1)
     if (count < Max) return with_constant<Max - 1>(count, body);
   body(Constant<Max>{});
-}
-
-template <class Body>
-void parallel_for(ThreadPool& pool, int tasks, const Body& body) {
-  pool.run(
-      tasks, [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); },
-      &body);
-}
-
-// Calls `body` once for each row, in tasks large enough to be worth sending to another thread.
-template <class Body>
-void parallel_rows(ThreadPool& pool, int rows, int width, const Body& body) {
-  const int task_rows = ceil_div(4096, width);
-  parallel_for(pool, ceil_div(rows, task_rows), [&](int task, int) {
-    for (int row = task * task_rows; row < min(rows, (task + 1) * task_rows); row++) body(size_t(row));
-  });
 }
 
 }  // namespace

@@ -6,54 +6,83 @@
 #pragma once
 
 #include "../kernels.h"
-#include "vector.h"
+#include "block_values.h"
 
 namespace outlast {
 namespace {
 
 constexpr int kPanelOutputs = 2 * kLanes;
 
-// The kinds of integer dot product. An operand is one vector of consecutive inputs for each half panel. A
-// sum starts from `correction`, which cancels the weights' offset, covers at most 64 inputs, and is
-// exact after `finish`.
-struct WordDot {
+// The instructions for integer dot products. An operand is one vector of consecutive inputs for each half panel. A sum
+// covers at most 64 inputs, and is exact after `finish`.
+struct WordInstruction {
   using Activation = int16_t;
-  static constexpr int kLimit = 16383;  // 2047 * 16383 * 64 < 2^31
-  static constexpr int kWeightOffset = 0, kOperandInputs = 2;
-  static constexpr bool kSumsInFloatBits = false, kLimitsPairs = false;
-  static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
+  static constexpr int kOperandInputs = 2;
+  static constexpr bool kSumsInFloatBits = false;
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_words(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return sum; }
 };
 
-template <int Offset>  // the instruction wants one side unsigned
-struct ByteDot {
+struct ByteInstruction {
   using Activation = int8_t;
-  static constexpr int kLimit = 127;
-  static constexpr int kWeightOffset = Offset, kOperandInputs = 4;
+  static constexpr int kOperandInputs = 4;
   // A sum stays under 2^22. Started from kRounder's bits, it reads as the float kRounder + sum, with no conversion.
   static constexpr bool kSumsInFloatBits = kHasFma;
-  static constexpr bool kLimitsPairs =
-      !kHasByteDot && Offset == kByteOffset;  // the sums of neighbours keep to kLimit too
-  static OUTLAST_INLINE int32_t correction(Ints input_sums) { return -Offset * sum_lanes(input_sums); }
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return sum; }
 };
 
-#if defined(OUTLAST_NIBBLE_DOT)
-// Each word of a lane sums half of the inputs. It may wrap on the way, but ends within 8 * 127 * 32. Larger
-// weights come in blocks that are as many times shorter.
-template <int Offset>
-struct NibbleDot : ByteDot<Offset> {
-  static constexpr bool kSumsInFloatBits = false;
-  static OUTLAST_INLINE int32_t correction(Ints input_sums) {
-    const Ints is_high = (lane_numbers() & 2) != 0;
-    const uint32_t low = ByteDot<Offset>::correction(input_sums & ~is_high),
-                   high = ByteDot<Offset>::correction(input_sums & is_high);
-    return int32_t((low & 0xFFFF) | high << 16);
+// The kinds of dot product: an instruction, with what it asks of a block of activations. `least_step` is the finest
+// rounding that cannot overflow. A sum starts from `correction`, which cancels the weights' offset.
+struct WordDot {
+  using Instruction = WordInstruction;
+  static constexpr int kWeightOffset = 0;
+  static OUTLAST_INLINE float least_step(const auto& block) { return block.largest() * (1.f / 16383); }  // 2047 * 16383 * 64 < 2^31
+  static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
+};
+
+template <int Offset>  // the instruction wants one side unsigned
+struct ByteDot {
+  using Instruction = ByteInstruction;
+  static constexpr int kWeightOffset = Offset;
+  static OUTLAST_INLINE float least_step(const auto& block) {
+    return (!kHasByteDot && Offset == kByteOffset ? block.largest_with_pairs() : block.largest()) * (1.f / 127);
   }
+  static OUTLAST_INLINE int32_t correction(Ints input_sums) { return -Offset * sum_lanes(input_sums); }
+};
+
+#if defined(OUTLAST_NIBBLE_DOT)
+// Each word of a lane sums half of the inputs. It may wrap on the way, but must end within an int16.
+struct NibbleInstruction : ByteInstruction {
+  static constexpr bool kSumsInFloatBits = false;
   static OUTLAST_INLINE void add(Ints& sum, Ints weights, Ints x) { dot_nibbles(sum, weights, x); }
   static OUTLAST_INLINE Ints finish(Ints sum) { return (sum >> 16) + (Ints(Unsigneds(sum) << 16) >> 16); }
+};
+
+template <int Offset>
+struct NibbleDot {
+  using Instruction = NibbleInstruction;
+  static constexpr int kWeightOffset = Offset;
+
+  // Where the largest products could pass an int16, each word's inputs are limited in their sum of magnitudes too.
+  template <int Inputs>
+  static OUTLAST_INLINE float least_step(const BlockValues<Inputs>& block) {
+    const float step = ByteDot<Offset>::least_step(block);
+    if constexpr (Offset * 127 * Inputs / 2 <= 32767) return step;
+    Floats sizes{};
+    for (Floats values : block.values) sizes += Floats(magnitude_bits(values));
+    const float most = max(sum_lanes(is_high() ? Floats{} : sizes), sum_lanes(is_high() ? sizes : Floats{}));
+    return max(step, most * (1.f / (32767 / Offset - Inputs / 4 - 1)));  // rounding adds up to a half to each
+  }
+
+  static OUTLAST_INLINE int32_t correction(Ints input_sums) {
+    const uint32_t low = ByteDot<Offset>::correction(input_sums & ~is_high()),
+                   high = ByteDot<Offset>::correction(input_sums & is_high());
+    return int32_t((low & 0xFFFF) | high << 16);
+  }
+
+ private:
+  static OUTLAST_INLINE Ints is_high() { return (lane_numbers() & 2) != 0; }
 };
 #else
 template <int Offset>

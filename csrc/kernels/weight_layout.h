@@ -3,7 +3,6 @@
 // A panel of outputs is cut into blocks of inputs, within which dot products are exact.
 #pragma once
 
-#include "block_values.h"
 #include "weight_scales.h"
 
 namespace outlast {
@@ -16,8 +15,9 @@ struct Layout {
   static constexpr int kBlockInputs = Scales::kBlockInputs, kBlockRuns = kBlockInputs / Format::kRunInputs;
   static constexpr size_t kBlockBytes = kBlockRuns * Format::kRunBytes;
   static constexpr int kHeaderShare = Scales::kHeaderBytes / Scales::kHeaderBlocks;
+  static constexpr int kBlockStride = kBlockBytes + kHeaderShare;
   // Outliers cost 8-bit activations most of their precision. If weights are quantized at load, both are rotated first.
-  static constexpr bool kRotates = Scales::kFromFloats && sizeof(typename Format::Dot::Activation) == 1;
+  static constexpr bool kRotates = Scales::kFromFloats && sizeof(typename Format::Dot::Instruction::Activation) == 1;
 
   const Matrix& matrix;
   const int blocks = ceil_div(matrix.inputs, kBlockInputs), header_blocks = Scales::blocks_per_header(matrix);
@@ -76,6 +76,8 @@ auto with_integer_layout(const Matrix& matrix, Body body) {
   switch (format.scale) {
     case ScaleKind::kExponent:
       return with(FourBitFloats{}, ExponentScales{});
+    case ScaleKind::kShort:
+      return format.bits == 6 ? with(BitPlanes<6>{}, ShortScales{}) : with_four_or_five(ShortScales{});
     case ScaleKind::kFp8:
       return with(FourBitFloats{}, Fp8Scales{});
     case ScaleKind::kHalf:

@@ -67,7 +67,7 @@ struct ExponentScales : ScalesBase<32, kPanelOutputs> {
 
 // Stores a float16 for one output, and loads those of half a panel.
 inline void write_half(uint8_t* halves, int output, float value) { store(halves + 2 * output, exact_half(value)); }
-OUTLAST_INLINE Floats read_halves(const uint8_t* halves, int half) { return load_halves(halves + half * 2 * kLanes); }
+OUTLAST_INLINE Floats read_halves(const uint8_t* halves, int half) { return to_floats(load<Halves>(halves + half * 2 * kLanes)); }
 
 // For ggml's blocks of 32: a float16 scale, and perhaps a float16 minimum.
 template <bool HasMinimums>
@@ -78,6 +78,19 @@ struct HalfScales : ScalesBase<32, (1 + HasMinimums) * kVectorBytes, HasMinimums
   }
   static OUTLAST_INLINE ScaleVectors read(const uint8_t* header, int, int half) {
     return {read_halves(header, half), HasMinimums ? read_halves(header + kVectorBytes, half) : Floats{}};
+  }
+};
+
+// For int4: a float16 whose last four bits are clear, and in those and its sign, a zero point near the middle.
+struct ShortScales : ScalesBase<kRoundedGroup, kVectorBytes, Offset::kZeroPoint> {
+  static void write(uint8_t* header, int, int output, Scaling given) {
+    const int zero = int(given.offset);
+    store(header + 2 * output, uint16_t((exact_half(given.scale) & 0x7FF0) | (zero & 0x800F)));
+  }
+  static OUTLAST_INLINE ScaleVectors read(const uint8_t* header, int, int half) {
+    const Halves both = load<Halves>(header + half * 2 * kLanes);
+    const Ints widened = widen(both);
+    return {to_floats(both & 0x7FF0), to_floats((widened >> 11 & ~15) | (widened & 15))};
   }
 };
 

@@ -62,6 +62,7 @@ class EngineArgs:
     kv_cache_memory_bytes: int | None = option(
         None, count, "Default: the rest of a GPU, or 4G or one whole context, within half of the free memory."
     )
+    kv_cache_dtype: str = option("auto", str, "int8 halves the native backend's KV cache. fp8 means the same.")
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
     speculation: bool = option(True, bool, "On a CPU, draft tokens by n-gram lookup. Answers stay the same.")
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")

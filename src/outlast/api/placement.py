@@ -19,6 +19,7 @@ BackendName: TypeAlias = Literal["native", "torch", "cuda"]  # the last is the t
 ONLINE_QUANTIZATIONS = ("int8", "int4")  # applied to float weights as they load
 
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
+_COMPRESSED_CACHES = ("int8", "fp8", "int4_", "nvfp4", "mxfp4_", "turboquant_", "octave_", "ultraquant_")  # by prefix
 _OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
 _PROBE_TIMEOUT_S = 60
 
@@ -52,6 +53,19 @@ def choose_backend(args: EngineArgs) -> BackendName:
         message = f"On a CPU, quantization={args.quantization} works on the native backend only."
         raise InvalidInputError(message, "quantization")
     return "torch" if backend == "torch" else "native"
+
+
+def cache_bits(args: EngineArgs, backend: BackendName) -> int:
+    """The size of a cached key or value. Any of vLLM's compressed types gets int8, the only such type here."""
+    name = checks.text("kv_cache_dtype", args.kv_cache_dtype or "auto")
+    if not (name in ("auto", "float16", "bfloat16") or name.startswith(_COMPRESSED_CACHES)):
+        checks.refuse("kv_cache_dtype", "auto or int8", name)
+    if name != "auto" and backend != "native":
+        checks.unsupported(f"kv_cache_dtype={name}", "such KV cache outside its native backend. Leave it out")
+    bits = 8 if name.startswith(_COMPRESSED_CACHES) else 16
+    if name not in ("auto", "int8", "int8_per_token_head"):
+        warn_once(f"kv_cache_dtype={name} runs as int{bits}, with a scale for each token and head.")
+    return bits
 
 
 def asked_dtype(args: EngineArgs) -> str:

@@ -64,7 +64,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     if (gpu_share := args.gpu_memory_utilization) is None:
         gpu_share = EngineArgs.gpu_memory_utilization
     gpu_share = checks.number("gpu_memory_utilization", gpu_share, 0, 1, low_allowed=False)
-    threads = thread_count(args)
+    threads, cache_bits = thread_count(args), placement.cache_bits(args, backend)
     step_tokens = _lowest(args, ("max_num_batched_tokens", "max_num_scheduled_tokens"), 1 << 20)
     sequences = _lowest(args, ("max_num_seqs", "max_num_active_seqs"), 1 << 16)
     cache_bytes = _positive("kv_cache_memory_bytes", args.kv_cache_memory_bytes, 1 << 60)
@@ -107,6 +107,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         backend=backend,
         dtype=placement.choose_dtype(dtype, backend, stored=stored, overflows_float16=model.overflows_float16),
         quantization=quantization if quantization in placement.ONLINE_QUANTIZATIONS else None,
+        cache_bits=cache_bits,
         instruction_set=args.instruction_set,
         threads=threads,
         cpus=environment.cpu_list(_CPUS_VARIABLE),

@@ -68,7 +68,7 @@ _LOGS = """
 """
 IGNORED = _KERNELS + _SCHEDULER + _SPECULATION + _CACHES + _PROCESSES + _LOADING + _VISION + _LORA + _LOGS
 
-# On a CPU these are ignored: one worker has all the cores and all the memory, and the KV cache has one format.
+# On a CPU these are ignored: one worker has all the cores and all the memory.
 REFUSED_ON_GPU = {
     "way to split a model across GPUs. Name one GPU in CUDA_VISIBLE_DEVICES and set this to 1, or use --replicas": """
         decode_context_parallel_size=1 pipeline_parallel_size=1 prefill_context_parallel_size=1 tensor_parallel_size=1
@@ -77,7 +77,6 @@ REFUSED_ON_GPU = {
     "such choice of GPU. Set CUDA_VISIBLE_DEVICES": "device_ids=",
     "NUMA binding. VLLM_CPU_OMP_THREADS_BIND pins the worker": "numa_bind numa_bind_cpus=... numa_bind_nodes=...",
     "offloading to the CPU's memory": "cpu_offload_gb=0 kv_offloading_size= offload_group_size=0",
-    "KV cache in another type than the model's dtype. Leave it out": "kv_cache_dtype=auto",
 }
 
 REFUSED = {

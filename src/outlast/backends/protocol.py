@@ -62,6 +62,9 @@ class Ops(Protocol[Array]):
 
     def linear(self, x: Array, weights: Matrix) -> Array: ...
 
+    def gated_linear(self, x: Array, weights: Matrix, kind: Activation) -> Array:
+        """A linear layer, then a gated `activate`, which a backend may fuse."""
+
     def route(self, logits: Array, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Array:
         """The MoE router: returns each row's `top_k` largest softmax weights, followed by their experts' indices.
 

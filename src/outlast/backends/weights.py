@@ -105,7 +105,8 @@ class Quantized(NamedTuple):
     weight = level * scale + minimum. A value's level is table[value], or without a table, value - zero point.
     `scale` says what a group's scale can be:
 
-    - "float": any float32. Only this kind has a zero point for each group.
+    - "float": any float32. Only this kind and the next have a zero point for each group.
+    - "short": a positive float16 whose last four bits are clear. A zero point is within 16 of the middle value.
     - "half": a float16, as is the minimum.
     - "exponent": a power of two.
     - "integer": an int8, times a factor for each super-block. With minimums, both are unsigned, with float16 factors.
@@ -118,7 +119,7 @@ class Quantized(NamedTuple):
     bits: int  # 2 to 6, or 8
     group: int  # the inputs that share a scale: 16, a multiple of 32, or at least all of them
     permuted: bool = False  # a group's inputs are not adjacent, as with GPTQ's desc_act
-    scale: Literal["float", "half", "exponent", "integer", "fp8"] = "float"
+    scale: Literal["float", "short", "half", "exponent", "integer", "fp8"] = "float"
     table: tuple[int, ...] = ()
     has_minimums: bool = False
 

@@ -35,8 +35,11 @@ def _cgroups(controller: str, root: Path) -> list[Path]:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Counts the physical cores within the affinity mask and the CPU quota. Extra threads would only wait."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    if sys.platform == "linux":
+        cpus = root / "sys/devices/system/cpu"
+        cores = len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
     for folder in _cgroups("cpu", root):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota = quota or _read(folder / "cpu.cfs_quota_us")
@@ -44,6 +47,14 @@ def usable_cores(root: Path = Path("/")) -> int:
         if quota.isdigit() and period.isdigit():
             cores = min(cores, int(quota) // int(period))
     return max(cores, 1)
+
+
+def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
+    """The CPUs that this thread may use, by NUMA node. Linux only."""
+    allowed = os.sched_getaffinity(0)
+    folders = sorted((root / "sys/devices/system/node").glob("node[0-9]*"))
+    nodes = ({int(link.name[3:]) for link in folder.glob("cpu[0-9]*")} & allowed for folder in folders)
+    return [cpus for cpus in nodes if cpus] or [allowed]
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:

@@ -111,24 +111,24 @@ class Decoder:
 
     def without_tower(self) -> "Decoder":
         """The text model alone, which skips the vision encoder's tensors."""
-        names = {name for part in _parts_of(self.tower) if isinstance(part, Matrix | Vector) for name in part.shapes()}
+        names = {name for part in parts_of(self.tower) if isinstance(part, Matrix | Vector) for name in part.shapes()}
         unused = (re.escape(name.partition("[")[0].removesuffix("weight")) for name in sorted(names))
         return dataclasses.replace(self, tower=None, tower_depth=1, unused_tensors=(*self.unused_tensors, *unused))
 
     def outline(self) -> str:
         """The model's weight names, shapes and constants, as a string that is the same in every process."""
         plain = Matrix | Vector | Rotary | range | str | float | int | None
-        return repr([part for part in _parts_of(self) if isinstance(part, plain)])
+        return repr([part for part in parts_of(self) if isinstance(part, plain)])
 
     def weights(self) -> list[Weight]:
         """All weights without duplicates, in order of use."""
-        return list(dict.fromkeys(part for part in _parts_of(self) if isinstance(part, Matrix | Vector)))
+        return list(dict.fromkeys(part for part in parts_of(self) if isinstance(part, Matrix | Vector)))
 
     def layer_matrices(self) -> list[Matrix]:
-        return [part for part in _parts_of(self.layers) if isinstance(part, Matrix)]
+        return [part for part in parts_of(self.layers) if isinstance(part, Matrix)]
 
     def experts(self) -> list[Experts]:
-        return [part for part in _parts_of(self.layers) if isinstance(part, Experts)]
+        return [part for part in parts_of(self.layers) if isinstance(part, Experts)]
 
     def dense_matrices(self) -> list[Matrix]:
         """The layers' matrices that every token uses: all but the routed experts'."""
@@ -141,13 +141,13 @@ class Decoder:
         return self.dense_matrices() + [matrix for matrices in chosen for matrix in matrices]
 
 
-def _parts_of(whole: object) -> Iterator[object]:
+def parts_of(whole: object) -> Iterator[object]:
     yield whole
     if isinstance(whole, Matrix):
         yield whole.bias
     elif isinstance(whole, tuple | list):
         for child in whole:
-            yield from _parts_of(child)
+            yield from parts_of(child)
     elif dataclasses.is_dataclass(whole) and not isinstance(whole, Rotary | Vector):
         for field in dataclasses.fields(whole):
-            yield from _parts_of(getattr(whole, field.name))
+            yield from parts_of(getattr(whole, field.name))

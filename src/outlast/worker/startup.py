@@ -21,6 +21,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
 from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
+from outlast.models.loading.int4 import int4_roundings
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
 from outlast.worker import sizing
@@ -92,7 +93,7 @@ def create_reader(
         return reader
     device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
     sampler = reader_of(config.model, model, lambda share: progress.advance(), tensors)
-    return Int4Reader(reader, sampler, model.layer_matrices(), device)
+    return Int4Reader(reader, sampler, int4_roundings(model), device)
 
 
 def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
@@ -104,6 +105,7 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
             progress=progress,
             weights_fd=weights_fd,
             cache_fd=cache_fd,
+            cache_bits=config.cache_bits,
         )
     if importlib.util.find_spec("torch") is None:
         raise InvalidInputError("The torch backend needs PyTorch. Install Outlast's `torch` extra.", "backend")

@@ -9,6 +9,7 @@ import numpy as np
 from outlast import _native
 from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, StateSpec
 from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
+from outlast.backends.cpu.pages import BlockPages
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
 from outlast.backends.protocol import RECORD_BYTES, CacheMemory, Ops, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.weights import LoraWeights, Weight, WeightReader
@@ -20,16 +21,12 @@ from outlast.common.sizes import round_up
 
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
-_WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # for float weights. With int4, the layers arrive quantized
+_WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # for float weights. With int4, most arrive quantized
 _FREE_ROWS = 8  # up to this many rows, a matmul is bound by memory bandwidth
 _FAILURES = {
     _native.NON_FINITE_LOGITS: SamplingFailure.NON_FINITE_LOGITS,
     _native.NO_TOKEN_ALLOWED: SamplingFailure.NO_TOKEN_ALLOWED,
 }
-
-
-def _block_units(group: CacheGroup) -> int:
-    return group.layers * group.spec.kv_heads * 2 * head_units(group.spec.head_dim)
 
 
 def _state_floats(spec: StateSpec) -> tuple[int, int]:
@@ -45,6 +42,7 @@ def best_instruction_set() -> str:
 
 class CpuBackend:
     _loaded: LoadedModel
+    _block_pages: BlockPages
 
     def __init__(
         self,
@@ -55,6 +53,7 @@ class CpuBackend:
         progress: ProgressPage,
         weights_fd: int,
         cache_fd: int,
+        cache_bits: int = 16,
     ) -> None:
         name = instruction_set or best_instruction_set()
         try:
@@ -62,10 +61,11 @@ class CpuBackend:
         except ValueError as error:
             raise InvalidInputError(str(error), "instruction_set") from None
         self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS)
-        self._bits = _WEIGHT_BITS[quantization]
+        self._bits, self._cache_bits = _WEIGHT_BITS[quantization], cache_bits
         self._weights_fd, self._cache_fd, self._cache_bytes = weights_fd, cache_fd, 0
         precision = quantization or f"{FULL_BITS} bits with a scale"
-        self.description = f"{name} kernels, float weights stored in {precision}, threads: {threads}"
+        cache = "" if cache_bits == 16 else f", KV cache in int{cache_bits}"
+        self.description = f"{name} kernels, float weights stored in {precision}{cache}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         return WeightLayout(self._device, weights, reader, self._bits).size
@@ -78,12 +78,16 @@ class CpuBackend:
         self._loaded.load_adapter(slot, terms)
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        return 4 * max(map(_block_units, groups))
+        return 4 * max(map(self._block_units, groups))
+
+    def _block_units(self, group: CacheGroup) -> int:
+        return group.layers * group.spec.kv_heads * 2 * head_units(group.spec.head_dim, self._cache_bits)
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory:
         memory = self._map_pool(blocks, self.cache_block_bytes(groups))
+        self._block_pages = BlockPages(memory.blocks)
         for group in groups:
-            used = memory.blocks.view(np.int32)[:, : _block_units(group)]
+            used = memory.blocks.view(np.int32)[:, : self._block_units(group)]
             units = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
             self._loaded.caches.append(GroupCache(group.spec, units))
         return memory
@@ -112,7 +116,10 @@ class CpuBackend:
     def record(
         self, function: Callable[[Ops[Rows]], Rows], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recorder:
-        return Recorder(self._loaded, function, adapter_slots)
+        recorder = Recorder(self._loaded, function, adapter_slots)
+        if step:
+            recorder.before_run.append(lambda rows: self._block_pages.place(step.slots[:, :rows] // BLOCK_TOKENS))
+        return recorder
 
     def take_kernel_seconds(self) -> dict[str, float]:
         return self._device.take_kernel_seconds()

@@ -26,9 +26,9 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     return memory[skip : skip + size]
 
 
-def head_units(head_dim: int) -> int:
-    """The 32-bit units that one head's keys, or values, take in a block. A unit is two int16 or a token's scale."""
-    return BLOCK_TOKENS * (round_up(head_dim, _native.CACHE_DIM_MULTIPLE) // 2 + 1)
+def head_units(head_dim: int, bits: int = 16) -> int:
+    """The 32-bit units that one head's keys, or values, take in a block. Each token has one more for its scale."""
+    return BLOCK_TOKENS * (round_up(head_dim, _native.CACHE_DIM_MULTIPLE) * bits // 32 + 1)
 
 
 class Rows:
@@ -124,6 +124,14 @@ class _NativeOps:
             self._program.linear(x.buffer, packed, self._vector(weights.bias), out.buffer, first_output)
         if self._adapter_slots is not None:
             self._program.adapt(x.buffer, self._loaded.low_ranks[weights], self._adapter_slots, out.buffer)
+        return out
+
+    def gated_linear(self, x: Rows, weights: Matrix, kind: Activation) -> Rows:
+        (packed, _), *others = self._weights.segments(weights)
+        if others or self._adapter_slots is not None or weights.outputs // 2 % _native.GATED_MULTIPLE:
+            return self.activate(self.linear(x, weights), kind, gated=True)
+        out = self._new(x.count, weights.outputs // 2)
+        self._program.gated_linear(x.buffer, packed, self._vector(weights.bias), _native.Activation[kind], out.buffer)
         return out
 
     def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
@@ -243,11 +251,11 @@ class Recorder(_NativeOps):
     ) -> None:
         super().__init__(loaded, adapter_slots, eager=False)
         self._eager = _native.Program(loaded.device, eager=True)
-        self._before_run: list[Callable[[int], None]] = []
+        self.before_run: list[Callable[[int], None]] = []
         self.output = function(self)
 
     def run(self, rows: int) -> None:
-        for prepare in self._before_run:
+        for prepare in self.before_run:
             prepare(rows)
         self._program.run(rows)
 
@@ -255,7 +263,7 @@ class Recorder(_NativeOps):
         out = super().embed(table, token_ids, scale)
         if self._adapter_slots is not None:
             updates, is_adapted = np.zeros_like(out.buffer), np.zeros_like(token_ids)
-            self._before_run.append(functools.partial(self._embed_lora, table, token_ids, scale, updates, is_adapted))
+            self.before_run.append(functools.partial(self._embed_lora, table, token_ids, scale, updates, is_adapted))
             self.overlay(out, updates, is_adapted, adds=True)
         return out
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.backends.batch import Floats
+from outlast.backends.cpu.pages import place_pages
 from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
 from outlast.common.sizes import round_up
 
@@ -91,8 +92,7 @@ class WeightLayout:
         os.ftruncate(fd, 0)
         os.ftruncate(fd, self.size)
         memory = _native.map_file(fd, self.size, writable=True)
-        for start in range(0, self.size, _native.HUGE_PAGE_BYTES):
-            _native.request_huge_page(memory[start:])
+        place_pages(memory, range(self.size // _native.HUGE_PAGE_BYTES))
         for vector, data in self.vectors.items():
             for first, values in self._reader.read(vector):
                 memory[data].view(np.float32)[first : first + len(values)] = values

@@ -190,6 +190,9 @@ class TorchOps:
         )
         return (normed + self._weights[norm.bias] if norm.bias else normed).flatten(-2).to(residual.dtype)
 
+    def gated_linear(self, x: Tensor, weights: Matrix, kind: Activation) -> Tensor:
+        return self.activate(self.linear(x, weights), kind, gated=True)
+
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
         if not gated:
             return _ACTIVATIONS[kind](x)

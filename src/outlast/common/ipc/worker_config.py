@@ -52,6 +52,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     backend: Literal["native", "torch", "cuda"]
     dtype: str
     quantization: str | None
+    cache_bits: int = 16
     instruction_set: str | None
     threads: int
     cpus: tuple[int, ...] = ()  # to bind to; empty for any

@@ -33,7 +33,7 @@ _NOT_BY_VALUE = {
     "recorded by content, or as it was resolved": """
         model tokenizer revision tokenizer_revision download_dir generation_config override_generation_config device
         backend dtype quantization max_model_len input_format encoding ignore_columns structured_outputs chat_template
-        load_format served_model_name""",
+        load_format served_model_name kv_cache_dtype""",
     "changes only speed and memory": """
         instruction_set num_threads gpu_memory_utilization enforce_eager max_num_seqs max_num_batched_tokens
         max_num_active_seqs max_num_scheduled_tokens scheduling_policy kv_cache_memory_bytes enable_prefix_caching
@@ -48,7 +48,7 @@ _NOT_BY_VALUE = {
 _SKIPPED = frozenset(" ".join(_NOT_BY_VALUE.values()).split())
 _UNRECORDED_IN_FORMAT_1 = """
     reasoning_parser enable_reasoning structured_outputs_config served_model_name model_family trust_remote_code
-    code_revision load_format processor max_new_tokens quoted_cells ignore_columns"""
+    code_revision load_format processor max_new_tokens quoted_cells ignore_columns kv_cache_dtype"""
 
 
 def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings: Settings) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
         "backend": worker.backend,
         "dtype": None if worker.backend == "native" else worker.dtype,
         "quantization": worker.quantization,
+        "kv_cache_dtype": "int8" if worker.cache_bits == 8 else None,
         "max_model_len": worker.max_model_len,
         "max_new_tokens": settings.sampling_defaults.get("max_tokens"),  # which also caps a row's own
         **settings.sampling_defaults,

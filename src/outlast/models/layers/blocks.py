@@ -73,8 +73,9 @@ class Mlp:
     down: Matrix
 
     def __call__(self, ops: Ops[Array], x: Array) -> Array:
-        gated = self.up.outputs == 2 * self.down.inputs
-        return ops.linear(ops.activate(ops.linear(x, self.up), self.activation, gated=gated), self.down)
+        if self.up.outputs == 2 * self.down.inputs:
+            return ops.linear(ops.gated_linear(x, self.up, self.activation), self.down)
+        return ops.linear(ops.activate(ops.linear(x, self.up), self.activation), self.down)
 
 
 def mlp_of(name: str, modules: str, sizes: tuple[int, int, int], activation: Activation, bias: bool = True) -> Mlp:

@@ -60,6 +60,8 @@ class Layout:
 
     @classmethod
     def of(cls, inputs: int, quantized: Quantized) -> "Layout":
+        if quantized.scale == "short":  # stored as any float is
+            quantized = quantized._replace(scale="float")
         bits, levels, table, zero = quantized.bits, _LEVELS.get(quantized.table, "table"), (), quantized.zero
         if levels == "table":
             assert bits <= 4

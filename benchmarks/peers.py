@@ -1,0 +1,49 @@
+"""Starts llama.cpp's and ik_llama.cpp's servers, with each set of flags that may be their best for a workload."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import httpx
+
+from benchmarks.launch import free_port
+from benchmarks.workloads import Workload
+from outlast.common.machine import usable_cores
+from outlast.common.sizes import round_up
+
+
+class Peer(NamedTuple):
+    name: str
+    flags: str
+    alternatives: tuple[str, ...]  # which of these wins depends on the processor, the file and the workload
+
+
+LLAMA_CPP = Peer("llama.cpp", "-fa on --no-kv-unified --cache-ram 0", ("",))
+# -rtr repacks the weights as they load, and -muge merges the experts' gate and up projections.
+IK_LLAMA_CPP = Peer("ik_llama.cpp", "-fa on --cache-ram 0", ("-rtr", ""))
+
+
+@contextlib.contextmanager
+def serving(program: str, file: str, flags: str, workload: Workload) -> Iterator[str]:
+    """Yields the URL of a `llama-server` that has a slot for each of the workload's streams."""
+    port, slot_tokens = free_port(), workload.shared_tokens + workload.prompt_tokens[1] + workload.output_tokens[1] + 1
+    context = workload.streams * round_up(slot_tokens, 256)
+    sizes = f"-t {usable_cores()} -np {workload.streams} -c {context} --host 127.0.0.1 --port {port}"
+    words = [program, "-m", file, *flags.split(), *sizes.split()]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_ready(url := f"http://127.0.0.1:{port}"):
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(words)} exited with status {process.returncode}")
+                time.sleep(0.05)
+            yield url
+        finally:
+            process.kill()
+
+
+def _is_ready(url: str) -> bool:
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").is_success
+    return False

@@ -1,0 +1,79 @@
+// Where a segment of the context lies in the KV cache, and how it is brought into the processor's cache in time.
+//
+// Blocks lie far apart, where the processor's own prefetcher does not follow.
+#pragma once
+
+#include "kv_cache.h"
+
+namespace outlast {
+namespace {
+
+constexpr int kSegmentTokens = 256, kSegmentBlocks = kSegmentTokens / kCacheBlockTokens;
+constexpr int kHalvesAhead = 8;
+
+struct Range {
+  int begin, end;
+
+  bool empty() const { return end <= begin; }
+};
+
+// Some positions of one KV head, all in one segment.
+struct SegmentPlace {
+  const int32_t* block_table;
+  int kv_head;
+  Range positions;
+};
+
+// The addresses of a segment's halves in the order of their use, followed by those of the segment that comes next.
+class Segment {
+ public:
+  template <class Cell>
+  Segment(const Cache<Cell>& cache, const SegmentPlace& place, const SegmentPlace& next) {
+    const int skipped = place.positions.begin % kSegmentTokens / kCacheBlockTokens;
+    following = list(cache, place, halves_ + skipped);
+    end = list(cache, next, following);
+    for (int extra = 0; extra < kHalvesAhead; extra++) end[extra] = end[-1];
+    keys = halves_, values = halves_ + (following - halves_ - skipped) / 2;
+  }
+
+  const char *const *keys, *const *values;  // by block within the segment
+  const char **following, **end;
+
+ private:
+  template <class Cell>
+  static const char** list(const Cache<Cell>& cache, const SegmentPlace& place, const char** to) {
+    const int first = place.positions.begin / kCacheBlockTokens;
+    const int count = ceil_div(place.positions.end, kCacheBlockTokens) - first;
+    for (int at = 0; at < count; at++) {
+      to[at] = cache.keys(place.block_table[first + at], place.kv_head);
+      to[count + at] = to[at] + cache.half_bytes;
+    }
+    return to + 2 * count;
+  }
+
+  const char* halves_[4 * kSegmentBlocks + kHalvesAhead];
+};
+
+// Fetches the next segment in equal portions, while many queries work on this one.
+class Prefetcher {
+ public:
+  Prefetcher(const Segment& segment, size_t half_bytes, int portions)
+      : half_(segment.following), end_(portions ? segment.end : half_), half_bytes_(half_bytes) {
+    lines_ = portions ? ceil_div(int((end_ - half_) * half_bytes / kCacheLine), portions) : 0;
+  }
+
+  OUTLAST_INLINE void fetch_some() {
+    for (int left = lines_; left && half_ < end_; left--) {
+      prefetch_l2(*half_, at_);
+      if ((at_ += kCacheLine) >= half_bytes_) at_ = 0, half_++;
+    }
+  }
+
+ private:
+  const char *const *half_, *const *end_;
+  size_t half_bytes_, at_ = 0;
+  int lines_;
+};
+
+}  // namespace
+}  // namespace outlast
