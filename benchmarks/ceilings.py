@@ -1,5 +1,6 @@
 """Measures this machine's peak memory bandwidth and integer throughput, on all of its cores."""
 
+import functools
 import os
 import subprocess
 import tempfile
@@ -20,12 +21,18 @@ class Ceilings(NamedTuple):
         return f"reads {self.read / 1e9:.1f} GB/s, int16 {self.int16 / 1e9:.0f} GOP/s, int8 {self.int8 / 1e9:.0f} GOP/s"
 
 
+@functools.cache
+def _program() -> tuple[Path, object]:
+    """Compiles the program. Its folder lasts as long as the second value."""
+    folder = tempfile.TemporaryDirectory()
+    program, source = Path(folder.name, "ceilings"), Path(__file__).with_suffix(".cpp")
+    flags = ["-std=c++20", "-O3", "-march=native", "-pthread"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+    return program, folder
+
+
 def measure() -> Ceilings:
-    with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "ceilings"), Path(__file__).with_suffix(".cpp")
-        flags = ["-std=c++20", "-O3", "-march=native", "-pthread"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-        return Ceilings(*map(float, subprocess.check_output([program, str(usable_cores())]).split()))
+    return Ceilings(*map(float, subprocess.check_output([_program()[0], str(usable_cores())]).split()))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ import time
 import httpx
 
 from benchmarks.launch import Server, launch
-from benchmarks.throughput import PROSE
 from benchmarks.workloads import WORKLOADS, Workload, complete, tokens_per_second
+from tests.support import PROSE
 
-PASSAGE = "\n".join(PROSE.read_text().splitlines()[:3])
+PASSAGE = "\n".join(PROSE.splitlines()[:3])
 TASKS = {
     "an edit": f"Repeat this text word for word, but write 'a' for each 'the'.\n\n{PASSAGE}",
     "a story": "Write a story about a lighthouse keeper.",

@@ -4,7 +4,6 @@ import contextlib
 import subprocess
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import httpx
 
@@ -14,15 +13,15 @@ from outlast.common.machine import usable_cores
 from outlast.common.sizes import round_up
 
 
-class Peer(NamedTuple):
-    name: str
-    flags: str
-    alternatives: tuple[str, ...]  # which of these wins depends on the processor, the file and the workload
+def llama_cpp_flags(has_experts: bool) -> list[str]:
+    return ["-fa on --no-kv-unified" + " -ub 2048" * has_experts]
 
 
-LLAMA_CPP = Peer("llama.cpp", "-fa on --no-kv-unified --cache-ram 0", ("",))
-# -rtr repacks the weights as they load, and -muge merges the experts' gate and up projections.
-IK_LLAMA_CPP = Peer("ik_llama.cpp", "-fa on --cache-ram 0", ("-rtr", ""))
+def ik_llama_cpp_flags(is_quantized: bool, has_experts: bool) -> list[str]:
+    """Weights are either repacked at load, or converted for each large batch. Either can win, so both are run."""
+    if not is_quantized:
+        return ["-rtr"]
+    return ["-ctk q8_0 -rtr" + " -ub 2048" * has_experts, "-ctk q8_0 --no-mmap -ub 2048"]
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def serving(program: str, file: str, flags: str, workload: Workload) -> Iterator
     """Yields the URL of a `llama-server` that has a slot for each of the workload's streams."""
     port, slot_tokens = free_port(), workload.shared_tokens + workload.prompt_tokens[1] + workload.output_tokens[1] + 1
     context = workload.streams * round_up(slot_tokens, 256)
-    sizes = f"-t {usable_cores()} -np {workload.streams} -c {context} --host 127.0.0.1 --port {port}"
+    sizes = f"-t {usable_cores()} -np {workload.streams} -c {context} --cache-ram 0 --host 127.0.0.1 --port {port}"
     words = [program, "-m", file, *flags.split(), *sizes.split()]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:

@@ -107,7 +107,10 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
     has_experts = any(".experts." in name for name, _ in model.named_parameters())
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            is_gain = "norm" in name and config.model_type not in ("gemma2", "qwen3_5_text")  # which add the 1 themselves
+            is_gain = "norm" in name and config.model_type not in (
+                "gemma2",
+                "qwen3_5_text",
+            )  # which add 1 themselves
             yield name, _filled(floats, *parameter.shape) + is_gain
         elif has_experts and "embed_tokens" in name:
             # Otherwise attention's mean would drown the token, and all tokens would choose the same experts.

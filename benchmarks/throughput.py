@@ -1,60 +1,43 @@
 """Measures throughput over HTTP against other engines and the machine's limits, and shows where the time goes.
 
-    make bench ARGS="--peer llama.cpp=http://127.0.0.1:8080 --precision 12-bit int8 -- --no-speculation"
+    make bench ARGS="--precision int8 stored --gguf Q8_0.gguf --ik-llama-cpp PATH/llama-server -- --no-speculation"
 
-Arguments after `--` go to `outlast serve`. A peer is the URL of a running OpenAI-compatible server, or a command that
-takes a workload's name and prints {"tokens_per_s": N}. The engines take turns within each round, so that machine
-noise affects them all. Each figure is the median of the rounds.
+Arguments after `--` go to `outlast serve`. llama.cpp and ik_llama.cpp are started on the --gguf file, and so is Outlast
+for the precision "stored". Any other --peer is the URL of a running OpenAI-compatible server, or a command that takes a
+workload's name and prints {"tokens_per_s": N}.
+
+The engines take turns within each round, so that machine noise affects them all. Noise only ever slows, so each figure
+is the best of the rounds.
 """
 
 import argparse
 import asyncio
 import contextlib
 import json
-import random
 import shlex
-import statistics
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import accuracy, ceilings
-from benchmarks.full_size import mapped_bytes
+from benchmarks import ceilings, peers
 from benchmarks.launch import Server, launch
-from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, tokens_per_second
+from benchmarks.limits import Limits
+from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, rates
 from outlast import EngineArgs
-from outlast.api import settings
-from outlast.models.decoder import Decoder
-from outlast.models.layers.blocks import Attention
-from outlast.models.registry import describe
 
-PROSE = Path(__file__).parents[1] / "tests/support/prose.txt"
-PRECISIONS = {**accuracy.ROUNDED_AT_LOAD, "stored": None}  # "stored" is for a checkpoint that is already quantized
+PRECISIONS = ("12-bit", "int8", "int4", "stored")
+_FAR_BEHIND = 0.6  # a peer below this share of the fastest peer's rates sits out the later rounds
 
 
-def attentions(model: Decoder) -> list[Attention]:
-    return [layer.attention for layer in model.layers if isinstance(layer.attention, Attention)]
-
-
-def operations(model: Decoder, workload: Workload) -> tuple[int, int]:
-    """Counts the fewest operations that the matmuls and attention need, with a shared prefix computed once."""
-    jobs, shared = workload.jobs(random.Random()), workload.shared_tokens
-    spans = [range(shared), *(range(shared, len(prompt) + output - 1) for prompt, output in jobs)]
-    products = sum(map(len, spans)) * sum(matrix.size for matrix in model.active_matrices())
-    products += sum(output for _, output in jobs) * model.head.size
-    keys_seen = sum(position + 1 for span in spans for position in span)
-    return 2 * products, 4 * keys_seen * sum(each.output.inputs for each in attentions(model))
-
-
-def peer_rate(peer: str, name: str) -> float:
-    if peer.startswith("http"):
-        return asyncio.run(tokens_per_second(peer, WORKLOADS[name]))
-    return json.loads(subprocess.check_output([*shlex.split(peer), name]).splitlines()[-1])["tokens_per_s"]
+def measure(engine: str, name: str, workload: Workload) -> dict[str, float]:
+    if engine.startswith("http"):
+        return asyncio.run(rates(engine, workload))
+    printed = json.loads(subprocess.check_output([*shlex.split(engine), name]).splitlines()[-1])
+    return {"output" if workload.counts == "both" else workload.counts: printed["tokens_per_s"]}
 
 
 def seconds_spent(server: Server) -> Counter[str]:
@@ -65,87 +48,98 @@ def seconds_spent(server: Server) -> Counter[str]:
     return spent
 
 
-def limit_of(name: str, server: Server, model: Decoder, read_rate: float, integer_rate: float) -> float:
-    workload = WORKLOADS[name]
-    if name in ("single", "long"):
-        tables = (model.embedding is not model.head) * model.embedding.size / sum(w.size for w in model.weights())
-        step_bytes = mapped_bytes(server.worker(), "weights") * (1 - tables)
-        if name == "long":
-            widths = (each.cache.kv_heads * each.cache.head_dim for each in attentions(model))
-            step_bytes += 4 * sum(widths) * workload.prompt_tokens[0]
-        return read_rate / step_bytes
-    jobs = workload.jobs(random.Random())
-    counted = sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs)
-    return integer_rate * counted / sum(operations(model, workload))
-
-
-def report_profile(spent: Counter[str], seconds_at_the_limit: float) -> None:
+def report_profile(spent: Counter[str], least_seconds: dict[str, float]) -> None:
     wall, http, spent["python"] = spent.pop("wall"), spent.pop("http"), spent.pop("rest")
     spent["between steps"] = wall - spent.total()
     print("    " + ", ".join(f"{part} {seconds / wall:.1%}" for part, seconds in spent.items()))
-    print(
-        f"    The products ran at {seconds_at_the_limit / spent['products']:.0%} of the integer rate. "
-        f"HTTP and the engine took {http / wall:.1%} of a core.",
-        flush=True,
-    )
+    shares = ", ".join(f"{part} {seconds / spent[part]:.0%}" for part, seconds in least_seconds.items())
+    print(f"    Share of the integer rate: {shares}. HTTP and the engine took {http / wall:.1%} of a core.")
 
 
-def report(name: str, servers: dict[str, Server], model: Decoder, peers: dict[str, str], rounds: int) -> None:
+def compare(
+    name: str, workload: Workload, ours: dict[str, tuple[Server, Limits]], theirs: dict[str, str], rounds: int
+) -> None:
     before = ceilings.measure()
-    rates: dict[str, list[float]] = {each: [] for each in (*servers, *peers)}
-    spent: dict[str, Counter[str]] = {precision: Counter() for precision in servers}
-    for _ in range(rounds):
-        for precision, server in servers.items():
-            spent[precision].subtract(seconds_spent(server))
-            rates[precision].append(peer_rate(server.url, name))
-            spent[precision].update(seconds_spent(server))
-        for peer, how in peers.items():
-            rates[peer].append(peer_rate(how, name))
-    ceiling = ceilings.Ceilings(*map(max, before, ceilings.measure()))
-    rate = {each: statistics.median(measured) for each, measured in rates.items()}
-    print(f"{name}. The machine {ceiling}")
-    for precision, server in servers.items():
-        integer_rate = ceiling.int16 if precision == "12-bit" else ceiling.int8
-        share = rate[precision] / limit_of(name, server, model, ceiling.read, integer_rate)
-        print(f"  {precision}: {rate[precision]:.1f} tokens/s, {share:.0%} of the limit")
-        report_profile(spent[precision], rounds * operations(model, WORKLOADS[name])[0] / integer_rate)
-    for peer in peers:
-        ratios = ", ".join(f"{rate[precision] / rate[peer]:.2f} at {precision}" for precision in servers)
-        print(f"  {peer}: {rate[peer]:.1f} tokens/s. Outlast's ratio is {ratios}", flush=True)
+    best: dict[str, dict[str, float]] = defaultdict(dict)  # by what is counted, then by engine
+    profiles: dict[str, list[Counter[str]]] = defaultdict(list)
+
+    def run(engine: str, how: str) -> None:
+        for counts, rate in measure(how, name, workload).items():
+            best[counts][engine] = max(rate, best[counts].get(engine, 0))
+
+    def is_far_behind(peer: str) -> bool:
+        shares = (by.get(peer, 0) / max(by.get(each, 1e-9) for each in theirs) for by in best.values())
+        return max(shares) < _FAR_BEHIND
+
+    for number in range(rounds):
+        for precision, (server, _) in ours.items():
+            start = seconds_spent(server)
+            run(precision, server.url)
+            profiles[precision].append(seconds_spent(server) - start)
+        for peer, how in theirs.items():
+            if not (number and is_far_behind(peer)):
+                run(peer, how)
+    machine = ceilings.Ceilings(*map(max, before, ceilings.measure()))
+    for counts, by in best.items():
+        print(f"{name}, {counts} tokens a second. The machine {machine}")
+        for precision, (_, limits) in ours.items():
+            share = by[precision] / limits.rate(workload, counts, machine)
+            print(f"  {precision}: {by[precision]:.1f}, {share:.0%} of the limit")
+        for peer in (peer for peer in theirs if peer in by):
+            ratios = ", ".join(f"{by[precision] / by[peer]:.2f} at {precision}" for precision in ours)
+            print(f"  {peer}: {by[peer]:.1f}. Outlast's ratio is {ratios}")
+    for precision, (_, limits) in ours.items():
+        print(f"  Where the time went at {precision}:")
+        report_profile(min(profiles[precision], key=lambda spent: spent["wall"]), limits.seconds(workload, machine))
+    print(flush=True)
+
+
+def llama_servers(options: argparse.Namespace, has_experts: bool) -> dict[str, tuple[str, str]]:
+    """The program and flags of each server to start."""
+    programs = {
+        "llama.cpp": (options.llama_cpp, peers.llama_cpp_flags(has_experts)),
+        "ik_llama.cpp": (options.ik_llama_cpp, peers.ik_llama_cpp_flags(options.precision != ["12-bit"], has_experts)),
+    }
+    return {f"{name} {flags}": (path, flags) for name, (path, each) in programs.items() if path for flags in each}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["12-bit"])
+    parser.add_argument("--gguf", help="the same model, at the same or a higher precision")
+    parser.add_argument("--llama-cpp", metavar="LLAMA_SERVER")
+    parser.add_argument("--ik-llama-cpp", metavar="LLAMA_SERVER")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["single", "prefill", "chat", "prefix"])
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--short", action="store_true", help="one request for each stream, for large models")
+    parser.add_argument("serve", nargs="*", help="flags of `outlast serve`")
+    options = parser.parse_args()
+    if (options.llama_cpp or options.ik_llama_cpp) and not options.gguf:
+        parser.error("llama.cpp and ik_llama.cpp need --gguf.")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL_OR_COMMAND")
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["12-bit"])
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all but long")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--requests", type=int, help="fewer than a workload has, for large models")
-    parser.add_argument("--no-accuracy", action="store_true")
-    parser.add_argument("serve", nargs="*", help="flags of `outlast serve`")
-    options = parser.parse_args()
-    if options.requests:
-        WORKLOADS.update({name: replace(each, requests=options.requests) for name, each in WORKLOADS.items()})
-    args = EngineArgs.from_cli_args(EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(options.serve))
-    if args.quantization:
-        parser.error("name the precision with --precision.")
-    peers, (_, model) = dict(peer.split("=", 1) for peer in options.peer), describe(settings.resolve(args).files.source)
+    options, engine_parser = parse(), EngineArgs.add_cli_args(argparse.ArgumentParser())
     with contextlib.ExitStack() as running:
-        servers = {}
+        ours = {}
         for precision in options.precision:
-            flags = [f"--quantization={precision}"] if PRECISIONS[precision] else []
-            quiet = ("--disable-uvicorn-access-log", "--disable-log-stats")
-            servers[precision] = running.enter_context(launch(*options.serve, *flags, *quiet))
-        for url in (*(server.url for server in servers.values()), *peers.values()):
-            if url.startswith("http"):
-                asyncio.run(tokens_per_second(url, WARM_UP))
-        for name in options.workload or [name for name in WORKLOADS if name != "long"]:
-            report(name, servers, model, peers, options.rounds)
-    if not options.no_accuracy:
-        token_ids, expected = accuracy.reference_logits(args.model, PROSE.read_text())
-        for precision in options.precision:
-            logits = accuracy.native_logits(token_ids, replace(args, quantization=PRECISIONS[precision]))
-            print(f"Mean KL from float32 at {precision}: {accuracy.mean_kl(expected, logits):.1e}")
+            stored = ["--model", options.gguf] if options.gguf else []
+            flags = options.serve + {"12-bit": [], "stored": stored}.get(precision, ["--quantization", precision])
+            limits = Limits(EngineArgs.from_cli_args(engine_parser.parse_args(flags)))
+            server = running.enter_context(launch(*flags, "--disable-uvicorn-access-log", "--disable-log-stats"))
+            ours[precision] = server, limits
+        for name in options.workload:
+            workload = replace(WORKLOADS[name], requests=WORKLOADS[name].streams) if options.short else WORKLOADS[name]
+            with contextlib.ExitStack() as started:
+                theirs = dict(peer.split("=", 1) for peer in options.peer)
+                for peer, (program, flags) in llama_servers(options, bool(limits.model.experts())).items():
+                    theirs[peer] = started.enter_context(peers.serving(program, options.gguf, flags, workload))
+                for url in (*(server.url for server, _ in ours.values()), *theirs.values()):
+                    if url.startswith("http"):
+                        asyncio.run(rates(url, WARM_UP))
+                compare(name, workload, ours, theirs, options.rounds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class Workload:
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
-    counts: Literal["output", "prompt", "decode"] = "output"  # which tokens count; "decode" excludes TTFT
+    counts: Literal["output", "prompt", "both"] = "output"  # "both" times prefill and decode apart
 
     def jobs(self, fresh: random.Random) -> list[tuple[list[int], int]]:
         """Returns (prompt, max_tokens) pairs with fixed lengths and new tokens, so only the shared part is cached."""
@@ -37,9 +37,10 @@ WORKLOADS = {
     "prefill": Workload(1, 3, (2000, 2000), (1, 1), counts="prompt"),
     "chat": Workload(16, 32, (64, 192), (64, 192)),
     "prefix": Workload(16, 32, (16, 48), (32, 64), shared_tokens=1024),
-    "long": Workload(1, 1, (8000, 8000), (128, 128), counts="decode"),
+    "long": Workload(1, 1, (8000, 8000), (128, 128), counts="both"),
+    "agent": Workload(1, 1, (16000, 16000), (128, 128), counts="both"),
 }
-WARM_UP = Workload(4, 4, (16, 48), (8, 8))
+WARM_UP = Workload(2, 2, (16, 48), (4, 4))
 
 
 async def complete(
@@ -57,15 +58,21 @@ async def complete(
 
 
 async def tokens_per_second(url: str, workload: Workload, **fields: object) -> float:
+    return (await rates(url, workload, **fields))[workload.counts]
+
+
+async def rates(url: str, workload: Workload, **fields: object) -> dict[str, float]:
+    """Tokens a second, under "prompt", "output" or both."""
     jobs = workload.jobs(random.Random())
     limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
         remaining = iter(jobs)
 
-        if workload.counts == "decode":
-            first, *_, last = await complete(client, model, *jobs[0], **fields)
-            return (jobs[0][1] - 1) / (last - first)
+        if workload.counts == "both":
+            [(prompt, output)], start = jobs, time.perf_counter()
+            first, *_, last = await complete(client, model, prompt, output, **fields)
+            return {"prompt": len(prompt) / (first - start), "output": (output - 1) / (last - first)}
 
         async def stream() -> None:
             for job in remaining:
@@ -74,4 +81,5 @@ async def tokens_per_second(url: str, workload: Workload, **fields: object) -> f
         start = time.perf_counter()
         await asyncio.gather(*(stream() for _ in range(workload.streams)))
         seconds = time.perf_counter() - start
-    return sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs) / seconds
+    counted = sum(len(prompt) if workload.counts == "prompt" else output for prompt, output in jobs)
+    return {workload.counts: counted / seconds}

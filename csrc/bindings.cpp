@@ -59,7 +59,7 @@ void pack_integers(Device& device, const PackedMatrix& packed, int first_row,
 void round_rows(Device& device, In source, int bits, Array<uint8_t> values, Array<uint8_t> zeros, Out scales) {
   nb::gil_scoped_release released;
   device.kernels.round_rows(device.pool, int(source.shape(0)), width(source), bits, source.data(), values.data(),
-                               zeros.data(), scales.data());
+                            zeros.data(), scales.data());
 }
 
 void trace(Device& device, std::optional<Out> into) {

@@ -6,8 +6,8 @@
 
 namespace outlast {
 
-void route(ThreadPool& pool, int rows, int experts, const float* all_logits, int top_k, bool renormalizes, const float* scales,
-           float* routes) {
+void route(ThreadPool& pool, int rows, int experts, const float* all_logits, int top_k, bool renormalizes,
+           const float* scales, float* routes) {
   parallel_rows(pool, rows, 8 * experts, [=](size_t row) {
     const float* logits = all_logits + row * experts;
     float *weights = routes + row * 2 * top_k, *numbers = weights + top_k;

@@ -120,7 +120,8 @@ class Program {
         out,
         [=, this](int rows) {
           const Gate gate{kind, {}};
-          kernels_.linear(pool_, rows, x.data(), weights.matrix, {out.data(), size_t(width(out)), data_or_null(bias), 0}, &gate);
+          kernels_.linear(pool_, rows, x.data(), weights.matrix,
+                          {out.data(), size_t(width(out)), data_or_null(bias), 0}, &gate);
         },
         Work::kMatmul);
   }
@@ -156,8 +157,8 @@ class Program {
 
   void experts(In x, In routes, std::vector<LoadedLinear> up, std::vector<LoadedLinear> down, Activation activation,
                float steepness, float limit, Out out) {
-    Experts experts{expert_linears(up), expert_linears(down), width(x),          0,
-                    width(routes) / 2,  {activation, {steepness, limit}}};
+    Experts experts{
+        expert_linears(up), expert_linears(down), width(x), 0, width(routes) / 2, {activation, {steepness, limit}}};
     experts.inner = experts.down[0].segments[0].matrix.inputs;
     record(
         out,

@@ -72,7 +72,8 @@ struct QuantizedHead {
       magnitudes = max(magnitudes, magnitude_bits(values));
       squares = fma(values, values, squares);
     }
-    scale = max(largest_magnitude(magnitudes) / Cache<Integer>::kLargest, __builtin_sqrtf(sum_lanes(squares)) / max_norm);
+    scale =
+        max(largest_magnitude(magnitudes) / Cache<Integer>::kLargest, __builtin_sqrtf(sum_lanes(squares)) / max_norm);
     const float inverse = scale > 1e-20f ? 1 / scale : 0;  // below this the squares vanish
     for (int at = 0; at < dim; at += kLanes)
       store(cells + at, narrowed<Integer>(round_to_ints(load_first(head + at, dim - at) * inverse)));

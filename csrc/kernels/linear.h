@@ -41,7 +41,8 @@ class PatchSums {
  public:
   // Starts from the matmul's `start`.
   PatchSums(const Matmul& matmul, const Patch& patch, int first_row)
-      : row_stride_(patch.rows <= kFewRows ? 2 : 2 * kTilePanels), panel_stride_(patch.rows <= kFewRows ? 2 * patch.rows : 2) {
+      : row_stride_(patch.rows <= kFewRows ? 2 : 2 * kTilePanels),
+        panel_stride_(patch.rows <= kFewRows ? 2 * patch.rows : 2) {
     const Columns& out = matmul.out;
     const int panels = patch.rows <= kFewRows ? patch.panels : kTilePanels, first = patch.first_panel * kPanelOutputs;
     for (int at = 0; at < patch.rows * panels * 2; at++) vectors[at] = Floats{};
@@ -111,12 +112,15 @@ class Matmuls {
   Task task_at(int among_all) const {
     const int at = share_holding(shares_, count_, &Share::first_task, among_all);
     const Share& share = shares_[at];
-    const int rows = matmuls_[at].rows, task = among_all - share.first_task, first_row = task / share.strips * share.band_rows;
+    const int rows = matmuls_[at].rows, task = among_all - share.first_task,
+              first_row = task / share.strips * share.band_rows;
     const auto panel_at = [&](int64_t strip) {
       return rows <= kFewRows ? int(strip * panels_ / share.strips) : min(int(strip) * kTilePanels, panels_);
     };
     const int first = panel_at(task % share.strips), end = panel_at(task % share.strips + 1);
-    return {matmuls_[at], first_row, {band_of(share, first_row), min(share.band_rows, rows - first_row), first, end - first, nullptr}};
+    return {matmuls_[at],
+            first_row,
+            {band_of(share, first_row), min(share.band_rows, rows - first_row), first, end - first, nullptr}};
   }
 
   void multiply(int index) const {
@@ -124,7 +128,8 @@ class Matmuls {
     const Matrix& matrix = *matmul.matrix;
     const Task next = task_at(index + 1 < tasks_ ? index + 1 : index);
     patch.next = next.matmul.matrix->data + next.patch.first_panel * kernel_.panel_bytes;
-    const int first = patch.first_panel * kPanelOutputs, count = min(patch.panels * kPanelOutputs, matrix.outputs - first);
+    const int first = patch.first_panel * kPanelOutputs,
+              count = min(patch.panels * kPanelOutputs, matrix.outputs - first);
     const int shrink = gate_ && gate_->clamped.limit ? 2 : 1;
     const size_t stride = matmul.out.row_stride;
     float* const out = matmul.out.first + first_row * stride + first / shrink;

@@ -54,13 +54,15 @@ OUTLAST_NOINLINE void multiply_many(const Layout& layout, const Patch patch, Flo
   constexpr int kRunOperands = Format::kRunInputs / Block::Instruction::kOperandInputs;
   alignas(kCacheLine) uint8_t unpacked[kTilePanels][Block::kOperands * 2 * kVectorBytes];
   UnpackedBlock weights;
-  weights.stride = ceil_div(Layout::kBlockStride, min(ceil_div(patch.rows, kTileRows), kFetchingTiles) * Block::kOperands);
+  weights.stride =
+      ceil_div(Layout::kBlockStride, min(ceil_div(patch.rows, kTileRows), kFetchingTiles) * Block::kOperands);
   layout.walk(patch.first_panel, [&](int block, const uint8_t* header, const uint8_t* integers) OUTLAST_INLINED {
     const size_t ahead = patch.ahead(layout, block);
     _Pragma("GCC unroll 1") for (int panel = 0; panel < kTilePanels; panel++) {
       const size_t offset = panel < patch.panels ? panel * layout.panel_bytes : 0;
       const uint8_t* packed = integers + offset;
-      for (int half = 0; half < 2; half++) weights.scales[2 * panel + half] = Layout::scales(header + offset, block, half);
+      for (int half = 0; half < 2; half++)
+        weights.scales[2 * panel + half] = Layout::scales(header + offset, block, half);
       weights.later[panel] = reinterpret_cast<const uint8_t*>(uintptr_t(packed) + ahead);
       weights.operands[panel] = Format::kPlain ? packed : unpacked[panel];
       if constexpr (!Format::kPlain)

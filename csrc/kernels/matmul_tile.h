@@ -49,7 +49,8 @@ struct ActivationBlock {
 };
 
 template <class Layout>
-using BlockOf = ActivationBlock<typename Layout::Format::Dot::Instruction, Layout::kBlockInputs, Layout::Scales::kOffset>;
+using BlockOf =
+    ActivationBlock<typename Layout::Format::Dot::Instruction, Layout::kBlockInputs, Layout::Scales::kOffset>;
 
 // Each `multiply` calls `meanwhile` often, for prefetching a few lines at a time: a burst would stall the arithmetic.
 template <class Block, int Panels, int Rows>

@@ -86,7 +86,8 @@ OUTLAST_INLINE Floats clamped_gate(Floats low, Floats high, ClampedGate rule) {
   Floats gate, value;
   OUTLAST_UNROLL
   for (int lane = 0; lane < kLanes; lane++)
-    gate[lane] = halves[2 * lane / kLanes][2 * lane % kLanes], value[lane] = halves[2 * lane / kLanes][2 * lane % kLanes + 1];
+    gate[lane] = halves[2 * lane / kLanes][2 * lane % kLanes],
+    value[lane] = halves[2 * lane / kLanes][2 * lane % kLanes + 1];
   gate = min(gate, splat(rule.limit)), value = max(min(value, splat(rule.limit)), splat(-rule.limit));
   return (value + 1.f) * gate / (1.f + exp(-rule.steepness * gate));
 }
@@ -95,7 +96,8 @@ void gate_clamped(ThreadPool& pool, int rows, int width, const float* x, Clamped
   parallel_rows(pool, rows, width, [&](size_t row) {
     for (int at = 0; at < width; at += kLanes) {
       const float* pairs = x + 2 * (row * width + at);
-      const Floats low = load_first(pairs, 2 * (width - at)), high = load_first(pairs + kLanes, 2 * (width - at) - kLanes);
+      const Floats low = load_first(pairs, 2 * (width - at)),
+                   high = load_first(pairs + kLanes, 2 * (width - at) - kLanes);
       store_first(out + row * width + at, clamped_gate(low, high, rule), width - at);
     }
   });

@@ -37,7 +37,9 @@ struct ByteInstruction {
 struct WordDot {
   using Instruction = WordInstruction;
   static constexpr int kWeightOffset = 0;
-  static OUTLAST_INLINE float least_step(const auto& block) { return block.largest() * (1.f / 16383); }  // 2047 * 16383 * 64 < 2^31
+  static OUTLAST_INLINE float least_step(const auto& block) {
+    return block.largest() * (1.f / 16383);
+  }  // 2047 * 16383 * 64 < 2^31
   static OUTLAST_INLINE int32_t correction(Ints) { return 0; }
 };
 

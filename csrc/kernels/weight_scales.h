@@ -67,7 +67,9 @@ struct ExponentScales : ScalesBase<32, kPanelOutputs> {
 
 // Stores a float16 for one output, and loads those of half a panel.
 inline void write_half(uint8_t* halves, int output, float value) { store(halves + 2 * output, exact_half(value)); }
-OUTLAST_INLINE Floats read_halves(const uint8_t* halves, int half) { return to_floats(load<Halves>(halves + half * 2 * kLanes)); }
+OUTLAST_INLINE Floats read_halves(const uint8_t* halves, int half) {
+  return to_floats(load<Halves>(halves + half * 2 * kLanes));
+}
 
 // For ggml's blocks of 32: a float16 scale, and perhaps a float16 minimum.
 template <bool HasMinimums>

@@ -60,10 +60,11 @@ Floats matmul(const Kernels& kernels, WeightFormat format, int rows) {
   Floats scales(values.size()), factors(values.size(), 1.f / 64), out(rows ? rows * kOutputs : kInputs);
   if (format.group) {
     for (size_t at = 0; at < values.size(); at++) {
-      values[at] = int(weights[at] * 1000) & ((1 << format.bits) - 1), zeros[at] = at % (1 << format.bits);
+      values[at] = int(weights[at] * 1000) & ((1 << format.bits) - 1),
+      zeros[at] = format.bits == 6 ? 16 + at % 32 : at % (1 << format.bits);
       scales[at] = float(1 << at % 4);  // which every kind of scale can hold
     }
-    const bool has_zeros = format.scale == ScaleKind::kFloat && !format.has_table;
+    const bool has_zeros = format.scale <= ScaleKind::kShort && !format.has_table;
     const float* minimums = format.has_minimums ? scales.data() + 1 : nullptr;
     kernels.pack_integers(pool, matrix, 0, kOutputs,
                           {values.data(), kInputs, 1, has_zeros ? zeros.data() : nullptr, scales.data(), minimums,
@@ -79,13 +80,13 @@ Floats matmul(const Kernels& kernels, WeightFormat format, int rows) {
   return out;
 }
 
-Floats attention(const Kernels& kernels, int chunk, int window) {
+Floats attention(const Kernels& kernels, int chunk, int window, int cell_bytes) {
   constexpr int kTokens = 300, kHeads = 6, kKvHeads = 2, kDim = 80, kPadded = 96,
                 kWidth = (kHeads + 2 * kKvHeads) * kDim;
   constexpr size_t kBlockUnits = kKvHeads * 2 * kCacheBlockTokens * (kPadded / 2 + 1);
   std::vector<int32_t> units(kBlockUnits * kTokens / 10, -1), numbers(kTokens);
   std::iota(numbers.begin(), numbers.end(), 0);
-  const LayerCache cache{units.data(), kBlockUnits, kKvHeads, kDim, kPadded};
+  const LayerCache cache{units.data(), kBlockUnits, kKvHeads, kDim, kPadded, cell_bytes};
   const Floats qkv = normal(kTokens * kWidth, 3), angles = normal(kTokens * kDim, 4);
   Floats queries(chunk * kHeads * kDim), out(kTokens * kHeads * kDim);
   for (int start = 0; start < kTokens; start += chunk) {
@@ -129,8 +130,8 @@ Floats recurrence(const Kernels& kernels, int chunk) {
 }
 
 Floats moe(const Kernels& kernels, int rows) {
-  constexpr int kExperts = 5, kWidth = 70, kInner = 45, kTopK = 2;
-  Experts experts{{}, {}, kWidth, kInner, kTopK, Activation::kSilu, {}};
+  constexpr int kExperts = 5, kWidth = 70, kInner = 64, kTopK = 2;
+  Experts experts{{}, {}, kWidth, kInner, kTopK, {Activation::kSilu, {}}};
   std::vector<std::vector<uint8_t>> memory;
   for (int at = 0; at < 2 * kExperts; at++) {
     Matrix matrix{nullptr, at % 2 ? kWidth : 2 * kInner, at % 2 ? kInner : kWidth, {12}};
@@ -139,7 +140,7 @@ Floats moe(const Kernels& kernels, int rows) {
     (at % 2 ? experts.down : experts.up).push_back({{{matrix, 0}}, nullptr});
   }
   Floats routes(rows * 2 * kTopK), out(rows * kWidth);
-  route(rows, kExperts, normal(rows * kExperts, 11).data(), kTopK, true, nullptr, routes.data());
+  route(pool, rows, kExperts, normal(rows * kExperts, 11).data(), kTopK, true, nullptr, routes.data());
   ExpertRunner().run(kernels, pool, rows, normal(rows * kWidth, 12).data(), routes.data(), experts, out.data());
   return out;
 }
@@ -168,6 +169,8 @@ int main() {
                                   {8},
                                   {8, 64},
                                   {4, 64},
+                                  {5, 64, kShort},
+                                  {6, 64, kShort},
                                   {4, 32, kExponent},
                                   {4, 16, kFp8},
                                   {8, 128, kFloat, false, true},
@@ -181,17 +184,20 @@ int main() {
                                   with_table(16, kInteger)};
   for (const WeightFormat& format : formats) {
     compare("an embedding", 1e-5f, [=](const Kernels& kernels) { return matmul(kernels, format, 0); });
-    // Some instruction sets give whole bytes other activations than the portable kernels do.
-    compare("a matmul", format.bits == 8 || format.has_table ? kEightBitTolerance : 1e-3f,
+    // Some instruction sets give larger integers other activations than the portable kernels do.
+    compare("a matmul", format.bits == 8 || format.has_table || format.scale == kShort ? kEightBitTolerance : 1e-3f,
             [=](const Kernels& kernels) { return matmul(kernels, format, 140); });
     for (int rows : {1, 3, 8, 9, 23})
       expect("a row in any batch", matmul(tested_kernels, format, rows), matmul(tested_kernels, format, 140), 0);
   }
-  for (int window : {0, 37}) {
-    compare("attention", 3e-4f, [=](const Kernels& kernels) { return attention(kernels, 300, window); });
+  for (const auto& rule : {std::pair(0, 2), std::pair(37, 2), std::pair(0, 1)}) {
+    const auto in_chunks = [=](const Kernels& kernels, int chunk) {
+      return attention(kernels, chunk, rule.first, rule.second);
+    };
+    compare("attention", rule.second == 2 ? 3e-4f : 3e-3f,
+            [=](const Kernels& kernels) { return in_chunks(kernels, 300); });
     for (int chunk : {1, 25})
-      expect("attention in any chunks", attention(tested_kernels, chunk, window),
-             attention(tested_kernels, 300, window), 0);
+      expect("attention in any chunks", in_chunks(tested_kernels, chunk), in_chunks(tested_kernels, 300), 0);
   }
   compare("experts", 1e-3f, [](const Kernels& kernels) { return moe(kernels, 200); });
   expect("experts in any batch", moe(tested_kernels, 3), moe(tested_kernels, 200), 0);

@@ -13,7 +13,7 @@ def native(request):
         pytest.skip(f"this processor cannot run {request.param}")
     descriptors = []
 
-    def make(quantization=None, threads=2):
+    def make(quantization=None, threads=2, cache_bits=16):
         descriptors.extend(_native.create_memory_file("test") for _ in range(2))
         backend = CpuBackend(
             instruction_set=request.param,
@@ -22,6 +22,7 @@ def native(request):
             progress=new_progress(),
             weights_fd=descriptors[-2],
             cache_fd=descriptors[-1],
+            cache_bits=cache_bits,
         )
         return Rig(backend)
 

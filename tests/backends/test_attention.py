@@ -67,10 +67,31 @@ def test_attention_matches_pytorch(native, plain, shape, rule):
     assert abs(got - expected).mean() < 2e-4
 
 
+@pytest.mark.parametrize("shape", [(6, 2, 24), (13, 1, 80), (4, 2, 256)])
+def test_an_int8_cache_stays_close_beside_an_outlier_dimension(native, plain, shape):
+    """Rounded as they are, such keys and values would leave the other dimensions four levels on each side."""
+    scenes = [Scene(rig, *shape, [300]) for rig in (native(cache_bits=8), plain)]
+    for scene in scenes:
+        heads, _, dim = shape
+        scene.qkv[0][:, heads * dim + dim - 1 :: dim] += 30
+        scene.qkv[0][:, dim // 2 - 1 : heads * dim : dim // 2] = 0  # so that the softmax stays spread
+    got, expected = (scene.step([(0, 0, 300)]) for scene in scenes)
+    unrotated = 30 / 127 / np.sqrt(12) * np.sqrt(2 / np.pi)  # a value's mean error, which the first token shows whole
+    assert abs(got - expected)[0].mean() < unrotated / 2
+    assert abs(got - expected).mean() < 0.01
+
+
+def test_an_int8_cache_takes_about_half(native):
+    groups = [CacheGroup(CacheSpec(8, 128), 4)]
+    small, large = (native(cache_bits=bits).backend.cache_block_bytes(groups) for bits in (8, 16))
+    assert small / large == 132 / 260
+
+
+@pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize(("threads", "window"), [(1, 0), (2, 0), (5, 0), (2, 29), (5, 300)])
-def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, window):
-    whole = Scene(native(threads=1), 6, 2, 24, [790, 40], window=window).step([(0, 0, 790)])
-    scene = Scene(native(threads=threads), 6, 2, 24, [790, 40], window=window)
+def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, window, bits):
+    whole = Scene(native(threads=1, cache_bits=bits), 6, 2, 24, [790, 40], window=window).step([(0, 0, 790)])
+    scene = Scene(native(threads=threads, cache_bits=bits), 6, 2, 24, [790, 40], window=window)
     cuts = [0, 1, 2, 15, 33, 250, 255, 256, 257, 258, 300, 511, 512, 513, 530, 788, 789, 790]
     for turn, (start, end) in enumerate(itertools.pairwise(cuts)):
         neighbour = [(1, turn // 2, turn // 2 + 1)] * (turn % 2)
@@ -87,9 +108,10 @@ def test_sums_do_not_overflow_where_every_number_is_the_largest(native):
     np.testing.assert_allclose(scene.step([(0, 0, 300)]), -7, rtol=5e-3)
 
 
-def test_a_nan_reaches_no_earlier_token(native):
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_nan_reaches_no_earlier_token(native, bits):
     """Otherwise a rejected draft token could spoil the tokens before it."""
-    scene = Scene(native(), 6, 2, 24, [40])
+    scene = Scene(native(cache_bits=bits), 6, 2, 24, [40])
     clean = scene.step([(0, 0, 40)]).copy()
     scene.qkv[0][37] = np.nan
     spoiled = scene.step([(0, 0, 40)])

@@ -54,6 +54,17 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(native, quantizatio
         assert (result == results[0][-len(result) :]).all()
 
 
+@pytest.mark.parametrize("inner", [32, 45, 416])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+def test_a_fused_gate_changes_no_bit(native, inner, kind):
+    rng, rig = np.random.default_rng(0), native(threads=3)
+    matrix = load_matrix(rig, rng.normal(size=(2 * inner, 100)), rng.normal(size=2 * inner))
+    x = rng.normal(size=(140, 100))
+    apart = rig.run(lambda ops, x: ops.activate(ops.linear(x, matrix), kind, gated=True), x)
+    for rows in (1, 4, 9, 140):
+        assert (rig.run(lambda ops, x: ops.gated_linear(x, matrix, kind), x[:rows]) == apart[:rows]).all()
+
+
 @pytest.mark.parametrize("quantization", LEVELS)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_input_spoils_its_own_row_only(native, quantization, poison):
@@ -99,6 +110,24 @@ def test_a_checkpoints_integers_are_multiplied_exactly(native, plain, bits, inpu
         np.testing.assert_allclose(many, x @ weights.T, atol=2**bits * 1e-4, rtol=1e-5)
         assert rig is plain or (few == many[:2]).all()
         np.testing.assert_allclose(rig.run(lambda ops: ops.embed(matrix, ids), rows=3), weights[ids], rtol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_short_scales_hold_every_zero_point_and_no_sum_overflows(native, bits):
+    """Without VNNI, these sums run in 16 bits. The first two outputs and inputs make them as large as they can be."""
+    rng, middle = np.random.default_rng(0), 2 ** (bits - 1)
+    values = rng.integers(0, 2**bits, (77, 128), np.uint8)
+    values[0], values[1] = 0, 2**bits - 1
+    zeros = np.resize(np.arange(max(middle - 16, 0), min(middle + 16, 2**bits), dtype=np.uint8), (77, 2))
+    scales = (rng.integers(1, 0x5000, (77, 2), np.uint16) & 0x7FF0).view(np.float16).astype(np.float32)
+    weights = (values - zeros.repeat(64, 1).astype(float)) * scales.repeat(64, 1)
+    x = np.array([[1] * 128, [-1] * 128, *rng.choice([-1, 1], (19, 128))])
+    matrix, rig = Matrix.of({"m": 77}, 128), native()
+    rig.load({matrix: (values, zeros, scales)}, Quantized(bits, 64, scale="short"))
+    many, few = (rig.run(lambda ops, x: ops.linear(x, matrix), rows) for rows in (x, x[:2]))
+    assert (abs(many - x @ weights.T) <= 0.02 * abs(weights).sum(1)).all()
+    assert (few == many[:2]).all()
+    assert (rig.run(lambda ops: ops.embed(matrix, np.arange(77, dtype=np.int32)), rows=77) == weights).all()
 
 
 @pytest.mark.parametrize("name", formats.NAMES)

@@ -26,17 +26,18 @@ def test_logits_that_are_not_numbers_choose_real_experts(native):
 
 
 @pytest.mark.parametrize(("activation", "quantized"), [("silu", None), (ClampedGate(1.7, 1.5), MXFP4)])
-def test_experts_in_any_batch(native, plain, activation, quantized):
+@pytest.mark.parametrize("inner", [96, 45], ids=["fused", "apart"])
+def test_experts_in_any_batch(native, plain, activation, quantized, inner):
     def stack(name, outputs, inputs):
         return tuple(Matrix.of({f"{name}{at}": outputs}, inputs, bias=True) for at in range(5))
 
     def values_of(matrix):
-        shape, groups = (matrix.outputs, matrix.inputs), (matrix.outputs, matrix.inputs // 32)
+        shape, groups = (matrix.outputs, matrix.inputs), (matrix.outputs, -(-matrix.inputs // 32))
         scales = np.ldexp(np.float32(1), RNG.integers(-8, -4, groups))
         packed = RNG.integers(16, size=shape, dtype=np.uint8), np.zeros(groups, np.uint8), scales
         return packed if quantized else 0.1 * RNG.standard_normal(shape)
 
-    experts = Experts(stack("up", 192, 160), activation, stack("down", 160, 96), top_k=2)
+    experts = Experts(stack("up", 2 * inner, 160), activation, stack("down", 160, inner), top_k=2)
     values = {each: values_of(each) for each in experts.up + experts.down}
     values |= {each.bias: RNG.standard_normal(each.outputs) for each in values}
     x, logits = RNG.standard_normal((200, 160)), RNG.standard_normal((200, 5)) + np.array([2, 0, 0, -2, -9])

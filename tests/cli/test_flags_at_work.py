@@ -80,9 +80,7 @@ def test_language_model_only_loads_no_vision_encoder_and_answers_alike(tiny_qwen
             blind.chat([{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (56, 56))}]}])
 
 
-@pytest.mark.parametrize(
-    "given", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}, {"cpu_offload_gb": 4}, {"kv_cache_dtype": "fp8"}]
-)
+@pytest.mark.parametrize("given", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}, {"cpu_offload_gb": 4}])
 def test_some_mean_something_on_a_gpu_only(tiny, given, log):
     [name] = given
     assert name in inspect.signature(EngineArgs).parameters  # ms-swift passes only those
@@ -91,6 +89,18 @@ def test_some_mean_something_on_a_gpu_only(tiny, given, log):
     for _ in range(2):
         settings.resolve(EngineArgs(tiny, **given), "native")
     assert log.text.count(f"{name} is ignored") == 1
+
+
+@pytest.mark.parametrize(("name", "bits"), [("auto", 16), ("bfloat16", 16), ("int8", 8), ("fp8_e4m3", 8), ("nvfp4", 8)])
+def test_the_kv_caches_type(tiny, name, bits, log):
+    assert settings.resolve(EngineArgs(tiny, kv_cache_dtype=name), "native").worker.cache_bits == bits
+    assert (f"kv_cache_dtype={name} runs as int{bits}" in log.text) == (name not in ("auto", "int8"))
+
+
+@pytest.mark.parametrize(("name", "backend"), [("fp8", "cuda"), ("int8", "torch"), ("q8", "native")])
+def test_a_kv_cache_that_does_not_exist_is_refused(tiny, name, backend):
+    with pytest.raises(InvalidInputError, match="kv_cache_dtype"):
+        settings.resolve(EngineArgs(tiny, kv_cache_dtype=name), backend)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from outlast.common import machine
@@ -32,3 +34,24 @@ def test_limits_come_from_the_cgroup(tmp_path, files):
     assert machine.usable_cores(tmp_path) == 1
     assert machine.available_memory_bytes(tmp_path) == 250 * MIB
     assert machine.oom_kill_count(tmp_path) == 3
+
+
+@pytest.fixture
+def two_sockets(tmp_path):
+    """Each has four cores, and CPU n + 8 is the second thread of core n."""
+    for cpu in range(16):
+        (topology := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+        (node := tmp_path / f"sys/devices/system/node/node{cpu % 8 // 4}").mkdir(parents=True, exist_ok=True)
+        (node / f"cpu{cpu}").touch()
+        (node / "cpulist").touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores", "nodes"),
+    [({0, 1, 8, 9}, 2, [{0, 1, 8, 9}]), ({2, 3, 4, 12}, 3, [{2, 3}, {4, 12}])],
+)
+def test_cores_and_nodes_are_those_within_the_affinity_mask(two_sockets, monkeypatch, allowed, cores, nodes):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: allowed)
+    assert (machine.usable_cores(two_sockets), machine.numa_nodes(two_sockets)) == (cores, nodes)

@@ -10,16 +10,24 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def expected():
-    return reference_logits(DEFAULT_MODEL, PROSE)
+    return reference_logits(DEFAULT_MODEL, [PROSE])
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [(None, 1e-4), ("int8", 7e-3)])
-def test_the_default_model_is_close_to_float32(expected, quantization, limit):
-    token_ids, logits = expected
-    assert mean_kl(logits, native_logits(token_ids, EngineArgs(quantization=quantization))) < limit
+@pytest.mark.parametrize(
+    ("args", "limit"),
+    [
+        ({}, 1e-4),
+        ({"quantization": "int8"}, 7e-3),
+        ({"quantization": "int4"}, 0.09),
+        ({"kv_cache_dtype": "int8"}, 1e-3),
+    ],
+)
+def test_the_default_model_is_close_to_float32(expected, args, limit):
+    prompts, logits = expected
+    assert mean_kl(logits, native_logits(prompts, EngineArgs(**args))) < limit
 
 
 @pytest.mark.exhaustive
 def test_gpt2_is_close_to_float32():
-    token_ids, logits = reference_logits("openai-community/gpt2", PROSE)
-    assert mean_kl(logits, native_logits(token_ids, EngineArgs("openai-community/gpt2"))) < 2e-4
+    prompts, logits = reference_logits("openai-community/gpt2", [PROSE])
+    assert mean_kl(logits, native_logits(prompts, EngineArgs("openai-community/gpt2"))) < 2e-4

@@ -198,6 +198,7 @@ class Traits(NamedTuple):
     logit_rows: int = 64  # logits are computed this many rows at a time, to bound the memory of prompt logprobs
     overlaps: bool = False  # async scheduling: a step can start before the previous step's tokens are read
     free_rows: int = 0  # a step with this many rows takes about as long as with one, and changes no row's bits
+    defers_last_mlp: bool = False  # it runs with the head, on the rows that need logits. A GPU's graph keeps it
     gpu_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
 
 

@@ -14,6 +14,14 @@ from outlast.models.layers.blocks import Attention, DeltaNet, FeedForward, Input
 from outlast.models.layers.cache_layout import CacheLayout
 
 
+def _normed(ops: Ops[Array], residual: Array, update: Array | None, norm: Norm | None) -> Array:
+    if norm:
+        return ops.add_norm(residual, update, norm)
+    if update is not None:
+        ops.add(residual, update)
+    return residual
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm | None
@@ -24,6 +32,10 @@ class Layer:
     mlp_output_norm: Norm | None = None
     input_block: InputBlock | None = None
     output_scale: Vector | None = None  # multiplies the whole residual stream
+
+    def feed_forward(self, ops: Ops[Array], residual: Array, update: Array | None) -> Array:
+        """Adds `update` to the residual stream, and returns the MLP's update."""
+        return _normed(ops, self.mlp(ops, _normed(ops, residual, update, self.mlp_norm)), None, self.mlp_output_norm)
 
 
 class Tower(Protocol):
@@ -73,14 +85,14 @@ class Decoder:
     def cache_layout(self) -> CacheLayout:
         return CacheLayout([layer.attention for layer in self.layers])
 
-    def hidden_states(self, ops: Ops[Array], batch: Batch) -> Array:
-        def normed(residual: Array, update: Array | None, norm: Norm | None) -> Array:
-            if norm:
-                return ops.add_norm(residual, update, norm)
-            if update is not None:
-                ops.add(residual, update)
-            return residual
+    @property
+    def ends_with_mlp(self) -> bool:
+        """Whether only the final norm follows the last MLP. Rows that need no logits can then skip that MLP."""
+        last = self.layers[-1]
+        return not (last.input_block or last.output_scale or len(self.layers) < self.tower_depth)
 
+    def hidden_states(self, ops: Ops[Array], batch: Batch, *, defers_mlp: bool = False) -> Array:
+        """With `defers_mlp` it stops before the last MLP, and `logits` must be told so too."""
         rotaries = dict.fromkeys(layer.attention.rotary for layer in self.layers)
         angles = {each: ops.rotary_angles(batch.rotary_positions, each, batch.is_long) for each in rotaries if each}
         residual = ops.embed(self.embedding, batch.token_ids, self.embedding_scale)
@@ -90,21 +102,27 @@ class Decoder:
         update = ops.embed(self.position_embedding, batch.positions) if self.position_embedding else None
         for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=True), 1):
             layer_angles = angles[layer.attention.rotary] if layer.attention.rotary else None
-            update = layer.attention(ops, normed(residual, update, layer.attention_norm), layer_angles, cache, batch)
-            update = normed(update, None, layer.attention_output_norm)
-            update = layer.mlp(ops, normed(residual, update, layer.mlp_norm))
-            update = normed(update, None, layer.mlp_output_norm)
+            update = layer.attention(
+                ops, _normed(ops, residual, update, layer.attention_norm), layer_angles, cache, batch
+            )
+            update = _normed(ops, update, None, layer.attention_output_norm)
+            if defers_mlp and number == len(self.layers):
+                return _normed(ops, residual, update, None)
+            update = layer.feed_forward(ops, residual, update)
             if layer.input_block and inputs is not None:
-                update = layer.input_block(ops, normed(residual, update, None), inputs)
+                update = layer.input_block(ops, _normed(ops, residual, update, None), inputs)
             if layer.output_scale:
-                ops.scale(normed(residual, update, None), layer.output_scale)
+                ops.scale(_normed(ops, residual, update, None), layer.output_scale)
                 update = None
             if number < self.tower_depth:
                 ops.overlay(residual, batch.image_features[number], batch.is_image, adds=True)
         return ops.add_norm(residual, update, self.final_norm)
 
-    def logits(self, ops: Ops[Array], hidden_states: Array, batch: Batch) -> Array:
-        logits = ops.linear(ops.gather(hidden_states, batch.logit_rows), self.head)
+    def logits(self, ops: Ops[Array], hidden_states: Array, batch: Batch, *, defers_mlp: bool = False) -> Array:
+        rows = ops.gather(hidden_states, batch.logit_rows)
+        if defers_mlp:
+            rows = ops.add_norm(rows, self.layers[-1].feed_forward(ops, rows, None), self.final_norm)
+        logits = ops.linear(rows, self.head)
         if self.logit_cap:
             ops.soft_cap(logits, self.logit_cap)
         return logits

@@ -60,7 +60,7 @@ class CpuBackend:
             self._device = _native.Device(name, threads, progress.counter)
         except ValueError as error:
             raise InvalidInputError(str(error), "instruction_set") from None
-        self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS)
+        self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS, defers_last_mlp=True)
         self._bits, self._cache_bits = _WEIGHT_BITS[quantization], cache_bits
         self._weights_fd, self._cache_fd, self._cache_bytes = weights_fd, cache_fd, 0
         precision = quantization or f"{FULL_BITS} bits with a scale"

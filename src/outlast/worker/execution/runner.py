@@ -48,8 +48,9 @@ class ModelRunner(Generic[Array]):
             image_depth=model.tower_depth,
         )
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
-        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch), slots, batch)
-        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch), logit_slots)
+        defers = backend.traits.defers_last_mlp and model.ends_with_mlp
+        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch, defers_mlp=defers), slots, batch)
+        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch, defers_mlp=defers), logit_slots)
         self.grammars, self._encoder = GrammarCompiler(), EncoderCache(backend, model, config.max_step_tokens)
         self._checked_adapters: set[bytes] = set()  # known to have been trained over this model's embeddings
         # By sequence id:
