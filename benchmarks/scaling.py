@@ -75,15 +75,9 @@ def main() -> None:
     for count, alike in sorted(by_count.items()):
         total, longest = sum(float(tasks.sum()) for tasks in alike), sum(makespan(tasks, threads) for tasks in alike)
         work, parallel = work + total, parallel + longest
-        print(
-            f"{len(alike)} operations of {count} tasks: {total * 1e3:.2f} ms, threads {total / longest / threads:.0%} busy"
-        )
-    print(
-        f"{sum(map(len, by_count.values()))} barriers. The threads are {work / parallel / threads:.0%} busy between them."
-    )
-    print(
-        f"Serial: {serial * 1e6:.0f} µs of kernels and {python * 1e6:.0f} µs of Python, beside {work * 1e3:.1f} ms of work."
-    )
+        print(f"{len(alike)} operations of {count} tasks: {total * 1e3:.2f} ms, {total / longest / threads:.0%} even")
+    print(f"{sum(map(len, by_count.values()))} barriers, {work * 1e3:.1f} ms, {work / parallel / threads:.0%} even")
+    print(f"Serial: {serial * 1e6:.0f} µs of kernels, and {python * 1e6:.0f} µs of Python")
     print(f"Estimated speedup on {threads} threads: {(work + serial + python) / (parallel + serial + python):.1f}")
 
 

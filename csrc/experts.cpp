@@ -57,25 +57,20 @@ void ExpertRunner::sort_by_expert(int rows, const float* routes, const Experts& 
   for (int pair = pairs; pair--;) row_at_place_[place_of_pair_[pair] = --starts_[expert_of(pair)]] = pair / top_k;
 }
 
-// Goes segment by segment, since the kernel batches adjacent matrices of one format into a single pass.
 void ExpertRunner::multiply(const Kernels& kernels, ThreadPool& pool, const std::vector<ExpertLinear>& linears,
                             const float* x, const int32_t* sources, int outputs, float* out, const Gate* gate) {
-  for (size_t index = 0;; index++) {
-    matmuls_.clear();
-    for (size_t expert = 0; expert < linears.size(); expert++) {
-      const size_t start = starts_[expert], rows = starts_[expert + 1] - start;
-      if (!rows || index >= linears[expert].segments.size()) continue;
-      const auto& [matrix, column] = linears[expert].segments[index];
-      const float* bias = linears[expert].bias;
+  matmuls_.clear();
+  for (size_t expert = 0; expert < linears.size(); expert++) {
+    const size_t start = starts_[expert], rows = starts_[expert + 1] - start;
+    if (!rows) continue;
+    const float* bias = linears[expert].bias;
+    for (const auto& [matrix, column] : linears[expert].segments) {
       const Columns columns{out + start * outputs + column, size_t(outputs), bias ? bias + column : nullptr, 0};
-      if (sources)
-        matmuls_.push_back({&matrix, int(rows), x, sources + start, columns, gate});
-      else
-        matmuls_.push_back({&matrix, int(rows), x + start * matrix.inputs, nullptr, columns});
+      const float* first = sources ? x : x + start * matrix.inputs;
+      matmuls_.push_back({&matrix, int(rows), first, sources ? sources + start : nullptr, columns, gate});
     }
-    if (matmuls_.empty()) return;
-    kernels.matmuls(pool, int(matmuls_.size()), matmuls_.data());
   }
+  kernels.matmuls(pool, int(matmuls_.size()), matmuls_.data());
 }
 
 }  // namespace outlast

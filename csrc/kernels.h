@@ -18,8 +18,8 @@ struct WeightFormat {
   int bits;       // 12 or 8 for floats, which are quantized as they are packed; 2 to 8 for a checkpoint's integers
   int group = 0;  // the inputs that share one of the checkpoint's scales. 0 for floats
   ScaleKind scale = ScaleKind::kFloat;
-  int has_minimums = false, has_table = false;  // as ints they leave no padding, so formats compare as bytes
-  int8_t table[16] = {};                        // the levels of 4 bits. A table for 8 bits is always E4M3's
+  bool has_minimums = false, has_table = false;
+  int8_t table[16] = {};  // the levels of 4 bits. A table for 8 bits is always E4M3's
 };
 
 // Weights in an instruction set's private layout (kernels/weight_layout.h).
@@ -72,7 +72,7 @@ struct Matmul {
   const float* x;
   const int32_t* sources;
   Columns out;
-  const Gate* gate = nullptr;  // the same for all the matmuls of a call
+  const Gate* gate = nullptr;
 };
 
 struct StridedRows {
@@ -203,9 +203,8 @@ struct Kernels {
                      float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SamplingRow* requests);
 
-  void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out,
-              const Gate* gate = nullptr) const {
-    const Matmul matmul{&matrix, rows, x, nullptr, out, gate};
+  void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {
+    const Matmul matmul{&matrix, rows, x, nullptr, out};
     matmuls(pool, 1, &matmul);
   }
 };

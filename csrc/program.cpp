@@ -41,8 +41,8 @@ struct StepStates {
   }
 };
 
-// One expert's matrix: its segments, each with its first output, and its bias.
-using LoadedLinear = std::tuple<std::vector<std::tuple<PackedMatrix, int>>, std::optional<In>>;
+using Segments = std::vector<std::tuple<PackedMatrix, int>>;   // of a matrix, each with its first output
+using LoadedLinear = std::tuple<Segments, std::optional<In>>;  // with its bias
 
 std::vector<ExpertLinear> expert_linears(const std::vector<LoadedLinear>& loaded) {
   std::vector<ExpertLinear> linears;
@@ -105,23 +105,18 @@ class Program {
     });
   }
 
-  void linear(In x, PackedMatrix weights, std::optional<In> bias, Out out, int column) {
+  // A gate needs a single segment.
+  void linear(In x, Segments segments, std::optional<In> bias, std::optional<Activation> gated, Out out) {
     record(
         out,
         [=, this](int rows) {
-          const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
-          kernels_.linear(pool_, rows, x.data(), weights.matrix, columns);
-        },
-        Work::kMatmul);
-  }
-
-  void gated_linear(In x, PackedMatrix weights, std::optional<In> bias, Activation kind, Out out) {
-    record(
-        out,
-        [=, this](int rows) {
-          const Gate gate{kind, {}};
-          kernels_.linear(pool_, rows, x.data(), weights.matrix,
-                          {out.data(), size_t(width(out)), data_or_null(bias), 0}, &gate);
+          const Gate gate{gated.value_or(Activation{}), {}};
+          matmuls_.clear();
+          for (const auto& [weights, column] : segments) {
+            const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
+            matmuls_.push_back({&weights.matrix, rows, x.data(), nullptr, columns, gated ? &gate : nullptr});
+          }
+          kernels_.matmuls(pool_, int(matmuls_.size()), matmuls_.data());
         },
         Work::kMatmul);
   }
@@ -269,6 +264,7 @@ class Program {
   KernelClock& clock_;
   const bool eager_;
   std::vector<std::pair<Work, std::function<void(int)>>> operations_;
+  std::vector<Matmul> matmuls_;
   std::vector<float> narrow_;  // between a LoRA adapter's two matmuls
   ExpertRunner expert_runner_;
 };
@@ -300,8 +296,7 @@ void bind_program(nb::module_& module) {
       .def("gather", &Program::gather)
       .def("columns", &Program::columns)
       .def("overlay", &Program::overlay)
-      .def("linear", &Program::linear, given, given, optional, given, given)
-      .def("gated_linear", &Program::gated_linear, given, given, optional, given, given)
+      .def("linear", &Program::linear, given, given, optional, optional, given)
       .def("adapt", &Program::adapt, nb::keep_alive<1, 3>())
       .def("route", &Program::route, given, given, optional, given)
       .def("experts", &Program::experts)

@@ -4,6 +4,8 @@
 // added in float32 in input order, so no tiling can change a row's bits.
 #pragma once
 
+#include <new>
+
 #include "matmul_patch.h"
 #include "rowwise.h"
 
@@ -13,33 +15,9 @@ namespace {
 static_assert(kGatedMultiple % kPanelOutputs == 0);
 constexpr int kTasksPerThread = 4;  // so that fast cores can take work from slow ones
 
-// How one matmul is cut into tasks, and the offsets of its rows and tasks among those of all the matmuls. A task is a
-// band of rows times a strip of panels. If gates and values lie apart, it has the same strip of each.
-struct Share {
-  int first_row, first_task, band_rows, strips, tasks;
-
-  Share(int first_row, int first_task, int rows, int panels, int few_rows_strips)
-      : first_row(first_row), first_task(first_task) {
-    const int bands = rows <= kBandRows ? 1 : round_up(ceil_div(rows, kBandRows), 2);
-    band_rows = round_up(ceil_div(rows, bands), kTileRows);
-    strips = rows <= kFewRows ? few_rows_strips : ceil_div(panels, kTilePanels);
-    tasks = ceil_div(rows, band_rows) * strips;
-  }
-};
-
-OUTLAST_INLINE int share_holding(const Share* shares, int count, int Share::* first, int index) {
-  int low = 0;
-  while (count > 1) {
-    if (shares[low + count / 2].*first <= index) low += count / 2;
-    count -= count / 2;
-  }
-  return low;
-}
-
-// A patch's results, before they are written.
+// A patch's results, before they are written. They start from the matmul's `start`.
 class PatchSums {
  public:
-  // Starts from the matmul's `start`.
   PatchSums(const Matmul& matmul, const Patch& patch, int first_row)
       : row_stride_(patch.rows <= kFewRows ? 2 : 2 * kTilePanels),
         panel_stride_(patch.rows <= kFewRows ? 2 * patch.rows : 2) {
@@ -62,125 +40,120 @@ class PatchSums {
   size_t row_stride_, panel_stride_;
 };
 
-// Matmuls of one shape, format and gate. Their tasks are dispatched together, so that the threads synchronize once.
-class Matmuls {
+MatmulKernel kernel_of(const Matmul& matmul) {
+  return with_layout(*matmul.matrix, [](const auto& layout) { return MatmulKernel(layout); });
+}
+
+// If a gate's values follow its gates, a task takes the same panels of both, and only the gates' panels are counted.
+int panels_of(const Matmul& matmul) {
+  return ceil_div(matmul.matrix->outputs, kPanelOutputs) / (matmul.gate && !matmul.gate->clamped.limit ? 2 : 1);
+}
+
+// One matmul, cut into tasks. A task is a band of rows times a strip of panels.
+class MatmulTasks {
  public:
-  Matmuls(int count, const Matmul* matmuls, const MatmulKernel& kernel)
-      : count_(count), matmuls_(matmuls), kernel_(kernel), gate_(matmuls->gate) {
-    panels_ = ceil_div(matmuls->matrix->outputs, kPanelOutputs) / (gate_ && !gate_->clamped.limit ? 2 : 1);
+  // `quantized` is for the activations, as [band][block][row]: the order in which a panel reads them.
+  MatmulTasks(const Matmul& matmul, char* quantized, int few_rows_strips)
+      : matmul_(matmul), kernel_(kernel_of(matmul)), quantized_(quantized), panels_(panels_of(matmul)) {
+    const int rows = matmul.rows, bands = rows <= kBandRows ? 1 : round_up(ceil_div(rows, kBandRows), 2);
+    band_rows_ = round_up(ceil_div(rows, bands), kTileRows);
+    strips_ = rows <= kFewRows ? min(few_rows_strips, panels_) : ceil_div(panels_, kTilePanels);
   }
 
-  void run(ThreadPool& pool) {
-    const int inputs = matmuls_->matrix->inputs, threads = pool.threads();
-    const size_t row_bytes = kernel_.blocks * kernel_.block_bytes;
-    int all_rows = 0;
-    for (int at = 0; at < count_; at++) all_rows += matmuls_[at].rows;
-    // Laid out [matmul][band][block][row], the order in which a panel reads it.
-    quantized_ = static_cast<char*>(pool.shared_scratch(all_rows * row_bytes + sizeof(Share) * count_));
-    shares_ = reinterpret_cast<Share*>(quantized_ + all_rows * row_bytes);
-    const int strips = max(ceil_div(panels_, kFewRowsPanels), ceil_div(kTasksPerThread * threads, count_));
-    const int even_strips = min(count_ > 1 ? strips : round_up(strips, threads), panels_);
-    for (int at = 0, row = 0; at < count_; row += matmuls_[at].rows, tasks_ += shares_[at++].tasks)
-      shares_[at] = Share(row, tasks_, matmuls_[at].rows, panels_, even_strips);
+  int count() const { return ceil_div(matmul_.rows, band_rows_) * strips_; }
+  char* quantized_end() const { return band_at(matmul_.rows); }
+  const uint8_t* weights_of(int task) const { return weights_at(panel_at(task % strips_)); }
 
-    // The rows of one token's narrow experts are not worth a barrier.
-    parallel_rows(pool, all_rows, inputs, [&](size_t row) { quantize(int(row)); }, all_rows > kFewRows ? 4096 : 8192);
-    parallel_for(pool, tasks_, [&](int task, int) { multiply(task); });
+  void quantize(int row) const {
+    const int first = row / band_rows_ * band_rows_;
+    const float* x = matmul_.x + size_t(matmul_.sources ? matmul_.sources[row] : row) * matmul_.matrix->inputs;
+    kernel_.quantize(*matmul_.matrix, x, band_at(first) + (row - first) * kernel_.block_bytes,
+                     min(band_rows_, matmul_.rows - first));
   }
 
- private:
-  struct Task {
-    const Matmul& matmul;
-    int first_row;
-    Patch patch;
-  };
-
-  char* band_of(const Share& share, int first_row) const {
-    return quantized_ + size_t(share.first_row + first_row) * kernel_.blocks * kernel_.block_bytes;
-  }
-
-  void quantize(int among_all) const {
-    const int at = share_holding(shares_, count_, &Share::first_row, among_all);
-    const Matmul& matmul = matmuls_[at];
-    const int row = among_all - shares_[at].first_row, band_rows = shares_[at].band_rows;
-    const int first = row / band_rows * band_rows;
-    const float* x = matmul.x + size_t(matmul.sources ? matmul.sources[row] : row) * matmul.matrix->inputs;
-    kernel_.quantize(*matmul.matrix, x, band_of(shares_[at], first) + (row - first) * kernel_.block_bytes,
-                     min(band_rows, matmul.rows - first));
-  }
-
-  Task task_at(int among_all) const {
-    const int at = share_holding(shares_, count_, &Share::first_task, among_all);
-    const Share& share = shares_[at];
-    const int rows = matmuls_[at].rows, task = among_all - share.first_task,
-              first_row = task / share.strips * share.band_rows;
-    const auto panel_at = [&](int64_t strip) {
-      return rows <= kFewRows ? int(strip * panels_ / share.strips) : min(int(strip) * kTilePanels, panels_);
+  void multiply(int task, const uint8_t* next_weights) const {
+    const Matrix& matrix = *matmul_.matrix;
+    const Gate* gate = matmul_.gate;
+    const int first_row = task / strips_ * band_rows_, rows = min(band_rows_, matmul_.rows - first_row);
+    const int panel = panel_at(task % strips_), panels = panel_at(task % strips_ + 1) - panel;
+    const int halving = gate && gate->clamped.limit ? 2 : 1;
+    const int columns = min(panels * kPanelOutputs, matrix.outputs - panel * kPanelOutputs) / halving;
+    const size_t stride = matmul_.out.row_stride;
+    float* const out = matmul_.out.first + first_row * stride + panel * kPanelOutputs / halving;
+    const auto write = [=](auto result_at) {
+      for (int row = 0; row < rows; row++)
+        for (int column = 0; column < columns; column += kLanes)
+          store_first(out + row * stride + column, result_at(row, column), columns - column);
     };
-    const int first = panel_at(task % share.strips), end = panel_at(task % share.strips + 1);
-    return {matmuls_[at],
-            first_row,
-            {band_of(share, first_row), min(share.band_rows, rows - first_row), first, end - first, nullptr}};
-  }
+    for (int row = 0; row < rows; row++)  // rows lie far apart, and should be here before they are written
+      for (int at = 0; at < 4 * columns; at += kCacheLine) prefetch_l2(out + row * stride, at);
 
-  void multiply(int index) const {
-    auto [matmul, first_row, patch] = task_at(index);
-    const Matrix& matrix = *matmul.matrix;
-    const Task next = task_at(index + 1 < tasks_ ? index + 1 : index);
-    patch.next = next.matmul.matrix->data + next.patch.first_panel * kernel_.panel_bytes;
-    const int first = patch.first_panel * kPanelOutputs,
-              count = min(patch.panels * kPanelOutputs, matrix.outputs - first);
-    const int shrink = gate_ && gate_->clamped.limit ? 2 : 1;
-    const size_t stride = matmul.out.row_stride;
-    float* const out = matmul.out.first + first_row * stride + first / shrink;
-    const auto write = [&](auto result_at) {
-      for (int row = 0, rows = patch.rows; row < rows; row++)
-        for (int column = 0; column < count / shrink; column += kLanes)
-          store_first(out + row * stride + column, result_at(row, column), count / shrink - column);
-    };
-    for (int row = 0; row < patch.rows; row++)  // rows lie far apart, and should be here before they are written
-      for (int at = 0; at < count / shrink * 4; at += kCacheLine) prefetch_l2(out + row * stride, at);
-
-    PatchSums sums(matmul, patch, first_row);
-    if (!gate_ || gate_->clamped.limit) {
-      kernel_.multiply(matrix, patch, sums.vectors);
-      if (!gate_) return write([&](int row, int column) { return sums.at(row, column); });
-      return write([&, rule = gate_->clamped](int row, int column) {
+    const Patch patch{band_at(first_row), rows, panel, panels,
+                      gate && halving == 1 ? weights_at(panels_ + panel) : next_weights};
+    PatchSums sums(matmul_, patch, first_row);
+    kernel_.multiply(matrix, patch, sums.vectors);
+    if (!gate) return write([&](int row, int column) { return sums.at(row, column); });
+    if (halving == 2)
+      return write([&, rule = gate->clamped](int row, int column) {
         return clamped_gate(sums.at(row, 2 * column), sums.at(row, 2 * column + kLanes), rule);
       });
-    }
-    Patch of_values = patch;
-    of_values.first_panel += panels_, patch.next = matrix.data + of_values.first_panel * kernel_.panel_bytes;
-    kernel_.multiply(matrix, patch, sums.vectors);
-    PatchSums values(matmul, of_values, first_row);
+    const Patch of_values{patch.x, rows, panels_ + panel, panels, next_weights};
+    PatchSums values(matmul_, of_values, first_row);
     kernel_.multiply(matrix, of_values, values.vectors);
-    with_activation(gate_->activation, [&](auto activation) {
+    with_activation(gate->activation, [&](auto activation) {
       write([&](int row, int column) { return activation(sums.at(row, column)) * values.at(row, column); });
     });
   }
 
-  int count_;
-  const Matmul* matmuls_;
-  const MatmulKernel& kernel_;
-  const Gate* gate_;
-  int panels_, tasks_ = 0;  // the panels leave out those of values that lie apart
+  int first_row = 0, first_task = 0;  // among those of all the matmuls of a call
+
+ private:
+  char* band_at(int row) const { return quantized_ + row * kernel_.row_bytes; }
+  const uint8_t* weights_at(int panel) const { return matmul_.matrix->data + panel * kernel_.panel_bytes; }
+  int panel_at(int64_t strip) const {
+    return matmul_.rows <= kFewRows ? int(strip * panels_ / strips_) : min(int(strip) * kTilePanels, panels_);
+  }
+
+  const Matmul& matmul_;
+  MatmulKernel kernel_;
   char* quantized_;
-  Share* shares_;
+  int panels_, band_rows_, strips_;
 };
 
-// Not operator==, which would be shared with code that other processors run.
-bool is_same(const WeightFormat& a, const WeightFormat& b) { return std::memcmp(&a, &b, sizeof a) == 0; }
+OUTLAST_INLINE const MatmulTasks& holder_of(const MatmulTasks* all, int count, int MatmulTasks::* first, int index) {
+  for (; count > 1; count -= count / 2)
+    if (all[count / 2].*first <= index) all += count / 2;
+  return *all;
+}
 
+// The tasks of all the matmuls are dispatched together, so that the threads synchronize once.
 void matmuls(ThreadPool& pool, int count, const Matmul* matmuls) {
-  for (int first = 0, end = 0; first < count; first = end) {
-    const Matrix& matrix = *matmuls[first].matrix;
-    for (; end < count; end++) {
-      const Matrix& next = *matmuls[end].matrix;
-      if (next.outputs != matrix.outputs || next.inputs != matrix.inputs || !is_same(next.format, matrix.format)) break;
-    }
-    const auto kernel = with_layout(matrix, [](const auto& layout) { return MatmulKernel(layout); });
-    Matmuls(end - first, matmuls + first, kernel).run(pool);
+  const size_t list_bytes = round_up(count * sizeof(MatmulTasks), kCacheLine);
+  size_t bytes = list_bytes;
+  int panels = 0, rows = 0, tasks = 0;
+  for (int at = 0; at < count; at++)
+    bytes += matmuls[at].rows * kernel_of(matmuls[at]).row_bytes, panels += panels_of(matmuls[at]);
+  MatmulTasks* all = static_cast<MatmulTasks*>(pool.shared_scratch(bytes));
+  const int strip_panels = min(max(panels / (kTasksPerThread * pool.threads()), 1), kFewRowsPanels);
+  for (int at = 0; at < count; rows += matmuls[at].rows, tasks += all[at++].count()) {
+    char* quantized = at ? all[at - 1].quantized_end() : reinterpret_cast<char*>(all) + list_bytes;
+    const int strips = round_up(ceil_div(panels_of(matmuls[at]), strip_panels), count == 1 ? pool.threads() : 1);
+    new (all + at) MatmulTasks(matmuls[at], quantized, strips);
+    all[at].first_row = rows, all[at].first_task = tasks;
   }
+
+  const auto quantize = [&](size_t row) {
+    const MatmulTasks& holder = holder_of(all, count, &MatmulTasks::first_row, int(row));
+    holder.quantize(int(row) - holder.first_row);
+  };
+  const int task_values = rows > kFewRows ? 4096 : 16384;  // one token's experts are not worth a barrier
+  parallel_rows(pool, rows, matmuls->matrix->inputs, quantize, task_values);
+  parallel_for(pool, tasks, [&](int task, int) {
+    const int next = min(task + 1, tasks - 1);
+    const MatmulTasks& holder = holder_of(all, count, &MatmulTasks::first_task, task);
+    const MatmulTasks& following = next - holder.first_task < holder.count() ? holder : (&holder)[1];
+    holder.multiply(task - holder.first_task, following.weights_of(next - following.first_task));
+  });
 }
 
 }  // namespace

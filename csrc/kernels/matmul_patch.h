@@ -78,15 +78,15 @@ OUTLAST_NOINLINE void multiply_many(const Layout& layout, const Patch patch, Flo
 
 // All that a matmul needs of a layout. The rest of it is then compiled once.
 struct MatmulKernel {
-  size_t block_bytes, panel_bytes;
-  int blocks;
+  size_t block_bytes, row_bytes;  // of quantized activations
+  size_t panel_bytes;
   // Quantizes a row into every `stride`-th block from `to` on.
   void (*quantize)(const Matrix&, const float* row, void* to, int stride);
   void (*multiply)(const Matrix&, const Patch&, Floats* sums);
 
   template <class Layout>
   explicit MatmulKernel(const Layout& layout)
-      : block_bytes(sizeof(BlockOf<Layout>)), panel_bytes(layout.panel_bytes), blocks(layout.blocks) {
+      : block_bytes(sizeof(BlockOf<Layout>)), row_bytes(layout.blocks * block_bytes), panel_bytes(layout.panel_bytes) {
     quantize = quantize_row<BlockOf<Layout>, typename Layout::Format::Dot, Layout::kRotates>;
     multiply = [](const Matrix& matrix, const Patch& patch, Floats* sums) {
       if (patch.rows > kFewRows) return multiply_many(Layout{matrix}, patch, sums);

@@ -120,18 +120,17 @@ class _NativeOps:
     def linear(self, x: Rows, weights: Matrix) -> Rows:
         assert x.width == weights.inputs, f"{weights.parts[0][0]} takes {weights.inputs} inputs, not {x.width}"
         out = self._new(x.count, weights.outputs)
-        for packed, first_output in self._weights.segments(weights):
-            self._program.linear(x.buffer, packed, self._vector(weights.bias), out.buffer, first_output)
+        self._program.linear(x.buffer, self._weights.segments(weights), self._vector(weights.bias), None, out.buffer)
         if self._adapter_slots is not None:
             self._program.adapt(x.buffer, self._loaded.low_ranks[weights], self._adapter_slots, out.buffer)
         return out
 
     def gated_linear(self, x: Rows, weights: Matrix, kind: Activation) -> Rows:
-        (packed, _), *others = self._weights.segments(weights)
-        if others or self._adapter_slots is not None or weights.outputs // 2 % _native.GATED_MULTIPLE:
+        segments = self._weights.segments(weights)
+        if len(segments) > 1 or self._adapter_slots is not None or weights.outputs // 2 % _native.GATED_MULTIPLE:
             return self.activate(self.linear(x, weights), kind, gated=True)
         out = self._new(x.count, weights.outputs // 2)
-        self._program.gated_linear(x.buffer, packed, self._vector(weights.bias), _native.Activation[kind], out.buffer)
+        self._program.linear(x.buffer, segments, self._vector(weights.bias), _native.Activation[kind], out.buffer)
         return out
 
     def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
@@ -275,7 +274,7 @@ class Recorder(_NativeOps):
         for slot, run in adapter_runs(self._adapter_slots, rows):
             if lookup := self._loaded.embedding_loras.get(slot, {}).get(table):
                 factors, up = lookup
-                self._eager.linear(factors[token_ids[run]] * np.float32(scale), up, None, updates[run], 0)
+                self._eager.linear(factors[token_ids[run]] * np.float32(scale), [(up, 0)], None, None, updates[run])
                 is_adapted[run] = 1
 
 

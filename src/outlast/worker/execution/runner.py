@@ -48,6 +48,8 @@ class ModelRunner(Generic[Array]):
             image_depth=model.tower_depth,
         )
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
+        self._has_adapters, self._has_long_rope = bool(config.max_adapters), bool(model.short_context)
+        self._is_bidirectional = model.is_bidirectional
         defers = backend.traits.defers_last_mlp and model.ends_with_mlp
         self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch, defers_mlp=defers), slots, batch)
         self._head = backend.record(lambda ops: model.logits(ops, body.output, batch, defers_mlp=defers), logit_slots)
@@ -127,11 +129,16 @@ class ModelRunner(Generic[Array]):
         batch.token_ids[:rows], batch.positions[:rows] = token_ids, positions
         blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
         batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
-        batch.rotary_positions[:rows], batch.is_image[:rows] = batch.positions[:rows, None], 0
-        batch.adapter_slots[:rows] = [chunks[owner].adapter_slot for owner in owners]
-        batch.is_long[:rows] = [chunks[owner].is_long for owner in owners]
-        batch.visible_ends[:rows] = batch.positions[:rows] + 1
-        batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
+        batch.rotary_positions[:rows] = batch.positions[:rows, None]
+        # This runs while the other threads wait, so what the model never reads is not written.
+        if self._model.tower or self._is_bidirectional:
+            batch.is_image[:rows], batch.visible_ends[:rows] = 0, batch.positions[:rows] + 1
+        if self._has_adapters:
+            batch.adapter_slots[:rows] = [chunks[owner].adapter_slot for owner in owners]
+        if self._has_long_rope:
+            batch.is_long[:rows] = [chunks[owner].is_long for owner in owners]
+        if self._model.cache_layout.state:
+            batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
         for (chunk, state), first_row in zip(self._computed, batch.row_starts[: len(chunks)].tolist(), strict=True):
             if state.params.tiles:
                 self._place_images(chunk, state.params, first_row)
@@ -182,7 +189,8 @@ class ModelRunner(Generic[Array]):
             part = slice(start, start + most)
             count = len(rows[part])
             self._batch.logit_rows[:count] = rows[part]
-            self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
+            if self._has_adapters:
+                self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
             self._head.run(count)
             self._results.append(self.backend.sample(self.logits, wanted[part], start))
 
