@@ -22,7 +22,7 @@ class Limits:
         reader = startup.create_reader(config, self.model, progress, lambda share: None)
         read = [*self.model.active_matrices(), self.model.head]
         self._weight_bytes = startup.create_backend(config, progress, -1, -1).weight_bytes(read, reader)
-        self._cell_bytes = config.cache_bits // 8
+        self.cache_bits = config.cache_bits
         self._multiplies_words = not (config.quantization or reader.segments(read[0])[0].quantized)
 
     def rate(self, workload: Workload, counts: str, machine: Ceilings) -> float:
@@ -31,7 +31,7 @@ class Limits:
             context = workload.prompt_tokens[0]
             specs = (each.cache for each in self._attentions)
             cells = sum(2 * spec.kv_heads * spec.head_dim * min(context, spec.window or context) for spec in specs)
-            return machine.read / (self._weight_bytes + cells * self._cell_bytes)
+            return machine.read / (self._weight_bytes + cells * self.cache_bits / 8)
         jobs = workload.jobs(random.Random())
         counted = sum(len(prompt) if counts == "prompt" else output for prompt, output in jobs)
         return counted / sum(self.seconds(workload, machine).values())

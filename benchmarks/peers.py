@@ -17,11 +17,12 @@ def llama_cpp_flags(has_experts: bool) -> list[str]:
     return ["-fa on --no-kv-unified" + " -ub 2048" * has_experts]
 
 
-def ik_llama_cpp_flags(is_quantized: bool, has_experts: bool) -> list[str]:
+def ik_llama_cpp_flags(is_quantized: bool, has_experts: bool, cache_bits: int) -> list[str]:
     """Weights are either repacked at load, or converted for each large batch. Either can win, so both are run."""
     if not is_quantized:
         return ["-rtr"]
-    return ["-ctk q8_0 -rtr" + " -ub 2048" * has_experts, "-ctk q8_0 --no-mmap -ub 2048"]
+    cache = "-ctk q8_0" + " -ctv q8_0" * (cache_bits == 8)
+    return [f"{cache} -rtr" + " -ub 2048" * has_experts, f"{cache} --no-mmap -ub 2048"]
 
 
 @contextlib.contextmanager

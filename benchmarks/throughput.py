@@ -94,11 +94,12 @@ def compare(
     print(flush=True)
 
 
-def llama_servers(options: argparse.Namespace, has_experts: bool) -> dict[str, tuple[str, str]]:
+def llama_servers(options: argparse.Namespace, limits: Limits) -> dict[str, tuple[str, str]]:
     """The program and flags of each server to start."""
+    is_quantized, has_experts = options.precision != ["12-bit"], bool(limits.model.experts())
     programs = {
         "llama.cpp": (options.llama_cpp, peers.llama_cpp_flags(has_experts)),
-        "ik_llama.cpp": (options.ik_llama_cpp, peers.ik_llama_cpp_flags(options.precision != ["12-bit"], has_experts)),
+        "ik_llama.cpp": (options.ik_llama_cpp, peers.ik_llama_cpp_flags(is_quantized, has_experts, limits.cache_bits)),
     }
     return {f"{name} {flags}": (path, flags) for name, (path, each) in programs.items() if path for flags in each}
 
@@ -134,7 +135,7 @@ def main() -> None:
             workload = replace(WORKLOADS[name], requests=WORKLOADS[name].streams) if options.short else WORKLOADS[name]
             with contextlib.ExitStack() as started:
                 theirs = dict(peer.split("=", 1) for peer in options.peer)
-                for peer, (program, flags) in llama_servers(options, bool(limits.model.experts())).items():
+                for peer, (program, flags) in llama_servers(options, limits).items():
                     theirs[peer] = started.enter_context(peers.serving(program, options.gguf, flags, workload))
                 for url in (*(server.url for server, _ in ours.values()), *theirs.values()):
                     if url.startswith("http"):

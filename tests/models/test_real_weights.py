@@ -31,3 +31,4 @@ def test_the_default_model_is_close_to_float32(expected, args, limit):
 def test_gpt2_is_close_to_float32():
     prompts, logits = reference_logits("openai-community/gpt2", [PROSE])
     assert mean_kl(logits, native_logits(prompts, EngineArgs("openai-community/gpt2"))) < 2e-4
+    assert mean_kl(logits, native_logits(prompts, EngineArgs("openai-community/gpt2", quantization="int4"))) < 0.09

@@ -26,4 +26,6 @@ def int4_roundings(model: Decoder) -> dict[Matrix, Rounding]:
     if model.layer_inputs:
         roundings[model.layer_inputs.embedding] = Rounding(5, scales_columns=False)
     roundings[model.head] = Rounding(6, scales_columns=False)
+    if model.final_norm.centered:  # GPT-2's last activations are massive, and its head needs all of int8
+        del roundings[model.head]
     return {matrix: rounding for matrix, rounding in roundings.items() if not matrix.is_delicate}
