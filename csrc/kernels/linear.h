@@ -91,7 +91,7 @@ class MatmulTasks {
     const Patch patch{band_at(first_row), rows, panel, panels,
                       gate && halving == 1 ? weights_at(panels_ + panel) : next_weights};
     PatchSums sums(matmul_, patch, first_row);
-    kernel_.multiply(matrix, patch, sums.vectors);
+    compute(patch, sums);
     if (!gate) return write([&](int row, int column) { return sums.at(row, column); });
     if (halving == 2)
       return write([&, rule = gate->clamped](int row, int column) {
@@ -99,7 +99,7 @@ class MatmulTasks {
       });
     const Patch of_values{patch.x, rows, panels_ + panel, panels, next_weights};
     PatchSums values(matmul_, of_values, first_row);
-    kernel_.multiply(matrix, of_values, values.vectors);
+    compute(of_values, values);
     with_activation(gate->activation, [&](auto activation) {
       write([&](int row, int column) { return activation(sums.at(row, column)) * values.at(row, column); });
     });
@@ -108,6 +108,15 @@ class MatmulTasks {
   int first_row = 0, first_task = 0;  // among those of all the matmuls of a call
 
  private:
+  void compute(const Patch& patch, PatchSums& sums) const {
+    if (patch.rows > kFewRows || !reads_one_stream()) return kernel_.multiply(*matmul_.matrix, patch, sums.vectors);
+    for (int at = 0, panel = patch.first_panel; at < patch.panels; at++, panel++) {
+      const uint8_t* next = at + 1 < patch.panels ? weights_at(panel + 1) : patch.next;
+      kernel_.multiply(*matmul_.matrix, {patch.x, patch.rows, panel, 1, next, 2 * kPrefetchBytes},
+                       &sums.at(0, at * kPanelOutputs));
+    }
+  }
+
   char* band_at(int row) const { return quantized_ + row * kernel_.row_bytes; }
   const uint8_t* weights_at(int panel) const { return matmul_.matrix->data + panel * kernel_.panel_bytes; }
   int panel_at(int64_t strip) const {

@@ -6,23 +6,33 @@
 namespace outlast {
 namespace {
 
-// Up to kFewRows a matmul is memory-bound: weights are unpacked in registers, from several streams at once for speed.
+// Up to kFewRows a matmul is memory-bound: weights are unpacked in registers.
 constexpr int kFewRows = kRegisters / 4, kFewRowsPanels = 4;
 // Above that it is compute-bound. These rows share one pass over the weights, and their sums fit the first-level cache.
 constexpr int kBandRows = 66;
 constexpr size_t kPrefetchBytes = 3072;
 
+// An Intel core reads memory fastest from several places at once. An AMD core loses a sixth that way.
+inline bool reads_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 struct Patch {
   const void* x;  // activation blocks, as [block][row]
   int rows, first_panel, panels;
   const uint8_t* next;  // the weights that this thread will most likely read after these
+  size_t prefetch_bytes = kPrefetchBytes;
 
   // Where to prefetch for a block of the first panel. Near its end, a panel fetches the start of its successor.
   template <class Layout>
   OUTLAST_INLINE ptrdiff_t ahead(const Layout& layout, int block) const {
-    const bool ends = (layout.blocks - block) * size_t(Layout::kBlockStride) <= kPrefetchBytes;
+    const bool ends = (layout.blocks - block) * size_t(Layout::kBlockStride) <= prefetch_bytes;
     const uint8_t* end = layout.matrix.data + (first_panel + 1) * layout.panel_bytes;
-    return kPrefetchBytes + Layout::drift(block) + (ends ? ptrdiff_t(uintptr_t(next) - uintptr_t(end)) : 0);
+    return prefetch_bytes + Layout::drift(block) + (ends ? ptrdiff_t(uintptr_t(next) - uintptr_t(end)) : 0);
   }
 };
 
