@@ -95,7 +95,10 @@ NB_MODULE(_native, module) {
   module.def("create_memory_file", [](const char* name) { return or_os_error(create_memory_file(name)); });
   module.def("seal_memory_file", [](int fd) { or_os_error(seal_memory_file(fd)); });
   module.def("map_file", map_file, nb::arg(), nb::arg(), nb::arg("writable"));
-  module.def("allocate_huge_page", [](Array<uint8_t> memory) { return allocate_huge_page(memory.data()); });
+  module.def("allocate_huge_page", [](Array<uint8_t> memory) {
+    nb::gil_scoped_release released;
+    return allocate_huge_page(memory.data());
+  });
   module.def("record_signal_origin",
              [](int signal, Array<uint64_t> cell) { record_signal_origin(signal, cell.data()); });
 

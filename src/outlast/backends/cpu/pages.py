@@ -1,44 +1,45 @@
 """Puts a memory file on huge pages, and spreads them over the NUMA nodes of the worker's cores."""
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.common import machine
+from outlast.common.sizes import round_up
 
 _nodes = functools.cache(machine.numa_nodes)
+_MOST_THREADS = 8
 
 
 def place_pages(memory: NDArray[np.uint8], pages: Collection[int]) -> bool:
     """Allocates the huge pages with these numbers. Returns False if some of them got small pages instead.
 
-    Linux puts a page on the node that touches it first. So this thread visits each node in turn, which needs no
-    privilege in a container, and leaves any policy from numactl in force.
+    Linux puts a page on the node that touches it first, so each thread here is bound to one. That needs no privilege
+    in a container, and leaves any policy from numactl in force.
     """
     if sys.platform != "linux":
         return False
-    nodes, all_huge = _nodes(), True
-    for node, cpus in enumerate(nodes):
-        with _running_on(cpus) if len(nodes) > 1 else contextlib.nullcontext():
-            for page in (page for page in pages if page % len(nodes) == node):
-                all_huge &= _native.allocate_huge_page(memory[page * _native.HUGE_PAGE_BYTES :])
-    return all_huge
+    nodes = _nodes()
+    threads = round_up(min(sum(map(len, nodes)), _MOST_THREADS), len(nodes))
+    shares: defaultdict[int, list[int]] = defaultdict(list)
+    for page in pages:
+        shares[page % threads].append(page)
 
+    def allocate(thread: int) -> bool:
+        if len(nodes) > 1:
+            os.sched_setaffinity(0, nodes[thread % len(nodes)])
+        are_huge = [_native.allocate_huge_page(memory[page * _native.HUGE_PAGE_BYTES :]) for page in shares[thread]]
+        return all(are_huge)
 
-@contextlib.contextmanager
-def _running_on(cpus: set[int]) -> Iterator[None]:
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
+    with ThreadPoolExecutor(threads) as pool:
+        return False not in list(pool.map(allocate, shares))
 
 
 class BlockPages:
