@@ -93,7 +93,8 @@ class Int4Reader:
         if (norms := self._row_norms.pop(up, None)) is None:
             norms = np.concatenate([_norms(rows) for _, rows in self._silent.read(up)])
         gains = norms.reshape(down.inputs, -1).prod(1) if alternates else norms.reshape(-1, down.inputs).prod(0)
-        return np.clip(gains / max(np.median(gains), 1e-30), 1, _LARGEST_BOOST)
+        boosts: Floats = np.clip(gains / max(np.median(gains), 1e-30), 1, _LARGEST_BOOST)
+        return boosts
 
     def _column_squares(self, matrix: Matrix) -> Floats:
         """Returns each column's mean square, after scaling each row to a mean square of 1."""
