@@ -85,7 +85,8 @@ void read_levels(const Layout& layout, const uint8_t* integers, int output, floa
   constexpr int kCount = Format::Dot::Instruction::kOperandInputs, kOffset = Format::Dot::kWeightOffset;
   for (int run = 0; run < Layout::kBlockRuns; run++, levels += Format::kRunInputs)
     Format::read(integers + run * Format::kRunBytes, layout.table, [&](int operand, Ints low, Ints high) {
-      const uint32_t unit = (output < kLanes ? low : high)[output % kLanes];
+      const Ints half = output < kLanes ? low : high;
+      const uint32_t unit = half[output % kLanes];
       for (int i = 0; i < kCount; i++)
         levels[operand * kCount + i] = kCount == 2 ? int16_t(unit >> 16 * i) : int8_t((unit >> 8 * i) - kOffset);
     });
