@@ -26,7 +26,7 @@ def main() -> None:
     names = [row[0] for row in rows]
     is_ours = [name.startswith("Outlast") for name in names]
     places = list(itertools.accumulate(1 + 0.6 * ours for ours in is_ours))  # a gap before each precision
-    figure, panels = plt.subplots(1, len(workloads), sharey=True, figsize=(10, 3.4), layout="constrained")
+    figure, panels = plt.subplots(1, len(workloads), sharey=True, figsize=(10, 3.8), layout="constrained")
     for column, (workload, panel) in enumerate(zip(workloads, panels, strict=True), 1):
         rates = [float(re.match(r"[\d.]*", row[column])[0] or 0) for row in rows]
         bars = panel.barh(places, rates, color=[OURS if ours else THEIRS for ours in is_ours])
