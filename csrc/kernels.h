@@ -93,6 +93,8 @@ struct Rotary {
   const int32_t* axes;
   int pairs;
   float amplitude;
+  float query_growth;  // if not 0, a query's factor is 1 + query_growth * log(1 + position / query_period)
+  int query_period;
 };
 
 // The norms and RoPE applied to each head before attention. Any of the pointers may be null.
@@ -100,6 +102,7 @@ struct HeadTransform {
   const Norm *query_norm, *key_norm, *value_norm;
   const float* angles;
   int pairs;
+  bool scales_queries = false;  // each row of `angles` ends with the factor
 };
 
 struct AttentionParams {
@@ -189,7 +192,7 @@ struct Kernels {
                   const float* routes, float* out);
   void (*scale)(ThreadPool&, int rows, int width, float* x, float factor);
   void (*soft_cap)(ThreadPool&, int rows, int width, float* x, float cap);
-  // Each row of `out` is `pairs` cosines, then as many sines.
+  // Each row of `out` is `pairs` cosines, then as many sines, then the queries' factor if there is one.
   void (*rotary_angles)(ThreadPool&, int rows, const int32_t* positions, const Rotary&, float* out);
   void (*rotate_and_store)(ThreadPool&, int rows, int heads, const float* qkv, const HeadTransform&, const LayerCache&,
                            const int32_t* slots, float* queries);

@@ -197,9 +197,10 @@ class Program {
     record(x, [=, this](int rows) { kernels_.soft_cap(pool_, rows, width(x), x.data(), cap); });
   }
 
-  void rotary_angles(Indices positions, In frequencies, Indices axes, float amplitude, Out out) {
+  void rotary_angles(Indices positions, In frequencies, Indices axes, float amplitude, float query_growth,
+                     int query_period, Out out) {
     record(out, [=, this](int rows) {
-      const Rotary rotary{frequencies.data(), axes.data(), width(frequencies), amplitude};
+      const Rotary rotary{frequencies.data(), axes.data(), width(frequencies), amplitude, query_growth, query_period};
       kernels_.rotary_angles(pool_, rows, positions.data(), rotary, out.data());
     });
   }
@@ -208,8 +209,9 @@ class Program {
                         std::optional<LoadedNorm> value_norm, std::optional<In> angles, CacheView cache, int head_dim,
                         Indices slots, Out queries) {
     record(queries, [=, this](int rows) {
-      const HeadTransform transform{norm_or_null(query_norm), norm_or_null(key_norm), norm_or_null(value_norm),
-                                    data_or_null(angles), angles ? width(*angles) / 2 : 0};
+      const HeadTransform transform{norm_or_null(query_norm),        norm_or_null(key_norm),
+                                    norm_or_null(value_norm),        data_or_null(angles),
+                                    angles ? width(*angles) / 2 : 0, angles && width(*angles) % 2};
       kernels_.rotate_and_store(pool_, rows, width(queries) / head_dim, qkv.data(), transform,
                                 layer_cache(cache, head_dim), slots.data(), queries.data());
     });

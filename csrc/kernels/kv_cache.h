@@ -119,10 +119,11 @@ void rotate_and_store(ThreadPool& pool, int rows, int heads, const float* qkv, c
                       const LayerCache& cache, const int32_t* slots, float* queries) {
   const int dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim, pairs = transform.pairs;
   parallel_rows(pool, rows, width, [&](size_t row) {
-    const float *source = qkv + row * width, *angles = transform.angles + 2 * row * pairs;
+    const float *source = qkv + row * width, *angles = transform.angles + row * (2 * pairs + transform.scales_queries);
     for (int head = 0; head < heads; head++)
       transform_head(source + head * dim, dim, transform.query_norm, angles, pairs,
                      queries + (row * heads + head) * dim);
+    if (transform.scales_queries) scale_row(queries + row * heads * dim, heads * dim, angles[2 * pairs]);
     for (int head = 0; head < cache.kv_heads; head++) {
       float key[kMaxHeadDim], normed[kMaxHeadDim];
       transform_head(source + (heads + head) * dim, dim, transform.key_norm, angles, pairs, key);

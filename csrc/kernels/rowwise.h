@@ -12,6 +12,10 @@ OUTLAST_INLINE void add_row(float* x, const float* update, int width) {
     store_first(x + at, load_streamed(x + at, width - at) + load_streamed(update + at, width - at), width - at);
 }
 
+OUTLAST_INLINE void scale_row(float* x, int width, float factor) {
+  for (int at = 0; at < width; at += kLanes) store_first(x + at, load_first(x + at, width - at) * factor, width - at);
+}
+
 OUTLAST_INLINE void normalize(const float* x, int width, const Norm& norm, float* out) {
   Floats total{}, squares{};
   if (norm.centered)
@@ -117,10 +121,7 @@ void moe_sum(ThreadPool& pool, int rows, int width, int top_k, const float* part
 }
 
 void scale(ThreadPool& pool, int rows, int width, float* x, float factor) {
-  parallel_rows(pool, rows, width, [&](size_t row) {
-    for (int at = 0; at < width; at += kLanes)
-      store_first(x + row * width + at, load_first(x + row * width + at, width - at) * factor, width - at);
-  });
+  parallel_rows(pool, rows, width, [&](size_t row) { scale_row(x + row * width, width, factor); });
 }
 
 void soft_cap(ThreadPool& pool, int rows, int width, float* x, float cap) {
@@ -136,11 +137,15 @@ void soft_cap(ThreadPool& pool, int rows, int width, float* x, float cap) {
 void rotary_angles(ThreadPool& pool, int rows, const int32_t* positions, const Rotary& rotary, float* out) {
   const int pairs = rotary.pairs;
   parallel_rows(pool, rows, 16 * pairs, [&](size_t row) {
+    float* table = out + row * (2 * pairs + (rotary.query_growth != 0));
     for (int pair = 0; pair < pairs; pair++) {
       const float angle = float(positions[row * kAxes + rotary.axes[pair]]) * rotary.frequencies[pair];
-      out[2 * row * pairs + pair] = __builtin_cosf(angle) * rotary.amplitude;
-      out[(2 * row + 1) * pairs + pair] = __builtin_sinf(angle) * rotary.amplitude;
+      table[pair] = __builtin_cosf(angle) * rotary.amplitude;
+      table[pairs + pair] = __builtin_sinf(angle) * rotary.amplitude;
     }
+    if (rotary.query_growth)
+      table[2 * pairs] =
+          1 + rotary.query_growth * __builtin_log1pf(float(positions[row * kAxes] / rotary.query_period));
   });
 }
 

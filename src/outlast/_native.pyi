@@ -113,7 +113,15 @@ class Program:
     def scale(self, x: _Array, factor: float, /) -> None: ...
     def soft_cap(self, x: _Array, cap: float, /) -> None: ...
     def rotary_angles(
-        self, positions: _Array, frequencies: _Array, axes: _Array, amplitude: float, out: _Array, /
+        self,
+        positions: _Array,
+        frequencies: _Array,
+        axes: _Array,
+        amplitude: float,
+        query_growth: float,
+        query_period: int,
+        out: _Array,
+        /,
     ) -> None: ...
     def rotate_and_store(
         self,

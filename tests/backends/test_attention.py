@@ -13,12 +13,12 @@ BLOCKS = 200
 class Scene:
     """Sequences on scattered blocks, in a pool whose unused slots hold NaN."""
 
-    def __init__(self, rig, heads, kv_heads, head_dim, lengths, magnitude=1, window=0, soft_cap=0):
+    def __init__(self, rig, heads, kv_heads, head_dim, lengths, magnitude=1, window=0, soft_cap=0, **rotary):
         rng = np.random.default_rng(0)
         self.rig, self.scale, self.soft_cap, self.window = rig, head_dim**-0.5, soft_cap, window
         self.qkv = [magnitude * rng.normal(size=(length, (heads + 2 * kv_heads) * head_dim)) for length in lengths]
         self.tables = rng.permutation(BLOCKS).reshape(4, -1)
-        self.rotary = Rotary(tuple(np.logspace(0, -4, head_dim // 2)), (0,) * (head_dim // 2))
+        self.rotary = Rotary(tuple(np.logspace(0, -4, head_dim // 2)), (0,) * (head_dim // 2), **rotary)
         rig.load({})
         groups = [CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, head_dim, window), 2)]
         if memory := rig.backend.allocate_cache(groups, BLOCKS):
@@ -57,6 +57,7 @@ class Scene:
         ((2, 1, 512), {"window": 100}),
         ((6, 2, 24), {"window": 23, "soft_cap": 1.5}),
         ((6, 2, 24), {"window": 257}),
+        ((6, 2, 24), {"query_growth": 0.1, "query_period": 16}),
     ],
 )
 def test_attention_matches_pytorch(native, plain, shape, rule):

@@ -53,7 +53,7 @@ def test_a_soft_cap_hides_no_infinity(triton_rig):
     np.testing.assert_allclose(got[0], [*30 * np.tanh(x[0, :-1] / 30), np.nan], rtol=3e-6)
 
 
-def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
+def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None, **growth):
     """Sequences on scattered blocks, in a pool whose unused slots hold NaN. A step's chunks are (start, end)."""
     (heads, kv_heads, dim), rng = shape, np.random.default_rng(0)
     norms = (norm("q", dim, 1e-3), norm("k", dim, 1e-3)) if norm else ()
@@ -61,7 +61,7 @@ def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None):
     rig.backend.allocate_cache([CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, dim, window), 2)], 100)
     rig.backend._loaded.caches[1][1].fill_(torch.nan)
     tables, pairs = rng.permutation(100).reshape(4, -1), dim // 2 if pairs is None else pairs
-    rotary, layer, results = Rotary(tuple(np.logspace(0, -4, pairs)), (0,) * pairs), CacheLayer(1, 1), []
+    rotary, layer, results = Rotary(tuple(np.logspace(0, -4, pairs)), (0,) * pairs, **growth), CacheLayer(1, 1), []
     for chunks in steps:
         batch = Batch(max_rows=400, max_sequences=4, max_blocks=25, max_logit_rows=1, groups=2)
         for index, (start, end) in enumerate(chunks):
@@ -100,6 +100,7 @@ STEPS = [
         ((7, 1, 64), {"norm": Norm.rms}),
         ((3, 3, 80), {"pairs": 12, "norm": Norm.layer}),
         ((20, 1, 24), {"pairs": 0}),
+        ((2, 1, 24), {"query_growth": 0.1, "query_period": 16}),
         ((4, 2, 256), {"window": 37, "soft_cap": 1.5}),
         pytest.param((2, 1, 512), {"window": 100}, marks=pytest.mark.exhaustive),
     ],

@@ -27,6 +27,9 @@ class Rotary:
     amplitude: float = 1.0  # multiplies the cosines and sines
     short_context: int = 0  # LongRoPE, if not 0: all tokens of a longer sequence use `long_frequencies`
     long_frequencies: tuple[float, ...] = ()
+    # Llama 4's attention temperature: a query is multiplied by 1 + query_growth * log(1 + position // query_period).
+    query_growth: float = 0.0
+    query_period: int = 1
 
 
 class ClampedGate(NamedTuple):
@@ -94,7 +97,8 @@ class Ops(Protocol[Array]):
     def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Array:
         """Returns RoPE's table for [rows, 3] positions: cos(position * frequency) for each frequency, then the sines.
 
-        Rows where `is_long` is nonzero use the long frequencies, if there are any.
+        Rows where `is_long` is nonzero use the long frequencies, if there are any. With a `query_growth`, one more
+        column holds the queries' factor.
         """
 
     def rotate_and_store(

@@ -174,8 +174,12 @@ class _NativeOps:
 
     def rotary_angles(self, positions: Indices, rotary: Rotary, is_long: Indices | None = None) -> Rows:
         def angles(frequencies: tuple[float, ...]) -> Rows:
-            out, axes = self._new(len(positions), 2 * len(frequencies)), np.array(rotary.axes, np.int32)
-            self._program.rotary_angles(positions, np.array(frequencies, "f"), axes, rotary.amplitude, out.buffer)
+            out = self._new(len(positions), 2 * len(frequencies) + bool(rotary.query_growth))
+            axes, factors = (
+                np.array(rotary.axes, np.int32),
+                (rotary.amplitude, rotary.query_growth, rotary.query_period),
+            )
+            self._program.rotary_angles(positions, np.array(frequencies, "f"), axes, *factors, out.buffer)
             return out
 
         out = angles(rotary.frequencies)

@@ -58,9 +58,10 @@ class LoadedModel:
 def _rotated(heads: Tensor, angles: Tensor | None) -> Tensor:
     if angles is None:
         return heads
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = heads[..., : angles.shape[-1]].chunk(2, dim=-1)
-    rest = heads[..., angles.shape[-1] :]
+    rotated = angles.shape[-1] // 2 * 2
+    cos, sin = angles[:, None, :rotated].chunk(2, dim=-1)
+    first, second = heads[..., :rotated].chunk(2, dim=-1)
+    rest = heads[..., rotated:]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
 
 
@@ -216,8 +217,12 @@ class TorchOps:
         frequencies = choices[0]
         if rotary.long_frequencies and is_long is not None:
             frequencies = choices.index_select(0, self._indices(is_long))
-        angles = self._indices(positions).index_select(1, axes) * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * rotary.amplitude
+        places = self._indices(positions)
+        angles = places.index_select(1, axes) * frequencies
+        table = torch.cat([angles.cos(), angles.sin()], dim=-1) * rotary.amplitude
+        if not rotary.query_growth:
+            return table
+        return torch.cat([table, 1 + rotary.query_growth * (places[:, :1] // rotary.query_period).log1p()], dim=-1)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
@@ -228,7 +233,8 @@ class TorchOps:
         if not layer.is_borrowed:
             slots, stored = self._indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
             stored[:, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = torch.stack([_rotated(parts[1], angles), parts[2]])
-        return _rotated(parts[0], angles).flatten(1)
+        queries = _rotated(parts[0], angles).flatten(1)
+        return queries if angles is None or angles.shape[1] % 2 == 0 else (queries * angles[:, -1:]).to(qkv.dtype)
 
     def _heads_of(self, qkv: Tensor, layer: CacheLayer) -> Sequence[Tensor]:
         """Splits `qkv` into query, key and value heads. A layer with a borrowed cache has only queries."""

@@ -128,6 +128,7 @@ def _rotate_and_store(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    SCALES_QUERIES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -149,9 +150,12 @@ def _rotate_and_store(
         x = tl.where(is_normed, x * inv_rms * tl.load(gains + dims, inside, 0.0), x)
         partner = tl.where(is_normed, partner * inv_rms * tl.load(gains + partners, rotates, 0.0), partner)
     if angles is not None:
-        cosines = angles + row * (2 * PAIRS) + tl.where(is_first, dims, dims - PAIRS)
+        table = angles + row * (2 * PAIRS + SCALES_QUERIES)
+        cosines = table + tl.where(is_first, dims, dims - PAIRS)
         cos, sin = tl.load(cosines, dims < 2 * PAIRS, 0.0), tl.load(cosines + PAIRS, dims < 2 * PAIRS, 0.0)
         x = tl.where(rotates, x * cos + partner * tl.where(is_first, -sin, sin), x)
+        if SCALES_QUERIES:
+            x *= tl.where(is_query, tl.load(table + 2 * PAIRS), 1.0)
     tl.store(queries + (row * HEADS + heads) * DIM + dims, x, inside & is_query)
     slot = tl.load(slots + row)  # negative in a row of padding
     token_at = cache + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_TOKENS * (KV_HEADS * DIM)
@@ -176,6 +180,7 @@ def rotate_and_store(
         DIM=dim,
         PADDED_DIM=padded,
         PAIRS=0 if angles is None else angles.shape[1] // 2,
+        SCALES_QUERIES=0 if angles is None else angles.shape[1] % 2,
         TILE_HEADS=tile_heads,
         BLOCK_STRIDE=cache.stride(1),
         BLOCK_TOKENS=BLOCK_TOKENS,
