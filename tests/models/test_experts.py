@@ -7,7 +7,7 @@ import torch
 from outlast import LLM
 from tests.models.test_families import save
 from tests.support.checkpoints import edit_tensors, reference_model
-from tests.support.divergence import divergence
+from tests.support.divergence import FLOAT32_LIMIT, divergence, float32_error
 from tests.support.quantizers import SHAPE, as_awq, as_compressed_tensors, as_gptq, as_mxfp4
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,12 @@ FORMATS = {
     ),
     "mxfp4": lambda folder: as_mxfp4(save(folder, "gpt_oss", **SHAPE | {"intermediate_size": 96})),
 }
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "qwen2_moe", "qwen3_next"])
+def test_routing_in_float32(tmp_path, variant):
+    count = {"num_local_experts" if variant == "mixtral" else "num_experts": 7}
+    assert float32_error(tmp_path, reference_model(save(tmp_path, variant, **count))) < FLOAT32_LIMIT
 
 
 @pytest.mark.parametrize("variant", CHOOSING)

@@ -16,6 +16,7 @@ from outlast.models.registry import describe
 from tests.support.checkpoints import (
     DELTA_NET,
     GEMMA_4,
+    GEMMA_4_UNIFIED,
     IS_OLD_TRANSFORMERS,
     edit_config,
     edit_tensors,
@@ -34,6 +35,9 @@ NO_HEAD_DIM = {"head_dim": ..., "hidden_size": 108}
 GPT2 = NO_HEAD_DIM | {"intermediate_size": ..., "num_key_value_heads": ..., "n_inner": 203}
 # Every expert is chosen, since a near tie may fall either way. test_experts.py has them choose.
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 51}
+GROWING_YARN = YARN | {"original_max_position_embeddings": 40, "rope_theta": 1e6, "factor": 16.0}
+GROWING_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 VARIANTS = {
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
     "llama tied, sharded": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
@@ -61,24 +65,41 @@ VARIANTS = {
     "gpt2 scaled by layer": GPT2 | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [1], "num_hidden_layers": 3},
     "qwen3_5_text": DELTA_NET,
-    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 51, "intermediate_size": ...},
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT | {"intermediate_size": ...},
     "gemma4_text": GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
     "gemma4_text with experts": GEMMA_4
     | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 45}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 37, "swiglu_limit": 1.5},
+    "gemma4_unified_text": GEMMA_4_UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "ministral3": {"rope_parameters": GROWING_YARN},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 45},
+    "qwen2_moe": NO_HEAD_DIM | SHARED_EXPERT | {"mlp_only_layers": [1], "num_hidden_layers": 3},
+    "qwen2_moe sliding": NO_HEAD_DIM
+    | SHARED_EXPERT
+    | {"use_sliding_window": True, "sliding_window": 20, "qkv_bias": False},
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "smollm3": {"num_hidden_layers": 5},
+    "smollm3 sliding": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 20},
 }
+# These differ too little from others to start a worker for each at every change.
+RARELY = ("gemma4_unified_text", "mixtral", "qwen2_moe", "qwen2_moe sliding", "smollm3 sliding")
+NEEDS_NEW_TRANSFORMERS = ("qwen3_", "qwen2_moe", "gemma4", "gpt_oss", "ministral3", "mixtral")
 QUICK = ("llama with biases", "gemma2", "qwen3", "gpt2")
 
 
 def save(folder, variant, **overrides):
     model_type = variant.split()[0]
-    if IS_OLD_TRANSFORMERS and model_type.startswith(("qwen3_", "gemma4", "gpt_oss")):
+    if IS_OLD_TRANSFORMERS and model_type.startswith(NEEDS_NEW_TRANSFORMERS):
         pytest.skip("this version of transformers is too old to be the reference")
     return save_model(folder, model_type, **VARIANTS[variant] | overrides)
 
 
-@pytest.mark.parametrize("variant", [pytest.param(v, marks=[] if v in QUICK else pytest.mark.slow) for v in VARIANTS])
+def _marks(variant):
+    return [] if variant in QUICK else [pytest.mark.slow] + [pytest.mark.exhaustive] * (variant in RARELY)
+
+
+@pytest.mark.parametrize("variant", [pytest.param(variant, marks=_marks(variant)) for variant in VARIANTS])
 def test_each_family_matches_transformers(tmp_path, variant):
     assert divergence(save(tmp_path, variant)) < 2e-5
 
@@ -176,7 +197,7 @@ def test_a_constant_that_a_config_leaves_out_is_that_of_transformers(model_type)
         return describe(source)[1].outline()
 
     config = json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False))
-    (text := config.get("text_config", config)).update(num_hidden_layers=6, num_experts=8, num_local_experts=8)
+    (text := config.get("text_config", config)).update(num_hidden_layers=6, num_experts=16, num_local_experts=16)
     expected = outline(config)
     constants = [name for name in text if re.search("eps|rope|_act|activation|capping|scal|position|limit", name)]
     for name in constants:
@@ -211,6 +232,17 @@ def test_gemma_4_as_it_was_published(tmp_path):
     unused = ("model.layers.3.self_attn.k_proj.weight", "model.audio_tower.output_proj.bias")
     edit_tensors(tmp_path, {name: torch.ones(3) for name in unused})
     assert divergence(tmp_path, reference) < 2e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3_next"])
+def test_experts_by_their_published_names_and_as_transformers_holds_them(tmp_path, variant):
+    reference, path = reference_model(save(tmp_path, variant)), tmp_path / "model.safetensors"
+    published = "block_sparse_moe.experts.2.w3" if variant == "mixtral" else "mlp.experts.2.up_proj"
+    assert f"model.layers.0.{published}.weight" in safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file(reference.state_dict(), tmp_path / "held")
+    (tmp_path / "held").replace(path)
+    assert float32_error(tmp_path, reference) < FLOAT32_LIMIT
 
 
 @pytest.mark.slow

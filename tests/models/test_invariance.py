@@ -6,7 +6,7 @@ from outlast import SamplingParams
 from tests.models.test_families import save
 from tests.support import PROSE, answer, run_all
 from tests.support.checkpoints import BLOCK_BYTES, save_model
-from tests.support.quantizers import SHAPE, as_awq, as_gptq, as_mxfp4
+from tests.support.quantizers import SHAPE, as_awq, as_fp8, as_gptq, as_mxfp4
 
 pytestmark = pytest.mark.slow
 
@@ -26,11 +26,19 @@ MODELS = {
     "gemma4": lambda folder: save(folder, "gemma4_text", enable_moe_block=True, **GEMMA_EXPERTS),
     "gpt-oss": lambda folder: as_mxfp4(save(folder, "gpt_oss", num_local_experts=7, **SHAPE)),
 }
+MORE_MODELS = {
+    "gemma4 unified": lambda folder: save(folder, "gemma4_unified_text"),
+    "ministral3": lambda folder: as_fp8(save(folder, "ministral3", **SHAPE), (None, None), activation_scheme="static"),
+    "mixtral": lambda folder: save(folder, "mixtral", num_local_experts=7),
+    "qwen2 moe": lambda folder: save(folder, "qwen2_moe sliding", num_experts=7),
+    "qwen3 next": lambda folder: save(folder, "qwen3_next", num_experts=7),
+    "smollm3": lambda folder: as_awq(save(folder, "smollm3", **SHAPE)),
+}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in MORE_MODELS)])
 def test_in_a_batch_on_a_hit_and_through_deaths(tmp_path, faults, new_engine, name):
-    MODELS[name](folder := tmp_path / "model")
+    (MODELS | MORE_MODELS)[name](folder := tmp_path / "model")
     alone = list(map(answer, run_all(new_engine(folder, enable_prefix_caching=False, max_num_seqs=1), JOBS)))
     engine = new_engine(folder, max_num_batched_tokens=37, num_threads=3)
     for position in (100, 330):
@@ -40,7 +48,7 @@ def test_in_a_batch_on_a_hit_and_through_deaths(tmp_path, faults, new_engine, na
     again = run_all(engine, JOBS)
     assert list(map(answer, again)) == alone
     cached, length = again[0].num_cached_tokens, len(again[0].prompt_token_ids)
-    if name == "qwen3.5":  # its snapshot may lie a turn's opening before the end
+    if name in ("qwen3.5", "qwen3 next"):  # its snapshot may lie a turn's opening before the end
         assert (length - 8) // 16 * 16 <= cached < length
     else:
         assert cached == (length - 1) // 16 * 16

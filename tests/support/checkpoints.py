@@ -72,6 +72,7 @@ GEMMA_4 = {
     "num_hidden_layers": 4,
     "pad_token_id": 0,
 }
+GEMMA_4_UNIFIED = {name: value for name, value in GEMMA_4.items() if "per_layer_input" not in name}
 
 
 def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
@@ -79,7 +80,7 @@ def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
     torch.manual_seed(0)
     model = build()
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 or name.endswith(("_bias", "_table")):
+        if parameter.ndim == 1 or name.endswith(("_bias", "_table", "pos_embedding", "projection_weight")):
             parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith("A_log"):
             parameter.data -= 4  # or a state would be forgotten within a token

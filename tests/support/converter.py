@@ -57,6 +57,7 @@ def convert(folder, path, outtype="F32", *, mmproj=False, real_vocabulary=False,
         has_mtp = config.get("text_config", config).get("mtp_num_hidden_layers")
         with mock.patch.object(kind, "no_mtp", not has_mtp, create=True), contextlib.ExitStack() as patches:
             model = kind(Path(folder), file_type, Path(path), eager=True, **options)
+            model = getattr(model, "impl", model)  # Mistral 3's class only wraps another
             if not (real_vocabulary or mmproj):
                 model.get_vocab_base_pre, model.set_vocab = lambda tokenizer: "gpt-2", model._set_vocab_gpt2
                 as_saved = transformers.PreTrainedTokenizerFast.from_pretrained  # Qwen's class would add tokens

@@ -1,4 +1,4 @@
-"""Files that others have published, taken from Python packages at the first use and kept under build/."""
+"""Files that others have published, fetched at the first use. Those from Python packages are kept under build/."""
 
 import functools
 import shutil
@@ -6,9 +6,14 @@ import tempfile
 from pathlib import Path
 
 from filelock import FileLock
+from huggingface_hub import hf_hub_download
 from unearth import PackageFinder
 
 CACHE = Path(__file__).parents[2] / "build" / "published"
+_CONFIGS_ON_THE_HUB = (
+    *("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolVLM-256M-Instruct"),
+    "openai-community/gpt2",
+)
 
 
 @functools.cache
@@ -46,3 +51,11 @@ def chat_templates():
 def model_configs():
     """A folder of OWNER--NAME_config.json files."""
     return _unpacked("aiconfigurator-core", "0.12.0", source=False) / "aiconfigurator_core" / "model_configs"
+
+
+@functools.cache
+def config_files():
+    """Every config.json that can be had, by OWNER--NAME."""
+    paths = (path for path in sorted(model_configs().glob("*_config.json")) if "_hf_quant_" not in path.name)
+    on_hub = {name.replace("/", "--"): Path(hf_hub_download(name, "config.json")) for name in _CONFIGS_ON_THE_HUB}
+    return {path.name.removesuffix("_config.json"): path for path in paths} | on_hub

@@ -1,20 +1,37 @@
 """Small random vision models written by transformers, images for them, and transformers' own way to run them."""
 
 import base64
+import functools
+import importlib
+import inspect
 import io
 import json
+import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.checkpoints import DELTA_NET, GEMMA_4, SHAPE, byte_level_tokenizer, reference_model, save_random
+from tests.support.checkpoints import (
+    DELTA_NET,
+    GEMMA_4,
+    GEMMA_4_UNIFIED,
+    SHAPE,
+    byte_level_tokenizer,
+    edit_tensors,
+    reference_model,
+    save_random,
+)
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE = 4  # the placeholder's id
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_TORCHVISION = ("torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 _QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _CLIP = {
     "hidden_size": 54,
@@ -53,7 +70,49 @@ def _qwen3(text, sections, **encoder):
 
 
 _GEMMA_ENCODER = _CLIP | {"head_dim": 12, "num_key_value_heads": 1, "patch_size": 4, "position_embedding_size": 200}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+_GEMMA_4_IMAGES = (
+    {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
+    ["<|image|>", "<|image>", "<image|>"],
+    "<|image|>",
+)
+# It has the runs of line breaks that Gemma's has.
+_GEMMA_3_TOKENS = ["<image_soft_token>", "<start_of_image>", "<end_of_image>", *("\n" * count for count in range(2, 6))]
 FAMILIES = {
+    "qwen3_vl_moe": _qwen3(_EXPERTS | {"num_hidden_layers": 3}, [6, 3, 3], deepstack_visual_indexes=[0, 1]),
+    "gemma3": (
+        {
+            "text_config": SHAPE | {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]},
+            "vision_config": _CLIP | {"image_size": 72, "patch_size": 12, "vision_use_head": False},
+            "mm_tokens_per_image": 9,
+            "image_token_index": IMAGE,
+            "boi_token_index": 5,
+            "eoi_token_index": 6,
+        },
+        {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 72, "width": 72}, "image_seq_length": 9},
+        _GEMMA_3_TOKENS,
+        "\n<start_of_image>",
+    ),
+    "gemma4_unified": (
+        {
+            "text_config": SHAPE | GEMMA_4_UNIFIED,
+            "vision_config": {"patch_size": 4, "mm_embed_dim": 54, "output_proj_dims": 54, "mm_posemb_size": 70},
+            "audio_config": {"audio_embed_dim": 32},
+            "image_token_id": IMAGE,
+        },
+        _GEMMA_4_IMAGES[0] | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
+        *_GEMMA_4_IMAGES[1:],
+    ),
+    "mistral3": (
+        {
+            "text_config": SHAPE | {"model_type": "mistral", "sliding_window": None},
+            "vision_config": _CLIP | {"hidden_size": 60, "image_size": 280, "patch_size": 14, "model_type": "pixtral"},
+            "image_token_index": IMAGE,
+        },
+        {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 140}, "patch_size": 14},
+        ["[IMG]", *(f"<SPECIAL_{at}>" for at in range(5, 12)), "[IMG_BREAK]", "[IMG_END]"],  # 12 and 13, as in Tekken
+        "[IMG]",
+    ),
     "qwen3_vl": _qwen3({"num_hidden_layers": 3}, [6, 3, 3], deepstack_visual_indexes=[0, 1]),
     "qwen3_5": _qwen3(DELTA_NET | {"head_dim": 56}, [3, 2, 2]),
     "gemma4": (
@@ -62,9 +121,7 @@ FAMILIES = {
             "vision_config": _GEMMA_ENCODER | {"use_clipped_linears": True, "standardize": True},
             "image_token_id": IMAGE,
         },
-        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
-        ["<|image|>", "<|image>", "<image|>"],
-        "<|image|>",
+        *_GEMMA_4_IMAGES,
     ),
     "idefics3": (
         {
@@ -109,12 +166,19 @@ FAMILIES = {
 }
 
 
-def save_vision_model(folder, model_type):
+def save_vision_model(folder, model_type, **changes):
+    """`changes` are merged into the config's sections."""
     settings, processor, tokens, image_text = FAMILIES[model_type]
+    settings = settings | {name: settings[name] | entries for name, entries in changes.items()}
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     byte_level_tokenizer(tokens, _template(image_text)).save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
-    return save_random(folder, lambda: transformers.AutoModelForImageTextToText.from_config(config))
+    save_random(folder, lambda: transformers.AutoModelForImageTextToText.from_config(config))
+    if model_type == "gemma3":  # the published names have a level that transformers no longer saves
+        stored = safetensors.torch.load(Path(folder, "model.safetensors").read_bytes())
+        old = {name: re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) for name in stored}
+        edit_tensors(folder, dict.fromkeys(stored) | {old[name]: tensor for name, tensor in stored.items()})
+    return str(folder)
 
 
 def vision_reference(name):
@@ -124,17 +188,28 @@ def vision_reference(name):
 def reference_inputs(folder, text, images, **options):
     """The ids and the other inputs, from transformers' own processor."""
     on_pil = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
-    pixels, tokenizer = (
-        transformers.AutoImageProcessor.from_pretrained(folder, **on_pil),
+    config, tokenizer = (
+        transformers.AutoConfig.from_pretrained(folder),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
-    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type == "gemma4_unified":
+        return _unified_inputs(folder, tokenizer, text, images)
+    pixels = transformers.AutoImageProcessor.from_pretrained(folder, **on_pil)
     if config.model_type == "idefics3":
         tokens = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
         inputs = transformers.Idefics3Processor(pixels, tokenizer, tokens)(text=text, images=[images], **options)
     elif config.model_type == "llava":
         processor = transformers.LlavaProcessor(pixels, tokenizer, 14, "default", num_additional_image_tokens=1)
         inputs = processor(text=text, images=images)
+    elif config.model_type == "mistral3":
+        processor = _without_torchvision("pixtral.processing_pixtral").PixtralProcessor(pixels, tokenizer, 14, 2)
+        inputs = processor(text=text, images=images, **options)
+    elif config.model_type == "gemma3":
+        names = dict(zip(("image_token", "boi_token", "eoi_token"), _GEMMA_3_TOKENS, strict=False))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
+        inputs = transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=9)(
+            images=[images], text=text, **options
+        )
     elif config.model_type == "gemma4":  # its processor needs torchvision too
         inputs, pieces = dict(pixels(images=images, **options)), text.split("<|image|>")
         runs = [f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs["num_soft_tokens_per_image"]]
@@ -143,8 +218,44 @@ def reference_inputs(folder, text, images, **options):
         inputs, pieces = dict(pixels(images=images, **options)), text.split("<|image_pad|>")
         runs = ["<|image_pad|>" * (int(np.prod(grid)) // 4) for grid in inputs["image_grid_thw"]]
         inputs["input_ids"] = [tokenizer.encode("".join(map(str.__add__, pieces, [*runs, ""])))]
-    kept = ("pixel_values", "image_grid_thw", "image_position_ids")
-    return list(inputs["input_ids"][0]), {name: torch.tensor(np.array(inputs[name])) for name in kept if name in inputs}
+    kept = ("pixel_values", "image_grid_thw", "image_position_ids", "image_sizes")
+    ids = list(map(int, inputs["input_ids"][0]))
+    return ids, {name: torch.tensor(np.asarray(inputs[name])) for name in kept if name in inputs}
+
+
+@functools.cache
+def _without_torchvision(module):
+    """One of transformers' modules that imports torchvision, for the parts that do not use it."""
+    with mock.patch.dict(sys.modules, dict.fromkeys(_TORCHVISION, mock.MagicMock())):
+        return importlib.import_module(f"transformers.models.{module}")
+
+
+def _unified_inputs(folder, tokenizer, text, images):
+    """Its image processor needs torchvision to resize as Gemma 4's does, and then merges patches without it."""
+    merge = _without_torchvision("gemma4_unified.image_processing_gemma4_unified").patches_merge
+    small, patches, positions = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)(images=images), [], []
+    pieces, counts = text.split("<|image|>"), list(map(int, small["num_soft_tokens_per_image"]))
+    for at, count in enumerate(counts):
+        own = (torch.tensor(small[name][at][None, : 9 * count]) for name in ("pixel_values", "image_position_ids"))
+        merged, places = merge(*own, count)
+        patches.append(torch.nn.functional.pad(merged, (0, 0, 0, 70 - count)))
+        positions.append(torch.nn.functional.pad(places, (0, 0, 0, 70 - count), value=-1))
+    runs = [f"<|image>{'<|image|>' * count}<image|>" for count in counts]
+    ids = tokenizer.encode("".join(map(str.__add__, pieces, [*runs, ""])))
+    return ids, {"pixel_values": torch.cat(patches), "image_position_ids": torch.cat(positions)}
+
+
+def with_image_mask(model, token_ids, inputs):
+    """Adds the input from which a model tells where its images are."""
+    is_image = (torch.tensor([token_ids]) == IMAGE).int()
+    if model.config.model_type == "gemma4_unified":
+        # Its forward alone lets full attention see ahead too, unlike this mask of its own, vLLM and llama.cpp.
+        rows = torch.zeros(1, len(token_ids), 1)
+        return inputs | {
+            "attention_mask": model.create_masks_for_generate(model.config, rows, None, None, None, is_image)
+        }
+    taken = inspect.signature(model.forward).parameters
+    return inputs | {name: is_image for name in ("mm_token_type_ids", "token_type_ids") if name in taken}
 
 
 def noise(width, height, seed=0):

@@ -2,9 +2,9 @@
 
 import json
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from outlast.backends.protocol import Activation
 from outlast.common import checks
@@ -24,6 +24,25 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 class Config(ChainMap[str, Any]):
     """Config entries layered over their defaults. The validating getters treat a null entry as missing."""
+
+    def __init__(self, *maps: MutableMapping[str, Any]) -> None:
+        super().__init__(*maps)
+        self.read: set[str] = set()  # the names that were looked up, here or in a child or a section
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def new_child(self, m: MutableMapping[str, Any] | None = None, **entries: Any) -> Self:
+        child = super().new_child(m, **entries)
+        child.read = self.read
+        return child
+
+    def section(self, name: str) -> "Config":
+        """The entries of a nested object, such as rope_scaling."""
+        section = Config(dict(self.get(name) or {}))
+        section.read = self.read
+        return section
 
     def size(self, name: str, default: int | None = None) -> int:
         return checks.integer(f"{name} in config.json", self._given(name, default), 1, 2**31 - 1)

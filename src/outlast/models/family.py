@@ -126,6 +126,12 @@ class Family:
     def rotary(self, index: int) -> Rotary | None:
         return self._rotary
 
+    def local_rotary(self, head_dim: int) -> Rotary:
+        """RoPE with no scaling, for families whose sliding-window layers have their own."""
+        theta = self.config.number("rope_local_base_freq", self.config.get("rope_theta"))
+        local = {"rope_theta": theta, "rope_scaling": None, "partial_rotary_factor": 1}
+        return rotary.rotary_of(self.config.new_child(local), head_dim, self.max_model_len)
+
     def activation(self) -> Activation:
         return self.config.activation("hidden_act")
 
@@ -148,14 +154,22 @@ class Family:
 
     def experts(self, name: str, count: int, top_k: int) -> Experts:
         """A layer's routed experts. A checkpoint has either a module per expert, or two fused tensors for all."""
-        inner = self.config.size("moe_intermediate_size")
-        if f"{name}.gate_up_proj" in self.source.tensors:
-            up = (Matrix(((f"{name}.gate_up_proj[{at}]", 2 * inner),), self.hidden_size) for at in range(count))
-            down = (Matrix(((f"{name}.down_proj[{at}]", self.hidden_size),), inner) for at in range(count))
-        else:
+        inner, hidden = self.expert_size(), self.hidden_size
+        if f"{name}.gate_up_proj" not in self.source.tensors:
             each = [self.mlp(f"{name}.{at}", inner) for at in range(count)]
-            up, down = (mlp.up for mlp in each), (mlp.down for mlp in each)
-        return Experts(tuple(up), self.activation(), tuple(down), top_k)
+            return Experts(tuple(mlp.up for mlp in each), self.activation(), tuple(mlp.down for mlp in each), top_k)
+        sizes = {f"{name}.gate_up_proj": (hidden, 2 * inner), f"{name}.down_proj": (inner, hidden)}
+        # Qwen3-VL's were published as [inputs, outputs]. One of the two may be square, but never both.
+        stored = self.source.tensors
+        is_transposed = all(stack in stored and stored[stack].shape[1:] == shape for stack, shape in sizes.items())
+        up, down = (
+            tuple(Matrix(((f"{stack}[{at}]", outputs),), inputs, transposed=is_transposed) for at in range(count))
+            for stack, (inputs, outputs) in sizes.items()
+        )
+        return Experts(up, self.activation(), down, top_k)
+
+    def expert_size(self) -> int:
+        return self.config.size("moe_intermediate_size")
 
     @property
     def max_model_len(self) -> int:
@@ -170,7 +184,16 @@ class Family:
         return f"{prefix_before(self.source, 'lm_head.', '')}lm_head"
 
     def _stores(self, module: str) -> bool:
-        return any(tensor.startswith(f"{module}.") for tensor in self.source.tensors)
+        return module in self._modules
+
+    @functools.cached_property
+    def _modules(self) -> set[str]:
+        """Every module that has a tensor, directly or within another module."""
+        modules: set[str] = set()
+        for name in self.source.tensors:
+            while (name := name.rpartition(".")[0]) and name not in modules:
+                modules.add(name)
+        return modules
 
     @functools.cached_property
     def _rotary(self) -> Rotary:

@@ -22,6 +22,14 @@ class Pixels(NamedTuple):
 
     values: NDArray[Any]  # 0 to 255, as [..., channels, height, width]. The encoder gets them normalized
     grid: tuple[int, int]  # the rows and columns of the tokens that they become
+    token_ids: Sequence[int] = ()  # what the prompt shows for those tokens, if it is not one token repeated
+
+
+def longest_edge(size: object, least: int, most: int) -> dict[str, int]:
+    """Checks the `size` of mm_processor_kwargs, for image processors that bound an image's longer side."""
+    if list(given := checks.mapping("size", size)) != ["longest_edge"]:
+        checks.refuse("size", "an object with longest_edge alone", given)
+    return {"longest_edge": checks.integer("size.longest_edge", given["longest_edge"], least, most)}
 
 
 class VisionFamily(ABC):
@@ -32,6 +40,8 @@ class VisionFamily(ABC):
     """The keys that mm_processor_kwargs may set."""
     image_processor: ClassVar[str | None] = None
     """The name of transformers' image processor class. By default the class that the checkpoint names."""
+    needs_processor_config: ClassVar[bool] = True
+    """If False, a checkpoint without a config for `image_processor` gets that class's defaults."""
     placeholder_text: ClassVar[str] = "{}"
     """What a chat template writes for an image, around the placeholder token."""
     tower_part: ClassVar[str | None] = None
@@ -45,8 +55,21 @@ class VisionFamily(ABC):
 
     @functools.cached_property
     def placeholder_id(self) -> int:
-        named = self.config.get("image_token_id", self.config.get("image_token_index"))
-        return checks.integer("image_token_id in config.json", named, 0)
+        """The token that stands for an image in a prompt."""
+        return self.token_id("image_token")
+
+    @property
+    def feature_token_id(self) -> int:
+        """The token that stands for each of an image's features, once the placeholder is expanded."""
+        return self.placeholder_id
+
+    def token_id(self, name: str, default: int | None = None) -> int:
+        named = self.config.get(f"{name}_id", self.config.get(f"{name}_index", default))
+        return checks.integer(f"{name}_id in config.json", named, 0)
+
+    def assumed_tokens(self) -> dict[str, int]:
+        """The ids that the vision encoder takes some tokens to have. The tokenizer must agree."""
+        return {}
 
     def has_tower(self) -> bool:
         if not self.tower_part:

@@ -59,7 +59,7 @@ def load(*headers):
         ({"llama.feed_forward_length": 128}, r"gate_proj.weight has the shape \[160, 96\] instead of \[128, 96\]"),
         ({"llama.attention.head_count_kv": np.array([2, 1])}, r"head_count_kv = \[2, 1\]"),
         ({"llama.attention.value_length": 16}, "value_length = 16"),
-        ({"llama.expert_count": 8}, "Mixtral"),
+        ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
         ({"llama.attention.causal": False}, "causal = False, which Outlast does not implement"),
         ({"llama.logit_scale": 0.5}, "logit_scale = 0.5, which"),
         ({"llama.pooling_type": 3}, "pooling_type = 3, which"),

@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.converter import convert, fit_to_q8_0, rewrite
 from tests.support.divergence import FLOAT32_LIMIT, float32_error
-from tests.support.published import model_configs
+from tests.support.published import config_files
 from tests.support.quantizers import as_mxfp4
 
 pytestmark = pytest.mark.slow
@@ -52,6 +52,11 @@ VARIANTS = {
     "phi3": NO_HEAD_DIM,
     "phi3 long": NO_HEAD_DIM,
     "gpt2": NO_HEAD_DIM | {"intermediate_size": ..., "n_inner": 160, "n_ctx": 2048},
+    "ministral3": {},
+    "mixtral": {"num_experts_per_tok": 2, "sliding_window": None},
+    "qwen2_moe": NO_HEAD_DIM | EXPERTS | {"mlp_only_layers": [], "shared_expert_intermediate_size": 32},
+    "qwen3_next": EXPERTS | {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 32},
+    "smollm3": {"no_rope_layers": [1, 0, 1, 1, 0]},
 }
 
 
@@ -95,20 +100,25 @@ def test_each_family_matches_transformers(tmp_path, variant, outtype):
         "Qwen--Qwen3.5-35B-A3B",
         "google--gemma-4-26B-A4B",
         "openai--gpt-oss-20b",
+        "mistralai--Mixtral-8x7B-v0.1",
+        "HuggingFaceTB--SmolLM3-3B",
     ],
 )
-def test_a_published_config_survives_the_converter(tmp_path, name):
+def test_a_published_config_before_and_after_the_converter(tmp_path, name):
     """Only its depth, width and vocabulary are cut."""
-    published = json.loads((model_configs() / f"{name}_config.json").read_text())
+    published = json.loads(config_files()[name].read_text())
     settings = {key: value for key, value in published.get("text_config", published).items() if "token_id" not in key}
     cuts = {"num_hidden_layers": 6, "layer_types": settings.get("layer_types", [])[:6], "mtp_num_hidden_layers": 0}
     cuts |= {"hidden_size": 256, "intermediate_size": 32, "moe_intermediate_size": 32, "num_experts": 16}
     cuts |= {"num_local_experts": 16, "vocab_size": VOCAB_SIZE, "quantization_config": ...}
+    cuts |= {"no_rope_layers": settings.get("no_rope_layers", [])[:6]}
     settings = {key: cuts.get(key, value) for key, value in settings.items() if cuts.get(key) is not ...}
-    config = AutoConfig.for_model(**{"head_dim": 128} | settings)
+    config = AutoConfig.for_model(**{"head_dim": 128, "pad_token_id": None} | settings)
     byte_level_tokenizer().save_pretrained(tmp_path)
     folder = save_random(tmp_path, lambda: AutoModelForCausalLM.from_config(config))
-    assert_matches(convert(folder, tmp_path / "m.gguf", "BF16"), reference_model(folder))
+    reference = reference_model(folder)
+    assert float32_error(folder, reference) < 2 * FLOAT32_LIMIT
+    assert_matches(convert(folder, tmp_path / "m.gguf", "BF16"), reference)
 
 
 @pytest.mark.parametrize("variant", ["llama with biases", "qwen3_5_moe_text"])

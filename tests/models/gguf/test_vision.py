@@ -1,6 +1,5 @@
 """Each vision family, through llama.cpp's converters, against transformers on the checkpoint that was converted."""
 
-import inspect
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,10 @@ from outlast import LLM, SamplingParams
 from outlast.common.errors import InvalidInputError
 from outlast.models.loading.gguf.header import read_header
 from outlast.models.loading.gguf.source import describe_gguf
-from tests.models.test_families import EXPERTS
+from tests.models.test_families import EXPERTS, GROWING_YARN
 from tests.models.test_vision_families import IMAGES, PARAMS
 from tests.support import vision
+from tests.support.checkpoints import edit_tensors
 from tests.support.converter import convert, convert_llava_encoder, fit_to_q8_0, rewrite
 from tests.support.divergence import FLOAT32_LIMIT, divergence_of, largest_error
 
@@ -26,6 +26,17 @@ CHANGES = {
     "qwen2_vl": {"vision_config": {"embed_dim": 96, "depth": 3}},  # the converter needs three layers
     "qwen2_5_vl": {"vision_config": CLIP | {"window_size": 112, "depth": 4, "fullatt_block_indexes": [1, 3]}},
     "qwen3_vl": {"vision_config": CLIP},
+    "qwen3_vl_moe": {"vision_config": CLIP},
+    "gemma3": {
+        "vision_config": CLIP,
+        "text_config": {"query_pre_attn_scalar": 24, "num_hidden_layers": 6, "layer_types": None},
+    },
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 96, "output_proj_dims": 96}},
+    "mistral3": {"vision_config": CLIP | {"image_size": 140}},
+    "mistral3 over ministral3": {
+        "vision_config": CLIP | {"image_size": 140, "hidden_act": "silu"},
+        "text_config": {"model_type": "ministral3", "rope_parameters": GROWING_YARN},
+    },
     "qwen3_5": {"vision_config": CLIP},
     "qwen3_5_moe": {"vision_config": CLIP, "text_config": EXPERTS | {"shared_expert_intermediate_size": 51}},
     "idefics3": {"vision_config": CLIP, "text_config": {"architectures": ["VLlama3ForCausalLM"]}},
@@ -40,10 +51,13 @@ COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26
 def converted(tmp_path, monkeypatch, variant, outtype):
     """Returns the checkpoint, and the model's file with its mmproj beside it."""
     model_type, folder = variant.split()[0], tmp_path / "checkpoint"
-    settings, processor, *rest = vision.FAMILIES[model_type.removesuffix("_moe")]
+    settings, processor, *rest = vision.FAMILIES[model_type.replace("3_5_moe", "3_5")]
     settings = settings | {name: settings[name] | changes for name, changes in CHANGES[variant].items()}
     monkeypatch.setitem(vision.FAMILIES, model_type, (settings, processor | COLOURS, *rest))
     fit_to_q8_0(vision.save_vision_model(folder, model_type))
+    if model_type == "qwen3_vl_moe":  # the converter expects the experts as they were published
+        held = vision.vision_reference(folder).state_dict()
+        edit_tensors(folder, {name: each.mT.contiguous() for name, each in held.items() if ".experts." in name})
     (files := tmp_path / "files").mkdir()
     if model_type == "llava":
         convert_llava_encoder(folder, files / "mmproj-m.gguf")
@@ -78,8 +92,7 @@ def test_each_family_matches_transformers(tmp_path, monkeypatch, variant, outtyp
         [result] = llm.generate({"prompt": text, "multi_modal_data": {"image": IMAGES}}, PARAMS)
     assert result.prompt_token_ids == ids
     model = vision.vision_reference(folder)
-    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
-        inputs["mm_token_type_ids"] = (torch.tensor([ids + result.outputs[0].token_ids[:-1]]) == vision.IMAGE).int()
+    inputs = vision.with_image_mask(model, ids + result.outputs[0].token_ids[:-1], inputs)
     assert measure(result, model, **inputs) < limit
 
 
@@ -91,10 +104,10 @@ def test_an_mmproj_that_cannot_run_leaves_the_text_model(tmp_path, monkeypatch):
         return describe_gguf([model], read_header(rewrite(mmproj, tmp_path / "changed.gguf", **changes)))
 
     assert described().config["model_type"] == "idefics3"
-    text_only = described(metadata={"clip.projector_type": "pixtral"})
+    text_only = described(metadata={"clip.projector_type": "internvl"})
     assert (text_only.config, text_only.image_processor_config) == (describe_gguf([model]).config, None)
     assert "takes no images" in text_only.notice
-    assert "'pixtral'" in text_only.notice
+    assert "'internvl'" in text_only.notice
     for changes, cause in (
         ({"tensors": {"mm.model.fc.weight": torch.ones(7, 384)}}, "is for a model with 7 hidden dimensions"),
         ({"tensors": {"v.blk.0.ls1.weight": torch.ones(96)}}, "unexpected tensors .* v.blk.0.ls1.weight"),

@@ -45,13 +45,18 @@ class ImageProcessor:
         self, family: VisionFamily, files: ModelFiles, tokenizer: Tokenizer, options: Mapping[str, Any], max_images: int
     ) -> None:
         self._family, self._tokenizer, self._options, self._max_images = family, tokenizer, options, max_images
-        self._processor = processor = _load_processor(files, family.image_processor)
+        self._processor = processor = _load_processor(files, family)
         self._layouts = cachetools.LRUCache[object, Layout](_CACHE_BYTES, lambda layout: layout.size_bytes)
         self._lock = threading.Lock()
         self.placeholder = tokenizer.piece(family.placeholder_id)
         self.placeholder_text = family.placeholder_text.format(self.placeholder)
         if not self.placeholder:
             raise InvalidInputError(f"The tokenizer lacks the image token {family.placeholder_id}.", "tokenizer")
+        for piece, token_id in family.assumed_tokens().items():
+            if (actual := tokenizer.piece_id(piece)) != token_id:
+                raise InvalidInputError(
+                    f"The tokenizer has {piece} as {actual}, and the model's config as {token_id}.", "tokenizer"
+                )
         mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         factors = 1 / np.broadcast_to(deviation, 3)
         self._scales = tuple((factors * (processor.rescale_factor if processor.do_rescale else 1)).tolist())
@@ -94,20 +99,29 @@ class ImageProcessor:
 
     def expand(self, token_ids: list[int], layouts: Sequence[Layout]) -> tuple[list[int], tuple[Tile, ...]]:
         """Expands one placeholder per image, in order, and positions the tiles. Surplus placeholders are kept."""
-        places = [at for at, token_id in enumerate(token_ids) if token_id == self._family.placeholder_id]
-        if len(places) > len(layouts) and (tiles := _already_expanded(places, layouts)):
+        if tiles := _already_expanded(token_ids, self._family.feature_token_id, layouts):
             return token_ids, tiles
+        places = _places_of(self._family.placeholder_id, token_ids)
         if len(places) > len(layouts):
             warn_once("A prompt has more image placeholders than images. The last ones are read as plain tokens.")
         expanded: list[int] = []
         placed: list[Tile] = []
         copied = 0
         for at, layout in zip(places, layouts, strict=False):
-            expanded += token_ids[copied:at]
-            placed += [replace(tile, start=len(expanded) + tile.start) for tile in layout.tiles]
-            expanded += layout.token_ids
+            self._append(expanded, token_ids[copied:at])
+            self._append(expanded, layout.token_ids)
+            start = len(expanded) - len(layout.token_ids)
+            placed += [replace(tile, start=start + tile.start) for tile in layout.tiles]
             copied = at + 1
-        return expanded + token_ids[copied:], tuple(placed)
+        self._append(expanded, token_ids[copied:])
+        return expanded, tuple(placed)
+
+    def _append(self, token_ids: list[int], more: list[int]) -> None:
+        """Line breaks that meet are tokenized together, since transformers expands a placeholder in the text."""
+        seam = [self._tokenizer.token_bytes(token_id) for token_id in token_ids[-1:] + more[:1]]
+        if [set(each) for each in seam] == 2 * [set(b"\n")]:
+            token_ids[-1:], more = self._tokenizer.encode_continuation(b"".join(seam).decode()), more[1:]
+        token_ids += more
 
     def _arguments(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         merged = {**self._options, **checks.mapping("mm_processor_kwargs", given)}
@@ -149,7 +163,7 @@ class ImageProcessor:
             for piece in pieces:
                 assert isinstance(piece, Pixels)
                 layout.tiles.append(tile := self._tile(piece, len(layout.token_ids)))
-                layout.token_ids.extend([self._family.placeholder_id] * (tile.end - tile.start))
+                layout.token_ids.extend(piece.token_ids or [self._family.feature_token_id] * (tile.end - tile.start))
         return layout
 
     def _tile(self, piece: Pixels, start: int) -> Tile:
@@ -167,27 +181,36 @@ class ImageProcessor:
         )
 
 
-def _already_expanded(places: list[int], layouts: Sequence[Layout]) -> tuple[Tile, ...]:
+def _places_of(wanted: int, token_ids: list[int]) -> list[int]:
+    return [at for at, token_id in enumerate(token_ids) if token_id == wanted]
+
+
+def _already_expanded(token_ids: list[int], feature_token_id: int, layouts: Sequence[Layout]) -> tuple[Tile, ...]:
     """Positions the tiles if the placeholders are already expanded, as transformers' processors write them."""
+    if len(places := _places_of(feature_token_id, token_ids)) <= len(layouts):
+        return ()
     tiles, used = [], 0
-    for tile in (tile for layout in layouts for tile in layout.tiles):
-        run = places[used : used + tile.end - tile.start]
-        if not run or run[-1] - run[0] + 1 != len(run) or len(run) != tile.end - tile.start:
-            return ()
-        tiles.append(replace(tile, start=run[0]))
-        used += len(run)
+    for layout in layouts:
+        for tile in layout.tiles:
+            own = layout.token_ids[tile.start : tile.end]
+            if used == len(places) or token_ids[places[used] : places[used] + len(own)] != own:
+                return ()
+            tiles.append(replace(tile, start=places[used]))
+            used += own.count(feature_token_id)
     return tuple(tiles) if used == len(places) else ()
 
 
-def _load_processor(files: ModelFiles, name: str | None) -> Any:
+def _load_processor(files: ModelFiles, family: VisionFamily) -> Any:
     """Loads the PIL image processor, which needs no PyTorch and gives the same pixels on every machine."""
     import transformers
 
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
     folder, config = files.folder, files.image_processor_config
     try:
-        if name := name or (config["image_processor_type"] if config else None):
+        if name := family.image_processor or (config["image_processor_type"] if config else None):
             kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+            if not (config or family.needs_processor_config or any(folder.glob("*processor_config.json"))):
+                return kind()  # a fine-tune for text is often saved without one
             return kind.from_dict(dict(config)) if config else kind.from_pretrained(folder)
         auto: Any = transformers.AutoImageProcessor
         return auto.from_pretrained(str(folder), trust_remote_code=False, **on_pil)

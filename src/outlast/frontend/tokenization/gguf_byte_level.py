@@ -55,7 +55,8 @@ _SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for nam
 _BY_ARCHITECTURE = {
     "gpt2": "gpt-2",
     **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
-    **dict.fromkeys(("qwen2", "qwen2vl", "qwen25vl", "qwen3", "qwen3moe", "qwen3vl"), "qwen2"),
+    **dict.fromkeys(("qwen2", "qwen2moe", "qwen2vl", "qwen25vl"), "qwen2"),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"), "qwen2"),
     **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
 }
 

@@ -8,7 +8,6 @@ from outlast.common import checks
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family
 from outlast.models.layers.blocks import Attention
-from outlast.models.layers.rotary import rotary_of
 
 
 class Gemma2(Family):
@@ -81,7 +80,4 @@ class Gemma3(Gemma2):
         return (index + 1) % self.config.size("sliding_window_pattern") != 0
 
     def rotary(self, index: int) -> Rotary | None:
-        if not self.is_local(index):
-            return super().rotary(index)
-        local = {"rope_theta": self.config["rope_local_base_freq"], "rope_scaling": None}
-        return rotary_of(self.config.new_child(local), self.head_dim, self.max_model_len)
+        return self.local_rotary(self.head_dim) if self.is_local(index) else super().rotary(index)

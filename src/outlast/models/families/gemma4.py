@@ -124,14 +124,13 @@ class Gemma4Text(Family):
         )
         eps = self.config.number("rms_norm_eps")
         norms = self.norm(f"{name}.q_norm", dim), self.norm(f"{name}.k_norm", dim), Norm.unweighted(dim, eps)
-        local = {"rope_theta": self.config["rope_local_base_freq"], "rope_scaling": None, "partial_rotary_factor": 1}
         return Attention(
             qkv=Matrix.of({f"{name}.{x}_proj": queries if x == "q" else keys for x in parts}, self.hidden_size, bias),
             qkv_columns=(range(queries + keys), range(queries, queries + keys)) if parts == "qk" else (),
             output=Matrix.of({f"{name}.o_proj": self.hidden_size}, queries, bias),
             cache=spec,
             scale=1,
-            rotary=rotary_of(self.config.new_child(local if is_local else {}), dim, self.max_model_len),
+            rotary=self.local_rotary(dim) if is_local else rotary_of(self.config, dim, self.max_model_len),
             head_norms=norms[:1] if parts == "q" else norms,
             borrows_from=kv_source,
             is_bidirectional=is_local and self.config.get("use_bidirectional_attention") == "vision",

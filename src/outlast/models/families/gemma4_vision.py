@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from outlast.backends.batch import MAX_HEAD_DIM, Floats
 from outlast.backends.protocol import Activation, Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
-from outlast.models.decoder import Decoder
+from outlast.models.decoder import Decoder, Tower
 from outlast.models.families.gemma4 import Gemma4Text
+from outlast.models.family import Family
 from outlast.models.vision import Pixels, VisionFamily
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
@@ -82,7 +83,7 @@ class _VisionEncoder:
 
 
 class Gemma4(VisionFamily):
-    text_family = Gemma4Text
+    text_family: ClassVar[type[Family]] = Gemma4Text
     vision_defaults = {
         "head_dim": 64,
         "hidden_activation": "gelu_pytorch_tanh",
@@ -99,7 +100,7 @@ class Gemma4(VisionFamily):
     def describe(self) -> Decoder:
         return replace(super().describe(), usual_tile_tokens=self.config.size("vision_soft_tokens_per_image", 280))
 
-    def tower(self) -> _VisionEncoder:
+    def tower(self) -> Tower:
         config, name = self.vision_config, self.prefix_before("patch_embedder.")
         hidden, dim = config.size("hidden_size"), config.size("head_dim")
         if dim % 4 or dim > MAX_HEAD_DIM or config.size("num_attention_heads") % config.size("num_key_value_heads"):

@@ -8,32 +8,24 @@ import numpy as np
 
 from outlast.backends.batch import Floats
 from outlast.backends.protocol import Array, TowerOps
-from outlast.backends.weights import Matrix, Norm
+from outlast.backends.weights import Matrix
 from outlast.common import checks
-from outlast.models.layers.encoder import EncoderLayer, encode, patches_of
-from outlast.models.vision import Pixels, VisionFamily
+from outlast.models.layers.encoder import Siglip
+from outlast.models.vision import Pixels, VisionFamily, longest_edge
 
 _BORDER = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _VisionEncoder:
-    patch_size: int
-    patch_embedding: Matrix
-    position_embedding: Matrix
-    layers: tuple[EncoderLayer, ...]
-    final_norm: Norm
+    siglip: Siglip
     merge: int
     projection: Matrix
 
     def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
-        patches = patches_of(pixels, self.patch_size)
-        side, numbers = len(patches) // self.merge, np.arange(self.position_embedding.outputs, dtype=np.int32)
-        x = ops.linear(ops.array(patches.reshape(len(numbers), -1)), self.patch_embedding)
-        ops.add(x, ops.embed(self.position_embedding, numbers))
-        yield from encode(ops, self.layers, x, len(numbers))
+        side, numbers = self.siglip.side // self.merge, np.arange(self.siglip.side**2, dtype=np.int32)
         neighbours = numbers.reshape(side, self.merge, side, self.merge).swapaxes(1, 2).reshape(side**2, -1)
-        return ops.linear(ops.gather(ops.add_norm(x, None, self.final_norm), neighbours.copy()), self.projection)
+        return ops.linear(ops.gather((yield from self.siglip(ops, pixels)), neighbours.copy()), self.projection)
 
 
 class Idefics3(VisionFamily):
@@ -50,23 +42,10 @@ class Idefics3(VisionFamily):
     image_options = ("do_image_splitting", "size")
 
     def tower(self) -> _VisionEncoder:
-        config, name = self.vision_config, self.prefix_before("embeddings.patch_embedding.")
-        hidden, patch = map(config.size, ("hidden_size", "patch_size"))
-        merge = self.config.size("scale_factor", 2)
+        hidden, merge = self.vision_config.size("hidden_size"), self.config.size("scale_factor", 2)
         projection = f"{self.prefix_before('modality_projection.')}modality_projection.proj"
         return _VisionEncoder(
-            patch_size=patch,
-            patch_embedding=Matrix.of(
-                {f"{name}embeddings.patch_embedding": hidden}, 3 * patch**2, bias=True, input_shape=(3, patch, patch)
-            ),
-            position_embedding=Matrix.of(
-                {f"{name}embeddings.position_embedding": (config.size("image_size") // patch) ** 2}, hidden
-            ),
-            layers=tuple(
-                EncoderLayer.of_clip(f"{name}encoder.layers.{index}", config)
-                for index in range(config.size("num_hidden_layers"))
-            ),
-            final_norm=Norm.layer(f"{name}post_layernorm", hidden, config.number("layer_norm_eps")),
+            siglip=Siglip.of(self.prefix_before("embeddings.patch_embedding."), self.vision_config),
             merge=merge,
             projection=Matrix.of({projection: self.text.hidden_size}, hidden * merge**2),
         )
@@ -77,10 +56,7 @@ class Idefics3(VisionFamily):
             splits = checks.one_of("do_image_splitting", options["do_image_splitting"], (True, False))
             arguments["do_image_splitting"] = bool(splits)
         if "size" in options:
-            size = checks.mapping("size", options["size"])
-            if list(size) != ["longest_edge"]:
-                checks.refuse("size", "an object with longest_edge alone", size)
-            arguments["size"] = {"longest_edge": checks.integer("size.longest_edge", size["longest_edge"], 1, 4096)}
+            arguments["size"] = longest_edge(options["size"], 1, 4096)
         return arguments
 
     def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> list[str | Pixels]:

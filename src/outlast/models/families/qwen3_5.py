@@ -1,13 +1,15 @@
-"""The text model of Qwen3.5: Gated DeltaNet layers between full attention layers, dense or MoE."""
+"""Qwen3-Next and the text model of Qwen3.5: Gated DeltaNet layers between full attention layers, dense or MoE."""
 
+import itertools
 from dataclasses import replace
 
 from outlast.backends.batch import StateSpec
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
 from outlast.models.decoder import Decoder, Layer
+from outlast.models.families.qwen import QwenExperts
 from outlast.models.family import Family
-from outlast.models.layers.blocks import Attention, DeltaNet, FeedForward, Mixture
+from outlast.models.layers.blocks import Attention, DeltaNet
 
 _STATE_ENTRIES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
 
@@ -68,12 +70,28 @@ class Qwen35Text(Family):
         )
 
 
-class Qwen35MoeText(Qwen35Text):
-    def feed_forward(self, name: str, index: int) -> FeedForward:
-        count, top_k = self.expert_counts()
-        shared = self.mlp(f"{name}.shared_expert", self.config.size("shared_expert_intermediate_size"))
-        return Mixture(
-            self.router(f"{name}.gate", count),
-            self.experts(f"{name}.experts", count, top_k),
-            shared=(self.router(f"{name}.shared_expert_gate", 1), shared),
-        )
+class Qwen35MoeText(QwenExperts, Qwen35Text):
+    defaults = {"norm_topk_prob": True}
+
+
+class Qwen3Next(Qwen35MoeText):
+    """Its delta net's projections are fused, with all that belongs to one key head together."""
+
+    defaults = {"mrope_section": None, "mrope_interleaved": False}
+
+    def delta_net(self, name: str) -> DeltaNet:
+        net = super().delta_net(name)
+        spec, per_key = net.cache, net.cache.value_heads // net.cache.key_heads
+
+        def by_part(*sizes: int) -> tuple[range, ...]:
+            """The columns of the first part for every key head, then those of the second, and so on."""
+            parts, starts = itertools.pairwise(itertools.accumulate(sizes, initial=0)), range(spec.key_heads)
+            return tuple(range(at * sum(sizes) + low, at * sum(sizes) + high) for low, high in parts for at in starts)
+
+        gates = self.router(f"{name}.in_proj_ba", 2 * spec.value_heads)
+        net = replace(net, gates=gates, gate_columns=by_part(per_key, per_key))
+        if self._stores(f"{name}.in_proj_qkv"):  # llama.cpp's converter takes the larger one apart
+            return net
+        runs = by_part(spec.key_dim, spec.key_dim, per_key * spec.value_dim, per_key * spec.value_dim)
+        qkvz = Matrix.of({f"{name}.in_proj_qkvz": runs[-1].stop}, self.hidden_size)
+        return replace(net, qkv=qkvz, qkv_columns=runs[: -spec.key_heads], output_gate=runs[-spec.key_heads :])

@@ -11,7 +11,7 @@ from outlast.backends.batch import Floats
 from outlast.backends.protocol import Array, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm
 from outlast.models.decoder import Decoder, Tower
-from outlast.models.families.qwen import Qwen3
+from outlast.models.families.qwen import Qwen3, Qwen3Moe
 from outlast.models.families.qwen3_5 import Qwen35MoeText, Qwen35Text
 from outlast.models.families.qwen_vl import EPS, Qwen2Vl, as_video, patch_positions
 from outlast.models.family import Family
@@ -70,6 +70,10 @@ class _Text(Qwen3):
     }
 
 
+class _MoeText(Qwen3Moe, _Text):
+    defaults = {"norm_topk_prob": True}
+
+
 class Qwen3Vl(Qwen2Vl):
     text_family: ClassVar[type[Family]] = _Text
     vision_defaults = Qwen2Vl.vision_defaults | {
@@ -113,6 +117,10 @@ class Qwen3Vl(Qwen2Vl):
     def mlp(self, name: str) -> Mlp:
         sizes = self.width(), self.vision_config.size("intermediate_size"), self.width()
         return mlp_of(name, "linear_fc1 linear_fc2", sizes, self.vision_config.activation("hidden_act"))
+
+
+class Qwen3VlMoe(Qwen3Vl):
+    text_family = _MoeText
 
 
 class Qwen35(Qwen3Vl):

@@ -8,6 +8,10 @@ from outlast.backends.protocol import Activation, Array, Experts, Ops, Rotary
 from outlast.backends.weights import Matrix, Norm, Vector
 
 
+def _picked(ops: Ops[Array], x: Array, columns: tuple[range, ...]) -> Array:
+    return ops.columns(x, columns) if columns else x
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention:
     qkv: Matrix
@@ -25,7 +29,7 @@ class Attention:
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
         projected = ops.linear(x, self.qkv)
-        qkv = ops.columns(projected, self.qkv_columns) if self.qkv_columns else projected
+        qkv = _picked(ops, projected, self.qkv_columns)
         queries = ops.rotate_and_store(qkv, angles, layer, batch, self.head_norms)
         heads = ops.attention(
             queries, layer, batch, self.scale, self.soft_cap, sinks=self.sinks, is_bidirectional=self.is_bidirectional
@@ -48,14 +52,18 @@ class DeltaNet:
     dt_bias: Vector
     cache: StateSpec
     head_norm: Norm
-    output_gate: Matrix
+    output_gate: Matrix | tuple[range, ...]  # a matrix of its own, or columns of `qkv`'s output
     output: Matrix
+    qkv_columns: tuple[range, ...] = ()  # picks queries, keys and values if `qkv`'s output has another layout
+    gate_columns: tuple[range, ...] = ()  # likewise for the output of `gates`
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
-        qkv = ops.convolve(ops.linear(x, self.qkv), self.convolution, layer, batch)
-        heads = ops.delta_rule(qkv, ops.linear(x, self.gates), self.a_log, self.dt_bias, layer, batch)
-        gated = ops.gate(ops.linear(x, self.output_gate), "silu", ops.add_norm(heads, None, self.head_norm))
-        return ops.linear(gated, self.output)
+        projected, own = ops.linear(x, self.qkv), self.output_gate
+        qkv = ops.convolve(_picked(ops, projected, self.qkv_columns), self.convolution, layer, batch)
+        gates = _picked(ops, ops.linear(x, self.gates), self.gate_columns)
+        heads = ops.delta_rule(qkv, gates, self.a_log, self.dt_bias, layer, batch)
+        gate = ops.linear(x, own) if isinstance(own, Matrix) else ops.columns(projected, own)
+        return ops.linear(ops.gate(gate, "silu", ops.add_norm(heads, None, self.head_norm)), self.output)
 
 
 class FeedForward(Protocol):

@@ -1,7 +1,10 @@
 """The transformer layers that the vision encoders share."""
 
+import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from outlast.backends.batch import MAX_HEAD_DIM, Floats
 from outlast.backends.protocol import Array, TowerOps
@@ -57,6 +60,44 @@ def encode(
         yield rows * (layer.qkv.size + layer.output.size) + 2 * layer.output.inputs * sum(span**2 for span in spans)
         ops.add(x, layer.mlp(ops, ops.add_norm(x, update, layer.mlp_norm)))
         yield rows * (layer.mlp.up.size + layer.mlp.down.size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Siglip:
+    """SigLIP's encoder, on a square image of one size."""
+
+    patch_size: int
+    patch_embedding: Matrix
+    position_embedding: Matrix
+    layers: tuple[EncoderLayer, ...]
+    final_norm: Norm
+
+    @classmethod
+    def of(cls, prefix: str, config: Config) -> "Siglip":
+        hidden, patch, name = config.size("hidden_size"), config.size("patch_size"), f"{prefix}embeddings"
+        patches, indexes = (config.size("image_size") // patch) ** 2, range(config.size("num_hidden_layers"))
+        return cls(
+            patch_size=patch,
+            patch_embedding=Matrix.of(
+                {f"{name}.patch_embedding": hidden}, 3 * patch**2, bias=True, input_shape=(3, patch, patch)
+            ),
+            position_embedding=Matrix.of({f"{name}.position_embedding": patches}, hidden),
+            layers=tuple(EncoderLayer.of_clip(f"{prefix}encoder.layers.{index}", config) for index in indexes),
+            final_norm=Norm.layer(f"{prefix}post_layernorm", hidden, config.number("layer_norm_eps")),
+        )
+
+    @property
+    def side(self) -> int:
+        """The patches along each edge."""
+        return math.isqrt(self.position_embedding.outputs)
+
+    def __call__(self, ops: TowerOps[Array], pixels: Floats) -> Generator[float, None, Array]:
+        """Returns a row for each patch."""
+        numbers = np.arange(self.side**2, dtype=np.int32)
+        x = ops.linear(ops.array(patches_of(pixels, self.patch_size).reshape(len(numbers), -1)), self.patch_embedding)
+        ops.add(x, ops.embed(self.position_embedding, numbers))
+        yield from encode(ops, self.layers, x, len(numbers))
+        return ops.add_norm(x, None, self.final_norm)
 
 
 def patches_of(pixels: Floats, size: int) -> Floats:

@@ -12,7 +12,7 @@ from outlast.models.config import Config
 
 
 def _scaling(config: Config) -> tuple[str, Config]:
-    scaling = Config(dict(config.get("rope_scaling") or {}))
+    scaling = config.section("rope_scaling")
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     return "longrope" if "long_factor" in scaling else kind, scaling  # Phi-3 has called it su and yarn
 

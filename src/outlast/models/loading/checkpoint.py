@@ -140,7 +140,8 @@ def _quantized_modules(
     modules = {}
     for matrix in (weight for weight in weights if isinstance(weight, Matrix)):
         for part, outputs in matrix.parts:
-            stored = StoredModule(tensors, reader, part.removesuffix(".weight"), outputs, matrix.inputs)
+            name, transposed = part.removesuffix(".weight"), matrix.transposed and "[" in part
+            stored = StoredModule(tensors, reader, name, outputs, matrix.inputs, transposed=transposed)
             if module := method.module(stored):
                 modules[part] = module
     return modules

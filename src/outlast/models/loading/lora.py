@@ -16,7 +16,7 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import Adapter, StoredTensor
 from outlast.models.config import read_json
-from outlast.models.decoder import Decoder
+from outlast.models.decoder import Decoder, parts_of
 from outlast.models.loading.checkpoint import located_parts
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, index_tensors
 
@@ -94,16 +94,21 @@ class AdapterFiles:
         config = read_json(folder / CONFIG_FILE)
         self._check_kind(config)
         modules: dict[str, dict[str, StoredTensor]] = {}
+        targets = _targets(model)
         for name, tensor in index_tensors([str(folder / WEIGHTS_FILE)]).items():
-            if any(re.search(pattern, name) for pattern in model.unused_tensors):
+            match = _TENSOR.fullmatch(name)
+            is_target = match and _unwrapped(match[1]) in targets
+            if not is_target and any(re.search(pattern, name) for pattern in model.unused_tensors):
                 continue  # such as the vision encoder of a model that runs on text alone
-            if not (match := _TENSOR.fullmatch(name)):
+            if not match:
                 _refuse(folder, f"has {name}, and Outlast adapts only linear layers and embeddings: {_MERGE}")
             modules.setdefault(match[1].removeprefix("base_model.model."), {})[match[2] or "base"] = tensor
         if not modules:
             _refuse(folder, "has no tensors")
-        targets = _targets(model)
         self._modules = [self._match(module, tensors, targets, config) for module, tensors in modules.items()]
+        for each in self._modules:
+            if each.target.is_lookup and each.target.matrix in parts_of(model.tower):
+                _refuse(folder, f"adapts {each.module}, which the vision encoder reads too: {_MERGE}")
         self.rank = max(each.down.shape[0] for each in self._modules)
 
     def check_base(self, ops: TowerOps[Any]) -> None:

@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import StoredTensor
 from outlast.common.logs import gib
+from outlast.models.loading.gguf.architectures import ARCHITECTURES
 from outlast.models.loading.gguf.blocks import BLOCK_TYPES
 from outlast.models.loading.gguf.header import Header, size_bytes
 from outlast.models.loading.gguf.metadata import Metadata
-from outlast.models.loading.gguf.mmproj import PROJECTORS, Vision, projector_type, read_mmproj
+from outlast.models.loading.gguf.mmproj import Vision, projector_type, read_mmproj
+from outlast.models.loading.gguf.projectors import PROJECTORS
 from outlast.models.loading.gguf.tensors import Tensors
-from outlast.models.loading.gguf.text_config import ARCHITECTURES, Entries, text_config
-from outlast.models.loading.gguf.text_tensors import name_text_tensors
+from outlast.models.loading.gguf.text_config import Entries
 
 _OTHER_KINDS = {
     "adapter": "is a LoRA adapter, and not a model: merge it into its base model with llama-export-lora",
@@ -22,6 +23,7 @@ _OTHER_KINDS = {
     "imatrix": "is an importance matrix, and not a model: name the model's own file",
 }
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_SOFT_TOKEN = "<image_soft_token>"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -38,9 +40,9 @@ def describe_gguf(headers: Sequence[Header], mmproj: Header | None = None, *, du
     """`headers` has those of a split file's parts, in order. For a `dummy` model, no tensor is read."""
     first = headers[0]
     architecture, tensors = _architecture(first), Tensors(first.path, _joined(headers), has_values=not dummy)
-    config = text_config(architecture, Metadata(first, f"{architecture}."), tensors)
+    config = ARCHITECTURES[architecture].config(Metadata(first, f"{architecture}."), tensors)
     dtype = _DTYPES.get(max(tensors.stored.values(), key=size_bytes).dtype)
-    name_text_tensors(architecture, config, tensors)
+    ARCHITECTURES[architecture].name_tensors(config, tensors)
     named, processor, notices = tensors.finish(), None, []
     if mmproj:
         encoder = Tensors(mmproj.path, mmproj.tensors)
@@ -60,7 +62,7 @@ def _architecture(header: Header) -> str:
     if (architecture := str(general.get("architecture"))) == "clip":
         _refuse(header, _OTHER_KINDS["mmproj"])
     if architecture not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
+        known = ", ".join(sorted(ARCHITECTURES))
         _refuse(header, f"has the architecture {architecture[:40]!r}, which Outlast does not run: pick one of {known}")
     Metadata(header, "prism.").refuse_unread({})  # weights with a Hadamard transform folded in
     return architecture
@@ -88,22 +90,25 @@ def _vision(model: Header, text: Entries, metadata: Metadata, tensors: Tensors) 
     kind, architecture = projector_type(metadata, tensors), model.metadata["general.architecture"]
     if not (projector := PROJECTORS.get(kind)) or architecture not in projector.model_types:
         return f"Outlast does not run the {kind[:40]!r} vision encoder in {metadata.path} with {architecture} models"
-    if (width := tensors.shape(projector.last_matrix)[0]) != text["hidden_size"]:
+    if (width := tensors.shape(projector.last_matrix)[projector.output_axis]) != text["hidden_size"]:
         raise InvalidInputError(
             f"{metadata.path} is for a model with {width} hidden dimensions, and {model.path} has "
             f"{text['hidden_size']}: take both files from the same model.",
             "model",
         )
     tokens = model.metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(tokens, list) or projector.image_token not in tokens:
-        return f"its vocabulary lacks {projector.image_token}"
+    tokens = tokens if isinstance(tokens, list) else []
+    if lacking := [token for token in projector.tokens.values() if token not in tokens]:
+        return f"its vocabulary lacks {lacking[0]}"
+    ids = {name: tokens.index(token) for name, token in projector.tokens.items()}
+    if architecture == "gemma3":  # the converter often cuts this token off, and the family then uses another
+        ids["image_token_id"] = tokens.index(_SOFT_TOKEN) if _SOFT_TOKEN in tokens else text["vocab_size"]
     if architecture == "gemma4":
         text = text | {"pad_token_id": Metadata(model, "tokenizer.ggml.").size("padding_token_id", 0, low=0)}
         if not text["hidden_size_per_layer_input"]:  # the file does not say, but only E2B and E4B are causal
             text["use_bidirectional_attention"] = "vision"
     config, processor = read_mmproj(projector, metadata, tensors)
-    whole = {"model_type": projector.model_types[architecture], "image_token_id": tokens.index(projector.image_token)}
-    return Vision(whole | {"text_config": text} | config, processor)
+    return Vision({"model_type": projector.model_types[architecture], "text_config": text} | ids | config, processor)
 
 
 def _generation_config(header: Header) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc.worker_config import Conversion, StoredTensor
+from outlast.common.ipc.worker_config import Conversion, StoredTensor, Swap
 from outlast.models.loading.gguf.blocks import BLOCK_TYPES
 from outlast.models.loading.gguf.header import row_bytes
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader
@@ -93,6 +93,12 @@ class Tensors:
             self.refuse(f"the tensors that make up {name} differ in shape")
         shape = shape or (len(pieces) * pieces[0].shape[0], *pieces[0].shape[1:])
         self.named[name] = replace(pieces[0], shape=shape, conversion=Conversion(tuple(pieces), **undoing))
+
+    def transpose(self, old: str, new: str) -> None:
+        """Names a matrix of floats that the converter has left as [inputs, outputs]."""
+        if len(shape := self.shape(old)) != 2 or self.stored[old].dtype not in FLOAT_TYPES:
+            self.refuse(f"{old} is not a matrix of floats")
+        self.join(new, [replace(self.stored.pop(old), shape=(math.prod(shape), 1))], shape[::-1], rows=Swap(*shape))
 
     def undo(self, name: str, **undoing: Any) -> None:
         """Sets fields of a named tensor's `Conversion`."""

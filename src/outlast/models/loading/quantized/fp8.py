@@ -85,7 +85,7 @@ class Fp8Module(QuantizedModule):
             stored.need("weight_scale_2")  # NVFP4 is the one packed format that belongs here
         if dtype != "F8_E4M3":
             refuse(f"{dtype} values (in {stored.name})")
-        self._values = stored.take("weight", ("F8_E4M3",), (self.outputs, self.inputs))
+        self._values = stored.take("weight", ("F8_E4M3",), self._as_stored(self.outputs, self.inputs))
         # The weights are multiplied by either: "inv" is the inverse of the scale that quantized them.
         self._suffix = "weight_scale_inv" if stored.find("weight_scale_inv") else "weight_scale"
         candidates = (*blocks, Block(1, self.inputs), Block(self.outputs, self.inputs))
@@ -99,9 +99,15 @@ class Fp8Module(QuantizedModule):
             refuse(f"several block sizes that all fit {stored.name}")
         self.quantized = fp8_format(self._block)
 
+    def _as_stored(self, rows: int, columns: int) -> tuple[int, int]:
+        return (columns, rows) if self.stored.transposed else (rows, columns)
+
     def _scale_shapes(self, block: Block) -> list[tuple[int, ...]]:
         rows, groups = ceil_div(self.outputs, block.outputs), ceil_div(self.inputs, block.inputs)
-        shapes: list[tuple[int, ...]] = [(rows, groups), (rows, 1, groups, 1)]  # the second is ModelOpt's
+        shapes: list[tuple[int, ...]] = [
+            self._as_stored(rows, groups),
+            (rows, 1, groups, 1),
+        ]  # the second is ModelOpt's
         if groups == 1:
             shapes += [(rows,)] if rows > 1 else SCALAR_SHAPES
         return shapes
@@ -115,10 +121,14 @@ class Fp8Module(QuantizedModule):
                 scales = np.ldexp(np.float32(1), reader.stored(self._scales).astype(np.int32) - _EXPONENT_BIAS)
         if not np.isfinite(scales).all():
             self.stored.refuse_values(self._suffix, "NaN or infinity")
+        whole = None
+        if self.stored.transposed:
+            whole, scales = reader.stored(self._values).T.copy(), scales.T.copy() if scales.ndim == 2 else scales
         grid = scales.reshape(ceil_div(self.outputs, self._block.outputs), -1) * np.float32(E4M3_STEP)
 
         def rows_of(rows: slice) -> IntegerRows:
-            if ((codes := self._read(self._values, rows)) & _NAN).max() == _NAN:
+            codes = self._read(self._values, rows) if whole is None else whole[rows]
+            if (codes & _NAN).max() == _NAN:
                 self.stored.refuse_values("weight", "NaN")
             return IntegerRows(codes, None, grid[np.arange(rows.start, rows.stop) // self._block.outputs])
 

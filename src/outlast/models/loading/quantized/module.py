@@ -70,8 +70,16 @@ class StoredModule:
     """The tensors of one linear module, or of one expert in a stack, by their suffixes."""
 
     def __init__(
-        self, tensors: Mapping[str, StoredTensor], reader: TensorReader, name: str, outputs: int, inputs: int
+        self,
+        tensors: Mapping[str, StoredTensor],
+        reader: TensorReader,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        transposed: bool = False,
     ) -> None:
+        self.transposed = transposed  # its weights and scales have the inputs first
         self._tensors, self.reader, self.name, self.outputs, self.inputs = tensors, reader, name, outputs, inputs
         self.found: set[str] = set()  # the names of the tensors that have been asked for
 
