@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -34,10 +35,13 @@ def machine(driver, tmp_path, monkeypatch, caplog):
     def make(status=0, major=8, torch="12.6", triton=True):
         for name, value in {"LD_LIBRARY_PATH": driver, "STATUS": status, "MAJOR": major, "TRITON_INTERPRET": 0}.items():
             monkeypatch.setenv(name, str(value))
-        (tmp_path / "version.py").write_text(f"cuda = {torch!r}")
-        installed = types.SimpleNamespace(__spec__=types.SimpleNamespace(origin=str(tmp_path / "__init__.py")))
-        monkeypatch.setitem(sys.modules, "torch", None if torch is ... else installed)
-        monkeypatch.setitem(sys.modules, "triton", installed if triton else None)
+        if torch is not ...:
+            (tmp_path / "torch").mkdir()
+            (tmp_path / "torch" / "__init__.py").touch()
+            (tmp_path / "torch" / "version.py").write_text(f"cuda = {torch!r}")
+        monkeypatch.setattr(sys, "path", [str(tmp_path), *(at for at in sys.path if not Path(at, "torch").exists())])
+        monkeypatch.setitem(sys.modules, "torch", None)  # as the `outlast` command does
+        monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__spec__=object()) if triton else None)
 
     caplog.set_level(logging.INFO, "outlast")
     return make

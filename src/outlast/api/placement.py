@@ -1,5 +1,6 @@
 """Chooses the device, the backend and the dtype, without importing PyTorch."""
 
+import importlib.machinery
 import importlib.util
 import json
 import runpy
@@ -103,7 +104,8 @@ def find_gpu() -> Gpu | str:
         return str(gpu["problem"])
     if gpu["capability"] < _OLDEST_CAPABILITY:
         return "the {} has compute capability {}.{}, and 8.0 is needed".format(gpu["name"], *gpu["capability"])
-    torch, needs = importlib.util.find_spec("torch"), f"the {gpu['name']} needs"
+    # importlib.util.find_spec would look in sys.modules, where the `outlast` command blocks torch.
+    torch, needs = importlib.machinery.PathFinder.find_spec("torch"), f"the {gpu['name']} needs"
     if not (torch and torch.origin):
         return f"{needs} PyTorch: install Outlast's `cuda` extra"
     if not (built_for := runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")):
