@@ -53,7 +53,7 @@ DAMAGE = {
     "does not describe a Llama": lambda folder: edit_config(folder, layer_types=["full_attention"]),
     "'ntk' RoPE scaling": lambda folder: edit_config(folder, rope_parameters={"rope_type": "ntk"}),
     "weights are damaged": lambda folder: edit_tensors(folder, {"model.norm.weight": torch.full([102], torch.nan)}),
-    "'mamba', which Outlast does not support": lambda folder: edit_config(folder, model_type="mamba"),
+    "'unheard_of'": lambda folder: edit_config(folder, model_type="unheard_of"),
     "quantized with bitsandbytes": quantized_as(quant_method="bitsandbytes"),
     "quantized with 3-bit GPTQ": quantized_as(quant_method="gptq", bits=3),
     "GPTQ in the marlin format": quantized_as(quant_method="gptq", checkpoint_format="marlin"),

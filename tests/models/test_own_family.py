@@ -29,7 +29,7 @@ def test_by_a_relative_file(granite, monkeypatch):
 
 def test_by_the_entry_point_of_an_installed_package(granite, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"'granite', which Outlast does not support.*model_family"):
-        LLM(granite)
+        LLM(granite, model_impl="vllm")
     (metadata := tmp_path / "mine-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[outlast.families]\ngranite = granite:Granite\n")

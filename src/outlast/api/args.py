@@ -30,8 +30,11 @@ class EngineArgs:
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
     load_format: str = option("auto", str, "auto, safetensors or gguf. dummy makes up weights, for benchmarks.")
-    trust_remote_code: bool = option(False, bool, "Let the tokenizer run code that came with the model.")
+    trust_remote_code: bool = option(False, bool, "Run code that came with the model or its tokenizer.")
     model_family: str | type | None = option(None, str, "Your own architecture: package.module:Name or file.py:Name.")
+    model_impl: str = option(
+        "auto", str, "vllm: one of Outlast's families. transformers: its model code. Default: a family if there is one."
+    )
     hf_overrides: dict[str, Any] | None = option(None, json.loads, "JSON that overrides entries of config.json.")
     rope_scaling: dict[str, Any] | None = option(None, json.loads, "Overrides that entry of config.json.")
     rope_theta: float | None = option(None, float, "Overrides that entry of config.json.")

@@ -1,6 +1,7 @@
 """Checks the engine's arguments, and fills in the defaults that depend on the model and the machine."""
 
 import dataclasses
+import functools
 import logging
 import os
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import placement
+from outlast.api import model_impl, placement
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.fallback import Fallback
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
 from outlast.frontend import thinking
@@ -55,6 +57,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     if checks.one_of("tokenizer_mode", args.tokenizer_mode or "auto", ("auto", "hf", "slow")) == "slow":
         warn_ignored("tokenizer_mode=slow")
     load_format = checks.one_of("load_format", args.load_format or "auto", _LOAD_FORMATS)
+    wants_transformers = model_impl.asked(args) == "transformers"
     policy = checks.one_of("scheduling_policy", args.scheduling_policy or "priority", ("priority", "fcfs"))
     max_log_len = None if args.max_log_len is None else checks.integer("max_log_len", args.max_log_len, 0)
     template_kwargs = checks.mapping("default_chat_template_kwargs", args.default_chat_template_kwargs)
@@ -79,13 +82,18 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
-    repository = _repository(args, args.model, args.revision)
+    repository, overrides = _repository(args, args.model, args.revision), _config_overrides(args)
     files = resolve_model(
-        *(repository, _config_overrides(args), args.model_family),
+        *(repository, overrides, args.model_family),
         dummy=load_format == "dummy",
         prefers_gguf=prefers_gguf,
         takes_images=bool(max_images),
+        fall_back=functools.partial(model_impl.fall_back, args, overrides),
     )
+    if fallback := files.source.fallback:
+        backend = "torch" if backend == "native" else backend
+    elif wants_transformers:
+        checks.unsupported("model_impl=transformers", "way to run a GGUF file on transformers' model code")
     if quantization not in (None, *placement.ONLINE_QUANTIZATIONS, found := format_name(files.source.config)):
         raise InvalidInputError(
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
@@ -93,8 +101,9 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         )
     source = replace(files.source, is_text_only=not max_images)
     family, model = describe(source)
-    reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
-    max_model_len = _max_model_len(args, model)
+    if not fallback:
+        reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
+    max_model_len = _max_model_len(args, model, fallback)
     stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
     width = _GPU_AS_THREADS if backend == "cuda" else threads
     memory_bytes = machine.available_memory_bytes()
@@ -118,7 +127,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         max_adapters=max_adapters if args.enable_lora else 0,
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,
-        uses_graphs=not args.enforce_eager,
+        uses_graphs=not (args.enforce_eager or fallback),  # transformers' code may branch on values
         speculates=args.speculation is not False,
         cache_bytes=cache_bytes,
     )
@@ -230,10 +239,12 @@ def _media(args: EngineArgs) -> Media:
     )
 
 
-def _max_model_len(args: EngineArgs, model: Decoder) -> int:
+def _max_model_len(args: EngineArgs, model: Decoder, fallback: Fallback | None) -> int:
     if args.max_model_len in (None, -1):
         return min(model.context_length, 1 << 26)
     wanted = checks.integer("max_model_len", args.max_model_len, 2, 1 << 26)
+    if wanted > model.context_length and fallback and fallback.trace.limited_by:
+        checks.refuse("max_model_len", f"at most {model.context_length} ({fallback.trace.limited_by})", wanted)
     if wanted > model.context_length and model.position_embedding:
         checks.refuse(
             "max_model_len", f"at most the {model.context_length} positions that the model has learned", wanted

@@ -7,7 +7,7 @@ _KERNELS = """
     attention_backend= attention_config= compilation_config= cudagraph_capture_sizes=... disable_cascade_attn
     enable_flashinfer_autotune gdn_prefill_backend= ir_op_priority= kda_decode_backend= kda_prefill_backend=
     kernel_config= linear_backend= mamba_backend= mamba_config= mamba_prefill_backend= mamba_ssu_algorithm=
-    max_context_len_to_capture= max_cudagraph_capture_size= max_seq_len_to_capture= model_impl=auto moe_backend=
+    max_context_len_to_capture= max_cudagraph_capture_size= max_seq_len_to_capture= moe_backend=
     monokernel optimization_level= performance_mode= replayssm_buffer_len= sparse_indexer_topk_backend= use_fp64_gumbel
     use_replayssm additional_config= engram_config= guided_decoding_backend= allow_deprecated_quantization
 """

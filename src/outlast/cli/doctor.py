@@ -32,7 +32,8 @@ def doctor(args: EngineArgs) -> None:
         return
     print()
     _report("Model", str(args.model))
-    found = _profile(settings.resolve(dataclasses.replace(args, load_format="dummy")).worker)
+    config = settings.resolve(dataclasses.replace(args, load_format="dummy")).worker
+    found = _profile(config)
     if isinstance(found, str):
         _report("Fits", f"no. {found}")
         sys.exit(1)
@@ -40,6 +41,9 @@ def doctor(args: EngineArgs) -> None:
     _report("Weights", f"{gib(found.weight_bytes)} for {found.parameters / 1e6:,.0f} million parameters")
     _report("KV cache", f"{gib(found.cache_bytes)} for {found.cache_tokens:,} tokens")
     _report("Fits", f"yes, with requests of up to {found.longest_request:,} tokens")
+    if config.model.fallback:
+        _report("Speed", "not estimated on transformers' model code, where a last check also waits for the weights")
+        return
     decode, prefill = _rounded(found.decode_rate), _rounded(found.prefill_rate)
     _report("Speed", f"about {decode} tokens/s for one stream, {prefill} for prompts")
 
@@ -54,7 +58,8 @@ def _rounded(estimate: float) -> str:
 
 def _profile(config: WorkerConfig) -> ModelProfile | str:
     """Sizes and times the model in a subprocess. Returns the reason instead if the model is refused."""
-    command, message = [sys.executable, "-P", "-m", "outlast.worker.profiling"], msgspec.msgpack.encode(config)
+    module = "outlast.worker.fallback_profiling" if config.model.fallback else "outlast.worker.profiling"
+    command, message = [sys.executable, "-P", "-m", module], msgspec.msgpack.encode(config)
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
     if done.returncode:
         raise EngineDeadError(f"Timing the model's layers ended with status {done.returncode}.")

@@ -12,9 +12,25 @@ from outlast.common.ipc.worker_config import ModelSource
 from outlast.models.decoder import Decoder
 from outlast.models.families import built_in_path
 from outlast.models.family import Family
+from outlast.models.traced import traced_decoder
 from outlast.models.vision import VisionFamily
 
 ENTRY_POINT_GROUP = "outlast.families"
+
+
+def has_family(model_type: str) -> bool:
+    try:
+        _registered_path(model_type)
+    except InvalidInputError:
+        return False
+    return True
+
+
+def _registered_path(model_type: str) -> str:
+    from importlib import metadata  # slow, and no worker needs it
+
+    installed = metadata.entry_points(group=ENTRY_POINT_GROUP, name=model_type)
+    return next((entry.value for entry in installed), None) or built_in_path(model_type)
 
 
 def family_path(config: Mapping[str, Any], given: object = None) -> str:
@@ -22,11 +38,7 @@ def family_path(config: Mapping[str, Any], given: object = None) -> str:
     if isinstance(given, type):
         given = f"{given.__module__}:{given.__qualname__}"
     model_type = str(config.get("model_type"))
-    if not given:
-        from importlib import metadata  # slow, and no worker needs it
-
-        installed = metadata.entry_points(group=ENTRY_POINT_GROUP, name=model_type)
-        given = next((entry.value for entry in installed), None) or built_in_path(model_type)
+    given = given or _registered_path(model_type)
     place, _, name = str(given).rpartition(":")
     if place in ("", "__main__"):
         raise InvalidInputError(
@@ -53,7 +65,9 @@ def load_family(path: str) -> type[Family | VisionFamily]:
     return family
 
 
-def describe(source: ModelSource) -> tuple[Family | VisionFamily, Decoder]:
+def describe(source: ModelSource) -> tuple[Family | VisionFamily | None, Decoder]:
+    if source.fallback:
+        return None, traced_decoder(source.fallback, source.max_model_len)
     try:
         family = load_family(source.family)(source)
         if isinstance(family, VisionFamily) and not family.has_tower():

@@ -24,6 +24,8 @@ def config_digest_of(config: WorkerConfig, model: Decoder, backend_description: 
     kernels = [config.instruction_set or best_instruction_set(), Path(_native.__file__).read_bytes()]
     if config.backend != "native":  # other backends' results also depend on the device, dtype and threads
         kernels += [backend_description, str(importlib.import_module("torch").__version__)]
+    if fallback := config.model.fallback:
+        kernels += [msgspec.msgpack.encode(fallback), importlib.import_module("transformers").__version__]
     parts = config.model.config, model.outline(), config.quantization, config.cache_bits, kernels
     digest = xxhash.xxh3_128_digest(msgspec.msgpack.encode(parts, order="sorted"))
     if config.identity and not config.identity.startswith(digest):

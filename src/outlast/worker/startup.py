@@ -20,10 +20,11 @@ from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
 from outlast.models.decoder import Decoder
-from outlast.models.loading.dummy import reader_of
+from outlast.models.loading.dummy import DummyWeights, reader_of
 from outlast.models.loading.int4 import int4_roundings
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
+from outlast.models.traced import TracedDecoder
 from outlast.worker import sizing
 from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
@@ -48,11 +49,18 @@ def build(
         os.sched_setaffinity(0, config.cpus)
     _, model = describe(config.model)
     backend = create_backend(config, progress, weights_fd, cache_fd)
-    tensors = TensorReader(config.weight_files, config_digest_of(config, model, backend.description))
-    checkpoint = create_reader(config, model, progress, on_loaded, tensors)
-    sizes, layout = sizing.sizes_of(model, config, backend, checkpoint), model.cache_layout
-    backend.load_weights(model.weights(), checkpoint)
-    identity = (config.backend == "native" and packed_identity(weights_fd)) or checkpoint.identity()
+    config_digest, layout = config_digest_of(config, model, backend.description), model.cache_layout
+    if isinstance(model, TracedDecoder):
+        from outlast.fallback.loading import load
+
+        sizes = traced_sizes(model, config, backend)
+        model, weights_digest = load(config, model, backend, progress, on_loaded)
+        identity = config_digest + weights_digest
+    else:
+        checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
+        sizes = sizing.sizes_of(model, config, backend, checkpoint)
+        backend.load_weights(model.weights(), checkpoint)
+        identity = (config.backend == "native" and packed_identity(weights_fd)) or checkpoint.identity()
     check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
@@ -79,6 +87,21 @@ def build(
     if states:
         description += f", with states for {states.max_sequences} requests at a time"
     return Parts(scheduler, runner, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
+
+
+def traced_sizes(model: Decoder, config: WorkerConfig, backend: Backend[Any]) -> sizing.Sizes:
+    """Sizes a model that runs on transformers' code, where all weights are floats whatever the checkpoint's layout."""
+    try:
+        return sizing.sizes_of(
+            model, config, backend, DummyWeights(config.model, model, lambda _: None, TensorReader())
+        )
+    except InvalidInputError as error:
+        if error.parameter != "model":
+            raise
+        advice = (
+            "On transformers' model code nothing is quantized, but dtype='bfloat16' takes half of float32's memory."
+        )
+        raise InvalidInputError(f"{error} {advice}", "model") from None
 
 
 def create_reader(

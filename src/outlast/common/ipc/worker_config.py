@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from outlast.common.ipc.fallback import Fallback
+
 
 class Swap(Struct, frozen=True, array_like=True):
     """Reorders an axis: from `start` on it is viewed as [any, first, second, run], and the middle two trade places."""
@@ -43,6 +45,7 @@ class ModelSource(Struct, frozen=True):
     is_dummy: bool = False  # its weights are random, and it has no tensors
     versions: dict[str, tuple[int, ...]] = {}  # each file's size, mtime and inode when its tensors were indexed
     is_text_only: bool = False  # images are disabled, so the vision encoder is not loaded
+    fallback: Fallback | None = None  # in place of a family, for a model that runs on transformers' code
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,13 @@
 """Resolves a model's name, once, to local files and plain data."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.fallback import Fallback
 from outlast.common.ipc.worker_config import ModelSource
 from outlast.common.logs import logger
 from outlast.frontend.hub.gguf_files import GgufFiles, GgufSearch
@@ -47,19 +48,26 @@ def resolve_model(
     dummy: bool = False,
     prefers_gguf: bool = False,
     takes_images: bool = True,
+    fall_back: Callable[[Repository, Path, Mapping[str, Any]], Fallback | None] | None = None,
 ) -> ModelFiles:
-    """Fetches and indexes a model without importing transformers, so that the worker can load during that import."""
+    """Fetches and indexes a model without importing transformers, so that the worker can load during that import.
+
+    `fall_back` is given the folder and the config, and may choose transformers' code in place of a family.
+    """
     if found := GgufSearch(repository, prefers_gguf, with_projector=takes_images, headers_only=dummy).find():
         return _from_gguf(found, overrides, given_family, dummy=dummy)
     folder = repository.folder()
     repository = replace(repository, revision=commit_of(folder) or repository.revision)
-    config = _read_config(repository, folder, overrides)
-    family = family_path(config, given_family)
-    format_name(config)  # these two refuse a model before its gigabytes are downloaded
+    saved = _read_config(repository, folder)
+    config = _with_quantization(folder, saved | dict(overrides))
+    if not (fallback := fall_back(repository, folder, config) if fall_back else None):
+        config = _with_quantization(folder, overridden(saved, overrides))
+    family = "" if fallback else family_path(config, given_family)
+    format_name(config)  # these three refuse a model before its gigabytes are downloaded
     paths = [] if dummy else _weight_files(repository, folder, config)
     versions = {os.fspath(path): version_of(os.fspath(path)) for path in paths}
     tensors = index_pickles(versions) if paths and paths[0].suffix == ".bin" else index_tensors(versions)
-    source = ModelSource(config, tensors, family, is_dummy=dummy, versions=versions)
+    source = ModelSource(config, tensors, family, is_dummy=dummy, versions=versions, fallback=fallback)
     generation = folder / "generation_config.json"
     return ModelFiles(folder, source, read_json(generation) if generation.exists() else {})
 
@@ -89,7 +97,7 @@ def find_tokenizer(repository: Repository) -> Path:
     return found.parts[0] if (found := search.find()) else repository.folder()
 
 
-def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _read_config(repository: Repository, folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
         hint = (
@@ -98,7 +106,11 @@ def _read_config(repository: Repository, folder: Path, overrides: Mapping[str, A
             else "name a transformers model or a GGUF file"
         )
         raise InvalidInputError(f"{repository.name} has no config.json: {hint}.", "model")
-    config = overridden(read_json(folder / "config.json"), overrides)
+    return read_json(folder / "config.json")
+
+
+def _with_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Gathers the quantization's settings under quantization_config, from wherever the checkpoint has them."""
     inner = config["text_config"].get("quantization_config") if isinstance(config.get("text_config"), dict) else None
     settings = config.get("quantization_config") or inner or config.get("compression_config") or {}
     if not isinstance(settings, dict):

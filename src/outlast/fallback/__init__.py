@@ -1,0 +1,1 @@
+"""Runs a model that has no family on transformers' model code, with Outlast's paged attention."""
