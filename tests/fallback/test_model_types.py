@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -23,16 +23,16 @@ pytestmark = [pytest.mark.slow, needs_transformers_5]
 _LIMITS = {"gemma3n_text": 5e-4}  # its MLP keeps only the activations above a threshold, which magnifies rounding
 
 
-def error_of(folder, config):
-    is_composite = config.get_text_config() is not config
-    sees = is_composite and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    reference = save_tiny(folder, config, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
-    return largest_error(build(resolve(folder)), reference)
+def saved(folder, config):
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.get_text_config() is config
+    sees = not is_causal and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return save_tiny(folder, config, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
 
 
 def refusal_of(folder, config):
-    """Needs no weights, so the config may be of any size."""
-    config.save_pretrained(folder)
+    """Needs no weights, so the config, which is JSON, may be of any size."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(config)
     try:
         resolve(folder, load_format="dummy")
     except InvalidInputError as error:
@@ -44,7 +44,8 @@ def refusal_of(folder, config):
 @pytest.mark.parametrize("model_type", ["opt", "vaultgemma", "gpt_oss", "minicpm3", "got_ocr2"])
 def test_a_type_matches_transformers(tmp_path, model_type):
     changes = {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0} if model_type == "vaultgemma" else {}
-    assert error_of(tmp_path, tiny_config(model_type, **changes)) < FLOAT32_LIMIT
+    reference = saved(tmp_path, tiny_config(model_type, **changes))
+    assert largest_error(build(resolve(tmp_path)), reference) < FLOAT32_LIMIT
 
 
 @pytest.mark.parametrize(
@@ -52,15 +53,17 @@ def test_a_type_matches_transformers(tmp_path, model_type):
     [
         ("jamba", {}, "recurrent or convolution layer"),
         ("bloom", {}, "do not use transformers' attention interface"),
+        ("falcon", {"alibi": True}, "bias"),
         ("bart", {"is_encoder_decoder": True}, "it is an encoder-decoder"),
         ("bart", {}, "positions that do not come from position_ids"),
         ("bert", {"is_decoder": False}, "bidirectional"),
-        ("llama4_text", {}, "chunked"),
-        ("deepseek_v32", {}, "passes indices to attention"),
+        ("llama4_text", {}, "chunked_attention"),
+        ("llama4_text", {"layer_types": 4 * ["full_attention"], "no_rope_layers": 4 * [0]}, "positions that do not"),
+        ("deepseek_v32", {}, "unknown kind"),
     ],
 )
 def test_a_type_is_refused_without_its_weights(tmp_path, model_type, changes, reason):
-    refusal = refusal_of(tmp_path, tiny_config(model_type, **changes))
+    refusal = refusal_of(tmp_path, tiny_config(model_type, **changes).to_json_string(use_diff=False))
     assert reason in refusal
     assert repr(model_type) in refusal
 
@@ -77,18 +80,19 @@ def outcome(folder, model_type):
         config = tiny_config(model_type)
     except Exception:  # each config validates in its own way
         config = None
-    refusal = config and refusal_of(folder, config)
+    refusal = config and refusal_of(folder, config.to_json_string(use_diff=False))
     if not config or "its code failed" in (refusal or ""):  # perhaps only because of how it was shrunk
-        try:
-            return refusal_of(folder, CONFIG_MAPPING[model_type]())
-        except (ValueError, ImportError):  # it has no default config
-            return refusal or "no config"
+        return refusal_of(folder, json.dumps({"model_type": model_type}))
+    if refusal:
+        return refusal
     try:
-        return refusal or error_of(folder, config)
+        reference = saved(folder, config)
+    except Exception:  # it is still large, or transformers itself cannot build it
+        return None
+    try:
+        return largest_error(build(resolve(folder)), reference)
     except InvalidInputError as error:
         return str(error)
-    except MemoryError:
-        return None
 
 
 def sweep(tmp_path, model_types):

@@ -30,6 +30,14 @@ def test_transformers_own_class_is_preferred(tmp_path, is_trusted):
     assert not importers(tmp_path)
 
 
+def test_the_code_may_be_in_another_repository(tmp_path):
+    model, elsewhere = save_with_own_code(tmp_path / "model"), save_with_own_code(tmp_path / "elsewhere")
+    classes = {"AutoConfig": "configuration_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
+    edit_config(model, auto_map={name: f"{elsewhere}--{each}" for name, each in classes.items()})
+    resolve(model, trust_remote_code=True)
+    assert (bool(importers(model)), bool(importers(elsewhere))) == (False, True)
+
+
 def test_the_code_is_part_of_the_identity(tmp_path):
     config = resolve(save_with_own_code(tmp_path), trust_remote_code=True)
     identity = build(config).ready.identity

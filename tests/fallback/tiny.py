@@ -1,6 +1,7 @@
 """Any of transformers' model types at a tiny size, and its answers on this path, all in the test's own process."""
 
 import mmap
+import re
 from unittest import mock
 
 import numpy as np
@@ -21,7 +22,7 @@ from tests.support.checkpoints import IS_OLD_TRANSFORMERS, reference_logprobs, s
 needs_transformers_5 = pytest.mark.skipif(IS_OLD_TRANSFORMERS, reason="this path needs transformers 5")
 
 VOCAB_SIZE, WINDOW = 131, 19
-_LAYERS, _MOST_PARAMETERS = 4, 10_000_000
+_LAYERS, _MOST_PARAMETERS = 4, 30_000_000
 # A config's entry is changed only if it has one of these names.
 _SIZES = {
     VOCAB_SIZE: "vocab_size vocab_size_per_layer_input decoder_vocab_size shape_vocab_size",
@@ -39,8 +40,8 @@ _SIZES = {
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_attention_heads n_head
         n_heads num_heads decoder_attention_heads encoder_attention_heads""",
     2: """num_key_value_heads num_global_key_value_heads swa_num_key_value_heads kv_n_heads num_experts_per_tok moe_k
-        moe_topk n_recurrent_layers moe_top_k top_k_experts""",
-    1: "n_group topk_group first_k_dense_replace n_shared_experts n_input_layers n_output_layers num_blocks",
+        moe_topk moe_top_k top_k_experts""",
+    1: "n_group topk_group first_k_dense_replace n_shared_experts num_blocks",
     WINDOW: "sliding_window sliding_window_size",
     256: "max_position_embeddings n_positions max_seq_len",
 }
@@ -58,6 +59,17 @@ _TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
 _CHANGES = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "num_hidden_layers": 8,
+        "n_input_layers": 2,
+        "n_recurrent_layers": 4,
+        "n_output_layers": 2,
+        "layer_types": 2 * ["sliding_attention", "mlp", "full_attention", "mlp"],
+    },
+    "emu3": {
+        "vocabulary_map": {"<image>": 3, "<|extra_200|>": 4},
+        "vq_config": {"base_channels": 32, "hidden_size": 128},
+    },
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": 2 * ["sliding_attention", "full_attention"]},
     "gemma4_text": {"global_head_dim": 32},
     "lfm2": {"layer_types": 2 * ["conv", "full_attention"]},
@@ -76,6 +88,8 @@ def _shrunk(config):
             entries[name] = [_TINY.get(name, each) for each in (*value[: _LAYERS - 1], value[last])]
         elif name in _TINY and not isinstance(value, list):
             entries[name] = _TINY[name]
+    if re.match(r"(qwen2.*_vl|paddleocr).*_text", config.model_type):  # M-RoPE's default sections need larger heads
+        entries["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
     if "kv_lora_rank" in entries:  # latent attention
         entries |= {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 24}
     return entries

@@ -16,6 +16,8 @@ from outlast.models.traced import TracedDecoder
 
 # For the relative error of a typical row. The worst row is not used, since a near tie in a router can go either way.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+# Eager attention rounds its scores to 16 bits, and paged attention does not. GPT-2 in bfloat16 is 0.1 apart.
+_PAGED_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 _ROWS, _COPIES, _LENGTH = 9, 48, 20
 
 
@@ -24,7 +26,7 @@ class SelfCheck:
         self, model: Pluggable, decoder: TracedDecoder, max_model_len: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._model, self._decoder, self._max_model_len = model, decoder, max_model_len
-        self._tolerance, self._device, self._random = _TOLERANCES[dtype], device, np.random.default_rng(0)
+        self._dtype, self._device, self._random = dtype, device, np.random.default_rng(0)
 
     def run(self, backend: TorchBackend) -> None:
         """The backend must have no KV cache yet, and is of no use afterwards."""
@@ -36,10 +38,12 @@ class SelfCheck:
         self._check_only_attention_mixes_tokens()
         self._check_rows_ignore_their_batch()
         errors = _errors(_centered(self._paged_logits(backend, sequences.cpu().numpy())), _centered(expected))
-        if not (error := errors.median()) <= self._tolerance:
+        if not (error := errors.median()) <= _PAGED_TOLERANCES[self._dtype]:
             raise UnservableError(
                 f"with paged attention its logits are {error:.1%} off those of its own forward pass, so it treats "
                 "positions or attention in a way of its own"
+                + ", or needs dtype='float32'"
+                * (self._dtype != torch.float32)
             )
 
     def _tokens(self, *shape: int) -> Tensor:
@@ -86,7 +90,8 @@ class SelfCheck:
         pairs = zip(self._results(tokens, positions), self._results(tokens[order], crowd_positions), strict=True)
         for alone, crowd in pairs:
             moved, copies = crowd[:_ROWS].flip(0), crowd[_ROWS:-1]
-            if not max(_errors(moved, alone).median(), _errors(copies, copies[:1]).quantile(0.75)) <= self._tolerance:
+            error = torch.maximum(_errors(moved, alone).median(), _errors(copies, copies[:1]).quantile(0.75))
+            if not error <= _TOLERANCES[self._dtype]:
                 raise UnservableError(
                     "a token's result depends on the rest of its batch, through its positions, RoPE or routing"
                 )

@@ -20,7 +20,8 @@ _LONGEST_WINDOW, _CHECKED_POSITIONS = 1 << 20, 1 << 17
 _APPLIED_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
 # Models hand these down to every layer, and attention makes no use of them.
 _IDLE_OPTIONS = {"position_ids", "position_embeddings", "cache_position", "return_dict"}
-_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "recurrent"}
+_PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention", "mlp", "moe", "dense", "sparse"}
+_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _LENGTH_KEYS = (
     "max_target_positions",
     "max_position_embeddings",
@@ -33,13 +34,17 @@ _LENGTH_KEYS = (
 
 def trace(code: ModelCode) -> Trace:
     with blueprint_of(code) as blueprint:
-        if kinds := _STATEFUL_LAYERS.intersection(
-            getattr(blueprint.config.get_text_config(), "layer_types", None) or ()
-        ):
-            raise UnservableError(f"it has recurrent or convolution layers ({min(kinds)})")
+        _check_layer_types(blueprint.config.get_text_config())
         with torch.device("meta"):
             model = Pluggable(blueprint.with_random_weights(torch.float32))
         return _Tracer(model).trace()
+
+
+def _check_layer_types(config: Any) -> None:
+    """No short forward pass could vouch for the other types: sparse attention is dense until a sequence is long."""
+    if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        kind = "recurrent or convolution layers" if others & _STATEFUL_LAYERS else "layers of an unknown kind"
+        raise UnservableError(f"it has {kind} ({', '.join(sorted(others))})")
 
 
 class _Tracer:
@@ -125,7 +130,10 @@ class _Tracer:
 def _window_of(sees: Callable[..., Tensor]) -> int | None:
     """Returns the sliding window of one of transformers' mask functions: 0 if it is just causal, None if neither."""
     zero, positions = torch.tensor(0), torch.arange(_LONGEST_WINDOW)
-    window = int(sees(zero, zero, positions, zero).int().argmin())  # the first query that does not see the first key
+    try:
+        window = int(sees(zero, zero, positions, zero).int().argmin())  # the first query that misses the first key
+    except IndexError:  # it looks at the tokens themselves
+        return None
     keys = positions[: 3 * window + 2 if window else _CHECKED_POSITIONS]
     for query in keys[[0, 1, window, window + 1, len(keys) // 2, -1]]:
         expected = (keys <= query) & (query - keys < (window or len(keys)))
@@ -138,7 +146,7 @@ def _context(config: Any) -> tuple[int, str]:
     """Returns the context length, and the reason if it cannot be exceeded."""
     stated = next((length for key in _LENGTH_KEYS if (length := getattr(config, key, None))), 2048)
     if not (rope := getattr(config, "rope_parameters", None)):
-        return stated, "the model has no positions beyond those"
+        return stated, "the model has no positions beyond that"
     lengths = []
     for each in [value for value in rope.values() if isinstance(value, Mapping)] or [rope]:
         kind = each.get("rope_type") or each.get("type") or ""

@@ -28,7 +28,7 @@ def find_code(
     model_type, named = str(config.get("model_type")), checks.listed("architectures", config.get("architectures") or ())
     built_in, auto_map = _built_in_classes(model_type), checks.mapping("auto_map", config.get("auto_map"))
     own = next((str(auto_map[name]) for name in _AUTO_CLASSES if name in auto_map), None)
-    if not own or own.rpartition(".")[2] in built_in:
+    if not own or _bare(own) in map(_bare, built_in):
         if not built_in:
             refuse(model_type, "the installed transformers has no causal language model of that type")
         return ModelCode(
@@ -58,6 +58,11 @@ def trace(code: ModelCode) -> Trace:
     if isinstance(answer, str):
         raise InvalidInputError(answer, "model")
     return answer
+
+
+def _bare(reference: str) -> str:
+    """A class's name, without the differences in spelling that it may get on its way into transformers."""
+    return reference.rpartition(".")[2].replace("_", "").lower()
 
 
 def _built_in_classes(model_type: str) -> list[str]:
