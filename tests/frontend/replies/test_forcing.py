@@ -15,6 +15,7 @@ from tests.frontend.replies.test_round_trip import PARSER_OF, TEMPLATES, TYPED
 from tests.support.calls import expecting, read, streamed, template, written
 
 EOS = 256
+DSML = "\uff5cDSML\uff5c"
 ODD = {
     "type": "object",
     "properties": {
@@ -78,7 +79,7 @@ def accepts(expected, text):
 def random_reply(tokens, matcher, draw):
     """Where any text is allowed, it writes what could mislead a parser, and soon a tag that may end the text."""
     fragments = ["null", "1", '"', "'", "\n", "\\", ")", "', text=", "<parameter=sure>", "</function></tool_call>"]
-    fragments += ["</parameter>", "</arg_value>", "</param>", '"', "'"] * 2
+    fragments += ["</parameter>", "</arg_value>", "</param>", f"</{DSML}parameter>", '"', "'"] * 2
     ids = []
     while not matcher.is_stopped():
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
@@ -125,6 +126,13 @@ def test_a_strict_tool_allows_text_and_the_valid_calls_that_its_template_writes(
     [
         ("qwen3_xml", "<tool_call>\n<function=clock>\n<parameter=zone>\n1\n</parameter>\n</function>\n</tool_call>"),
         ("glm47", "<tool_call>clock<arg_key>zone</arg_key><arg_value>1</arg_value></tool_call>"),
+        (
+            "deepseek_v4",
+            (
+                '<#tool_calls>\n<#invoke name="clock">\n'
+                + '<#parameter name="zone" string="false">1</#parameter>\n</#invoke>\n</#tool_calls>'
+            ).replace("#", DSML),
+        ),
         ("lfm2", "<|tool_call_start|>[clock(zone=1)]<|tool_call_end|>"),
         ("olmo3", "<function_calls>clock(zone=1)</function_calls>"),
     ],

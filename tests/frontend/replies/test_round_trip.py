@@ -35,6 +35,8 @@ TEMPLATES = {
     "nemotron_json": ("NVIDIA-Nemotron-Nano-v2",),
     "deepseek_v3": ("vllm deepseekr1", "vllm deepseekv3", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"),
     "deepseek_v31": ("vllm deepseekv31", "deepseek-ai-DeepSeek-V3.1"),
+    "deepseek_v32": ("deepseek-ai-DeepSeek-V3.2",),
+    "deepseek_v4": ("deepseek-ai-DeepSeek-V4", "deepseek-ai-DeepSeek-V4-Flash-0731"),
     "gigachat3": ("GigaChat3.1-10B-A1.8B", "GigaChat3-10B-A1.8B"),
     "apriel": ("unsloth-Apriel-1.5", "Apriel-1.6-15b-Thinker-fixed"),
     "minicpm5": ("openbmb-MiniCPM5-1B",),
@@ -74,7 +76,10 @@ def test_calls_read_back_with_no_flag(name):
         assert read(expected, text, at_every_cut=name == TEMPLATES[parser][0] and arguments is NESTED) == calls, text
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-4B", "GLM-4.7-Flash", "openbmb-MiniCPM5-1B", "LFM2.5-8B-A1B", "vllm gemma4"])
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen3.5-4B", "GLM-4.7-Flash", "openbmb-MiniCPM5-1B", "LFM2.5-8B-A1B", "vllm gemma4", "deepseek-ai-DeepSeek-V3.2"],
+)
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from([*"a1.,:=\"' \n<>{}[]()é", "true", "</parameter> a", "<parameter=x>", "</function>a"])))
 def test_any_string_reads_back(name, pieces):

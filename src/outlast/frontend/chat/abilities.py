@@ -43,6 +43,7 @@ class Abilities:
     named_roles: tuple[str, ...] = ("system", "developer", "user", "assistant")  # whose speaker's name it writes
     reasoning_as_part: bool = False  # and not as a field of the message
     efforts: tuple[str, ...] = EFFORTS  # the values of reasoning_effort that it does not refuse
+    thinking_variable: str = "enable_thinking"  # which turns reasoning on and off
     image_roles: tuple[str, ...] = (*INSTRUCTION_ROLES, "assistant", "tool")  # beside the user's
 
     tools: bool = True
@@ -102,6 +103,10 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
             return writes(user(), *step(name=asked.mark()), assistant(name=asked.mark()), user())
         return writes(user(name=asked.mark()), user(name=asked.mark()))
 
+    def is_switch(variable: str) -> bool:
+        question = user()
+        return asked.text(question, **{variable: True}) != asked.text(question, **{variable: False})
+
     only_system = writes(system()) and (not lists_tools or _NAME in asked.text(system()))
     return Abilities(
         first_roles=tuple(role for role in roles if writes(asked.message(role), user())),
@@ -117,6 +122,7 @@ def probe(write: Write, template: str, *, with_tools: bool, placeholder: str | N
         tools_need_system=not lists_tools and _NAME in asked.text(system(), user()),
         reasoning_as_part=_takes_thinking_part(asked),
         efforts=tuple(effort for effort in EFFORTS if asked.text(user(), reasoning_effort=effort)),
+        thinking_variable=next(filter(is_switch, ("enable_thinking", "thinking")), Abilities.thinking_variable),
         image_roles=tuple(filter(takes_image, Abilities.image_roles)) if placeholder else (),
         **found,
     )

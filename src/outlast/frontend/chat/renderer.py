@@ -32,6 +32,8 @@ class Renderer:
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:
         tools, options = options["tools"], _with_known_effort(options, self.abilities.efforts)
+        if "enable_thinking" in options:
+            options = {self.abilities.thinking_variable: options["enable_thinking"]} | options
         if tools and harmony.is_template(self._template):
             options = options | {"tools": list(map(harmony.printable_tool, tools))}
         try:

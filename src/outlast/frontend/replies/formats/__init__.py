@@ -3,6 +3,7 @@
 from outlast.frontend.chat.abilities import Abilities
 from outlast.frontend.replies.formats import (
     deepseek,
+    dsml,
     functionary,
     gemma4,
     harmony,
@@ -34,6 +35,8 @@ _NAMES: dict[type[Format], tuple[str, ...]] = {
     mistral.Mistral: ("mistral",),
     deepseek.DeepSeekV3: ("deepseek_v3",),
     deepseek.DeepSeekV31: ("deepseek_v31",),
+    dsml.DeepSeekV32: ("deepseek_v32",),
+    dsml.DeepSeekV4: ("deepseek_v4",),
     pythonic.Lfm2: ("lfm2",),
     pythonic.Olmo3: ("olmo3",),
     pythonic.Pythonic: ("pythonic",),

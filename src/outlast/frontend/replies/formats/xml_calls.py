@@ -91,7 +91,7 @@ class XmlCalls(Marked):
     def _read_value(self, cursor: Cursor, out: Transcript, types: Types, next_keys: set[str]) -> Reading[str | None]:
         """Returns the tag that ends the value: its own, or where that is missing, the next key or the call's end."""
         is_padded = bool(self.padding) and (yield from cursor.accept(self.padding))
-        value, closer = _Value(out, types, self.quoting), self.around_value[1]
+        value, closer = Value(out, types, self.quoting), self.around_value[1]
         cursor.discard_pending()
         while tag := (yield from cursor.before(closer, *self.closers, *next_keys, sink=value.write)):
             if tag in next_keys and (value.is_at_line_start or not is_padded):
@@ -116,7 +116,7 @@ class XmlCalls(Marked):
         """Reads what the grammar lets through, in which the first closing tag outside a JSON string is the real one."""
         yield from cursor.accept(self.padding)
         if self._is_bare(rule):
-            value = _Value(out, types, None)
+            value = Value(out, types, None)
             tag = yield from cursor.until(self.around_value[1], sink=value.write)
             value.end(is_whole=bool(tag), drops_newline=bool(self.padding))
         else:
@@ -209,7 +209,7 @@ def _goes_on_with(cursor: Cursor, *tags: str) -> Reading[bool]:
     return not (yield from cursor.skip_spaces()) or bool((yield from cursor.sees(*tags)))
 
 
-class _Value:
+class Value:
     """Writes one value as JSON. It is streamed from the moment that it can only be a string."""
 
     def __init__(self, out: Transcript, types: Types, quoting: re.Pattern[str] | None) -> None:
