@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:
 
 ARGS = {"device": "cuda", "max_num_seqs": 4}
 INTERPRETED = ("qwen3", "gemma2", "phi3 long", "gpt2", "qwen2_vl")  # the interpreter takes too long for all
-INTERPRETED += ("qwen3_5_moe_text", "gemma4_text", "gpt_oss", "gemma4")
+INTERPRETED += ("qwen3_5_moe_text", "gemma4_text", "gpt_oss", "gemma4", "olmo3", "qwen3_next", "mistral3")
 BRIEF = SamplingParams(**{name: getattr(SCORED, name) for name in ("logprobs", "prompt_logprobs")}, max_tokens=6)
 
 

@@ -8,7 +8,7 @@ from outlast import LLM
 from tests.models.test_families import save
 from tests.support.checkpoints import edit_tensors, reference_model
 from tests.support.divergence import FLOAT32_LIMIT, divergence, float32_error
-from tests.support.quantizers import SHAPE, as_awq, as_compressed_tensors, as_gptq, as_mxfp4
+from tests.support.quantizers import SHAPE, as_awq, as_compressed_tensors, as_fp8, as_gptq, as_mxfp4
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +52,15 @@ def test_routing_matches_transformers(tmp_path, variant):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_matches_its_dequantized_reference(tmp_path, name):
     assert divergence(tmp_path, FORMATS[name](tmp_path)) < 5e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["mixtral", "qwen2_moe", "qwen3_next", "olmo3", "ministral3"])
+def test_more_families_in_fp8_and_rounded_as_they_load(tmp_path, variant):
+    sizes = WIDE | {"shared_expert_intermediate_size": 64} if "qwen" in variant else SHAPE
+    folder = save(tmp_path, variant, **sizes)
+    assert 1e-6 < divergence(folder, quantization="int8") < 2e-3 < divergence(folder, quantization="int4") < 0.1
+    assert divergence(folder, as_fp8(folder)) < 5e-4
 
 
 @pytest.mark.parametrize(("quantization", "low", "high"), [("int8", 1e-5, 2e-3), ("int4", 2e-3, 0.1)])

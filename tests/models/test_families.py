@@ -74,6 +74,7 @@ VARIANTS = {
     "gemma4_unified_text": GEMMA_4_UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "ministral3": {"rope_parameters": GROWING_YARN},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 45},
+    "olmo3": {"num_hidden_layers": 5, "sliding_window": 37, "rope_scaling": YARN},
     "qwen2_moe": NO_HEAD_DIM | SHARED_EXPERT | {"mlp_only_layers": [1], "num_hidden_layers": 3},
     "qwen2_moe sliding": NO_HEAD_DIM
     | SHARED_EXPERT
@@ -166,6 +167,7 @@ OLDER_CONFIGS = {
     "qwen2 sliding": {},
     "gemma2": {"hidden_act": "gelu", "hidden_activation": ..., "tie_word_embeddings": ...},
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 6},
+    "olmo3": {"rope_scaling": YARN, "rope_theta": 500000},
     "phi3 long": {"rope_scaling": LONGROPE | {"type": "su"}, "partial_rotary_factor": 0.75},
 }
 

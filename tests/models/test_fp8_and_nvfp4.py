@@ -76,7 +76,10 @@ def test_the_native_backend_matches_it_too(tmp_path, name):
     assert divergence(tmp_path, write(tmp_path, name)) < 5e-4
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", pytest.param("gemma4", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "model_type",
+    ["qwen3_5", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("gemma4", "gemma3", "mistral3"))],
+)
 def test_a_vision_encoder_in_fp8(tmp_path, model_type):
     reference = as_fp8(save_vision_model(tmp_path, model_type), model=vision_reference(tmp_path))
     stored = load_file(tmp_path / "model.safetensors")

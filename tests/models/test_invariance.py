@@ -30,6 +30,7 @@ MORE_MODELS = {
     "gemma4 unified": lambda folder: save(folder, "gemma4_unified_text"),
     "ministral3": lambda folder: as_fp8(save(folder, "ministral3", **SHAPE), (None, None), activation_scheme="static"),
     "mixtral": lambda folder: save(folder, "mixtral", num_local_experts=7),
+    "olmo3": lambda folder: as_gptq(save(folder, "olmo3", **SHAPE)),
     "qwen2 moe": lambda folder: save(folder, "qwen2_moe sliding", num_experts=7),
     "qwen3 next": lambda folder: save(folder, "qwen3_next", num_experts=7),
     "smollm3": lambda folder: as_awq(save(folder, "smollm3", **SHAPE)),

@@ -14,6 +14,7 @@ from tests.support import answer, run_all
 from tests.support.checkpoints import VOCAB_SIZE, edit_config, edit_tensors, reference_logprobs
 from tests.support.divergence import FLOAT32_LIMIT, SCORED, divergence_of, float32_error, largest_error
 from tests.support.planted import family_with, wrong_epsilon, wrong_gelu
+from tests.support.published import config_files
 from tests.support.quantizers import as_fp8
 from tests.support.vision import (
     FAMILIES,
@@ -137,6 +138,21 @@ def test_the_tensor_names_that_transformers_holds(tmp_path, model_type):
     path.unlink()
     safetensors.torch.save_file(held, path)
     assert divergence(tmp_path, model_type, reference) < 2e-5
+
+
+@pytest.mark.exhaustive
+def test_qwen3_vl_moe_from_its_published_config(tmp_path, monkeypatch):
+    """Only its depth, width and vocabulary are cut."""
+    config = json.loads(config_files()["Qwen--Qwen3-VL-30B-A3B-Instruct"].read_text())
+    text = {"num_hidden_layers": 3, "hidden_size": 128, "moe_intermediate_size": 32, "num_experts": 16}
+    text |= {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
+    encoder = {"depth": 3, "deepstack_visual_indexes": [0, 1, 2], "hidden_size": 192, "intermediate_size": 64}
+    cut = {"text_config": config["text_config"] | text, "vision_config": config["vision_config"] | encoder}
+    cut["vision_config"]["out_hidden_size"] = 128
+    usual, *rest = FAMILIES["qwen3_vl_moe"]
+    monkeypatch.setitem(FAMILIES, "qwen3_vl_moe", (usual | cut, *rest))
+    folder = save_vision_model(tmp_path, "qwen3_vl_moe")
+    assert divergence(folder, "qwen3_vl_moe", measure=largest_error, backend="torch") < FLOAT32_LIMIT
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])

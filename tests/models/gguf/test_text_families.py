@@ -54,6 +54,7 @@ VARIANTS = {
     "gpt2": NO_HEAD_DIM | {"intermediate_size": ..., "n_inner": 160, "n_ctx": 2048},
     "ministral3": {},
     "mixtral": {"num_experts_per_tok": 2, "sliding_window": None},
+    "olmo3": {},
     "qwen2_moe": NO_HEAD_DIM | EXPERTS | {"mlp_only_layers": [], "shared_expert_intermediate_size": 32},
     "qwen3_next": EXPERTS | {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 32},
     "smollm3": {"no_rope_layers": [1, 0, 1, 1, 0]},
@@ -127,6 +128,13 @@ def test_the_converter_may_fuse_matrices(tmp_path, variant):
     path = convert(folder, tmp_path / "fused.gguf", "Q8_0", fuse_qkv=True, fuse_gate_up_exps=True)
     assert "blk.1.attn_qkv.weight" in types_in(path)
     assert_matches(path, reference_model(folder))
+
+
+def test_qwen3_next_as_early_converters_left_it(tmp_path):
+    reference = reference_model(folder := save(tmp_path / "model", "qwen3_next"))
+    tensors = {f"blk.{at}.attn_{part}.weight": None for at in (0, 2) for part in ("qkv", "gate")}
+    tensors |= {f"blk.{at}.ssm_in.weight": reference.model.layers[at].linear_attn.in_proj_qkvz.weight for at in (0, 2)}
+    assert_matches(rewrite(convert(folder, tmp_path / "m.gguf"), tmp_path / "early.gguf", tensors=tensors), reference)
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):

@@ -44,6 +44,7 @@ CHANGES = {
     "gemma4": {"vision_config": CLIP, "text_config": {"hidden_size_per_layer_input": 0}},
     "gemma4 causal": {"vision_config": CLIP, "text_config": {"use_bidirectional_attention": None}},
 }
+TOKENS = "tokenizer.ggml.tokens"
 EVERY_TIME = ("qwen2_5_vl", "gemma4", "idefics3")
 COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
@@ -94,6 +95,29 @@ def test_each_family_matches_transformers(tmp_path, monkeypatch, variant, outtyp
     model = vision.vision_reference(folder)
     inputs = vision.with_image_mask(model, ids + result.outputs[0].token_ids[:-1], inputs)
     assert measure(result, model, **inputs) < limit
+
+
+@pytest.mark.exhaustive
+def test_gemma_3_without_the_token_for_its_features(tmp_path, monkeypatch):
+    """The converter cuts the vocabulary to SentencePiece's, which lacks it."""
+    _, path = converted(tmp_path, monkeypatch, "gemma3", "F16")
+
+    def scores():
+        with LLM(path) as llm:
+            [result] = llm.generate(
+                {"prompt": "<start_of_image>What?", "multi_modal_data": {"image": IMAGES[0]}},
+                SamplingParams(temperature=0, max_tokens=8, logprobs=0),
+            )
+        return (
+            vision.IMAGE in result.prompt_token_ids,
+            result.outputs[0].token_ids,
+            result.outputs[0].cumulative_logprob,
+        )
+
+    has_token, *expected = scores()
+    tokens = [token.replace("<image_soft_token>", "<unused>") for token in read_header(path).metadata[TOKENS]]
+    Path(rewrite(path, tmp_path / "cut.gguf", metadata={TOKENS: tokens})).replace(path)
+    assert (has_token, scores()) == (True, (False, *expected))
 
 
 def test_an_mmproj_that_cannot_run_leaves_the_text_model(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ _BUILT_IN = {
     "mistral": "mistral:Mistral",
     "mistral3": "mistral3:Mistral3",
     "mixtral": "mistral:Mixtral",
+    "olmo3": "olmo:Olmo3",
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
     "qwen2_5_vl": "qwen_vl:Qwen25Vl",
@@ -36,6 +37,10 @@ _BUILT_IN = {
     "smollm3": "llama:SmolLm3",
     "smolvlm": "idefics3:Idefics3",
 }
+
+
+def built_in_types() -> list[str]:
+    return list(_BUILT_IN)
 
 
 def built_in_path(model_type: str) -> str:
