@@ -88,8 +88,11 @@ def _with_legacy_rope_keys(given: Mapping[str, Any]) -> dict[str, Any]:
         return config
     rope = dict(config.pop("rope_parameters"))
     if "full_attention" in rope:
-        if local_theta := (rope.get("sliding_attention") or {}).get("rope_theta"):
+        local = dict(rope.get("sliding_attention") or {})
+        if local_theta := local.pop("rope_theta", None):
             config["rope_local_base_freq"] = local_theta
+        if any(value not in ("default", None, 1) for value in local.values()):
+            config["rope_parameters.sliding_attention"] = local  # no family reads it, so it is refused by this name
         rope = dict(rope["full_attention"])
     for name in ("rope_theta", "partial_rotary_factor"):
         if name in rope:

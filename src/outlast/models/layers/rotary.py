@@ -103,6 +103,7 @@ def _yarn(config: Config, scaling: Config, dim: int, theta: float) -> tuple[NDAr
     scaled = np.clip((np.arange(dim // 2) - low) / (high - low or 0.001), 0, 1)
     weights = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
     amplitude = mscale(weights[0]) / mscale(weights[1]) if all(weights) else mscale(1)
+    amplitude *= scaling.number("attn_factor", 1)  # with which DeepSeek-R1-0528-Qwen3-8B cancels that
     return 1 - scaled + scaled / factor, scaling.number("attention_factor", amplitude)
 
 

@@ -11,6 +11,7 @@ from outlast.backends.batch import Floats, Indices
 from outlast.backends.weights import E4M3, MXFP4, SUPER_BLOCK, IntegerRows, Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.worker_config import ModelSource
 from outlast.common.sizes import ceil_div
+from outlast.models.config_check import refuse_unread_keys
 from outlast.models.decoder import Decoder
 from outlast.models.loading.checkpoint import Checkpoint
 from outlast.models.loading.gguf.reader import GgufCheckpoint
@@ -90,5 +91,7 @@ class DummyWeights(WeightReader):
 def reader_of(
     source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader | None = None
 ) -> WeightReader:
+    if source.max_model_len is None:  # the engine's first look at the model, which a worker need not repeat
+        refuse_unread_keys(source)
     kind = DummyWeights if source.is_dummy else GgufCheckpoint if format_name(source.config) == "gguf" else Checkpoint
     return kind(source, model, on_progress, reader or TensorReader())
