@@ -47,7 +47,8 @@ class Int4Reader:
             for segment in reader.segments(matrix)
             if not segment.quantized
         }
-        self._row_norms: dict[Matrix, Floats] = {}
+        self._ups = {rounding.up for rounding in roundings.values()}
+        self._row_norms: dict[Matrix, Floats] = {}  # of up projections, until their down projection is read
         self._input_scales: dict[Matrix, Floats] = {}
 
     def segments(self, matrix: Matrix) -> list[Segment]:
@@ -64,14 +65,16 @@ class Int4Reader:
             yield from self._reader.read_integers(matrix)
             return
         inverses = 1 / self.input_scales(matrix) if rounding.scales_columns else np.float32(1)
-        norms = np.empty(matrix.outputs, np.float32)
+        norms = []
         for first_row, rows in self._reader.read(matrix):
-            norms[first_row : first_row + len(rows)] = _norms(rows)
+            if matrix in self._ups:
+                norms.append(_norms(rows))
             groups = len(rows), ceil_div(matrix.inputs, _native.INT4_GROUP)
             values, zeros, scales = np.empty(rows.shape, np.uint8), np.empty(groups, np.uint8), np.empty(groups, "f")
             self._device.round_rows(rows * inverses, rounding.bits, values, zeros, scales)
             yield first_row, IntegerRows(values, zeros, scales)
-        self._row_norms[matrix] = norms
+        if norms:
+            self._row_norms[matrix] = np.concatenate(norms)
 
     def input_scales(self, matrix: Matrix) -> Floats:
         if matrix not in self._input_scales:

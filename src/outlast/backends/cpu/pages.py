@@ -49,6 +49,7 @@ class BlockPages:
         """`blocks` is [blocks, bytes]. Its mapping must start and end on huge pages."""
         self._memory, self._block_bytes = blocks.reshape(-1), blocks.shape[1]
         self._is_placed = np.zeros(len(blocks), bool)
+        self._pages: set[int] = set()
 
     def place(self, blocks: NDArray[np.int32]) -> None:
         if self._is_placed[blocks].all():
@@ -56,5 +57,7 @@ class BlockPages:
         size, page = self._block_bytes, _native.HUGE_PAGE_BYTES
         fresh = np.unique(blocks[~self._is_placed[blocks]]).tolist()
         pages = {at for block in fresh for at in range(block * size // page, ((block + 1) * size - 1) // page + 1)}
+        are_huge = pages <= self._pages or place_pages(self._memory, pages - self._pages)
+        self._pages |= pages
         # Where the system has no huge pages, asking again would only cost time.
-        self._is_placed[fresh if place_pages(self._memory, pages) else slice(None)] = True
+        self._is_placed[fresh if are_huge else slice(None)] = True
