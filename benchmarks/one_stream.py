@@ -1,4 +1,4 @@
-"""Measures how speculative decoding, a concurrent long prefill and a busy CPU core affect a stream.
+"""Measures how a concurrent long prefill and a busy CPU core affect a stream.
 
 python -m benchmarks.one_stream [FLAGS OF outlast serve]
 """
@@ -10,39 +10,14 @@ import random
 import statistics
 import subprocess
 import sys
-import time
 
 import httpx
 
 from benchmarks.launch import Server, launch
 from benchmarks.workloads import WORKLOADS, Workload, complete, tokens_per_second
-from tests.support import PROSE
 
-PASSAGE = "\n".join(PROSE.splitlines()[:3])
-TASKS = {
-    "an edit": f"Repeat this text word for word, but write 'a' for each 'the'.\n\n{PASSAGE}",
-    "a story": "Write a story about a lighthouse keeper.",
-}
 SHORT_SINGLE = Workload(1, 1, (32, 32), (128, 128))
 ROUNDS = 3
-
-
-def answer(server: Server, task: str, seed: int) -> tuple[float, str]:
-    """Returns the request's duration, including prefill, and its text."""
-    body = {"messages": [{"role": "user", "content": task}], "max_tokens": 200, "cache_salt": str(seed)}
-    body |= {"temperature": 0 if PASSAGE in task else 0.8, "top_p": 0.95, "seed": seed}
-    start, reply = time.perf_counter(), httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=None)
-    return time.perf_counter() - start, reply.json()["choices"][0]["message"]["content"]
-
-
-def report_speculation(on: Server, off: Server) -> None:
-    for name, task in TASKS.items():
-        pairs = [(answer(on, task, seed), answer(off, task, seed)) for seed in range(ROUNDS)]
-        gain = statistics.median(slow / fast for (fast, _), (slow, _) in pairs)
-        same = all(ours == theirs for (_, ours), (_, theirs) in pairs)
-        print(f"speculation on {name}: {gain:.2f} times as fast, {'the same' if same else 'ANOTHER'} text")
-    gains = [rate(on) / rate(off) for _ in range(ROUNDS)]
-    print(f"speculation on random prompts: {statistics.median(gains):.2f} times as fast")
 
 
 def rate(server: Server) -> float:
@@ -73,10 +48,9 @@ async def report_gaps(server: Server) -> None:
 
 
 def main() -> None:
-    with launch(*sys.argv[1:]) as on, launch(*sys.argv[1:], "--no-speculation") as off:
-        report_speculation(on, off)
-        report_busy_core(off)
-        asyncio.run(report_gaps(off))
+    with launch(*sys.argv[1:], "--no-speculation") as server:
+        report_busy_core(server)
+        asyncio.run(report_gaps(server))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,12 @@ def ik_llama_cpp_flags(is_quantized: bool, has_experts: bool, cache_bits: int) -
     return [f"{cache} -rtr" + " -ub 2048" * has_experts, f"{cache} --no-mmap -ub 2048"]
 
 
+def draft_flags(peer: str, file: str, tokens: int) -> str:
+    if peer == "llama.cpp":
+        return f"-fa on -md {file} --spec-type draft-simple --spec-draft-n-max {tokens}"
+    return f"-rtr --jinja -md {file} --spec-type draft:n_max={tokens},p_min=0"
+
+
 @contextlib.contextmanager
 def serving(program: str, file: str, flags: str, workload: Workload) -> Iterator[str]:
     """Yields the URL of a `llama-server` that has a slot for each of the workload's streams."""

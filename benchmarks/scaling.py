@@ -48,7 +48,7 @@ def main() -> None:
     options.speculation = False
     config, progress = settings.resolve(EngineArgs.from_cli_args(options)).worker, ProgressPage(mmap.mmap(-1, 4096))
     files = map(_native.create_memory_file, ("weights", "cache"))
-    scheduler, runner, _ = startup.build(config, progress, *files, lambda share: None)
+    scheduler, runner, *_ = startup.build(config, progress, *files, lambda share: None)
     device, sent = runner.backend._device, []
     stepper = Stepper(scheduler, runner, overlaps=False, set_spans=progress.set_spans, send=sent.append)
     sampling = Sampling(temperature=0.8, top_p=0.95)

@@ -34,6 +34,8 @@ def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(gpu, on_gpu, tmp
     args = {"max_num_seqs": 6, "max_model_len": 64, "dtype": "bfloat16" if on_gpu else "float32"}
     eager = answer(build_worker(gpu, tmp_path, enforce_eager=True, **args), adds)
     graphed = build_worker(gpu, tmp_path, **args)
-    with mock.patch.object(graphed.runner._body, "_compute", wraps=graphed.runner._body._compute) as in_python:
+    with mock.patch.object(
+        graphed.runner.model_pass.body, "_compute", wraps=graphed.runner.model_pass.body._compute
+    ) as in_python:
         assert answer(graphed, adds) == eager
     assert in_python.call_count == 1, "only the prefill step is launched from Python"

@@ -74,7 +74,7 @@ class Fault(Exception):
 class FakeWorker:
     """With `overlaps` it acts like a GPU worker: it inherits no blocks, and sees a fault only in `collect`."""
 
-    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, inject_fault):
+    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, inject_fault, speculator=None):
         self.states, self.whole_tiles = None, whole_tiles
         if state_memory:
             self.state_slots = state_memory.blocks.view(np.int64)
@@ -87,30 +87,23 @@ class FakeWorker:
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
             max_adapters=2,
-            speculative_rows=8 if config.speculates and not overlaps else 0,
-            drafter=self.draft,
             whole_tiles=whole_tiles,
         )
-        self.config, self.inject_fault = config, inject_fault
+        self.config, self.inject_fault, self.speculates = config, inject_fault, bool(speculator)
         self.inbox, self.outbox = deque(), deque()
         self.stepper = Stepper(
-            self.scheduler, self, overlaps=overlaps, set_spans=self.set_spans, send=self.outbox.append
+            self.scheduler,
+            self,
+            overlaps=overlaps,
+            set_spans=self.set_spans,
+            send=self.outbox.append,
+            speculator=speculator,
         )
         self.counter, self.frozen_by, self.spans = 0, None, []
         self.computed, self.sampled, self.sampled_ids = [], [], {}
         self.sequences, self.adapters, self.prepared, self.attempts = {}, {}, set(), Counter()
         self.forward_fault = self.sampled_fault = None
         self.marks = Counter()
-
-    def draft(self, token_ids, most):
-        """Proposes draft tokens, most of which are accepted."""
-        [sequence] = (each for each in self.scheduler.running if each.token_ids is token_ids)
-        values, draft_ids = entries(token_ids), []
-        for _ in range(values[-1] % (most + 1)):
-            token_id = predict(values, sampling.uniform(sequence.params.seed, len(values)))
-            draft_ids.append(token_id if values[-1] % 5 else 1)
-            values.append(entry(values[-1], draft_ids[-1]))
-        return draft_ids
 
     def set_spans(self, spans):
         self.spans = [Span(*span) for span in spans]
@@ -229,5 +222,5 @@ class FakeWorker:
             check_pool(self.states.pool, (sequence.state.held() for sequence in self.scheduler.running))
         for sequence in self.scheduler.running:
             held = sum(block >= 0 for table in sequence.block_tables for block in table)
-            with_drafts = len(sequence.token_ids) + 7 * self.config.speculates
+            with_drafts = len(sequence.token_ids) + 7 * self.speculates
             assert held <= self.geometry.blocks_needed(with_drafts), "blocks behind a window were kept"

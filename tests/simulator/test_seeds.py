@@ -11,6 +11,7 @@ from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.states import States
+from outlast.worker.speculation.draft_model import DraftModel
 from tests.simulator.fakes import FakeWorker, new_memory
 from tests.simulator.world import World, simulate
 
@@ -34,6 +35,9 @@ def test_every_request_ends_once_with_the_right_tokens():
         "overlap",
         "accepted draft",
         "rejected draft",
+        "draft model caught up",
+        "draft model skipped tokens",
+        "draft model inherited blocks",
         *(cause.value for cause in Cause),
     ]
     assert [name for name in rare if not marks[name]] == []
@@ -82,6 +86,10 @@ def keep_the_state_of_a_rejected_draft(patch):
     patch.setattr(States, "reserve_for_drafts", lambda self, sequence, draft_ids: True)
 
 
+def keep_the_draft_models_rejected_tokens(patch):
+    patch.setattr(DraftModel, "begin_step", lambda self, sequence_ids: None)
+
+
 def forget_to_replay(patch):
     patch.setattr(Journal, "worker_lost", lambda self: None)
 
@@ -104,6 +112,7 @@ def blame_outside_kills(patch):
         (hash_blocks_without_their_prefix, "changed|logprobs are wrong"),
         (leak_shared_blocks, "reference counts"),
         (keep_the_state_of_a_rejected_draft, "changed"),
+        (keep_the_draft_models_rejected_tokens, "draft model"),
         (forget_to_replay, "never ended"),
         (blame_outside_kills, "wrong request|innocent"),
     ],

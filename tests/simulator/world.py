@@ -9,6 +9,7 @@ from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.engine.executors.supervisor import Cause, Death, Supervisor, Watchdog
 from outlast.engine.journal import Journal
 from tests.simulator.clients import TILE_TOKENS, random_client
+from tests.simulator.drafts import FakeDraft
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
 STORM_TICKS, MAX_TICKS = 40, 5000
@@ -31,7 +32,6 @@ class World:
             max_step_tokens=rng.choice([8, 21, 64]),
             min_step_tokens=TILE_TOKENS if self.whole_tiles else 1,
             memory_bytes=0,
-            speculates=seed % 2 == 0,
             cache_bytes=None,
             cache_blocks=rng.choice([2, 4, 5, 7, 12]) * len(self.windows),
         )
@@ -42,6 +42,7 @@ class World:
         self.fault_rate = rng.choice([0, 0.05, 0.2])
         self.storm_ticks = STORM_TICKS
         self.overlaps = seed % 3 == 0
+        self.draft = FakeDraft(seed, config) if seed % 2 == 0 and not self.overlaps else None
         self.clients, self.preparing = {}, []
         self.worker = self.memory = None
         self.now, self.failing_starts = 0.0, 0
@@ -113,8 +114,8 @@ class World:
                 continue
             self.supervisor.on_step(report)
             self.marks["preemption"] += report.load.preemptions
-            self.marks["accepted draft"] += report.load.accepted_tokens
-            self.marks["rejected draft"] += report.load.drafted_tokens - report.load.accepted_tokens
+            for drafted, accepted in report.load.drafts:
+                self.marks.update({"accepted draft": accepted, "rejected draft": drafted - accepted})
             for update in report.updates:
                 self.marks["cache hit"] += update.cached_tokens > 0
                 self.marks["scores reused"] += bool(update.cached_tokens and update.prompt_scores)
@@ -136,6 +137,7 @@ class World:
             *self.memory,
             overlaps=self.overlaps,
             whole_tiles=self.whole_tiles,
+            speculator=self.draft and self.draft.new_speculator(self.marks),
             inject_fault=self.inject_fault,
         )
         self.worker.marks = self.marks

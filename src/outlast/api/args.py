@@ -67,7 +67,18 @@ class EngineArgs:
     )
     kv_cache_dtype: str = option("auto", str, "int8 halves the native backend's KV cache. fp8 means the same.")
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
-    speculation: bool = option(True, bool, "On a CPU, draft tokens by n-gram lookup. Answers stay the same.")
+    speculation: bool | None = option(
+        None, bool, "Speculative decoding. Default: on for the native backend, where answers stay the same."
+    )
+    draft_model: str | None = option(None, str, "A smaller model of the same series, which drafts tokens.")
+    speculative_config: dict[str, Any] | None = option(
+        None, json.loads, "JSON with a draft model, its revision and quantization, and num_speculative_tokens at most."
+    )
+    speculative_model: str | None = option(None, str, argparse.SUPPRESS)
+    num_speculative_tokens: int | None = option(None, int, argparse.SUPPRESS)
+    spec_model: str | None = option(None, str, argparse.SUPPRESS)
+    spec_method: str | None = option(None, str, argparse.SUPPRESS)
+    spec_tokens: int | None = option(None, int, argparse.SUPPRESS)
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
     seed: int | None = option(0, int, "The source of seeds for requests that have none.")
     stall_timeout: float | None = option(

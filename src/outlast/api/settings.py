@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import model_impl, placement
+from outlast.api import model_impl, placement, speculation
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
@@ -78,7 +78,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
     max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
     max_images, media = _max_images(args), _media(args)
-    tokenizer = None
+    drafting, tokenizer = speculation.read_options(args), None
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
@@ -128,13 +128,18 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,
         uses_graphs=not (args.enforce_eager or fallback),  # transformers' code may branch on values
-        speculates=args.speculation is not False,
+        max_draft_tokens=drafting.max_tokens * (backend == "native" if drafting.is_on is None else drafting.is_on),
         cache_bytes=cache_bytes,
     )
+    draft = None
+    if drafting.draft and worker.max_draft_tokens:
+        draft_files, draft_worker = speculation.resolve_draft(drafting.draft, drafting.draft_quantization, worker)
+        worker, draft = replace(worker, draft=draft_worker), (draft_files.tokenizer_path, drafting.draft)
     defaults = _sampling_defaults(args, files)
     return Settings(
         files=files,
         tokenizer=tokenizer,
+        draft_tokenizer=draft,
         repository=repository,
         code_revision=args.code_revision,
         vocab_size=model.vocab_size,

@@ -15,11 +15,7 @@ _SCHEDULER = """
     async_scheduling async_scheduling_depth= cache_aware_admission_threshold= cache_aware_admission_window=
     disable_async_output_proc disable_chunked_mm_input enable_chunked_prefill long_prefill_token_threshold=
     long_prefill_token_threshold_adaptive num_scheduler_steps=1 preemption_mode= prefill_schedule_interval=
-    scheduler_delay_factor=0 scheduler_reserve_full_isl stream_interval= watermark=
-"""
-_SPECULATION = """
-    num_lookahead_slots=0 num_speculative_tokens= spec_method= spec_model= spec_tokens= speculative_config=
-    speculative_model=
+    num_lookahead_slots=0 scheduler_delay_factor=0 scheduler_reserve_full_isl stream_interval= watermark=
 """
 _CACHES = """
     block_size=16 disable_hybrid_kv_cache_manager enable_cumem_allocator enable_extensible_kv_cache
@@ -66,7 +62,7 @@ _LOGS = """
     enable_mm_processor_stats fail_on_environ_validation jit_monitor_mode= jit_monitor_verbose kv_cache_metrics_sample=
     show_hidden_metrics_for_version=
 """
-IGNORED = _KERNELS + _SCHEDULER + _SPECULATION + _CACHES + _PROCESSES + _LOADING + _VISION + _LORA + _LOGS
+IGNORED = _KERNELS + _SCHEDULER + _CACHES + _PROCESSES + _LOADING + _VISION + _LORA + _LOGS
 
 # On a CPU these are ignored: one worker has all the cores and all the memory.
 REFUSED_ON_GPU = {

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -103,6 +104,8 @@ class Replicas:
         stats.kv_cache_usage = sum(report.stats.kv_cache_usage for report in alive) / max(len(alive), 1)
         for name in _TOTALS:
             setattr(stats, name, sum(getattr(each, name) for each in all_stats))
+        by_position = zip_longest(*(each.accepted_by_position for each in all_stats), fillvalue=0)
+        stats.accepted_by_position = tuple(map(sum, by_position))
         stats.step_seconds = dict(sum((Counter(each.step_seconds) for each in all_stats), Counter()))
         stats.restarts = {cause: sum(each.restarts[cause] for each in all_stats) for cause in all_stats[0].restarts}
         stats.restarts["replica_lost"] = len(self._reports) - self._count

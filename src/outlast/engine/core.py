@@ -27,6 +27,7 @@ from outlast.frontend.processor import Processor
 from outlast.frontend.request import NO_SEED, PreparedRequest, Prompt
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.frontend.settings import Settings
+from outlast.frontend.tokenization.draft_vocabulary import check_draft_vocabulary
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -62,6 +63,8 @@ class Engine:
         self.shutdown = weakref.finalize(self, runtime.shutdown)
         try:  # while the worker loads
             self.processor = Processor(settings, lambda: executor.cache_tokens)
+            if settings.draft_tokenizer:
+                check_draft_vocabulary(self.processor.tokenizer, *settings.draft_tokenizer)
             runtime.begin(self.processor)
         except BaseException:
             self.shutdown()

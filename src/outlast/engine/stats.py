@@ -1,6 +1,7 @@
 """The engine's statistics, and their periodic log line."""
 
 import copy
+import itertools
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -39,6 +40,8 @@ class EngineStats:
     """The times that a sequence had draft tokens in a step."""
     deferred: int = 0
     """The waiting sequences that need their adapter, grammar or vision encoder first."""
+    accepted_by_position: tuple[int, ...] = ()
+    """How many first draft tokens were accepted, how many second ones, and so on."""
 
 
 class Observer(Protocol):
@@ -69,13 +72,20 @@ class StatsCollector:
         before, parts = self.stats.step_seconds, load.kernel_seconds
         parts["rest"] = max(duration_s - sum(parts.values()), 0)
         self.stats.step_seconds = before | {part: before.get(part, 0) + seconds for part, seconds in parts.items()}
-        self.stats.drafts += load.drafts
         self.stats.deferred = load.deferred
-        self.stats.drafted_tokens += load.drafted_tokens
-        self.stats.accepted_tokens += load.accepted_tokens
+        for drafted, accepted in load.drafts:
+            self._count_draft(drafted, accepted)
         self.stats.running, self.stats.kv_cache_usage = load.running, load.cache_usage
         self.stats.preemptions += load.preemptions
         self.stats.computed_prompt_tokens += load.prompt_tokens
+
+    def _count_draft(self, drafted: int, accepted: int) -> None:
+        stats = self.stats
+        stats.drafts += 1
+        stats.drafted_tokens += drafted
+        stats.accepted_tokens += accepted
+        counts = itertools.zip_longest(stats.accepted_by_position, [1] * accepted, fillvalue=0)
+        stats.accepted_by_position = tuple(map(sum, counts))
 
     def on_update(self, request: Request, update: Update, step_start: float, now: float) -> None:
         times = request.metrics
@@ -105,15 +115,18 @@ class StatsCollector:
         stats, before = self.stats, self._logged
         if self.log_at is not None and now >= self.log_at:
             elapsed_s = now - self.log_at + _LOG_INTERVAL_S
+            drafted = stats.drafted_tokens - before.drafted_tokens
+            accepted = stats.accepted_tokens - before.accepted_tokens
             logger.info(
                 "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, Running: %d reqs, "
-                "Waiting: %d reqs, KV cache usage: %.1f%%, Prefix cache hit rate: %.1f%%",
+                "Waiting: %d reqs, KV cache usage: %.1f%%, Prefix cache hit rate: %.1f%%%s",
                 (stats.computed_prompt_tokens - before.computed_prompt_tokens) / elapsed_s,
                 (stats.generated_tokens - before.generated_tokens) / elapsed_s,
                 stats.running,
                 stats.waiting,
                 100 * stats.kv_cache_usage,
                 100 * stats.cached_prompt_tokens / max(stats.prompt_tokens, 1),
+                f", Draft acceptance rate: {accepted / drafted:.1%}" if drafted else "",
             )
             self.log_at, self._logged = None, copy.copy(stats)
         if self._logs and self.log_at is None and (stats.running or stats.waiting):

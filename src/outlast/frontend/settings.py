@@ -17,6 +17,7 @@ class Settings:
     files: ModelFiles
     repository: Repository
     tokenizer: Repository | None  # if it is not with the model
+    draft_tokenizer: tuple[Path, Repository] | None  # the draft model's, with where it came from
     code_revision: str | None
     vocab_size: int
     vision_family: VisionFamily | None
@@ -43,4 +44,4 @@ class Settings:
 
     def tokenizer_path(self) -> Path:
         """Returns the folder or the GGUF file that has the tokenizer, after downloading it if need be."""
-        return find_tokenizer(self.tokenizer) if self.tokenizer else self.files.gguf_file or self.files.folder
+        return find_tokenizer(self.tokenizer) if self.tokenizer else self.files.tokenizer_path

@@ -1,4 +1,4 @@
-"""The worker process. Its arguments: the parent's pid, then the socket, progress, weights and cache descriptors."""
+"""The worker process. Its arguments: the parent's pid, then the descriptors that `loop.run` takes."""
 
 import contextlib
 import ctypes

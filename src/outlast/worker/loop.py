@@ -63,7 +63,7 @@ class _Link:
         return bool(poller.poll(None if wait else 0))
 
 
-def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> None:
+def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int, *draft_fds: int) -> None:
     """Runs the worker. Returns only after a failure, which it has reported to the engine."""
     progress = ProgressPage(mmap.mmap(progress_fd, 0))
     for number in FAULT_SIGNALS:
@@ -71,7 +71,8 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FAULT_SIGNALS)
     link = _Link(socket_fd, progress)
     try:
-        parts = startup.build(link.receive(_CONFIG, wait=True), progress, weights_fd, cache_fd, link.on_loaded)
+        config = link.receive(_CONFIG, wait=True)
+        parts = startup.build(config, progress, weights_fd, cache_fd, link.on_loaded, draft_fds)
         gc.freeze()
         link.send(parts.ready)
         _step_forever(parts, link, progress)
@@ -83,14 +84,15 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int) -> Non
 
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
-    scheduler, runner, _ = parts
+    scheduler, runner, speculator, _ = parts
 
     def send(step: Step) -> None:
         step.load.kernel_seconds = runner.backend.take_kernel_seconds()
         link.send(step)
 
+    overlaps = runner.backend.traits.overlaps
     stepper = Stepper(
-        scheduler, runner, overlaps=runner.backend.traits.overlaps, set_spans=progress.set_spans, send=send
+        scheduler, runner, overlaps=overlaps, set_spans=progress.set_spans, send=send, speculator=speculator
     )
     runner.backend.take_kernel_seconds()  # discards the probe's kernel times
     while True:

@@ -25,6 +25,10 @@ class StateSlots:
     saves: dict[int, int] = field(default_factory=dict)  # by position
     snapshots: list[int] = field(default_factory=list)  # the positions in `saves` that are kept as snapshots
 
+    def slot_at(self, position: int) -> int:
+        """The slot that holds the state after the last step, which ended at `position`."""
+        return self.snapshot if position == self.snapshot_position else self.own
+
     def held(self) -> list[int]:
         return [slot for slot in dict.fromkeys((self.snapshot, self.own, *self.saves.values())) if slot != NO_STATE]
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
 from outlast.backends.cpu.weight_file import packed_identity
@@ -18,7 +20,7 @@ from outlast.common.ipc.messages import Ready
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
-from outlast.common.logs import gib
+from outlast.common.logs import gib, warn_once
 from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import DummyWeights, reader_of
 from outlast.models.loading.int4 import int4_roundings
@@ -33,22 +35,97 @@ from outlast.worker.cache.states import States
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
 from outlast.worker.scheduling.scheduler import Scheduler
+from outlast.worker.speculation.draft_model import DraftModel
+from outlast.worker.speculation.speculator import Speculator
+
+_SPECULATIVE_ROWS = 16  # past this, a step is bound by arithmetic on most CPUs
 
 
 class Parts(NamedTuple):
     scheduler: Scheduler
     runner: ModelRunner[Any]
+    speculator: Speculator | None
     ready: Ready
 
 
+class _Loaded(NamedTuple):
+    model: Decoder
+    runner: ModelRunner[Any]
+    cache: KvCache
+    sizes: sizing.Sizes
+    identity: bytes
+
+
 def build(
-    config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int, on_loaded: Callable[[float], None]
+    config: WorkerConfig,
+    progress: ProgressPage,
+    weights_fd: int,
+    cache_fd: int,
+    on_loaded: Callable[[float], None],
+    draft_fds: tuple[int, ...] = (),
 ) -> Parts:
-    """Loads the model and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
+    """Loads the models and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
+    draft = _load_draft(config, progress, draft_fds)
+    taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
+    model, runner, cache, sizes, identity = _load(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
+    scheduler = Scheduler(
+        cache,
+        max_sequences=config.max_sequences,
+        max_step_tokens=config.max_step_tokens,
+        max_adapters=config.max_adapters,
+        whole_tiles=model.is_bidirectional,
+        identity=identity,
+        short_context=model.short_context,
+    )
+    description = (
+        f"{runner.backend.description}; weights: {gib(sizes.weight_bytes)}; "
+        f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
+    )
+    if cache.states:
+        description += f", with states for {cache.states.max_sequences} requests at a time"
+    guesser, speculator = None, None
+    if draft and config.draft:
+        description += f"; draft model: {gib(draft.sizes.weight_bytes)}"
+        vocab_sizes = draft.model.vocab_size, model.vocab_size
+        guesser = DraftModel(draft.runner.model_pass.compute, draft.cache, config.draft, draft.identity, vocab_sizes)
+    if config.max_draft_tokens:
+        speculator = Speculator(
+            runner.matcher_of, guesser, max_rows=_SPECULATIVE_ROWS, max_tokens=config.max_draft_tokens
+        )
+    return Parts(scheduler, runner, speculator, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
+
+
+def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...]) -> _Loaded | None:
+    if not config.draft:
+        return None
+    # A draft cannot change an answer, so only the first worker cares whether its files have changed, or load at all.
+    source = replace(config.draft.model, versions={}) if config.identity else config.draft.model
+    draft = replace(config.draft, model=source, weight_files=config.weight_files, state_share=config.state_share)
+    try:
+        return _load(draft, progress, fds, lambda share: progress.advance())
+    except InvalidInputError as error:
+        if not config.identity:
+            raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None
+        warn_once(f"Going on without the draft model. {error}")
+        return None
+
+
+def _load(
+    config: WorkerConfig,
+    progress: ProgressPage,
+    fds: tuple[int, ...],
+    on_loaded: Callable[[float], None],
+    taken_bytes: int = 0,
+) -> _Loaded:
+    """`fds` are the memory files for the weights and the cache. Another model has `taken_bytes` of the memory."""
     _, model = describe(config.model)
-    backend = create_backend(config, progress, weights_fd, cache_fd)
+    backend = create_backend(config, progress, *fds)
+    if gpu_bytes := backend.traits.gpu_memory_bytes:
+        backend.traits = backend.traits._replace(gpu_memory_bytes=max(gpu_bytes - taken_bytes, 0))
+    else:
+        config = replace(config, memory_bytes=max(config.memory_bytes - taken_bytes, 0))
     config_digest, layout = config_digest_of(config, model, backend.description), model.cache_layout
     if isinstance(model, TracedDecoder):
         from outlast.fallback.loading import load
@@ -60,7 +137,7 @@ def build(
         checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
         sizes = sizing.sizes_of(model, config, backend, checkpoint)
         backend.load_weights(model.weights(), checkpoint)
-        identity = (config.backend == "native" and packed_identity(weights_fd)) or checkpoint.identity()
+        identity = (config.backend == "native" and packed_identity(fds[0])) or checkpoint.identity()
     check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
@@ -69,24 +146,7 @@ def build(
         states = States(_pool(sizes.state_slots, memory))
     runner = ModelRunner(backend, model, config, progress)
     _probe(runner, probe_blocks)
-
-    scheduler = Scheduler(
-        KvCache(pool, sizes.geometry, states),
-        max_sequences=config.max_sequences,
-        max_step_tokens=config.max_step_tokens,
-        max_adapters=config.max_adapters,
-        speculative_rows=backend.traits.free_rows if config.speculates else 0,
-        whole_tiles=model.is_bidirectional,
-        identity=identity,
-        short_context=model.short_context,
-    )
-    description = (
-        f"{backend.description}; weights: {gib(sizes.weight_bytes)}; "
-        f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
-    )
-    if states:
-        description += f", with states for {states.max_sequences} requests at a time"
-    return Parts(scheduler, runner, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
+    return _Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity)
 
 
 def traced_sizes(model: Decoder, config: WorkerConfig, backend: Backend[Any]) -> sizing.Sizes:

@@ -8,6 +8,7 @@ from outlast.common.ipc.messages import Step
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.plan import Chunk, StepPlan
 from outlast.worker.scheduling.scheduler import Scheduler
+from outlast.worker.speculation.speculator import Speculator
 
 
 class _PendingStep(NamedTuple):
@@ -28,9 +29,11 @@ class Stepper:
         overlaps: bool,
         set_spans: Callable[[list[tuple[int, int, int]]], None],
         send: Callable[[Step], None],
+        speculator: Speculator | None = None,
     ) -> None:
-        self._scheduler, self._runner, self._overlaps = scheduler, runner, overlaps
-        self._set_spans, self._send = set_spans, send
+        """Steps do not overlap if there is a `speculator`, since drafts follow from the last step's tokens."""
+        self._scheduler, self._runner, self._overlaps = scheduler, runner, overlaps and not speculator
+        self._set_spans, self._send, self._speculator = set_spans, send, speculator
         self._pending: _PendingStep | None = None
 
     @property
@@ -44,7 +47,7 @@ class Stepper:
             scheduler.schedule_ahead(self._pending.plan)
         elif self._pending:
             self._finish(self._pending)
-        planned_at, plan = time.monotonic(), scheduler.plan()
+        planned_at, plan = time.monotonic(), scheduler.plan(self._drafts())
         scheduler.commit_tasks(plan, self._runner.prepare(plan))
         self._note_work(self._pending.plan.chunks + plan.chunks if self._pending else plan.chunks)
         if plan.chunks:
@@ -57,8 +60,19 @@ class Stepper:
         if not (overlaps and plan.chunks):
             self._finish(self._pending)
 
+    def _drafts(self) -> dict[int, list[int]]:
+        if not self._speculator:
+            return {}
+        decoding = self._scheduler.decoding()
+        if self._speculator.runs_model:  # so that a crash in it is traced to a request too
+            self._set_spans([(each.id, each.computed, each.computed + 1) for each, _ in decoding])
+        return self._speculator.propose(decoding, is_decode_only=len(decoding) == len(self._scheduler.running))
+
     def _finish(self, pending: _PendingStep, still_running: tuple[Chunk, ...] = ()) -> None:
-        step = self._scheduler.commit(pending.plan, self._runner.collect() if pending.plan.chunks else [])
+        results = self._runner.collect() if pending.plan.chunks else []
+        if self._speculator:
+            self._speculator.observe(pending.plan, results)
+        step = self._scheduler.commit(pending.plan, results)
         step.duration_s, self._pending = time.monotonic() - pending.planned_at, None
         self._note_work(still_running)
         self._send(step)

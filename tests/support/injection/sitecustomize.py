@@ -4,6 +4,6 @@ import sys
 from pathlib import Path
 
 if "outlast.worker" in sys.orig_argv:
-    for name in ("faults", "puppet"):
+    for name in ("faults", "puppet", "eager_drafts"):
         if f"OUTLAST_TEST_{name.upper()}" in os.environ:
             runpy.run_path(str(Path(__file__).parents[1] / f"{name}.py"))["install"]()

@@ -10,6 +10,9 @@ from outlast.common.ipc.sequence_params import Score, SequenceParams
 BLOCK_TOKENS = 16
 """The tokens in one KV cache block, which is also the granularity of prefix caching."""
 
+MAX_DRAFT_TOKENS = 32
+"""For one sequence in one step."""
+
 
 class Add(Struct, tag=True):
     """Starts a sequence from these tokens. A replay after a worker crash uses the same message."""
@@ -59,9 +62,7 @@ class Load(Struct, array_like=True):
     cache_usage: float = 0.0
     preemptions: int = 0
     prompt_tokens: int = 0  # computed ones only, without prefix cache hits
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of the draft tokens
-    drafts: int = 0  # one for each sequence that had draft tokens
+    drafts: list[tuple[int, int]] = []  # for each sequence that had draft tokens: how many, and how many were accepted
     deferred: int = 0  # sequences that wait for their adapter, grammar or vision encoder
     kernel_seconds: dict[str, float] = {}  # by kind of kernel, if the backend times them
 

@@ -66,7 +66,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     memory_bytes: int  # the host memory that the worker may use
     gpu_share: float = 1.0  # the fraction of the GPU's memory to use
     uses_graphs: bool = True
-    speculates: bool = True
+    max_draft_tokens: int = 0  # guessed for one sequence in a step; 0 turns speculative decoding off
+    draft: "WorkerConfig | None" = None  # the draft model's
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # chosen by the first worker, and kept across restarts
     identity: bytes = b""  # the model's identity, also from the first worker

@@ -25,7 +25,8 @@ class LocalWorker:
         self.grammars: Grammars | None = None
         self._collector = collector
         self._watchdog = Watchdog(settings.stall_timeout_s)
-        self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions)
+        draft_paths = settings.worker.draft.model.versions if settings.worker.draft else {}
+        self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions | draft_paths)
         self._worker: WorkerProcess | None = None
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S
 

@@ -25,6 +25,7 @@ from outlast.common.machine import memory_file, oom_kill_count
 from outlast.engine.executors.supervisor import Cause, Death
 
 _REPORTS = msgspec.msgpack.Decoder(Report)
+_MEMORY_FILES = ("progress", "weights", "cache", "draft-weights", "draft-cache")
 _SPARE_DESCRIPTORS = 12
 _OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
 
@@ -55,7 +56,7 @@ class PersistentMemory:
     """The shared memory and open files that every worker inherits. The engine never reads the weights or the cache."""
 
     def __init__(self, max_sequences: int, weight_paths: Iterable[str]) -> None:
-        self._files = {name: _inheritable(memory_file(name)) for name in ("progress", "weights", "cache")}
+        self._files = {name: _inheritable(memory_file(name)) for name in _MEMORY_FILES}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
         self.environment = environment.for_children()
@@ -81,6 +82,7 @@ class PersistentMemory:
 
     def drop_cache(self) -> None:
         self._files["cache"].truncate(0)
+        self._files["draft-cache"].truncate(0)
 
     def keep_spares(self) -> None:
         """Holds descriptors in reserve, so that a flood of connections cannot prevent a restart."""

@@ -33,6 +33,10 @@ class ModelFiles:
     gguf_file: Path | None = None  # the first, which has the tokenizer
     image_processor_config: dict[str, Any] | None = None  # if it is not in the folder
 
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.gguf_file or self.folder
+
     def eos_token_ids(self, tokenizers_own: int | None, vocab_size: int) -> frozenset[int]:
         configs = (self.generation_config, self.source.config, self.source.config.get("text_config") or {})
         named = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), None)

@@ -137,9 +137,11 @@ class Metrics(Collector):
         deferred = min(stats.deferred, stats.waiting)
         reasons = {"capacity": stats.waiting - deferred, "deferred": deferred}
         sleep_states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        positions = {str(at): count for at, count in enumerate(stats.accepted_by_position or (0,))}
         for kind, name, label, totals in (
             (CounterMetricFamily, "vllm:prompt_tokens_by_source", "source", sources),
             (CounterMetricFamily, "vllm:prompt_tokens_cached_by_source", "source", {"device": cached}),
+            (CounterMetricFamily, "vllm:spec_decode_num_accepted_tokens_per_pos", "position", positions),
             (CounterMetricFamily, "outlast:worker_restarts", "cause", stats.restarts),
             (CounterMetricFamily, "outlast:step_seconds", "part", stats.step_seconds),
             (GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", "reason", reasons),

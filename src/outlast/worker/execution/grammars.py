@@ -3,13 +3,13 @@
 import concurrent.futures
 import re
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from array import array
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc.messages import Vocabulary
+from outlast.common.ipc.messages import MAX_DRAFT_TOKENS, Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -20,24 +20,63 @@ _BYTES_PER_GRAMMAR, _BYTES_PER_CHARACTER = 1 << 19, 100
 _WAIT_S = 0.003  # enough for most grammars, and keeps an idle worker from spinning
 
 
+class Allowed(NamedTuple):
+    """What a grammar allows next."""
+
+    mask: bytes  # all zeros once the grammar has failed
+    is_complete: bool
+    error: str | None
+
+
 class Matcher:
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher, self._consumed = matcher, 0
+    """Follows a sequence through its grammar. The sequence's last few tokens may be draft tokens, and change."""
+
+    def __init__(self, start: "LLMatcher") -> None:
+        self._start, self._matcher = start, start.deep_copy()
+        self._path = array("i")  # the output that was last asked about
+        self._consumed = 0  # how much of that the matcher has read
+        self._allowed: dict[int, Allowed] = {}  # after some of the path's prefixes, by length
         self.error: str | None = None
 
-    @property
-    def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+    def allowed_after(self, token_ids: "array[int]", prompt_length: int) -> Allowed:
+        length = self._follow(token_ids, prompt_length)
+        if length not in self._allowed:
+            matcher = self._seek(length)
+            mask, error = matcher.compute_bitmask(), _explain(matcher.get_error()) if matcher.is_error() else None
+            self._allowed[length] = Allowed(bytes(len(mask)) if error else mask, matcher.is_stopped(), error)
+        self.error = self._allowed[length].error
+        return self._allowed[length]
 
-    def mask_after(self, token_ids: Sequence[int], prompt_length: int) -> bytes:
-        """Returns the bitmask of allowed next tokens, which is all zeros once the grammar has failed."""
-        self._matcher.consume_tokens(list(token_ids[max(self._consumed, prompt_length) :]))
-        self._consumed = len(token_ids)
-        mask = self._matcher.compute_bitmask()
-        if not self._matcher.is_error():
-            return mask
-        self.error = _explain(self._matcher.get_error())
-        return bytes(len(mask))
+    def forced_after(self, token_ids: "array[int]", prompt_length: int) -> list[int]:
+        return self._seek(self._follow(token_ids, prompt_length)).compute_ff_tokens()
+
+    def forget_before(self, length: int) -> None:
+        """Frees the masks for outputs that are shorter than `length`."""
+        self._allowed = {at: allowed for at, allowed in self._allowed.items() if at >= length}
+
+    def _follow(self, token_ids: "array[int]", prompt_length: int) -> int:
+        """Makes the path begin with the sequence's output, and returns the output's length."""
+        path, length = self._path, len(token_ids) - prompt_length
+        first, shared = max(len(path) - MAX_DRAFT_TOKENS, 0), min(len(path), length)
+        while path[first:shared] != token_ids[prompt_length + first : prompt_length + shared]:
+            shared -= 1
+        if shared < length:
+            if shared < len(path):
+                self._seek(min(shared, self._consumed))
+                self._allowed = {at: allowed for at, allowed in self._allowed.items() if at <= shared}
+            path[shared:] = token_ids[prompt_length + shared :]
+        return length
+
+    def _seek(self, length: int) -> "LLMatcher":
+        # An error cannot be rolled back, and one that a rejected draft token caused must not last.
+        if length < self._consumed and (
+            self._matcher.is_error() or not self._matcher.rollback(self._consumed - length)
+        ):
+            self._matcher, self._consumed = self._start.deep_copy(), 0
+        if length > self._consumed:
+            self._matcher.consume_tokens(self._path[self._consumed : length].tolist())
+        self._consumed = length
+        return self._matcher
 
 
 class GrammarCompiler:
@@ -60,7 +99,7 @@ class GrammarCompiler:
             size = min(_BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(grammar), _CACHE_BYTES)
             self._compiled[key] = self._thread.submit(self._compile, grammar), size
         try:
-            return Matcher(self._compiled[key][0].result(max(self._deadline - time.monotonic(), 0)).deep_copy())
+            return Matcher(self._compiled[key][0].result(max(self._deadline - time.monotonic(), 0)))
         except TimeoutError:
             return None
 

@@ -3,16 +3,13 @@
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Generic
 
 import numpy as np
 
-from outlast.backends.batch import NO_STATE, Batch
 from outlast.backends.protocol import Array, Backend, Sampled, SamplingFailure, SamplingRow
-from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
@@ -20,6 +17,7 @@ from outlast.models.decoder import Decoder
 from outlast.models.loading.lora import AdapterFiles
 from outlast.worker.execution import sampling
 from outlast.worker.execution.encoder_cache import EncoderCache, ImageFeatures
+from outlast.worker.execution.forward import ForwardPass
 from outlast.worker.execution.grammars import GrammarCompiler, Matcher
 from outlast.worker.execution.sampling import SequenceState
 from outlast.worker.plan import (
@@ -38,21 +36,7 @@ from outlast.worker.plan import (
 class ModelRunner(Generic[Array]):
     def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig, progress: ProgressPage) -> None:
         self.backend, self._model, self._progress = backend, model, progress
-        self._batch = batch = Batch(
-            max_rows=config.max_step_tokens,
-            max_sequences=config.max_sequences,
-            max_blocks=blocks_for(config.max_model_len),
-            max_logit_rows=backend.traits.logit_rows,
-            groups=len(model.cache_layout.groups),
-            image_width=model.embedding.inputs if model.tower else 0,
-            image_depth=model.tower_depth,
-        )
-        slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
-        self._has_adapters, self._has_long_rope = bool(config.max_adapters), bool(model.short_context)
-        self._is_bidirectional = model.is_bidirectional
-        defers = backend.traits.defers_last_mlp and model.ends_with_mlp
-        self._body = body = backend.record(lambda ops: model.hidden_states(ops, batch, defers_mlp=defers), slots, batch)
-        self._head = backend.record(lambda ops: model.logits(ops, body.output, batch, defers_mlp=defers), logit_slots)
+        self.model_pass = ForwardPass(backend, model, config)
         self.grammars, self._encoder = GrammarCompiler(), EncoderCache(backend, model, config.max_step_tokens)
         self._checked_adapters: set[bytes] = set()  # known to have been trained over this model's embeddings
         # By sequence id:
@@ -62,12 +46,15 @@ class ModelRunner(Generic[Array]):
         self._sample_rows: dict[int, int] = {}  # the sequence's row in the last `sample`
         self._computed: list[tuple[Chunk, SequenceState]] = []
         self._sampled: list[tuple[Chunk, SequenceState]] = []
-        self._results: list[Iterable[Sampled]] = []
+        self._results: Iterator[Sampled] = iter(())
 
     @property
     def logits(self) -> Array:
         """The logits of the last slice of rows that was sampled."""
-        return self._head.output
+        return self.model_pass.head.output
+
+    def matcher_of(self, sequence_id: int) -> Matcher | None:
+        return self._matchers.get(sequence_id)
 
     def prefill(self, token_ids: list[int], params: SequenceParams, block_tables: list[range]) -> ChunkResult:
         """Runs one prompt without a scheduler, to probe or time the model."""
@@ -110,47 +97,20 @@ class ModelRunner(Generic[Array]):
         return True
 
     def forward(self, plan: StepPlan) -> None:
-        batch, chunks = self._batch, plan.chunks
-        token_ids: list[int] = []
-        positions: list[int] = []
-        owners: list[int] = []
-        self._computed = [(chunk, self._states[chunk.sequence_id]) for chunk in chunks]
-        for index, (chunk, state) in enumerate(self._computed):
+        self._computed, row = [(chunk, self._states[chunk.sequence_id]) for chunk in plan.chunks], 0
+        self.model_pass.write(plan.chunks)
+        for chunk, state in self._computed:
             state.advance(chunk)
-            token_ids += chunk.token_ids
-            if token_ids[-1] == UNKNOWN_TOKEN:
-                token_ids[-1] = ~self._sample_rows[chunk.sequence_id]
-            positions += range(chunk.start, end := chunk.end)
-            owners += [index] * len(chunk.token_ids)
-            batch.row_starts[index + 1], batch.context_lengths[index] = len(token_ids), end
-            for group, table in enumerate(chunk.block_tables):
-                batch.block_tables[group, index, : len(table) // 4] = np.frombuffer(table, np.int32)
-        rows = len(token_ids)
-        batch.token_ids[:rows], batch.positions[:rows] = token_ids, positions
-        blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
-        batch.slots[:, :rows] = batch.block_tables[:, owners, blocks] * BLOCK_TOKENS + offsets
-        batch.rotary_positions[:rows] = batch.positions[:rows, None]
-        # This runs while the other threads wait, so what the model never reads is not written.
-        if self._model.tower or self._is_bidirectional:
-            batch.is_image[:rows], batch.visible_ends[:rows] = 0, batch.positions[:rows] + 1
-        if self._has_adapters:
-            batch.adapter_slots[:rows] = [chunks[owner].adapter_slot for owner in owners]
-        if self._has_long_rope:
-            batch.is_long[:rows] = [chunks[owner].is_long for owner in owners]
-        if self._model.cache_layout.state:
-            batch.state_sources[:rows] = batch.state_saves[:rows] = NO_STATE
-        for (chunk, state), first_row in zip(self._computed, batch.row_starts[: len(chunks)].tolist(), strict=True):
+            if chunk.token_ids[-1] == UNKNOWN_TOKEN:
+                self.model_pass.batch.token_ids[row + len(chunk.token_ids) - 1] = ~self._sample_rows[chunk.sequence_id]
             if state.params.tiles:
-                self._place_images(chunk, state.params, first_row)
-            if chunk.state_saves:
-                batch.state_sources[first_row] = chunk.state_source
-                for position, slot in chunk.state_saves:
-                    batch.state_saves[first_row + position - 1 - chunk.start] = slot
-        self._body.run(rows)
+                self._place_images(chunk, state.params, row)
+            row += len(chunk.token_ids)
+        self.model_pass.run()
 
     def _place_images(self, chunk: Chunk, params: SequenceParams, first_row: int) -> None:
         """Writes the chunk's image features, and with M-RoPE its rotary positions."""
-        batch, model, start, end = self._batch, self._model, chunk.start, chunk.end
+        batch, model, start, end = self.model_pass.batch, self._model, chunk.start, chunk.end
         features = self._features[chunk.sequence_id].done
         skipped = 0  # with M-RoPE, a tile takes only as many positions as its longer side has tokens
         for tile in (tile for tile in params.tiles if tile.start < end):
@@ -174,7 +134,7 @@ class ModelRunner(Generic[Array]):
         """Starts the output head and sampling for the last `forward`."""
         rows: list[int] = []
         wanted: list[SamplingRow] = []
-        end_row, self._sampled, self._results, self._sample_rows = 0, self._computed, [], {}
+        end_row, self._sampled, self._sample_rows = 0, self._computed, {}
         for chunk, state in self._sampled:
             end_row, end = end_row + len(chunk.token_ids), chunk.end
             for position in range(*chunk.scored):
@@ -184,23 +144,14 @@ class ModelRunner(Generic[Array]):
             for position in range(end - chunk.samples, end):
                 rows.append(end_row - end + position)
                 wanted.append(sampling.next_token(state, position))
-        most = len(self._batch.logit_rows)
-        for start in range(0, len(rows), most):
-            part = slice(start, start + most)
-            count = len(rows[part])
-            self._batch.logit_rows[:count] = rows[part]
-            if self._has_adapters:
-                self._batch.logit_adapter_slots[:count] = self._batch.adapter_slots[rows[part]]
-            self._head.run(count)
-            self._results.append(self.backend.sample(self.logits, wanted[part], start))
+        self._results = self.model_pass.sample(rows, wanted)
 
     def collect(self) -> list[ChunkResult]:
         """Waits for the last `sample`, and returns a result for each of its chunks."""
-        remaining = itertools.chain.from_iterable(self._results)
         results = []
         for chunk, state in self._sampled:
             result, scored = ChunkResult(), len(range(*chunk.scored))
-            for index, sampled in enumerate(itertools.islice(remaining, scored + chunk.samples)):
+            for index, sampled in enumerate(itertools.islice(self._results, scored + chunk.samples)):
                 if result.error:
                     continue
                 if isinstance(sampled, SamplingFailure):

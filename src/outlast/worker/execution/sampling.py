@@ -27,6 +27,8 @@ class SequenceState:
     def advance(self, chunk: Chunk) -> None:
         if chunk.samples:  # the chunk ends the sequence, and overwrites any rejected draft tokens
             self.token_ids[chunk.start :] = array("i", chunk.token_ids)
+        if self.matcher:
+            self.matcher.forget_before(chunk.end - chunk.samples + 1 - self.params.prompt_length)
 
     def resolve_unknown(self, result: ChunkResult) -> None:
         """Fills in the token that an overlapped step was planned without."""
@@ -51,8 +53,9 @@ def next_token(sequence: SequenceState, position: int) -> SamplingRow:
     params, tokens = sequence.params, sequence.token_ids
     if position + 1 < len(tokens):
         tokens = tokens[: position + 1]
-    mask = matcher.mask_after(tokens, params.prompt_length) if (matcher := sequence.matcher) else None
-    is_early = len(tokens) < params.min_length and not (matcher and matcher.is_complete)
+    allowed = sequence.matcher.allowed_after(tokens, params.prompt_length) if sequence.matcher else None
+    mask = allowed.mask if allowed else None
+    is_early = len(tokens) < params.min_length and not (allowed and allowed.is_complete)
     banned = list(params.early_banned_ids) if is_early else []
     for word in params.bad_words:
         start = len(tokens) - len(word) + 1
@@ -67,6 +70,14 @@ def next_token(sequence: SequenceState, position: int) -> SamplingRow:
     random_value, scored = uniform(params.seed, len(tokens)), params.logprob_token_ids
     return SamplingRow(
         settings, random_value, history, prompt_length, banned, params.logprobs, mask=mask, scored_token_ids=scored
+    )
+
+
+def is_grammatical(sequence: SequenceState, token_id: int) -> bool:
+    """Whether the sequence's grammar, if any, allows this token next."""
+    matcher = sequence.matcher
+    return not matcher or _allows(
+        matcher.allowed_after(sequence.token_ids, sequence.params.prompt_length).mask, token_id
     )
 
 

@@ -4,18 +4,17 @@ A step has a token budget. Each decoding sequence gets one token, and the prefil
 """
 
 from collections import Counter
+from collections.abc import Mapping
 
 from cachetools import LRUCache
 
 from outlast.backends.batch import NO_STATE
 from outlast.common.fair_queue import MAX_OVERTAKES, Share
 from outlast.common.ipc.messages import Abort, Add, Commands, Load, Step, Update
-from outlast.common.sizes import ceil_div
 from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, Chunk, ChunkResult, StepPlan, TaskResult
 from outlast.worker.scheduling.admission import Admission
-from outlast.worker.scheduling.drafts import Drafter, propose_ngram
 from outlast.worker.scheduling.prerequisites import Prerequisites
 from outlast.worker.scheduling.prompt_scores import PromptScores
 from outlast.worker.sequence import Sequence
@@ -29,18 +28,13 @@ class Scheduler:
         max_sequences: int,
         max_step_tokens: int,
         max_adapters: int = 0,
-        speculative_rows: int = 0,
-        drafter: Drafter = propose_ngram,
         whole_tiles: bool = False,
         identity: bytes = b"",
         short_context: int = 0,
     ) -> None:
-        """A decode-only step is filled up to `speculative_rows` with draft tokens.
-
-        With `whole_tiles`, no chunk ends within an image. Block hashes carry the model's `identity`. A sequence that
+        """With `whole_tiles`, no chunk ends within an image. Block hashes carry the model's `identity`. A sequence that
         grows past `short_context` switches to LongRoPE's long factors, and is recomputed.
         """
-        self._speculative_rows, self._drafter = min(speculative_rows, max_step_tokens), drafter
         self.cache, self._scores = cache, PromptScores()
         slots = min(max_sequences, max_step_tokens, cache.states.max_sequences if cache.states else 1 << 30)
         self._prerequisites = Prerequisites(max_adapters)
@@ -86,12 +80,17 @@ class Scheduler:
             if sequence.id in self._sequences:
                 self._admission.add(sequence)
 
-    def plan(self) -> StepPlan:
-        """Plans the next step, and counts its chunks as computed."""
+    def decoding(self) -> list[tuple[Sequence, int]]:
+        """The sequences that may get draft tokens in the next step, each with the most that it has room for."""
+        ready = (each for each in self.running if each.computed == len(each.token_ids) - 1 and not each.is_suspect)
+        return [(sequence, self._lookahead(sequence)) for sequence in ready]
+
+    def plan(self, drafts: Mapping[int, list[int]] | None = None) -> StepPlan:
+        """Plans the next step with those of the draft tokens that fit, and counts its chunks as computed."""
         if self.cache.states:
             self.cache.states.begin_step(self.running)
         self._admission.begin_step()
-        chunks = sorted(self._fill_step(), key=lambda chunk: chunk.adapter_slot)  # neighbours share a LoRA matmul
+        chunks = sorted(self._fill_step(drafts or {}), key=lambda chunk: chunk.adapter_slot)  # to share LoRA matmuls
         admitted = (Admitted(each.id, each.params, each.token_ids.tobytes()) for each in self._admission.admitted)
         tasks = self._prerequisites.tasks(upcoming := list(self._admission.upcoming()), self.running)
         self._load.preemptions += len(self._admission.preempted)
@@ -109,7 +108,7 @@ class Scheduler:
             else:
                 self._prerequisites.on_done(task, sequence)
 
-    def _fill_step(self) -> list[Chunk]:
+    def _fill_step(self, drafts: Mapping[int, list[int]]) -> list[Chunk]:
         admission, budget = self._admission, self._max_step_tokens
         # A sequence suspected of a crash runs alone. It is always the last one admitted.
         if (self.running and self.running[-1].is_suspect) or admission.admit_suspect():
@@ -119,8 +118,9 @@ class Scheduler:
         unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
         if alone := self._needs_own_step(unfinished):
             return [self._chunk(alone, budget)]
-        self._draft()
         prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
+        if drafts and not (prefills and self._whole_tiles):  # an image may need all the rows that decoding leaves
+            self._add_drafts(drafts, (budget - len(unfinished)) // (2 if prefills else 1))
         chunks = [self._chunk(sequence, budget) for sequence in unfinished if not sequence.is_prefilling]
         budget -= sum(len(chunk.token_ids) for chunk in chunks)
         decodes = len(chunks)
@@ -181,19 +181,16 @@ class Scheduler:
     def _identity_at(self, length: int) -> bytes:
         return self._identity + bytes([0 < self._short_context < length])
 
-    def _draft(self) -> None:
-        spare = self._speculative_rows - len(self.running)
-        if spare <= 0 or any(each.computed != len(each.token_ids) - 1 for each in self.running):
-            return
-        for at, sequence in enumerate(self.running):
-            share = min(ceil_div(spare, len(self.running) - at), self._lookahead(sequence))
-            if share > 0 and not sequence.params.grammar and (draft_ids := self._drafter(sequence.token_ids, share)):
-                sequence.token_ids.extend(draft_ids)
-                states = self.cache.states
-                if self.cache.grow(sequence) and (not states or states.reserve_for_drafts(sequence, len(draft_ids))):
-                    sequence.drafted, spare = len(draft_ids), spare - len(draft_ids)
-                else:
-                    del sequence.token_ids[-len(draft_ids) :]
+    def _add_drafts(self, drafts: Mapping[int, list[int]], rows: int) -> None:
+        states = self.cache.states
+        for sequence, room in self.decoding():
+            if (count := min(len(drafts.get(sequence.id, ())), room, rows)) <= 0:
+                continue
+            sequence.token_ids.extend(drafts[sequence.id][:count])
+            if self.cache.grow(sequence) and (not states or states.reserve_for_drafts(sequence, count)):
+                sequence.drafted, rows = count, rows - count
+            else:
+                del sequence.token_ids[-count:]
 
     def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
         start, end = chunk.start, chunk.end
@@ -206,9 +203,8 @@ class Scheduler:
         token_ids, scores = result.token_ids[: accepted + 1], result.scores[: accepted + 1]
         del sequence.token_ids[known:]
         sequence.token_ids.extend(token_ids)
-        self._load.drafts += bool(draft_ids)
-        self._load.drafted_tokens += len(draft_ids)
-        self._load.accepted_tokens += accepted
+        if draft_ids:
+            self._load.drafts.append((len(draft_ids), accepted))
         prompt_scores = self._scores.take(sequence, result.prompt_scores)
         update = Update(sequence.id, token_ids, scores, prompt_scores, sequence.cached_tokens or 0)
         update.preemptions, sequence.preemptions = sequence.preemptions, 0
