@@ -74,7 +74,7 @@ VARIANTS = {
     "gemma4_unified_text": GEMMA_4_UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "ministral3": {"rope_parameters": GROWING_YARN},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 45},
-    "olmo3": {"num_hidden_layers": 5, "sliding_window": 37, "rope_scaling": YARN},
+    "olmo3": {"num_hidden_layers": 5, "sliding_window": 37, "rope_scaling": YARN, "rope_theta": 5e5},
     "qwen2_moe": NO_HEAD_DIM | SHARED_EXPERT | {"mlp_only_layers": [1], "num_hidden_layers": 3},
     "qwen2_moe sliding": NO_HEAD_DIM
     | SHARED_EXPERT
@@ -147,6 +147,13 @@ def test_the_torch_backend_keeps_to_its_dtype(tiny, dtype, low, high):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["olmo3", "qwen3_next", "ministral3"])
+def test_layers_of_their_own_in_bfloat16(tmp_path, variant):
+    assert 1e-6 < divergence(save(tmp_path, variant), backend="torch", dtype="bfloat16") < 5e-3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_gemma_past_the_range_of_float16(tmp_path, backend):
     path = Path(save(tmp_path, "gemma2"), "model.safetensors")
@@ -167,7 +174,7 @@ OLDER_CONFIGS = {
     "qwen2 sliding": {},
     "gemma2": {"hidden_act": "gelu", "hidden_activation": ..., "tie_word_embeddings": ...},
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 6},
-    "olmo3": {"rope_scaling": YARN, "rope_theta": 500000},
+    "olmo3": {"rope_scaling": YARN, "rope_theta": 5e5},
     "phi3 long": {"rope_scaling": LONGROPE | {"type": "su"}, "partial_rotary_factor": 0.75},
 }
 

@@ -155,6 +155,13 @@ def test_qwen3_vl_moe_from_its_published_config(tmp_path, monkeypatch):
     assert divergence(folder, "qwen3_vl_moe", measure=largest_error, backend="torch") < FLOAT32_LIMIT
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4_unified", "mistral3"])
+@pytest.mark.parametrize("args", [{"backend": "torch", "dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_in_fewer_bits(tmp_path, model_type, args):
+    assert 1e-6 < divergence(save_vision_model(tmp_path, model_type), model_type, **args) < 5e-3
+
+
 @pytest.mark.parametrize("is_fp8", [False, True])
 @pytest.mark.parametrize("inner", [pytest.param(96, id="a square stack"), 128])
 def test_qwen3_vl_moe_with_its_experts_transposed_as_they_were_published(tmp_path, inner, is_fp8):
