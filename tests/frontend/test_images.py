@@ -5,9 +5,12 @@ import zlib
 
 import numpy as np
 import pytest
+import transformers
 from PIL import Image, ImageOps
 
 from outlast.frontend.images.decoding import file_bytes, open_image
+from outlast.frontend.images.gemma4 import Gemma4ImageProcessor
+from tests.support.checkpoints import IS_OLD_TRANSFORMERS
 from tests.support.vision import noise, saved
 
 COLOURS = np.array(
@@ -129,3 +132,21 @@ def test_an_image_opened_from_a_compressed_file(tmp_path):
     (path := tmp_path / "image.png.gz").write_bytes(gzip.compress(FILES["PNG"]))
     with gzip.open(path) as file, Image.open(file) as image:
         assert (patches(file_bytes(image) or image) == COLOURS).all()
+
+
+@pytest.mark.skipif(IS_OLD_TRANSFORMERS, reason="it has no image processor for Gemma 4")
+@pytest.mark.parametrize("size", [(640, 480), (1, 1), (48, 48), (7, 1400), (2000, 10), (900, 13), (333, 77), (120, 84)])
+@pytest.mark.parametrize("tokens", [70, 280])
+def test_gemma_4_resizes_as_transformers_does(size, tokens):
+    image = noise(*size)
+    [ours] = Gemma4ImageProcessor()([image], side=12, max_soft_tokens=tokens)["pixel_values"]
+    theirs = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=tokens, do_rescale=False)
+    result = theirs(images=[image], input_data_format="channels_last")
+    columns, rows = result["image_position_ids"][0].max(0) + 1
+    patches = result["pixel_values"][0][: rows * columns].reshape(rows, columns, 4, 4, 3)
+    assert np.array_equal(ours, patches.transpose(4, 0, 2, 1, 3).reshape(3, 4 * rows, 4 * columns))
+
+
+def test_gemma_4_finds_its_settings_within_those_of_the_whole_processor(tmp_path):
+    (tmp_path / "processor_config.json").write_text('{"image_processor": {"max_soft_tokens": 560, "size": null}}')
+    assert Gemma4ImageProcessor.from_pretrained(tmp_path).max_soft_tokens == 560

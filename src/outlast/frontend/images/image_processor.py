@@ -18,6 +18,7 @@ from outlast.common.ipc.sequence_params import Tile
 from outlast.common.logs import warn_ignored, warn_once
 from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.images.decoding import file_bytes, open_image
+from outlast.frontend.images.gemma4 import Gemma4ImageProcessor
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 from outlast.frontend.tokenization.truncation import refuse_length
 from outlast.models.vision import Pixels, VisionFamily
@@ -25,6 +26,7 @@ from outlast.models.vision import Pixels, VisionFamily
 SMALLER_IMAGES = ", or make its images smaller with mm_processor_kwargs"
 _CACHE_BYTES = 64 << 20
 _IGNORED_OPTIONS = ("use_fast", "fps", "nframes", "do_sample_frames")
+_OWN_PROCESSORS: dict[str, Any] = {"Gemma4ImageProcessor": Gemma4ImageProcessor}
 _ANY_SIZE = {"min_pixels": 1, "max_pixels": 1 << 24}  # within these an image is only rounded to whole tokens
 
 
@@ -208,7 +210,7 @@ def _load_processor(files: ModelFiles, family: VisionFamily) -> Any:
     folder, config = files.folder, files.image_processor_config
     try:
         if name := family.image_processor or (config["image_processor_type"] if config else None):
-            kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+            kind = _OWN_PROCESSORS.get(name) or getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
             if not (config or family.needs_processor_config or any(folder.glob("*processor_config.json"))):
                 return kind()  # a fine-tune for text is often saved without one
             return kind.from_dict(dict(config)) if config else kind.from_pretrained(folder)

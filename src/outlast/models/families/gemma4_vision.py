@@ -13,6 +13,7 @@ from outlast.common import checks
 from outlast.models.decoder import Decoder, Tower
 from outlast.models.families.gemma4 import Gemma4Text
 from outlast.models.family import Family
+from outlast.models.layers.encoder import patches_of
 from outlast.models.vision import Pixels, VisionFamily
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
@@ -159,7 +160,7 @@ class Gemma4(VisionFamily):
 
     def lay_out(self, process: Callable[..., Mapping[str, Any]]) -> list[str | Pixels]:
         patch, pool = map(self.vision_config.size, ("patch_size", "pooling_kernel_size"))
-        result = process(patch_size=patch, pooling_kernel_size=pool)
-        columns, rows = np.asarray(result["image_position_ids"][0]).max(0) + 1
-        patches = np.asarray(result["pixel_values"][0])[: rows * columns].reshape(rows, columns, patch, patch, 3)
-        return ["<|image>", Pixels(np.moveaxis(patches, -1, 2), (rows // pool, columns // pool)), "<image|>"]
+        patches = patches_of(process(side=patch * pool)["pixel_values"][0], patch)
+        rows, columns = patches.shape[:2]
+        pixels = Pixels(patches.reshape(rows, columns, 3, patch, patch), (rows // pool, columns // pool))
+        return ["<|image>", pixels, "<image|>"]

@@ -45,8 +45,7 @@ def _gemma4(metadata: Metadata, tensors: Tensors) -> Vision:
             tensors.move(f"{old}{stored}.weight", f"{new}{module}.linear.weight")
             for bound in _BOUNDS:
                 tensors.move(f"{old}{stored}.{bound}", f"{new}{module}.{bound}")
-    processor = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": patch, "do_normalize": False}
-    return Vision({"vision_config": encoder}, processor)
+    return Vision({"vision_config": encoder}, {"do_normalize": False})
 
 
 def _gemma4_unified(metadata: Metadata, tensors: Tensors) -> Vision:
