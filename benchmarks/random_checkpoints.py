@@ -88,6 +88,43 @@ CONFIGS = {
         dtype="bfloat16",
         quantization_config={"quant_method": "mxfp4"},
     ),
+    "glm-flash": lambda: AutoConfig.for_model("glm4_moe_lite", dtype="bfloat16"),  # GLM-4.7-Flash, 30B-A3B
+    "lfm2": lambda: AutoConfig.for_model(  # 1.2B
+        "lfm2", hidden_size=2048, num_hidden_layers=16, full_attn_idxs=[2, 5, 8, 10, 12, 14], dtype="bfloat16"
+    ),
+    "nemotron": lambda: AutoConfig.for_model(  # Nemotron 3 Nano, 30B-A3B
+        "nemotron_h",
+        hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        hidden_size=2688,
+        intermediate_size=1856,
+        num_key_value_heads=2,
+        mamba_num_heads=64,
+        n_routed_experts=128,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1856,
+        moe_shared_expert_intermediate_size=3712,
+        routed_scaling_factor=2.5,
+        max_position_embeddings=262144,
+        dtype="bfloat16",
+    ),
+    "granite-hybrid": lambda: AutoConfig.for_model(  # Granite 4.0 H Tiny, 7B-A1B
+        "granitemoehybrid",
+        vocab_size=100352,
+        hidden_size=1536,
+        intermediate_size=512,
+        num_hidden_layers=40,
+        layer_types=["attention" if index % 10 == 5 else "mamba" for index in range(40)],
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        num_local_experts=64,
+        num_experts_per_tok=6,
+        mamba_n_heads=48,
+        mamba_d_state=128,
+        position_embedding_type="nope",
+        max_position_embeddings=131072,
+        tie_word_embeddings=True,
+        dtype="bfloat16",
+    ),
 }
 
 
@@ -105,14 +142,15 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
         model = AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     has_experts = any(".experts." in name for name, _ in model.named_parameters())
-    for name, parameter in model.named_parameters():
+    router_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias")]
+    for name, parameter in (*model.named_parameters(), *router_biases):
         if parameter.ndim == 1:
             is_gain = "norm" in name and config.model_type not in (
                 "gemma2",
                 "qwen3_5_text",
             )  # which add 1 themselves
             yield name, _filled(floats, *parameter.shape) + is_gain
-        elif has_experts and "embed_tokens" in name:
+        elif has_experts and ".embed" in name:
             # Otherwise attention's mean would drown the token, and all tokens would choose the same experts.
             yield name, _filled(200 * floats, *parameter.shape)
         elif method == "mxfp4" and name.endswith("_proj"):
@@ -176,8 +214,9 @@ def main() -> None:
     config = CONFIGS[options.model]()
     if options.layers:
         config.num_hidden_layers = options.layers
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: options.layers]
+        for entry in ("layer_types", "mlp_layer_types"):
+            if types := getattr(config, entry, None):
+                setattr(config, entry, types[: options.layers])
     write(config, options.folder, options.tokenizer)
 
 

@@ -5,19 +5,54 @@
 #include <numeric>
 
 namespace outlast {
+namespace {
+
+// Writes the `top` largest scores in order, and their indices. An insertion sort, since std::sort is undefined on NaN.
+void select_largest(const float* scores, int count, int top, float* largest, float* numbers) {
+  for (int index = 0; index < count; index++) {
+    int at = std::min(index, top);
+    for (; at > 0 && !(scores[index] <= largest[at - 1]); at--)
+      if (at < top) largest[at] = largest[at - 1], numbers[at] = numbers[at - 1];
+    if (at < top) largest[at] = scores[index], numbers[at] = float(index);
+  }
+}
+
+// Hides the experts outside the groups whose two best scores add up to the most.
+void keep_top_groups(float* scores, int experts, const SigmoidRouting& rule) {
+  const int size = experts / rule.groups;
+  float totals[kMaxExperts / 2], largest[kMaxExperts / 2], kept[kMaxExperts / 2];
+  for (int group = 0; group < rule.groups; group++) {
+    select_largest(scores + group * size, size, 2, largest, kept);
+    totals[group] = largest[0] + largest[1];
+  }
+  select_largest(totals, rule.groups, rule.top_groups, largest, kept);
+  for (int group = 0; group < rule.groups; group++)
+    if (!std::count(kept, kept + rule.top_groups, float(group))) std::fill_n(scores + group * size, size, -INFINITY);
+}
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+}  // namespace
+
+void route_by_sigmoid(ThreadPool& pool, int rows, int experts, const float* all_logits, int top_k,
+                      const SigmoidRouting& rule, float* routes) {
+  parallel_rows(pool, rows, 8 * experts, [&](size_t row) {
+    const float* logits = all_logits + row * experts;
+    float *weights = routes + row * 2 * top_k, *numbers = weights + top_k, scores[kMaxExperts], total = 0;
+    for (int at = 0; at < experts; at++) scores[at] = sigmoid(logits[at]) + (rule.bias ? rule.bias[at] : 0);
+    if (rule.top_groups < rule.groups) keep_top_groups(scores, experts, rule);
+    select_largest(scores, experts, top_k, weights, numbers);
+    for (int at = 0; at < top_k; at++) total += weights[at] = sigmoid(logits[int(numbers[at])]);
+    for (int at = 0; at < top_k; at++) weights[at] *= rule.renormalizes ? rule.scale / (total + rule.eps) : rule.scale;
+  });
+}
 
 void route(ThreadPool& pool, int rows, int experts, const float* all_logits, int top_k, bool renormalizes,
            const float* scales, float* routes) {
   parallel_rows(pool, rows, 8 * experts, [=](size_t row) {
     const float* logits = all_logits + row * experts;
     float *weights = routes + row * 2 * top_k, *numbers = weights + top_k;
-    // An insertion sort, since std::sort is undefined when a logit is NaN.
-    for (int expert = 0; expert < experts; expert++) {
-      int at = std::min(expert, top_k);
-      for (; at > 0 && !(logits[expert] <= weights[at - 1]); at--)
-        if (at < top_k) weights[at] = weights[at - 1], numbers[at] = numbers[at - 1];
-      if (at < top_k) weights[at] = logits[expert], numbers[at] = float(expert);
-    }
+    select_largest(logits, experts, top_k, weights, numbers);
     const float largest = weights[0], *counted = renormalizes ? weights : logits;
     float total = 0;
     for (int at = 0; at < (renormalizes ? top_k : experts); at++) total += std::exp(counted[at] - largest);
@@ -32,9 +67,14 @@ void ExpertRunner::run(const Kernels& kernels, ThreadPool& pool, int rows, const
   sort_by_expert(rows, routes, experts);
   const auto is_whole = [](const ExpertLinear& linear) { return linear.segments.size() == 1; };
   const bool fuses = experts.inner % kGatedMultiple == 0 && std::all_of(experts.up.begin(), experts.up.end(), is_whole);
-  wide_.resize(std::max(wide_.size(), size_t(pairs) * std::max(fuses ? 0 : 2 * experts.inner, experts.width)));
+  const int unfused = experts.is_gated && !fuses ? 2 * experts.inner : 0;
+  wide_.resize(std::max(wide_.size(), size_t(pairs) * std::max(unfused, experts.width)));
   narrow_.resize(std::max(narrow_.size(), size_t(pairs) * experts.inner));
-  if (fuses) {
+  if (!experts.is_gated) {
+    multiply(kernels, pool, experts.up, x, row_at_place_.data(), experts.inner, narrow_.data());
+    kernels.activate(pool, pairs, experts.inner, experts.gate.activation, {narrow_.data(), experts.inner}, {},
+                     narrow_.data());
+  } else if (fuses) {
     multiply(kernels, pool, experts.up, x, row_at_place_.data(), experts.inner, narrow_.data(), &experts.gate);
   } else {
     multiply(kernels, pool, experts.up, x, row_at_place_.data(), 2 * experts.inner, wide_.data());

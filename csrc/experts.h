@@ -7,9 +7,22 @@
 
 namespace outlast {
 
+constexpr int kMaxExperts = 4096;
+
 // The router. A row of `routes` is `top_k` weights, then their experts' indices. `scales`, by expert, may be null.
 void route(ThreadPool&, int rows, int experts, const float* logits, int top_k, bool renormalizes, const float* scales,
            float* routes);
+
+// As `SigmoidRouting` in backends/protocol.py. `bias` may be null.
+struct SigmoidRouting {
+  int groups, top_groups;
+  bool renormalizes;
+  float eps, scale;
+  const float* bias = nullptr;
+};
+
+void route_by_sigmoid(ThreadPool&, int rows, int experts, const float* logits, int top_k, const SigmoidRouting&,
+                      float* routes);
 
 struct ExpertLinear {
   struct Segment {
@@ -24,6 +37,7 @@ struct Experts {
   std::vector<ExpertLinear> up, down;
   int width, inner, top_k;
   Gate gate;
+  bool is_gated = true;  // otherwise `up` has `inner` outputs, which only go through the activation
 };
 
 // Owns the intermediate buffers, so that all layers can share them.

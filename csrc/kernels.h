@@ -50,7 +50,7 @@ struct Columns {
   size_t start_stride;  // 0 for a bias
 };
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid };
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid, kRelu2 };
 
 // gpt-oss's SwiGLU: inputs alternate between gate and value, and both are clamped.
 struct ClampedGate {
@@ -83,7 +83,8 @@ struct StridedRows {
 struct Norm {
   const float *weight, *bias;  // the bias may be null
   float eps;
-  bool centered;  // LayerNorm; otherwise RMSNorm
+  bool centered;   // LayerNorm; otherwise RMSNorm
+  int groups = 1;  // for add_norm: the weights cover this many rows, and then repeat
 };
 
 // RoPE. For each pair of dimensions: its frequency, and which of a row's kAxes positions rotates it.
@@ -105,6 +106,13 @@ struct HeadTransform {
   bool scales_queries = false;  // each row of `angles` ends with the factor
 };
 
+// What latent attention does to a token before it is cached.
+struct LatentTransform {
+  Norm norm;
+  const float* angles;
+  bool is_interleaved;  // RoPE pairs each even dimension with the next
+};
+
 struct AttentionParams {
   float scale;
   float soft_cap;                         // 0 for none
@@ -121,6 +129,7 @@ struct LayerCache {
   int32_t* data;
   size_t block_stride;  // in elements
   int kv_heads, head_dim, padded_dim, cell_bytes;
+  int rotated_dim = 0;  // if not 0, the cache is latent (kernels/latent_cache.h), and a query has this many more values
 };
 
 // Sequence s owns rows [row_starts[s], row_starts[s + 1]), which are the last of its context.
@@ -140,6 +149,21 @@ struct States {
 };
 
 constexpr int kStateStrip = 32;  // a head's state is padded to a multiple of this many columns
+
+// A causal depthwise convolution. With gates it is after * convolution(before * x), and without, SiLU follows it.
+struct Convolution {
+  int channels, taps;
+  const float *weights, *bias;                      // [tap][channel]. The bias may be null
+  const float *before = nullptr, *after = nullptr;  // with the stride of x
+};
+
+// Mamba-2, as `Ops.selective_scan` describes it. A row of `steps` has each head's dt, before its bias and softplus.
+struct SelectiveScan {
+  int groups, heads, state_dim, head_dim;
+  const float *a_log, *dt_bias, *skips;
+  float least_step, largest_step;
+  StridedRows gates, steps;
+};
 
 struct DeltaRule {
   int key_heads, value_heads, key_dim, value_dim;
@@ -196,14 +220,17 @@ struct Kernels {
   void (*rotary_angles)(ThreadPool&, int rows, const int32_t* positions, const Rotary&, float* out);
   void (*rotate_and_store)(ThreadPool&, int rows, int heads, const float* qkv, const HeadTransform&, const LayerCache&,
                            const int32_t* slots, float* queries);
+  // Caches each row's latent vector and rotated key. `queries` are the dimensions to rotate, head by head, and they go
+  // to the end of each head of `absorbed`.
+  void (*store_latents)(ThreadPool&, int rows, int heads, StridedRows queries, const float* latents,
+                        const LatentTransform&, const LayerCache&, const int32_t* slots, float* absorbed);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
                     const AttentionParams&, float* out);
-  // A causal depthwise convolution, then SiLU. The weights are laid out as [tap][channel].
-  void (*convolve)(ThreadPool&, int rows, int channels, int taps, const float* x, const float* weights, const States&,
-                   float* out);
+  void (*convolve)(ThreadPool&, int rows, const Convolution&, StridedRows x, const States&, float* out);
   // A row of `gates` is b for each head (beta's logit), then a (dt before its bias and softplus).
   void (*delta_rule)(ThreadPool&, int rows, const DeltaRule&, const float* qkv, const float* gates, const States&,
                      float* out);
+  void (*selective_scan)(ThreadPool&, int rows, const SelectiveScan&, const float* xbc, const States&, float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SamplingRow* requests);
 
   void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {

@@ -12,12 +12,14 @@ namespace outlast {
 namespace {
 
 // One layer's view of the KV cache: [blocks, kv_heads, keys and values, 32-bit units]. Each token has a scale.
+// A latent cache has its two halves in one run of units.
 using CacheView = nb::ndarray<int32_t, nb::ndim<4>, nb::device::cpu>;
 
-LayerCache layer_cache(const CacheView& view, int head_dim) {
-  const int padded_dim = (head_dim + kCacheDimMultiple - 1) / kCacheDimMultiple * kCacheDimMultiple;
-  const int cell_bytes = 4 * (int(view.shape(3)) / kCacheBlockTokens - 1) / padded_dim;
-  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, padded_dim, cell_bytes};
+LayerCache layer_cache(const CacheView& view, int head_dim, int rotated_dim = 0) {
+  const auto padded = [](int dim) { return (dim + kCacheDimMultiple - 1) / kCacheDimMultiple * kCacheDimMultiple; };
+  const int cell_units = int(view.shape(3)) / kCacheBlockTokens - (rotated_dim ? 2 : 1);
+  const int cell_bytes = 4 * cell_units / (padded(head_dim) + padded(rotated_dim));
+  return {view.data(), size_t(view.stride(0)), int(view.shape(1)), head_dim, padded(head_dim), cell_bytes, rotated_dim};
 }
 
 struct LoadedNorm {
@@ -25,8 +27,8 @@ struct LoadedNorm {
   std::optional<In> bias;
   Norm norm;
 
-  LoadedNorm(In weight, std::optional<In> bias, float eps, bool centered)
-      : weight(weight), bias(bias), norm{weight.data(), data_or_null(bias), eps, centered} {}
+  LoadedNorm(In weight, std::optional<In> bias, float eps, bool centered, int groups)
+      : weight(weight), bias(bias), norm{weight.data(), data_or_null(bias), eps, centered, groups} {}
 };
 
 const Norm* norm_or_null(const std::optional<LoadedNorm>& loaded) { return loaded ? &loaded->norm : nullptr; }
@@ -121,6 +123,24 @@ class Program {
         Work::kMatmul);
   }
 
+  // Multiplies each head of `x` by its own matrix. A head of `out` may have more columns than that fills.
+  void head_linear(In x, std::vector<PackedMatrix> heads, Out out) {
+    std::vector<int32_t> sources(x.shape(0));
+    for (size_t row = 0; row < sources.size(); row++) sources[row] = int32_t(row * heads.size());
+    record(
+        out,
+        [=, this](int rows) {
+          matmuls_.clear();
+          for (size_t head = 0; head < heads.size(); head++) {
+            const Matrix& matrix = heads[head].matrix;
+            const Columns columns{out.data() + head * width(out) / heads.size(), size_t(width(out)), nullptr, 0};
+            matmuls_.push_back({&matrix, rows, x.data() + head * matrix.inputs, sources.data(), columns});
+          }
+          kernels_.matmuls(pool_, int(matmuls_.size()), matmuls_.data());
+        },
+        Work::kMatmul);
+  }
+
   // Applies LoRA. Adjacent rows with the same slot share their matmuls.
   void adapt(In x, const LoraSlots* low_ranks, Indices slots, Out out) {
     record(
@@ -150,11 +170,20 @@ class Program {
     });
   }
 
+  void route_by_sigmoid(In logits, SigmoidRouting rule, std::optional<In> bias, Out routes) {
+    rule.bias = data_or_null(bias);
+    record(routes, [=, this, kept = bias](int rows) {
+      outlast::route_by_sigmoid(pool_, rows, width(logits), logits.data(), width(routes) / 2, rule, routes.data());
+    });
+  }
+
   void experts(In x, In routes, std::vector<LoadedLinear> up, std::vector<LoadedLinear> down, Activation activation,
                float steepness, float limit, Out out) {
     Experts experts{
         expert_linears(up), expert_linears(down), width(x), 0, width(routes) / 2, {activation, {steepness, limit}}};
     experts.inner = experts.down[0].segments[0].matrix.inputs;
+    const auto& [last, first_output] = experts.up[0].segments.back();
+    experts.is_gated = first_output + last.outputs > experts.inner;
     record(
         out,
         [=, this, kept = std::pair(up, down)](int rows) {
@@ -170,7 +199,7 @@ class Program {
 
   void add_norm(Out residual, std::optional<In> update, LoadedNorm norm, Out out) {
     record(out, [=, this](int rows) {
-      const int size = width(norm.weight);
+      const int size = width(norm.weight) / norm.norm.groups;
       kernels_.add_norm(pool_, rows * (width(out) / size), size, residual.data(), data_or_null(update), norm.norm,
                         out.data());
     });
@@ -217,6 +246,16 @@ class Program {
     });
   }
 
+  void store_latents(In queries, In latents, LoadedNorm norm, In angles, bool is_interleaved, CacheView cache,
+                     Indices slots, Out absorbed) {
+    record(absorbed, [=, this](int rows) {
+      const int rank = width(norm.weight), heads = width(absorbed) / width(latents), dim = width(queries) / heads;
+      kernels_.store_latents(pool_, rows, heads, {queries.data() + dim - width(angles), dim}, latents.data(),
+                             {norm.norm, angles.data(), is_interleaved}, layer_cache(cache, rank, width(angles)),
+                             slots.data(), absorbed.data());
+    });
+  }
+
   void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
                  Indices block_tables, AttentionParams rule, std::optional<Indices> visible_ends,
                  std::optional<In> sinks, Out out) {
@@ -226,18 +265,40 @@ class Program {
         [=, this, kept = std::pair(visible_ends, sinks)](int rows) {
           const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(),
                                     width(block_tables)};
-          kernels_.attention(pool_, rows, width(queries) / head_dim, queries.data(), layer_cache(cache, head_dim),
-                             sequences, rule, out.data());
+          const int heads = width(out) / head_dim, rotated_dim = width(queries) / heads - head_dim;
+          kernels_.attention(pool_, rows, heads, queries.data(), layer_cache(cache, head_dim, rotated_dim), sequences,
+                             rule, out.data());
         },
         Work::kAttention);
   }
 
-  void convolve(In x, In weights, StepStates step, Out out) {
+  // The input starts at column `first`. If gated, the gates before and after the convolution precede it.
+  void convolve(In x, int first, bool is_gated, In weights, std::optional<In> bias, StepStates step, Out out) {
     record(
         out,
         [=, this](int rows) {
-          kernels_.convolve(pool_, rows, width(x), width(weights) / width(x), x.data(), weights.data(), step.states(),
-                            out.data());
+          const int channels = width(out);
+          const float* input = x.data() + first;
+          Convolution rule{channels, width(weights) / channels, weights.data(), data_or_null(bias)};
+          if (is_gated) rule.before = input - 2 * channels, rule.after = input - channels;
+          kernels_.convolve(pool_, rows, rule, {input, width(x)}, step.states(), out.data());
+        },
+        Work::kAttention);
+  }
+
+  void selective_scan(In xbc, In projected, In a_log, In dt_bias, In skips, std::tuple<float, float> step_range,
+                      int groups, StepStates step, Out out) {
+    record(
+        out,
+        [=, this](int rows) {
+          const int heads = width(a_log), state_dim = (width(xbc) - width(out)) / (2 * groups),
+                    stride = width(projected);
+          const auto [least, largest] = step_range;
+          const StridedRows gates{projected.data(), stride}, steps{projected.data() + stride - heads, stride};
+          const SelectiveScan rule{groups,       heads,          state_dim,    width(out) / heads,
+                                   a_log.data(), dt_bias.data(), skips.data(), least,
+                                   largest,      gates,          steps};
+          kernels_.selective_scan(pool_, rows, rule, xbc.data(), step.states(), out.data());
         },
         Work::kAttention);
   }
@@ -282,11 +343,13 @@ void bind_program(nb::module_& module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu)
-      .value("sigmoid", Activation::kSigmoid);
+      .value("sigmoid", Activation::kSigmoid)
+      .value("relu2", Activation::kRelu2);
+  nb::class_<SigmoidRouting>(module, "SigmoidRouting").def(nb::init<int, int, bool, float, float>());
   nb::class_<AttentionParams>(module, "AttentionParams").def(nb::init<float, float, int>());
   nb::class_<StepStates>(module, "StepStates").def(nb::init<decltype(StepStates::slots), Indices, Indices, Indices>());
   nb::class_<LoadedNorm>(module, "Norm")
-      .def(nb::init<In, std::optional<In>, float, bool>(), given, optional, given, given);
+      .def(nb::init<In, std::optional<In>, float, bool, int>(), given, optional, given, given, given);
   nb::class_<LoraSlots>(module, "LoraSlots")
       .def(nb::init<>())
       .def("assign", [](LoraSlots& self, int slot, std::vector<LoraSlots::Term> terms) { self.by_slot[slot] = terms; });
@@ -299,8 +362,10 @@ void bind_program(nb::module_& module) {
       .def("columns", &Program::columns)
       .def("overlay", &Program::overlay)
       .def("linear", &Program::linear, given, given, optional, optional, given)
+      .def("head_linear", &Program::head_linear)
       .def("adapt", &Program::adapt, nb::keep_alive<1, 3>())
       .def("route", &Program::route, given, given, optional, given)
+      .def("route_by_sigmoid", &Program::route_by_sigmoid, given, given, optional, given)
       .def("experts", &Program::experts)
       .def("add", &Program::add)
       .def("add_norm", &Program::add_norm, given, optional, given, given)
@@ -311,8 +376,10 @@ void bind_program(nb::module_& module) {
       .def("rotary_angles", &Program::rotary_angles)
       .def("rotate_and_store", &Program::rotate_and_store, given, optional, optional, optional, optional, given, given,
            given, given)
+      .def("store_latents", &Program::store_latents)
       .def("attention", &Program::attention, given, given, given, given, given, given, given, optional, optional, given)
-      .def("convolve", &Program::convolve)
+      .def("convolve", &Program::convolve, given, given, given, given, optional, given, given)
+      .def("selective_scan", &Program::selective_scan)
       .def("delta_rule", &Program::delta_rule);
 }
 

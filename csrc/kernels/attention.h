@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kTaskQueries = 96;
 constexpr int kStreamingQueries = 24;  // up to this many, attention waits for memory more than it computes
-constexpr float kLog2E = 1.44269504f;
+constexpr int kDraftRows = 8;          // a step of so few rows is cut as finely as one that only decodes
+constexpr int kLoadQueries = 3;        // loading a segment takes about as long as this many queries' arithmetic
 
 // Consecutive rows of one sequence.
 struct RowSpan {
@@ -20,64 +21,123 @@ struct RowSpan {
   int first_row, rows, first_position;
 };
 
-// One call's work. A span's queries are numbered row by row, then by head within the KV head's group.
+// One call's work. A span's queries are numbered row by row, then by head.
 template <class Cell>
 class Attention {
  public:
   Attention(int heads, const float* queries, const Cache<Cell>& cache, const AttentionParams& rule, float* out)
-      : cache_(cache), rule_(rule), queries_(queries), out_(out), heads_(heads), group_(heads / cache.kv_heads) {}
+      : cache_(cache),
+        rotated_(rotated_part(cache)),
+        rule_(rule),
+        queries_(queries),
+        out_(out),
+        heads_(heads),
+        group_(heads / cache.kv_heads),
+        span_rows_(max(1, kTaskQueries / group_)),
+        max_queries_(round_up(span_rows_ * group_, kQueryTile)) {}
 
   void run(ThreadPool& pool, int rows, const Sequences& sequences) const {
-    const int span_rows = max(1, kTaskQueries / group_), dim = cache_.padded_dim;
-    const int max_queries = round_up(span_rows * group_, kQueryTile);
-    const size_t work_bytes = sizeof(float) * max_queries * dim;
-    pool.reserve_thread_scratch(work_bytes + Partials::bytes(max_queries, dim));
-
-    // A few decoding sequences would leave threads idle, so then each segment is a task.
-    int spans = 0, segments = 0;
-    for_each_span(rows, sequences, span_rows, [&](RowSpan span) {
-      spans++, segments = max(segments, segments_of(span).end - segments_of(span).begin);
+    const int dim = cache_.padded_dim, threads = pool.threads();
+    pool.reserve_thread_scratch(scratch_at(nullptr).bytes);
+    int spans = 0, segments = 0, most_rows = 0;
+    for_each_span(rows, sequences, span_rows_, [&](RowSpan span) {
+      spans++, most_rows = max(most_rows, span.rows);
+      segments = max(segments, segments_of(span).end - segments_of(span).begin);
     });
-    const int units = spans * cache_.kv_heads;
-    const bool split = spans == rows && segments > 1 && units < 8 * pool.threads();
-    const size_t kept_bytes = split ? Partials::bytes(size_t(units) * segments * group_, dim) : 0;
-    char* shared = static_cast<char*>(pool.shared_scratch(kept_bytes + spans * sizeof(RowSpan) + units * sizeof(int)));
+
+    // A few decoding sequences would leave threads idle, so then each segment is a task, or even some of its heads.
+    const int whole = spans * cache_.kv_heads;
+    const bool split =
+        segments > 1 && (spans == rows ? whole < 8 * threads : rows <= kDraftRows && whole < 4 * threads);
+    const int unit_heads = heads_per_unit(split ? whole * segments : whole, most_rows, threads);
+    const int slices = ceil_div(group_, unit_heads), units = whole * slices, stride = most_rows * unit_heads;
+    const size_t kept_bytes = split ? Partials::bytes(size_t(units) * segments * stride, dim) : 0;
+    const size_t count_bytes = (units + threads) * sizeof(int);
+    char* shared = static_cast<char*>(pool.shared_scratch(kept_bytes + spans * sizeof(RowSpan) + count_bytes));
     RowSpan *list = reinterpret_cast<RowSpan*>(shared + kept_bytes), *next = list;
-    for_each_span(rows, sequences, span_rows, [&](RowSpan span) { *next++ = span; });
+    for_each_span(rows, sequences, span_rows_, [&](RowSpan span) { *next++ = span; });
 
     // Units go head by head, so that sequences with a common prefix find it in the processor's cache.
-    const auto unit_at = [&](int unit) { return Unit{list[unit % spans], unit % units / spans}; };
+    const auto unit_at = [&](int unit) {
+      const int slice = unit % units / spans, kv_head = slice / slices, skipped = slice % slices * unit_heads;
+      return Unit{list[unit % spans], kv_head, kv_head * group_ + skipped, min(unit_heads, group_ - skipped)};
+    };
     if (!split)
       return parallel_for(pool, units, [&](int index, int thread) {
-        char* scratch = static_cast<char*>(pool.thread_scratch(thread));
-        const Partials merged{reinterpret_cast<Partial*>(scratch + work_bytes), dim};
-        attend(unit_at(index), segments_of(unit_at(index).span), unit_at(index + 1), scratch, merged);
-        finish(unit_at(index), merged);
+        const Scratch scratch = scratch_at(pool.thread_scratch(thread));
+        const Unit unit = unit_at(index);
+        prepare(unit, scratch);
+        attend(unit, segments_of(unit.span), unit_at(index + 1), scratch, scratch.merged);
+        finish(unit, scratch.merged);
       });
 
     // Whoever ends a unit's last segment merges them all, which saves a barrier.
     const Partials kept{reinterpret_cast<Partial*>(shared), dim};
-    int* ended = static_cast<int*>(std::memset(next, 0, units * sizeof(int)));
+    int *ended = static_cast<int*>(std::memset(next, 0, count_bytes)), *prepared = ended + units;
     parallel_for(pool, units * segments, [&](int task, int thread) {
       const int index = task / segments;
       const Unit unit = unit_at(index);
       const Range all = segments_of(unit.span);
       const int segment = all.begin + task % segments;
       if (segment >= all.end) return;
-      attend(unit, {segment, segment + 1}, unit_at(index + 1), pool.thread_scratch(thread),
-             kept.from(size_t(task) * group_));
+      const Scratch scratch = scratch_at(pool.thread_scratch(thread));
+      if (prepared[thread] != 1 + index) prepare(unit, scratch), prepared[thread] = 1 + index;
+      attend(unit, {segment, segment + 1}, unit_at(index + 1), scratch, kept.from(size_t(task) * stride));
       if (__atomic_add_fetch(ended + index, 1, __ATOMIC_ACQ_REL) < all.end - all.begin) return;
-      const Partials merged = kept.from(size_t(index) * segments * group_);
-      for (int at = group_; at < (all.end - all.begin) * group_; at++) merged[at % group_].merge(merged[at], dim);
+      const Partials merged = kept.from(size_t(index) * segments * stride);
+      for (int part = 1; part < all.end - all.begin; part++)
+        for (int query = 0; query < unit.queries(); query++) merged[query].merge(merged[part * stride + query], dim);
       finish(unit, merged);
     });
   }
 
  private:
+  // Some of the heads that share a KV head, in the rows of a span.
   struct Unit {
     const RowSpan& span;
-    int kv_head;
+    int kv_head, first_head, heads;
+
+    int queries() const { return span.rows * heads; }
   };
+
+  // A thread's own memory.
+  struct Scratch {
+    Partials merged;
+    char* values;  // a segment's, if the cache is latent
+    QueryTiles queries, rotated;
+    Range* positions;
+    size_t bytes;
+  };
+
+  Scratch scratch_at(void* memory) const {
+    size_t used = 0;
+    const auto take = [&](size_t bytes) {
+      const size_t start = used;
+      used += round_up(int(bytes), kCacheLine);
+      return reinterpret_cast<char*>(uintptr_t(memory) + start);
+    };
+    const int count = max_queries_, dim = cache_.padded_dim, more = rotated_.padded_dim;
+    return {{reinterpret_cast<Partial*>(take(Partials::bytes(count, dim))), dim},
+            take(more ? kSegmentBlocks * cache_.half_bytes : 0),
+            {reinterpret_cast<int32_t*>(take(count * dim * sizeof(int16_t))),
+             reinterpret_cast<float*>(take(count * sizeof(float))), dim},
+            {reinterpret_cast<int32_t*>(take(count * more * sizeof(int16_t))),
+             reinterpret_cast<float*>(take(count * sizeof(float))), more},
+            reinterpret_cast<Range*>(take(count * sizeof(Range))),
+            used};
+  }
+
+  // Fewer heads make more tasks, each of which loads the segment again. This finds the count that ends soonest.
+  int heads_per_unit(int tasks, int rows, int threads) const {
+    if (tasks >= 4 * threads) return group_;
+    const auto cost = [&](int heads) {
+      return ceil_div(tasks * ceil_div(group_, heads), threads) * (kLoadQueries + rows * heads);
+    };
+    int best = group_;
+    for (int heads = group_ - 1; heads > 0; heads--)
+      if (cost(heads) < cost(best)) best = heads;
+    return best;
+  }
 
   template <class Visit>
   static void for_each_span(int rows, const Sequences& sequences, int span_rows, Visit visit) {
@@ -106,35 +166,38 @@ class Attention {
     return {unit.span.block_table, unit.kv_head, within};
   }
 
-  size_t offset(Unit unit, int query) const {
-    const size_t row = unit.span.first_row + query / group_;
-    return (row * heads_ + unit.kv_head * group_ + query % group_) * cache_.head_dim;
+  // The query's number among all the heads of all the rows.
+  size_t head_of(Unit unit, int query) const {
+    return size_t(unit.span.first_row + query / unit.heads) * heads_ + unit.first_head + query % unit.heads;
   }
 
-  // Merges the segments into `merged`, which starts empty. This thread will most likely go on to the `next` unit.
-  void attend(Unit unit, Range segments, Unit next, void* scratch, Partials merged) const {
-    const int count = unit.span.rows * group_, dim = cache_.padded_dim, tiled = round_up(count, kQueryTile);
-    int32_t* tiles = static_cast<int32_t*>(scratch);
-    float* scales = reinterpret_cast<float*>(tiles + tiled * dim / 2);
-    Range* positions = reinterpret_cast<Range*>(scales + tiled);
-    for (int query = 0; query < count; query++)  // rows lie far apart
-      for (int at = 0; at < 4 * dim; at += kCacheLine) prefetch(queries_ + offset(unit, query), at);
-    for (int query = 0; query < count; query++) {
-      merged[query].reset(dim);
-      const QuantizedHead<int16_t> head(cache_, queries_ + offset(unit, query), kMaxKeyNorm);
-      head.scatter_pairs(cache_.used_dim, tiles + (query - query % kQueryTile) * dim / 2 + query % kQueryTile,
-                         kQueryTile);
-      scales[query] = head.scale * rule_.scale * kLog2E / float(cache_.rotation);
-      positions[query] = positions_seen(unit.span, query / group_, query / group_);
+  void prepare(Unit unit, const Scratch& scratch) const {
+    const int width = cache_.head_dim + cache_.rotated_dim;
+    for (int query = 0; query < unit.queries(); query++)  // rows lie far apart
+      for (int at = 0; at < 4 * width; at += kCacheLine) prefetch(queries_ + head_of(unit, query) * width, at);
+    for (int query = 0; query < unit.queries(); query++) {
+      const float* values = queries_ + head_of(unit, query) * width;
+      scratch.queries.write(query, cache_, values, rule_.scale);
+      if (cache_.rotated_dim) scratch.rotated.write(query, rotated_, values + cache_.head_dim, rule_.scale);
+      scratch.positions[query] = positions_seen(unit.span, query / unit.heads, query / unit.heads);
     }
+  }
+
+  // Merges the segments into `merged`. This thread will most likely go on to the `next` unit.
+  void attend(Unit unit, Range segments, Unit next, const Scratch& scratch, Partials merged) const {
+    const int count = unit.queries();
+    const Range* positions = scratch.positions;
+    for (int query = 0; query < count; query++) merged[query].reset(cache_.padded_dim);
 
     AttentionTile<Cell> work(cache_);
-    const bool streams = count <= kStreamingQueries;
+    const bool streams = count <= kStreamingQueries, is_latent = cache_.rotated_dim;
     for (int index = segments.begin; index < segments.end; index++) {
       const bool is_last = index + 1 == segments_of(unit.span).end;
-      const Segment segment(cache_, place_of(unit, index),
-                            is_last ? place_of(next, segments_of(next.span).begin) : place_of(unit, index + 1));
-      Prefetcher prefetcher(segment, cache_.half_bytes, streams ? 0 : count);
+      const SegmentPlace place = place_of(unit, index);
+      Segment segment(cache_, place,
+                      is_last ? place_of(next, segments_of(next.span).begin) : place_of(unit, index + 1));
+      Prefetcher prefetcher(segment, cache_.half_bytes + is_latent * rotated_.half_bytes, streams ? 0 : count);
+      bool has_values = !is_latent;
       for (int tile = 0, start = index * kSegmentTokens; tile < count; tile += kQueryTile) {
         const int size = min(kQueryTile, count - tile);
         Range visible[kQueryTile];
@@ -144,7 +207,12 @@ class Attention {
         const Range seen{visible[0].begin, visible[size - 1].end};
         if (seen.empty()) continue;
         const auto run = [&]<int Queries, bool Streams>() {
-          work.template score<Queries, Streams>(segment, seen, tiles + tile * dim / 2, scales + tile);
+          work.template score<Queries, Streams>(segment, seen, cache_, 0, scratch.queries.from(tile));
+          if (is_latent)
+            work.template score<Queries, Streams>(segment, seen, rotated_, cache_.half_bytes,
+                                                  scratch.rotated.from(tile));
+          // Not earlier, since scoring has now fetched the keys.
+          if (!has_values) segment.derive_values(cache_, place.positions, scratch.values), has_values = true;
           work.softmax(size, segment, visible, seen, rule_.soft_cap * kLog2E, merged.from(tile), prefetcher);
           work.template weigh_values<Queries, Streams>(segment, seen, merged.from(tile));
         };
@@ -157,24 +225,25 @@ class Attention {
   }
 
   void finish(Unit unit, Partials merged) const {
-    for (int query = 0; query < unit.span.rows * group_; query++) {
+    for (int query = 0; query < unit.queries(); query++) {
       Partial& partial = merged[query];
       float total = partial.total;
       if (rule_.sinks)
-        total += __builtin_exp2f(rule_.sinks[unit.kv_head * group_ + query % group_] * kLog2E - partial.largest);
+        total += __builtin_exp2f(rule_.sinks[unit.first_head + query % unit.heads] * kLog2E - partial.largest);
       if constexpr (Cache<Cell>::kRotates) cache_.rotate(reinterpret_cast<float*>(partial.values()));
       const float factor = 1 / (total * float(cache_.rotation));
-      float* out = out_ + offset(unit, query);
+      float* out = out_ + head_of(unit, query) * cache_.head_dim;
       for (int at = 0; at < cache_.head_dim; at += kLanes)
         store_first(out + at, partial.values()[at / kLanes] * factor, cache_.head_dim - at);
     }
   }
 
   const Cache<Cell>& cache_;
+  const Cache<Cell> rotated_;
   const AttentionParams& rule_;
   const float* queries_;
   float* out_;
-  int heads_, group_;
+  int heads_, group_, span_rows_, max_queries_;
 };
 
 void attention(ThreadPool& pool, int rows, int heads, const float* queries, const LayerCache& cache,

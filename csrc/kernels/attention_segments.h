@@ -3,7 +3,7 @@
 // Blocks lie far apart, where the processor's own prefetcher does not follow.
 #pragma once
 
-#include "kv_cache.h"
+#include "latent_cache.h"
 
 namespace outlast {
 namespace {
@@ -25,6 +25,7 @@ struct SegmentPlace {
 };
 
 // The addresses of a segment's halves in the order of their use, followed by those of the segment that comes next.
+// A latent cache has no values to list.
 class Segment {
  public:
   template <class Cell>
@@ -34,6 +35,16 @@ class Segment {
     end = list(cache, next, following);
     for (int extra = 0; extra < kHalvesAhead; extra++) end[extra] = end[-1];
     keys = halves_, values = halves_ + (following - halves_ - skipped) / 2;
+  }
+
+  // Makes the values of a latent cache from its keys, in `memory`.
+  template <class Cell>
+  void derive_values(const Cache<Cell>& cache, Range positions, char* memory) {
+    for (int block = 0; block < kSegmentBlocks + kHalvesAhead; block++)
+      derived_[block] = memory + block % kSegmentBlocks * cache.half_bytes;
+    for (int block = positions.begin / kCacheBlockTokens; block * kCacheBlockTokens < positions.end; block++)
+      LatentValues<Cell>::from_keys(cache, keys[block % kSegmentBlocks], derived_[block % kSegmentBlocks]);
+    values = derived_;
   }
 
   const char *const *keys, *const *values;  // by block within the segment
@@ -48,10 +59,11 @@ class Segment {
       to[at] = cache.keys(place.block_table[first + at], place.kv_head);
       to[count + at] = to[at] + cache.half_bytes;
     }
-    return to + 2 * count;
+    return to + (cache.rotated_dim ? count : 2 * count);
   }
 
   const char* halves_[4 * kSegmentBlocks + kHalvesAhead];
+  char* derived_[kSegmentBlocks + kHalvesAhead];
 };
 
 // Fetches the next segment in equal portions, while many queries work on this one.

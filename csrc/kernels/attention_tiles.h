@@ -10,6 +10,7 @@ namespace outlast {
 namespace {
 
 constexpr int kQueryTile = 6;
+constexpr float kLog2E = 1.44269504f;
 // Four accumulators per query if they fit the registers: fewer loads per multiply, and fewer stalls.
 template <int Queries>
 constexpr int kTileVectors = 4 * Queries + 6 <= kRegisters ? 4 : 2;
@@ -44,6 +45,7 @@ struct alignas(kVectorBytes) Partial {
   }
 
   OUTLAST_INLINE void merge(Partial& next, int dim) {
+    if (next.total == 0) return;  // its query sees none of that part
     const Factors factors = merge_totals(next.largest, next.total);
     for (int i = 0; i < dim / kLanes; i++) values()[i] = factors.apply(values()[i], next.values()[i]);
   }
@@ -58,6 +60,22 @@ struct Partials {
   Partials from(size_t index) const { return {&(*this)[index], dim}; }
 };
 
+// Queries as integers, laid out as [tile][pair of dimensions][query], and their scales.
+struct QueryTiles {
+  int32_t* pairs;
+  float* scales;
+  int dim;
+
+  QueryTiles from(int tile_start) const { return {pairs + tile_start * dim / 2, scales + tile_start, dim}; }
+
+  template <class Cell>
+  OUTLAST_INLINE void write(int query, const Cache<Cell>& cache, const float* values, float scale) const {
+    const QuantizedHead<int16_t> head(cache, values, kMaxKeyNorm);
+    head.scatter_pairs(cache.used_dim, from(query - query % kQueryTile).pairs + query % kQueryTile, kQueryTile);
+    scales[query] = head.scale * scale * kLog2E / float(cache.rotation);
+  }
+};
+
 // Slots outside `seen` may hold anything, and their blocks may be gone. With `Streams`, each load from a half also
 // prefetches the same place in a later half.
 template <class Cell>
@@ -65,13 +83,14 @@ class AttentionTile {
   static constexpr size_t kPairBytes = 2 * sizeof(Cell);
 
  public:
-  // `queries` are laid out as [pair of dimensions][query].
+  // Scores the part of the keys that lies `offset` bytes into each half. A later part adds to the scores of the first.
   template <int Queries, bool Streams>
-  OUTLAST_NOINLINE void score(const Segment& segment, Range seen, const int32_t* queries, const float* query_scales) {
+  OUTLAST_NOINLINE void score(const Segment& segment, Range seen, const Cache<Cell>& part, size_t offset,
+                              QueryTiles queries) {
     constexpr int kVectors = kTileVectors<Queries>, kStripe = kVectors * kLanes;
     constexpr size_t kStride = kCacheBlockTokens * kPairBytes;
     const int first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
-    const size_t scales_at = cache_.scales_at, end = ceil_div(cache_.used_dim, 2) * kStride;
+    const size_t scales_at = offset + part.scales_at, end = offset + ceil_div(part.used_dim, 2) * kStride;
     for (int start = first / kStripe * kStripe; start < seen.end; start += kStripe) {
       const char *cells[kVectors], *later[kVectors], *key_scales[kVectors];
       OUTLAST_UNROLL
@@ -82,8 +101,8 @@ class AttentionTile {
         if (Streams) later[v] = half[kHalvesAhead], prefetch_l2(later[v], scales_at);
       }
       Ints sums[Queries][kVectors] = {};
-      const int32_t* factors = queries;
-      _Pragma("GCC unroll 1") for (size_t at = 0; at < end; at += kStride, factors += kQueryTile) {
+      const int32_t* factors = queries.pairs;
+      _Pragma("GCC unroll 1") for (size_t at = offset; at < end; at += kStride, factors += kQueryTile) {
         Ints loaded[kVectors];
         OUTLAST_UNROLL
         for (int v = 0; v < kVectors; v++) {
@@ -92,13 +111,18 @@ class AttentionTile {
         }
         accumulate<1>(sums, factors, loaded);
       }
-      OUTLAST_UNROLL
-      for (int query = 0; query < Queries; query++) {
+      const auto write = [&](bool adds) OUTLAST_INLINED {
         OUTLAST_UNROLL
-        for (int v = 0; v < kVectors; v++)
-          store(scores_[query] + start + v * kLanes,
-                to_floats(sums[query][v]) * (load(key_scales[v]) * query_scales[query]));
-      }
+        for (int query = 0; query < Queries; query++) {
+          OUTLAST_UNROLL
+          for (int v = 0; v < kVectors; v++) {
+            float* to = scores_[query] + start + v * kLanes;
+            const Floats scores = to_floats(sums[query][v]) * (load(key_scales[v]) * queries.scales[query]);
+            store(to, adds ? load(to) + scores : scores);
+          }
+        }
+      };
+      offset ? write(true) : write(false);
     }
   }
 

@@ -102,13 +102,21 @@ OUTLAST_INLINE void transform_head(const float* head, int dim, const Norm* norm,
 }
 
 template <class Cell>
-void store_token(const Cache<Cell>& cache, int slot, int kv_head, const float* key, const float* value) {
-  const QuantizedHead<Cell> keyed(cache, key, kMaxKeyNorm), valued(cache, value, kInfinity);
-  const int token = slot % kCacheBlockTokens, dim = cache.used_dim;
-  char *keys = cache.keys(slot / kCacheBlockTokens, kv_head), *values = keys + cache.half_bytes;
+OUTLAST_INLINE void store_key(const Cache<Cell>& cache, int slot, int kv_head, const float* key) {
+  const QuantizedHead<Cell> keyed(cache, key, kMaxKeyNorm);
+  const int token = slot % kCacheBlockTokens;
+  char* keys = cache.keys(slot / kCacheBlockTokens, kv_head);
   store(keys + cache.scales_at + token * sizeof(float), keyed.scale);
+  keyed.scatter_pairs(cache.used_dim, keys + 2 * token * sizeof(Cell), kCacheBlockTokens);
+}
+
+template <class Cell>
+void store_token(const Cache<Cell>& cache, int slot, int kv_head, const float* key, const float* value) {
+  store_key(cache, slot, kv_head, key);
+  const QuantizedHead<Cell> valued(cache, value, kInfinity);
+  const int token = slot % kCacheBlockTokens, dim = cache.used_dim;
+  char* values = cache.keys(slot / kCacheBlockTokens, kv_head) + cache.half_bytes;
   store(values + cache.scales_at + token * sizeof(float), valued.scale);
-  keyed.scatter_pairs(dim, keys + 2 * token * sizeof(Cell), kCacheBlockTokens);
   // Cell by cell, since another thread may be writing the other token of the pair.
   values += (token / 2 * 2 * cache.padded_dim + token % 2) * sizeof(Cell);
   for (int at = 0; at < dim; at++) store(values + 2 * at * sizeof(Cell), valued.cells[at]);

@@ -8,7 +8,7 @@
 namespace outlast {
 namespace {
 
-constexpr int kConvolvedChannels = 512;  // in one task
+constexpr int kLeastChannels = 64, kMostChannels = 512;  // in one task of a convolution
 constexpr int kStripVectors = kStateStrip / kLanes;
 
 OUTLAST_INLINE int count_sequences(const States& states, int rows) {
@@ -21,32 +21,46 @@ OUTLAST_INLINE float* state_in(const States& states, int slot) {
   return slot < 0 ? nullptr : states.data + slot * states.slot_stride;
 }
 
-// A state is the last `taps - 1` rows of the input.
-void convolve(ThreadPool& pool, int rows, int channels, int taps, const float* x, const float* weights,
-              const States& states, float* out) {
-  const int parts = ceil_div(channels, kConvolvedChannels);
-  parallel_for(pool, count_sequences(states, rows) * parts, [&](int task, int) {
+// A state is the last `taps - 1` rows of the input. A task keeps its channels of those rows in a ring.
+void convolve(ThreadPool& pool, int rows, const Convolution& rule, StridedRows x, const States& states, float* out) {
+  const int channels = rule.channels, taps = rule.taps, sequences = count_sequences(states, rows);
+  const int width = min(round_up(ceil_div(sequences * channels, 2 * pool.threads()), kLeastChannels), kMostChannels);
+  const int parts = ceil_div(channels, width);
+  pool.reserve_thread_scratch(taps * width * sizeof(float));
+  parallel_for(pool, sequences * parts, [&](int task, int thread) {
     const int first = states.row_starts[task / parts], end = states.row_starts[task / parts + 1];
-    const int begin = task % parts * kConvolvedChannels, count = min(channels - begin, kConvolvedChannels);
+    const int begin = task % parts * width, count = min(channels - begin, width);
+    float* const ring = static_cast<float*>(pool.thread_scratch(thread));
     const float* source = state_in(states, states.sources[first]);
-    const float nothing[kConvolvedChannels] = {};
-    const auto input = [&](int row) {
-      if (row >= first) return x + size_t(row) * channels + begin;
-      return source ? source + size_t(row - first + taps - 1) * channels + begin : nothing;
-    };
-    for (int row = first; row < end; row++) {
-      Floats sums[kConvolvedChannels / kLanes] = {};
-      for (int tap = 0; tap < taps; tap++) {
-        const float *values = input(row + 1 - taps + tap), *factors = weights + size_t(tap) * channels + begin;
-        for (int at = 0; at < count; at += kLanes)
-          sums[at / kLanes] =
-              fma(load_first(values + at, count - at), load_first(factors + at, count - at), sums[at / kLanes]);
-      }
+    const auto input = [=](int row, int tap) { return ring + (row + tap) % taps * width; };
+    for (int tap = 0; tap < taps - 1; tap++)
       for (int at = 0; at < count; at += kLanes)
-        store_first(out + size_t(row) * channels + begin + at, silu(sums[at / kLanes]), count - at);
+        store(input(first, tap) + at, source ? load_first(source + tap * channels + begin + at, count - at) : Floats{});
+
+    for (int row = first; row < end; row++) {
+      const auto read = [&, offset = size_t(row) * x.stride + begin](const float* all, int at) {
+        prefetch(all + offset + at, 2 * x.stride * sizeof(float));  // rows lie far apart
+        return load_first(all + offset + at, count - at);
+      };
+      Floats sums[kMostChannels / kLanes];
+      float* newest = input(row, taps - 1);
+      for (int at = 0; at < count; at += kLanes) {
+        store(newest + at, rule.before ? read(x.first, at) * read(rule.before, at) : read(x.first, at));
+        sums[at / kLanes] = rule.bias ? load_first(rule.bias + begin + at, count - at) : Floats{};
+      }
+      for (int tap = 0; tap < taps; tap++) {
+        const float *values = input(row, tap), *factors = rule.weights + size_t(tap) * channels + begin;
+        for (int at = 0; at < count; at += kLanes)
+          sums[at / kLanes] = fma(load(values + at), load_first(factors + at, count - at), sums[at / kLanes]);
+      }
+      for (int at = 0; at < count; at += kLanes) {
+        const Floats sum = sums[at / kLanes];
+        store_first(out + size_t(row) * channels + begin + at, rule.after ? sum * read(rule.after, at) : silu(sum),
+                    count - at);
+      }
       if (float* saved = state_in(states, states.saves[row]))
-        for (int kept = 0; kept < taps - 1; kept++)
-          std::memmove(saved + size_t(kept) * channels + begin, input(row + 2 - taps + kept), count * sizeof(float));
+        for (int tap = 1; tap < taps; tap++)
+          std::memcpy(saved + size_t(tap - 1) * channels + begin, input(row, tap), count * sizeof(float));
     }
   });
 }

@@ -40,7 +40,9 @@ void add_norm(ThreadPool& pool, int rows, int width, float* residual, const floa
               float* out) {
   parallel_rows(pool, rows, width, [&](size_t row) {
     if (update) add_row(residual + row * width, update + row * width, width);
-    normalize(residual + row * width, width, norm, out + row * width);
+    const size_t first = row % norm.groups * width;
+    const Norm own{norm.weight + first, norm.bias ? norm.bias + first : nullptr, norm.eps, norm.centered};
+    normalize(residual + row * width, width, own, out + row * width);
   });
 }
 
@@ -67,6 +69,8 @@ OUTLAST_INLINE void with_activation(Activation kind, Body body) {
       return body([](Floats x) { return x / (1.f + exp(-1.702f * x)); });
     case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is the logistic function of 2y
       return body([](Floats x) { return x / (1.f + exp(x * (-1.5957691216f - 0.0713548163f * x * x))); });
+    case Activation::kRelu2:
+      return body([](Floats x) { return max(x, Floats{}) * x; });
     case Activation::kGelu:
       return body([](Floats x) { return gelu(x); });
   }

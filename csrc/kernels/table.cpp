@@ -6,6 +6,7 @@
 #include "rounding.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "selective_scan.h"
 
 namespace outlast {
 
@@ -25,9 +26,11 @@ extern const Kernels OUTLAST_TABLE{
     .soft_cap = soft_cap,
     .rotary_angles = rotary_angles,
     .rotate_and_store = rotate_and_store,
+    .store_latents = store_latents,
     .attention = attention,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .selective_scan = selective_scan,
     .sample = sample,
 };
 

@@ -69,6 +69,10 @@ class Activation(enum.Enum):
     gelu_tanh = 2
     quick_gelu = 3
     sigmoid = 4
+    relu2 = 5
+
+class SigmoidRouting:
+    def __init__(self, groups: int, top_groups: int, renormalizes: bool, eps: float, scale: float, /) -> None: ...
 
 class AttentionParams:
     def __init__(self, scale: float, soft_cap: float, window: int, /) -> None: ...
@@ -77,7 +81,7 @@ class StepStates:
     def __init__(self, slots: _Array, row_starts: _Array, sources: _Array, saves: _Array, /) -> None: ...
 
 class Norm:
-    def __init__(self, weight: _Array, bias: _Array | None, eps: float, centered: bool, /) -> None: ...
+    def __init__(self, weight: _Array, bias: _Array | None, eps: float, centered: bool, groups: int, /) -> None: ...
 
 class LoraSlots:
     def assign(self, slot: int, terms: Sequence[tuple[PackedMatrix, PackedMatrix, int]], /) -> None: ...
@@ -92,8 +96,12 @@ class Program:
     def linear(
         self, x: _Array, weights: _Segments, bias: _Array | None, gate: Activation | None, out: _Array, /
     ) -> None: ...
+    def head_linear(self, x: _Array, heads: Sequence[PackedMatrix], out: _Array, /) -> None: ...
     def adapt(self, x: _Array, low_ranks: LoraSlots, slots: _Array, out: _Array, /) -> None: ...
     def route(self, logits: _Array, renormalizes: bool, scales: _Array | None, routes: _Array, /) -> None: ...
+    def route_by_sigmoid(
+        self, logits: _Array, rule: SigmoidRouting, bias: _Array | None, routes: _Array, /
+    ) -> None: ...
     def experts(
         self,
         x: _Array,
@@ -136,6 +144,18 @@ class Program:
         queries: _Array,
         /,
     ) -> None: ...
+    def store_latents(
+        self,
+        queries: _Array,
+        latents: _Array,
+        norm: Norm,
+        angles: _Array,
+        is_interleaved: bool,
+        cache: _Array,
+        slots: _Array,
+        absorbed: _Array,
+        /,
+    ) -> None: ...
     def attention(
         self,
         queries: _Array,
@@ -150,7 +170,30 @@ class Program:
         out: _Array,
         /,
     ) -> None: ...
-    def convolve(self, x: _Array, weights: _Array, states: StepStates, out: _Array, /) -> None: ...
+    def selective_scan(
+        self,
+        xbc: _Array,
+        projected: _Array,
+        a_log: _Array,
+        dt_bias: _Array,
+        skips: _Array,
+        step_range: tuple[float, float],
+        groups: int,
+        states: StepStates,
+        out: _Array,
+        /,
+    ) -> None: ...
+    def convolve(
+        self,
+        x: _Array,
+        first: int,
+        is_gated: bool,
+        weights: _Array,
+        bias: _Array | None,
+        states: StepStates,
+        out: _Array,
+        /,
+    ) -> None: ...
     def delta_rule(
         self,
         qkv: _Array,

@@ -120,11 +120,52 @@ Floats recurrence(const Kernels& kernels, int chunk) {
   saves.back() = 0;
   for (int start = 0; start < kTokens; start += chunk) {
     const int32_t row_starts[] = {0, chunk}, source = start ? 0 : -1;
-    kernels.convolve(pool, chunk, kWidth, 4, &x[start * kWidth], taps.data(),
+    kernels.convolve(pool, chunk, {kWidth, 4, taps.data(), nullptr}, {&x[start * kWidth], kWidth},
                      {inputs.data(), 0, row_starts, &source, saves.data()}, qkv.data());
     kernels.delta_rule(pool, chunk, {1, kHeads, kKeyDim, kValueDim, &taps[0], &taps[kHeads]}, qkv.data(),
                        &gates[start * 2 * kHeads], {matrices.data(), 0, row_starts, &source, saves.data()},
                        &out[start * kHeads * kValueDim]);
+  }
+  return out;
+}
+
+Floats mamba(const Kernels& kernels, int chunk) {
+  constexpr int kTokens = 21, kHeads = 4, kStateDim = 19, kHeadDim = 41, kInner = kHeads * kHeadDim;
+  constexpr int kChannels = kInner + 4 * kStateDim, kWidth = kInner + kChannels + kHeads;
+  const Floats x = normal(kTokens * kWidth, 13), taps = normal(5 * kChannels, 14);
+  Floats inputs(3 * kChannels), matrices(kHeads * kStateDim * 64), xbc(chunk * kChannels), out(kTokens * kInner);
+  std::vector<int32_t> saves(chunk, -1);
+  saves.back() = 0;
+  for (int start = 0; start < kTokens; start += chunk) {
+    const int32_t row_starts[] = {0, chunk}, source = start ? 0 : -1;
+    const float* projected = &x[start * kWidth];
+    kernels.convolve(pool, chunk, {kChannels, 4, taps.data(), &taps[4 * kChannels]}, {projected + kInner, kWidth},
+                     {inputs.data(), 0, row_starts, &source, saves.data()}, xbc.data());
+    const StridedRows gates{projected, kWidth}, steps{projected + kWidth - kHeads, kWidth};
+    const SelectiveScan rule{2, kHeads, kStateDim, kHeadDim, &taps[0], &taps[4], &taps[8], 0.1f, 2, gates, steps};
+    kernels.selective_scan(pool, chunk, rule, xbc.data(), {matrices.data(), 0, row_starts, &source, saves.data()},
+                           &out[start * kInner]);
+  }
+  return out;
+}
+
+Floats latent_attention(const Kernels& kernels, int chunk, int cell_bytes) {
+  constexpr int kTokens = 300, kHeads = 7, kRank = 80, kPadded = 96, kRotated = 12, kWidth = kRank + kRotated;
+  constexpr size_t kBlockUnits = kCacheBlockTokens * ((kPadded + kCacheDimMultiple) / 2 + 2);
+  std::vector<int32_t> units(kBlockUnits * kTokens / 10, -1), numbers(kTokens);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const LayerCache cache{units.data(), kBlockUnits, 1, kRank, kPadded, cell_bytes, kRotated};
+  const Floats latents = normal(kTokens * kWidth, 15), angles = normal(kTokens * kRotated, 16);
+  const Floats queries = normal(kTokens * kHeads * kRotated, 17);
+  Floats absorbed = normal(kTokens * kHeads * kWidth, 18), out(kTokens * kHeads * kRank);
+  for (int start = 0; start < kTokens; start += chunk) {
+    const int32_t row_starts[] = {0, chunk}, length = start + chunk;
+    const LatentTransform rule{{angles.data(), nullptr, 1e-6f, false}, &angles[start * kRotated], true};
+    float* own = &absorbed[start * kHeads * kWidth];
+    kernels.store_latents(pool, chunk, kHeads, {&queries[start * kHeads * kRotated], kRotated},
+                          &latents[start * kWidth], rule, cache, &numbers[start], own);
+    kernels.attention(pool, chunk, kHeads, own, cache, {row_starts, &length, numbers.data(), 0}, {0.1f, 0, 0},
+                      &out[start * kHeads * kRank]);
   }
   return out;
 }
@@ -199,6 +240,16 @@ int main() {
     for (int chunk : {1, 25})
       expect("attention in any chunks", in_chunks(tested_kernels, chunk), in_chunks(tested_kernels, 300), 0);
   }
+  for (int cell_bytes : {2, 1}) {
+    const auto in_chunks = [=](const Kernels& kernels, int chunk) {
+      return latent_attention(kernels, chunk, cell_bytes);
+    };
+    compare("latent attention", cell_bytes == 2 ? 3e-4f : 3e-3f,
+            [=](const Kernels& kernels) { return in_chunks(kernels, 300); });
+    expect("latent attention in any chunks", in_chunks(tested_kernels, 3), in_chunks(tested_kernels, 300), 0);
+  }
+  compare("Mamba-2", 1e-5f, [](const Kernels& kernels) { return mamba(kernels, 21); });
+  expect("Mamba-2 token by token", mamba(tested_kernels, 1), mamba(tested_kernels, 21), 0);
   compare("experts", 1e-3f, [](const Kernels& kernels) { return moe(kernels, 200); });
   expect("experts in any batch", moe(tested_kernels, 3), moe(tested_kernels, 200), 0);
   compare("a recurrence", 1e-5f, [](const Kernels& kernels) { return recurrence(kernels, 12); });

@@ -89,11 +89,11 @@ def test_an_int8_cache_takes_about_half(native):
 
 
 @pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize(("threads", "window"), [(1, 0), (2, 0), (5, 0), (2, 29), (5, 300)])
+@pytest.mark.parametrize(("threads", "window"), [(1, 0), (2, 0), (5, 0), (2, 29), (5, 300), (13, 255)])
 def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, window, bits):
     whole = Scene(native(threads=1, cache_bits=bits), 6, 2, 24, [790, 40], window=window).step([(0, 0, 790)])
     scene = Scene(native(threads=threads, cache_bits=bits), 6, 2, 24, [790, 40], window=window)
-    cuts = [0, 1, 2, 15, 33, 250, 255, 256, 257, 258, 300, 511, 512, 513, 530, 788, 789, 790]
+    cuts = [0, 1, 2, 15, 33, 250, 255, 256, 257, 258, 300, 507, 513, 514, 515, 530, 764, 770, 788, 789, 790]
     for turn, (start, end) in enumerate(itertools.pairwise(cuts)):
         neighbour = [(1, turn // 2, turn // 2 + 1)] * (turn % 2)
         assert (scene.step([(0, start, end), *neighbour])[: end - start] == whole[start:end]).all()

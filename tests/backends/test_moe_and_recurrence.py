@@ -25,7 +25,7 @@ def test_logits_that_are_not_numbers_choose_real_experts(native):
     assert (np.isnan(routes[1, :2]).all(), set(routes[:, 2:].ravel()) <= {0, 1, 2, 3}) == (True, True)
 
 
-@pytest.mark.parametrize(("activation", "quantized"), [("silu", None), (ClampedGate(1.7, 1.5), MXFP4)])
+@pytest.mark.parametrize(("activation", "quantized"), [("silu", None), ("relu2", None), (ClampedGate(1.7, 1.5), MXFP4)])
 @pytest.mark.parametrize("inner", [96, 45], ids=["fused", "apart"])
 def test_experts_in_any_batch(native, plain, activation, quantized, inner):
     def stack(name, outputs, inputs):
@@ -37,7 +37,9 @@ def test_experts_in_any_batch(native, plain, activation, quantized, inner):
         packed = RNG.integers(16, size=shape, dtype=np.uint8), np.zeros(groups, np.uint8), scales
         return packed if quantized else 0.1 * RNG.standard_normal(shape)
 
-    experts = Experts(stack("up", 2 * inner, 160), activation, stack("down", 160, inner), top_k=2)
+    experts = Experts(
+        stack("up", inner if activation == "relu2" else 2 * inner, 160), activation, stack("down", 160, inner), top_k=2
+    )
     values = {each: values_of(each) for each in experts.up + experts.down}
     values |= {each.bias: RNG.standard_normal(each.outputs) for each in values}
     x, logits = RNG.standard_normal((200, 160)), RNG.standard_normal((200, 5)) + np.array([2, 0, 0, -2, -9])

@@ -26,7 +26,7 @@ def run_against_portable(folder, compiler, flags, emulator=(), linking="-static"
     sources = [Path(__file__).with_name("against_portable.cpp"), CSRC / "thread_pool.cpp", CSRC / "experts.cpp"]
     subprocess.run([compiler, *FLAGS, *sources, *tables, linking, "-pthread", "-ocheck"], cwd=folder, check=True)
     result = subprocess.run([*emulator, folder / "check"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok: "), result.stderr) == (0, 134, ""), result.stdout
+    assert (result.returncode, result.stdout.count("ok: "), result.stderr) == (0, 140, ""), result.stdout
 
 
 def test_neon_under_qemu(tmp_path):

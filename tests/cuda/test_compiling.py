@@ -23,6 +23,8 @@ CASES = {
     "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
     "gpt-oss": ("gpt-oss", {}, {}),
     "qwen3.5 with experts": ("qwen3.5", EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
+    "latent attention": ("glm-flash", {"mlp_layer_types": None, "n_routed_experts": 8}, {}),
+    "mamba-2": ("nemotron", {"layers_block_type": ["mamba", "moe", "attention"], "n_routed_experts": 8}, {}),
     "experts in int4": ("qwen3.5", EXPERTS | {"full_attention_interval": 2}, {"quantization": "int4"}),
 }
 # Llama and Gemma between them use every kernel. The other shapes target the GPU with the least shared memory.

@@ -22,6 +22,17 @@ class CacheSpec:
     kv_heads: int
     head_dim: int
     window: int = 0  # the tokens that a query sees, its own included; 0 for all
+    # Latent attention, if not 0: there is one head, whose value is its key without this many more dimensions.
+    rotated_dim: int = 0
+
+    @property
+    def key_dim(self) -> int:
+        return self.head_dim + self.rotated_dim
+
+    @property
+    def token_values(self) -> int:
+        """The numbers that one layer keeps for each token."""
+        return self.key_dim if self.rotated_dim else 2 * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,21 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """The shape of a Gated DeltaNet layer's state: the convolution's last inputs, and one matrix per value head."""
+    """The shape of a recurrent layer's state: the convolution's last inputs, and one matrix per value head.
+
+    The names are Gated DeltaNet's. In Mamba-2 a key head is a group, with B as its key and C as its query.
+    """
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int  # the convolution's kernel size
+
+    @classmethod
+    def of_convolution(cls, channels: int, taps: int) -> "StateSpec":
+        """A state without matrices."""
+        return cls(0, 1, 0, channels, taps)
 
     @property
     def channels(self) -> int:

@@ -15,7 +15,7 @@ from outlast.common.ipc.sequence_params import Sampling, Score
 Array = TypeVar("Array")
 Array_co = TypeVar("Array_co", covariant=True)
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu2"]
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,47 @@ class ClampedGate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """The experts of an MoE layer: gated MLPs of one shape. Each row is routed to `top_k` of them."""
+    """The experts of an MoE layer: MLPs of one shape. Each row is routed to `top_k` of them."""
 
     up: tuple[Matrix, ...]
     activation: Activation | ClampedGate
     down: tuple[Matrix, ...]
     top_k: int
+
+    @property
+    def is_gated(self) -> bool:
+        return self.up[0].outputs == 2 * self.down[0].inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class SigmoidRouting:
+    """DeepSeek-V3's router. An expert's weight is the sigmoid of its logit, and it is chosen by that plus its bias."""
+
+    bias: Vector | None
+    renormalizes: bool  # divides the chosen weights by their sum plus `eps`
+    scale: float  # then multiplies them
+    eps: float = 1e-20
+    groups: int = 1  # of adjacent experts. Only the `top_groups` whose two best add up to the most are considered
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Latents:
+    """How latent attention gets keys and values from a token's latent vector."""
+
+    norm: Norm
+    up: Matrix  # must be `absorbed`
+    is_interleaved: bool  # RoPE pairs each even dimension with the next
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Mamba-2's constants. Each vector has one value per head."""
+
+    a_log: Vector
+    dt_bias: Vector
+    skips: Vector  # D
+    step_range: tuple[float, float]
 
 
 class Ops(Protocol[Array]):
@@ -73,6 +108,9 @@ class Ops(Protocol[Array]):
 
         With `renormalizes` the weights are made to sum to 1. Then each is multiplied by its expert's `scales` entry.
         """
+
+    def route_by_sigmoid(self, logits: Array, top_k: int, rule: SigmoidRouting) -> Array:
+        """Another router, with a result in the same form."""
 
     def experts(self, x: Array, routes: Array, experts: Experts) -> Array:
         """Runs each row through the experts that `route` chose, and returns their weighted sum."""
@@ -125,8 +163,41 @@ class Ops(Protocol[Array]):
         A head's attention sink is the score of one extra token whose value is zero.
         """
 
-    def convolve(self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch) -> Array:
-        """A causal depthwise convolution, followed by SiLU. `weights` is laid out as [tap, channel]."""
+    def latent_attention(
+        self,
+        queries: Array,
+        latents: Array,
+        angles: Array,
+        rule: Latents,
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+    ) -> Array:
+        """Caches `latents`, and attends. A row of them, and each head of `queries`, ends with the dimensions to rotate.
+
+        No key or value is ever expanded: each query is taken into the latent space, and each result out of it.
+        """
+
+    def convolve(
+        self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+    ) -> Array:
+        """A causal depthwise convolution, followed by SiLU. `weights` is laid out as [tap, channel].
+
+        Its channels are the columns of `x` from `first` on.
+        """
+
+    def gated_convolve(
+        self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None
+    ) -> Array:
+        """Returns c * convolution(b * u), with no SiLU. A row of `x` is b, c and u."""
+
+    def selective_scan(self, xbc: Array, projected: Array, rule: Scan, layer: CacheLayer, batch: Batch) -> Array:
+        """Mamba-2. A row of `xbc` is x, B and C. A row of `projected` starts with z, and ends with each head's dt:
+
+        step = clamp(softplus(dt + dt_bias)); S = S * exp(-exp(a_log) * step) + outer(B, step * x)
+
+        Each token's output is (C @ S + D * x) * silu(z).
+        """
 
     def delta_rule(
         self, qkv: Array, gates: Array, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch

@@ -31,6 +31,13 @@ class Vector:
         return {name: (size,) if self.shape is None else self.shape for name, size in self.parts if name}
 
 
+class Absorbed(NamedTuple):
+    """Marks latent attention's up projection. A head's outputs are `key_dim` for its key, then its value's."""
+
+    heads: int
+    key_dim: int
+
+
 @dataclass(frozen=True)
 class Matrix:
     """[outputs, inputs] checkpoint tensors, stacked for one fused matmul. `parts` has their names and outputs.
@@ -44,6 +51,7 @@ class Matrix:
     transposed: bool = False  # stored as [inputs, outputs]
     input_shape: tuple[int, ...] | None = None  # stored as [outputs, *input_shape], as a convolution is
     is_delicate: bool = False  # small and sensitive, like an MoE router, so `quantization` skips it
+    absorbed: Absorbed | None = None  # only `Ops.latent_attention` can use such a matrix
 
     @classmethod
     def of(
@@ -85,6 +93,7 @@ class Norm:
     eps: float
     bias: Vector | None = None
     centered: bool = False  # LayerNorm; otherwise RMSNorm
+    groups: int = 1  # the weight's columns are normalized in this many equal runs. Not for a head's norm
 
     @classmethod
     def rms(cls, module: str, size: int, eps: float, *, plus: float = 0.0) -> "Norm":

@@ -10,8 +10,8 @@ from typing import Protocol
 from outlast.backends.batch import Batch, Floats
 from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
-from outlast.models.layers.blocks import Attention, DeltaNet, FeedForward, InputBlock, LayerInputs
-from outlast.models.layers.cache_layout import CacheLayout
+from outlast.models.layers.blocks import Attention, FeedForward, InputBlock, LayerInputs
+from outlast.models.layers.cache_layout import CacheLayout, Mixer
 
 
 def _normed(ops: Ops[Array], residual: Array, update: Array | None, norm: Norm | None) -> Array:
@@ -25,16 +25,18 @@ def _normed(ops: Ops[Array], residual: Array, update: Array | None, norm: Norm |
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm | None
-    attention: Attention | DeltaNet
+    attention: Mixer
     attention_output_norm: Norm | None = None
     mlp_norm: Norm | None
-    mlp: FeedForward
+    mlp: FeedForward | None
     mlp_output_norm: Norm | None = None
     input_block: InputBlock | None = None
     output_scale: Vector | None = None  # multiplies the whole residual stream
 
-    def feed_forward(self, ops: Ops[Array], residual: Array, update: Array | None) -> Array:
-        """Adds `update` to the residual stream, and returns the MLP's update."""
+    def feed_forward(self, ops: Ops[Array], residual: Array, update: Array | None) -> Array | None:
+        """Adds `update` to the residual stream, and returns the MLP's update. Without an MLP, returns `update`."""
+        if self.mlp is None:
+            return update
         return _normed(ops, self.mlp(ops, _normed(ops, residual, update, self.mlp_norm)), None, self.mlp_output_norm)
 
 
@@ -149,14 +151,15 @@ class Decoder:
         return [part for part in parts_of(self.layers) if isinstance(part, Experts)]
 
     def dense_matrices(self) -> list[Matrix]:
-        """The layers' matrices that every token uses: all but the routed experts'."""
+        """The layers' linear layers that every token uses: no routed expert's, and no absorbed matrix."""
         routed = {matrix for experts in self.experts() for matrix in experts.up + experts.down}
-        return [matrix for matrix in self.layer_matrices() if matrix not in routed]
+        return [matrix for matrix in self.layer_matrices() if matrix not in routed and not matrix.absorbed]
 
     def active_matrices(self) -> list[Matrix]:
         """The layers' matrices that one token uses, with the first `top_k` experts standing in for the routed ones."""
         chosen = (each.up[: each.top_k] + each.down[: each.top_k] for each in self.experts())
-        return self.dense_matrices() + [matrix for matrices in chosen for matrix in matrices]
+        absorbed = [matrix for matrix in self.layer_matrices() if matrix.absorbed]
+        return self.dense_matrices() + absorbed + [matrix for matrices in chosen for matrix in matrices]
 
 
 def parts_of(whole: object) -> Iterator[object]:

@@ -27,7 +27,9 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     widest = sum(sorted({matrix.outputs for matrix in matrices})[-2:])
     routed = max((each.top_k * (2 * each.up[0].outputs + each.up[0].inputs) for each in model.experts()), default=0)
     layer_inputs = 2 * model.layer_inputs.projection.outputs if model.layer_inputs else 0
-    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs)
+    absorbed = (each.absorbed.heads * each.inputs for each in model.layer_matrices() if each.absorbed)
+    latents = 3 * max(absorbed, default=0)  # each head's query and result, in the latent space
+    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs + latents)
     if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
         return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from outlast import _native
 from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, StateSpec
+from outlast.backends.cpu.absorbed import AbsorbingReader
 from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
 from outlast.backends.cpu.pages import BlockPages
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
@@ -30,7 +31,7 @@ _FAILURES = {
 
 
 def _state_floats(spec: StateSpec) -> tuple[int, int]:
-    """The sizes of one layer's convolution state and delta-rule state, in floats."""
+    """The sizes of one layer's convolution state and of its matrices, in floats."""
     strip = _native.STATE_STRIP
     inputs = round_up((spec.taps - 1) * spec.channels, strip)
     return inputs, spec.value_heads * spec.key_dim * round_up(spec.value_dim, strip)
@@ -68,11 +69,14 @@ class CpuBackend:
         self.description = f"{name} kernels, float weights stored in {precision}{cache}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
-        return WeightLayout(self._device, weights, reader, self._bits).size
+        return self._layout(weights, reader).size
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
-        layout = WeightLayout(self._device, weights, reader, self._bits)
-        self._loaded = LoadedModel(self._device, layout.open(self._weights_fd))
+        self._loaded = LoadedModel(self._device, self._layout(weights, reader).open(self._weights_fd))
+
+    def _layout(self, weights: Sequence[Weight], reader: WeightReader) -> WeightLayout:
+        absorbing = AbsorbingReader(weights, reader)
+        return WeightLayout(self._device, absorbing.weights, absorbing, self._bits)
 
     def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
         self._loaded.load_adapter(slot, terms)
@@ -81,14 +85,15 @@ class CpuBackend:
         return 4 * max(map(self._block_units, groups))
 
     def _block_units(self, group: CacheGroup) -> int:
-        return group.layers * group.spec.kv_heads * 2 * head_units(group.spec.head_dim, self._cache_bits)
+        halves = group.spec.head_dim, group.spec.rotated_dim or group.spec.head_dim
+        return group.layers * group.spec.kv_heads * sum(head_units(dim, self._cache_bits) for dim in halves)
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory:
         memory = self._map_pool(blocks, self.cache_block_bytes(groups))
         self._block_pages = BlockPages(memory.blocks)
         for group in groups:
             used = memory.blocks.view(np.int32)[:, : self._block_units(group)]
-            units = used.reshape(blocks, group.layers, group.spec.kv_heads, 2, -1)
+            units = used.reshape(blocks, group.layers, group.spec.kv_heads, 1 if group.spec.rotated_dim else 2, -1)
             self._loaded.caches.append(GroupCache(group.spec, units))
         return memory
 

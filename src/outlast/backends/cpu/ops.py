@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from outlast import _native
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
+from outlast.backends.cpu.absorbed import head_matrices
 from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
-from outlast.backends.protocol import Activation, ClampedGate, Experts, Ops, Rotary
+from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, Ops, Rotary, Scan, SigmoidRouting
 from outlast.backends.weights import LoraWeights, Matrix, Norm, Vector
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
@@ -94,7 +95,9 @@ class _NativeOps:
         return rows
 
     def _norm(self, norm: Norm) -> _native.Norm:
-        return _native.Norm(self._weights.vector(norm.weight), self._vector(norm.bias), norm.eps, norm.centered)
+        return _native.Norm(
+            self._weights.vector(norm.weight), self._vector(norm.bias), norm.eps, norm.centered, norm.groups
+        )
 
     def _vector(self, weight: Vector | None) -> Floats | None:
         return self._weights.vector(weight) if weight else None
@@ -136,6 +139,12 @@ class _NativeOps:
     def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
         out = self._new(logits.count, 2 * top_k)
         self._program.route(logits.buffer, renormalizes, self._vector(scales), out.buffer)
+        return out
+
+    def route_by_sigmoid(self, logits: Rows, top_k: int, rule: SigmoidRouting) -> Rows:
+        out = self._new(logits.count, 2 * top_k)
+        routing = _native.SigmoidRouting(rule.groups, rule.top_groups, rule.renormalizes, rule.eps, rule.scale)
+        self._program.route_by_sigmoid(logits.buffer, routing, self._vector(rule.bias), out.buffer)
         return out
 
     def experts(self, x: Rows, routes: Rows, experts: Experts) -> Rows:
@@ -212,7 +221,7 @@ class _NativeOps:
         is_bidirectional: bool = False,
     ) -> Rows:
         spec, units = self._loaded.caches[layer.group]
-        out = self._new(queries.count, queries.width)
+        out = self._new(queries.count, queries.width // spec.key_dim * spec.head_dim)
         self._program.attention(
             queries.buffer,
             units[:, layer.index],
@@ -227,9 +236,59 @@ class _NativeOps:
         )
         return out
 
-    def convolve(self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch) -> Rows:
-        out, states = self._new(x.count, x.width), _step_states(self._loaded.states[layer.index].inputs, batch)
-        self._program.convolve(x.buffer, self._weights.vector(weights), states, out.buffer)
+    def latent_attention(
+        self, queries: Rows, latents: Rows, angles: Rows, rule: Latents, layer: CacheLayer, batch: Batch, scale: float
+    ) -> Rows:
+        (spec, units), (keys, values) = self._loaded.caches[layer.group], head_matrices(rule.up)
+        starts = range(0, queries.width, queries.width // len(keys))
+        unrotated = self.columns(queries, tuple(range(start, start + keys[0].inputs) for start in starts))
+        absorbed = self._head_linear(unrotated, keys, spec.key_dim)
+        self._program.store_latents(
+            queries.buffer,
+            latents.buffer,
+            self._norm(rule.norm),
+            angles.buffer,
+            rule.is_interleaved,
+            units[:, layer.index],
+            batch.slots[layer.group],
+            absorbed.buffer,
+        )
+        return self._head_linear(self.attention(absorbed, layer, batch, scale), values, values[0].outputs)
+
+    def _head_linear(self, x: Rows, heads: list[Matrix], head_width: int) -> Rows:
+        out = self._new(x.count, len(heads) * head_width)
+        self._program.head_linear(x.buffer, [self._weights.segments(head)[0][0] for head in heads], out.buffer)
+        return out
+
+    def convolve(
+        self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+    ) -> Rows:
+        return self._convolve(x, weights, bias, layer, batch, first=first, is_gated=False)
+
+    def gated_convolve(
+        self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None
+    ) -> Rows:
+        return self._convolve(x, weights, bias, layer, batch, first=x.width // 3 * 2, is_gated=True)
+
+    def _convolve(
+        self, x: Rows, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, first: int, is_gated: bool
+    ) -> Rows:
+        spec, inputs, _ = self._loaded.states[layer.index]
+        out, taps, states = (
+            self._new(x.count, spec.channels),
+            self._weights.vector(weights),
+            _step_states(inputs, batch),
+        )
+        self._program.convolve(x.buffer, first, is_gated, taps, self._vector(bias), states, out.buffer)
+        return out
+
+    def selective_scan(self, xbc: Rows, projected: Rows, rule: Scan, layer: CacheLayer, batch: Batch) -> Rows:
+        spec, _, matrices = self._loaded.states[layer.index]
+        out, states = self._new(xbc.count, spec.value_heads * spec.value_dim), _step_states(matrices, batch)
+        a_log, dt_bias, skips = map(self._weights.vector, (rule.a_log, rule.dt_bias, rule.skips))
+        self._program.selective_scan(
+            xbc.buffer, projected.buffer, a_log, dt_bias, skips, rule.step_range, spec.key_heads, states, out.buffer
+        )
         return out
 
     def delta_rule(

@@ -40,6 +40,8 @@ class CudaBackend(TorchBackend):
         self.description = f"{gpu.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and gpu.is_gpu)}"
 
     def _packs(self, segment: Segment) -> bool:
+        if segment.matrix.absorbed:  # it is read in both directions, which only floats allow
+            return False
         return bool(segment.quantized or (self._packs_floats and not segment.matrix.is_delicate))
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:

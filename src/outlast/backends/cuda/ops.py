@@ -11,7 +11,7 @@ from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import attention, recurrence, rowwise
 from outlast.backends.cuda.kernels.experts import Stack, grouped_matmul, sort_pairs
 from outlast.backends.cuda.step import StepBuffers
-from outlast.backends.protocol import Activation, Experts
+from outlast.backends.protocol import Activation, Experts, Scan
 from outlast.backends.torch.ops import LoadedModel, TorchOps
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common.errors import InvalidInputError
@@ -63,7 +63,7 @@ class TritonOps(PackedOps):
             self._stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
         (weights, chosen), (up, down) = routes.chunk(2, dim=1), self._stacks[experts]
         by_expert = sort_pairs(chosen.int(), len(experts.up))
-        parts = grouped_matmul(self._gated(grouped_matmul(x, up, by_expert), experts.activation), down, by_expert)
+        parts = grouped_matmul(self._activated(grouped_matmul(x, up, by_expert), experts), down, by_expert)
         return torch.bmm(weights[:, None].to(x.dtype), parts.view(len(x), experts.top_k, -1))[:, 0]
 
     def _stacks_of(self, stacked: tuple[Matrix, ...]) -> list[Stack]:
@@ -81,8 +81,8 @@ class TritonOps(PackedOps):
         ]
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        bias = self._optional(norm.bias)
-        return rowwise.add_norm(residual, update, self._weights[norm.weight], bias, norm.eps, centered=norm.centered)
+        weight, bias = self._weights[norm.weight], self._optional(norm.bias)
+        return rowwise.add_norm(residual, update, weight, bias, norm.eps, centered=norm.centered, groups=norm.groups)
 
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
         return rowwise.activate(x, kind, gated=gated)
@@ -120,14 +120,26 @@ class TritonOps(PackedOps):
             scale=scale,
             soft_cap=soft_cap,
             window=spec.window,
+            rotated_dim=spec.rotated_dim,
             sinks=self._optional(sinks),
             visible_ends=self._indices(batch.visible_ends) if is_bidirectional else None,
             sm_count=self._gpu.sm_count,
         )
 
-    def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
-        slots = self._loaded.states[layer.index].inputs
-        return recurrence.convolve(x, self._weights[weights], slots, *self._step_states(batch))
+    def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
+        cache = self._loaded.caches[layer.group][1][layer.index]
+        rowwise.store_latents(latents, self._indices(batch.slots[layer.group]), cache)
+
+    def _convolve(
+        self, x: Tensor, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, *, activates: bool
+    ) -> Tensor:
+        inputs, slots = (x, self._weights[weights], self._optional(bias)), self._loaded.states[layer.index].inputs
+        return recurrence.convolve(inputs, slots, *self._step_states(batch), activates=activates)
+
+    def selective_scan(self, xbc: Tensor, projected: Tensor, rule: Scan, layer: CacheLayer, batch: Batch) -> Tensor:
+        spec, _, slots = self._loaded.states[layer.index]
+        inputs = xbc, projected, self._weights[rule.a_log], self._weights[rule.dt_bias], self._weights[rule.skips]
+        return recurrence.selective_scan(inputs, rule.step_range, spec, slots, *self._step_states(batch))
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch

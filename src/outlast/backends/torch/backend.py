@@ -20,7 +20,7 @@ from outlast.common.ipc.progress import ProgressPage
 
 
 def _block_shape(group: CacheGroup) -> tuple[int, ...]:
-    return group.layers, 2, BLOCK_TOKENS, group.spec.kv_heads, group.spec.head_dim
+    return group.layers, 1 if group.spec.rotated_dim else 2, BLOCK_TOKENS, group.spec.kv_heads, group.spec.key_dim
 
 
 def _state_shapes(spec: StateSpec) -> tuple[tuple[int, ...], ...]:

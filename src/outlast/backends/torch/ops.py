@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
-from outlast.backends.protocol import Activation, ClampedGate, Experts, Rotary
+from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, Rotary, Scan, SigmoidRouting
 from outlast.backends.torch import recurrence
 from outlast.backends.torch.device import Device
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -40,7 +41,10 @@ class LayerStates(NamedTuple):
 
 @dataclass
 class LoadedModel:
-    """The tensors that the ops work on. A KV cache is [layers, keys and values, blocks, tokens, kv_heads, head_dim]."""
+    """The tensors that the ops work on. A KV cache is [layers, keys and values, blocks, tokens, kv_heads, head_dim].
+
+    A latent cache has only keys.
+    """
 
     device: Device
     dtype: torch.dtype
@@ -164,18 +168,31 @@ class TorchOps:
             weights = weights / weights.sum(-1, keepdim=True)
         return torch.cat([weights * self._weights[scales].take(chosen) if scales else weights, chosen], dim=1)
 
+    def route_by_sigmoid(self, logits: Tensor, top_k: int, rule: SigmoidRouting) -> Tensor:
+        sigmoids = logits.float().sigmoid()
+        scores = sigmoids + self._weights[rule.bias] if rule.bias else sigmoids
+        if rule.top_groups < rule.groups:
+            grouped = scores.view(len(scores), rule.groups, -1)
+            totals = grouped.topk(2).values.sum(-1)
+            penalties = torch.full_like(totals, -torch.inf).scatter(1, totals.topk(rule.top_groups).indices, 0.0)
+            scores = (grouped + penalties[..., None]).flatten(1)
+        weights = sigmoids.gather(1, chosen := scores.topk(top_k).indices)
+        if rule.renormalizes:
+            weights = weights / (weights.sum(-1, keepdim=True) + rule.eps)
+        return torch.cat([weights * rule.scale, chosen], dim=1)
+
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         (weights, chosen), out = routes.chunk(2, dim=1), torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(chosen.int().flatten().tolist())):
             self._loaded.progress.advance()
             rows, places = torch.where(chosen == expert)
-            inner = self._gated(self._matmul(x[rows], experts.up[expert]), experts.activation)
+            inner = self._activated(self._matmul(x[rows], experts.up[expert]), experts)
             out[rows] += self._matmul(inner, experts.down[expert]) * weights[rows, places, None]
         return out.to(x.dtype)
 
-    def _gated(self, x: Tensor, kind: Activation | ClampedGate) -> Tensor:
-        if not isinstance(kind, ClampedGate):
-            return self.activate(x, kind, gated=True)
+    def _activated(self, x: Tensor, experts: Experts) -> Tensor:
+        if not isinstance(kind := experts.activation, ClampedGate):
+            return self.activate(x, kind, gated=experts.is_gated)
         gates, values = x[:, ::2].clamp(max=kind.limit), x[:, 1::2].clamp(-kind.limit, kind.limit)
         return (values + 1) * gates * torch.sigmoid(kind.steepness * gates)
 
@@ -185,10 +202,9 @@ class TorchOps:
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        runs, weight = torch.unflatten(residual.float(), -1, (-1, norm.weight.size)), self._weights[norm.weight]
-        normed = (functional.layer_norm if norm.centered else functional.rms_norm)(
-            runs, weight.shape, weight, eps=norm.eps
-        )
+        runs = torch.unflatten(residual.float(), -1, (-1, norm.groups, norm.weight.size // norm.groups))
+        normed = (functional.layer_norm if norm.centered else functional.rms_norm)(runs, runs.shape[-1:], eps=norm.eps)
+        normed = normed.flatten(-2) * self._weights[norm.weight]
         return (normed + self._weights[norm.bias] if norm.bias else normed).flatten(-2).to(residual.dtype)
 
     def gated_linear(self, x: Tensor, weights: Matrix, kind: Activation) -> Tensor:
@@ -254,7 +270,7 @@ class TorchOps:
         is_bidirectional: bool = False,
     ) -> Tensor:
         spec, cache = self._loaded.caches[layer.group]
-        heads = queries.reshape(len(queries), -1, spec.head_dim)
+        heads = queries.reshape(len(queries), -1, spec.key_dim)
         outputs: list[Tensor] = []
         while (start := int(batch.row_starts[len(outputs)])) < len(queries):
             self._loaded.progress.advance()
@@ -263,15 +279,67 @@ class TorchOps:
             window = spec.window or length
             positions = torch.arange(max(length - len(rows) + 1 - window, 0), length, device=queries.device)
             blocks = self._upload(batch.block_tables[layer.group, sequence])
-            keys, values = cache[layer.index][:, blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS]
+            stored = cache[layer.index][:, blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS]
+            keys, values = stored[0], stored[-1, ..., : spec.head_dim]
             own = positions[-len(rows) :, None]
             ends = self._upload(batch.visible_ends[start : start + len(rows), None]) if is_bidirectional else own + 1
             visible = (positions < ends) & (own - positions < window)
             outputs.append(_attend(rows, keys, values, visible, scale, soft_cap, self._optional(sinks)))
         return torch.cat(outputs)
 
-    def convolve(self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch) -> Tensor:
-        return recurrence.convolve(x, self._weights[weights], self._loaded.states[layer.index].inputs, batch)
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        angles: Tensor,
+        rule: Latents,
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        def rotated(x: Tensor) -> Tensor:
+            return _rotated(torch.cat([x[..., ::2], x[..., 1::2]], dim=-1) if rule.is_interleaved else x, angles)
+
+        def by_head(x: Tensor, matrices: Tensor) -> Tensor:
+            return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+        assert rule.up.absorbed
+        (heads, key_dim), rank = rule.up.absorbed, rule.up.inputs
+        keys, values = self._weights[rule.up].view(heads, -1, rank).tensor_split([key_dim], dim=1)
+        normed = self.add_norm(latents[:, :rank].contiguous(), None, rule.norm)
+        self._store_latents(torch.hstack([normed, rotated(latents[:, None, rank:])[:, 0]]), layer, batch)
+        plain, turning = queries.view(len(queries), heads, -1).tensor_split([key_dim], dim=2)
+        absorbed = torch.cat([by_head(plain, keys), rotated(turning)], dim=2).flatten(1)
+        mixed = self.attention(absorbed, layer, batch, scale)
+        return by_head(mixed.view(len(mixed), heads, rank), values.mT).flatten(1)
+
+    def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
+        slots, stored = self._indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
+        stored[0, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS, 0] = latents
+
+    def convolve(
+        self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+    ) -> Tensor:
+        channels = x[:, first : first + self._loaded.states[layer.index].spec.channels]
+        return self._convolve(channels, weights, bias, layer, batch, activates=True)
+
+    def gated_convolve(
+        self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None
+    ) -> Tensor:
+        before, after, inputs = x.chunk(3, dim=1)
+        return after * self._convolve(before * inputs, weights, bias, layer, batch, activates=False)
+
+    def _convolve(
+        self, x: Tensor, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, *, activates: bool
+    ) -> Tensor:
+        sums = recurrence.convolve(x, self._weights[weights], self._loaded.states[layer.index].inputs, batch)
+        sums = sums + self._weights[bias] if bias else sums
+        return (functional.silu(sums) if activates else sums).to(x.dtype)
+
+    def selective_scan(self, xbc: Tensor, projected: Tensor, rule: Scan, layer: CacheLayer, batch: Batch) -> Tensor:
+        spec, _, slots = self._loaded.states[layer.index]
+        inputs = xbc, projected, self._weights[rule.a_log], self._weights[rule.dt_bias], self._weights[rule.skips]
+        return recurrence.selective_scan(inputs, rule.step_range, spec, slots, batch)
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch

@@ -30,7 +30,26 @@ def convolve(x: Tensor, weights: Tensor, slots: Tensor, batch: Batch) -> Tensor:
         window = torch.cat([earlier, x[row, None].float()])
         return window[1:], (window * weights.view_as(window)).sum(0)
 
-    return functional.silu(_scan(advance, slots, batch, len(x))).to(x.dtype)
+    return _scan(advance, slots, batch, len(x))
+
+
+def selective_scan(
+    inputs: tuple[Tensor, ...], step_range: tuple[float, float], spec: StateSpec, slots: Tensor, batch: Batch
+) -> Tensor:
+    """`inputs` is (xbc, projected, a_log, dt_bias, skips), as in `Ops.selective_scan`."""
+    xbc, projected, a_log, dt_bias, skips = inputs
+    rows, heads, inner = len(xbc), spec.value_heads, spec.value_heads * spec.value_dim
+    x = xbc[:, :inner].float().view(rows, heads, 1, spec.value_dim)
+    both = xbc[:, inner:].float().view(rows, 2, spec.key_heads, 1, spec.key_dim)
+    written, read = both.repeat_interleave(heads // spec.key_heads, dim=2).unbind(1)
+    steps = functional.softplus(projected[:, -heads:].float() + dt_bias).clamp(*step_range)[..., None, None]
+    decays = torch.exp(-a_log.exp()[:, None, None] * steps)
+
+    def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
+        state = state * decays[row] + written[row].mT * steps[row] * x[row]
+        return state, (read[row] @ state + skips[:, None, None] * x[row]).flatten()
+
+    return (_scan(advance, slots, batch, rows) * functional.silu(projected[:, :inner].float())).to(xbc.dtype)
 
 
 def delta_rule(

@@ -2,11 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from outlast.backends.batch import CacheGroup, CacheLayer, CacheSpec, StateSpec
 from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div
 from outlast.models.layers.blocks import Attention, DeltaNet
+from outlast.models.layers.recurrent import Mamba2, ShortConvolution
+
+Mixer: TypeAlias = Attention | DeltaNet | Mamba2 | ShortConvolution  # the part of a layer that sees earlier tokens
 
 _MAX_GROUPS = 12
 
@@ -14,9 +18,9 @@ _MAX_GROUPS = 12
 class CacheLayout:
     """Splits layers into cache groups of about equal bytes per token, so that all groups can share one block pool."""
 
-    def __init__(self, layers: Sequence[Attention | DeltaNet]) -> None:
+    def __init__(self, layers: Sequence[Mixer]) -> None:
         counts = Counter(each.cache for each in layers if isinstance(each, Attention) and each.borrows_from is None)
-        states = Counter(each.cache for each in layers if isinstance(each, DeltaNet))
+        states = Counter(each.cache for each in layers if not isinstance(each, Attention))
         if not counts or len(states) > 1:
             raise InvalidInputError("A model needs a layer with attention, and states of one shape.", "model")
         self.state: StateSpec | None = next(iter(states), None)
@@ -24,7 +28,7 @@ class CacheLayout:
         self.places: list[CacheLayer] = []
         sizes, numbers, seen = _group_sizes(counts), dict[tuple[CacheSpec, int], int](), Counter[object]()
         for layer in layers:
-            if isinstance(layer, DeltaNet):
+            if not isinstance(layer, Attention):
                 place = CacheLayer(0, seen[layer.cache])
             elif layer.borrows_from is not None:
                 kv_source = self.places[layer.borrows_from]
@@ -39,7 +43,7 @@ class CacheLayout:
 
 def _group_sizes(counts: Counter[CacheSpec]) -> dict[CacheSpec, int]:
     """Chooses the number of layers per cache group for each spec."""
-    widths = {spec: spec.kv_heads * spec.head_dim for spec in counts}
+    widths = {spec: spec.token_values for spec in counts}
 
     def cost(block: int) -> tuple[bool, int, int]:
         groups = sum(ceil_div(counts[spec], block // width) for spec, width in widths.items())

@@ -53,13 +53,18 @@ def _attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PADDED_ROTATED: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    """If `log_sums` is given, `out` is float32 and receives this split's partial result."""
+    """If `log_sums` is given, `out` is float32 and receives this split's partial result.
+
+    With ROTATED the cache is latent: a query and a key have that many more dimensions, and a value is the key's others.
+    """
     kv_head, split, tile = tl.program_id(0), tl.program_id(1) % splits, tl.program_id(1) // splits
     sequence = tl.load(order + first_in_order + tl.program_id(2))
     first_row = tl.load(row_starts + sequence)
@@ -72,7 +77,11 @@ def _attend(
     positions = length - rows + tokens
     heads = ((first_row + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + members % GROUP
     inside = (tokens < rows)[:, None] & (dims < DIM)[None, :]
-    query = tl.load(queries + heads[:, None] * DIM + dims[None, :], inside, 0.0)
+    query_at = queries + heads[:, None] * (DIM + ROTATED)
+    query = tl.load(query_at + dims[None, :], inside, 0.0)
+    if ROTATED:
+        more = tl.arange(0, PADDED_ROTATED)[None, :]
+        rotated = tl.load(query_at + DIM + more, (tokens < rows)[:, None] & (more < ROTATED), 0.0)
 
     # Nothing outside [begin, end) is read: blocks behind a window are gone, and unused slots may hold NaN.
     begin, end = 0, tl.minimum(length - rows + ((tile + 1) * TILE_QUERIES - 1) // GROUP + 1, length)
@@ -96,9 +105,14 @@ def _attend(
     for start in range(begin, end, TILE_KEYS):
         places = start + tl.arange(0, TILE_KEYS)
         blocks = tl.load(tables + sequence.to(tl.int64) * TABLE_STRIDE + places // BLOCK_TOKENS, places < end, 0)
-        token_at = blocks.to(tl.int64) * BLOCK_STRIDE + (places % BLOCK_TOKENS * KV_HEADS + kv_head) * DIM
+        token_at = blocks.to(tl.int64) * BLOCK_STRIDE + (places % BLOCK_TOKENS * KV_HEADS + kv_head) * (DIM + ROTATED)
         key_at, held = cache + token_at[:, None] + dims[None, :], (places < end)[:, None] & (dims < DIM)[None, :]
-        scores = tl.dot(query, tl.trans(tl.load(key_at, held, 0.0)), input_precision="ieee") * scale
+        keys = tl.load(key_at, held, 0.0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if ROTATED:
+            rest = tl.load(cache + token_at[:, None] + DIM + more, (places < end)[:, None] & (more < ROTATED), 0.0)
+            scores = tl.dot(rotated, tl.trans(rest), scores, input_precision="ieee")
+        scores *= scale
         if SOFT_CAP > 0:
             scores = SOFT_CAP * tanh(scores * (1 / SOFT_CAP))
         visible = (places[None, :] <= last_seen[:, None]) & (places < end)[None, :]
@@ -107,7 +121,7 @@ def _attend(
         scores = tl.where(visible, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-        values = tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0.0)
+        values = keys if ROTATED else tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
         best, total = new_best, total * rescale + tl.sum(weights, 1)
 
@@ -166,15 +180,16 @@ def attention(
     scale: float,
     soft_cap: float,
     window: int,
+    rotated_dim: int,
     sinks: Tensor | None,
     visible_ends: Tensor | None,
     sm_count: int,
 ) -> Tensor:
     """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
-    kv_heads, dim = cache.shape[-2:]
-    heads, padded = queries.shape[1] // dim, max(triton.next_power_of_2(dim), 16)
+    kv_heads, dim = cache.shape[-2], cache.shape[-1] - rotated_dim
+    heads, padded = queries.shape[1] // cache.shape[-1], max(triton.next_power_of_2(dim), 16)
     row_starts, lengths, order, decodes, prefills, longest_chunk = sequences
-    out, group = torch.empty_like(queries), heads // kv_heads
+    out, group = queries.new_empty(len(queries), heads * dim), heads // kv_heads
 
     def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
         tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
@@ -187,6 +202,8 @@ def attention(
             GROUP=group,
             DIM=dim,
             PADDED_DIM=padded,
+            ROTATED=rotated_dim,
+            PADDED_ROTATED=max(triton.next_power_of_2(rotated_dim), 16),
             BLOCK_STRIDE=cache.stride(1),
             TABLE_STRIDE=tables.stride(0),
             BLOCK_TOKENS=BLOCK_TOKENS,

@@ -31,10 +31,12 @@ def _add_norm(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gains = tl.load(weight + columns, inside)
+    in_weight = tl.program_id(0) % GROUPS * WIDTH + columns
+    gains = tl.load(weight + in_weight, inside)
     await_inputs()
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
@@ -44,25 +46,34 @@ def _add_norm(
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
     if bias is not None:
-        normed += tl.load(bias + columns, inside)
+        normed += tl.load(bias + in_weight, inside)
     tl.store(out + at, normed, inside)
 
 
 def add_norm(
-    residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, centered: bool
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    centered: bool,
+    groups: int,
 ) -> Tensor:
-    out, padded = torch.empty_like(residual), triton.next_power_of_2(len(weight))
+    width = len(weight) // groups
+    out, padded = torch.empty_like(residual), triton.next_power_of_2(width)
     warps = min(max(padded // 256, 1), 16)
-    _add_norm[(residual.numel() // len(weight),)](
+    _add_norm[(residual.numel() // width,)](
         residual,
         update,
         weight,
         bias,
         out,
         float(eps),
-        len(weight),
+        width,
         padded,
         centered,
+        groups,
         num_warps=warps,
         launch_pdl=uses_pdl(),
     )
@@ -87,6 +98,8 @@ def _pointwise(
         y = x * tl.sigmoid(x)
     elif KIND == "sigmoid":
         y = tl.sigmoid(x)
+    elif KIND == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
     elif KIND == "quick_gelu":
         y = x * tl.sigmoid(1.702 * x)
     elif KIND == "gelu_tanh":
@@ -187,3 +200,26 @@ def rotate_and_store(
         launch_pdl=uses_pdl(),
     )
     return queries
+
+
+@triton.jit
+def _store_latents(
+    latents: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    slot = tl.load(slots + row)  # negative in a row of padding
+    if slot >= 0:
+        token_at = cache + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_TOKENS * WIDTH
+        tl.store(token_at + columns, tl.load(latents + row * WIDTH + columns, columns < WIDTH), columns < WIDTH)
+
+
+def store_latents(latents: Tensor, slots: Tensor, cache: Tensor) -> None:
+    """`cache` is one layer's [1, blocks, tokens, 1, width]."""
+    rows, width = latents.shape
+    _store_latents[(rows,)](latents, slots, cache, width, triton.next_power_of_2(width), cache.stride(1), BLOCK_TOKENS)

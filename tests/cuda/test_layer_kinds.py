@@ -1,0 +1,56 @@
+"""Latent attention, convolutions and Mamba-2 on the GPU's path."""
+
+import numpy as np
+import pytest
+
+from outlast.common.ipc.messages import Add
+from outlast.common.ipc.sequence_params import SequenceParams
+from tests.backends.scenes import LatentScene, StateScene
+from tests.cuda.test_kernels import ERROR
+from tests.cuda.worker import answer, build_worker
+from tests.models.layer_kinds import save
+from tests.models.test_layer_kinds import FORMATS, save_wide
+from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_model
+from tests.support.divergence import FLOAT32_LIMIT, PROMPT
+
+pytestmark = pytest.mark.slow
+
+
+def assert_close(got, expected, dtype):
+    """Each of these is several operations in a row."""
+    errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < 3 * ERROR[dtype]
+
+
+def test_latent_attention(triton_rig, plain, dtype):
+    steps = [[(0, 0, 70), (1, 0, 1)], [(0, 70, 71)], [(0, 71, 72), (1, 1, 20)]]
+    scenes = (LatentScene(rig, 3, 43, 12, [72, 20]) for rig in (triton_rig(dtype), plain))
+    assert_close(*(np.concatenate(list(map(scene.step, steps))) for scene in scenes), dtype)
+
+
+@pytest.mark.parametrize("kind", StateScene.KINDS)
+def test_a_state(triton_rig, plain, dtype, kind):
+    assert_close(*(StateScene(rig, kind).in_chunks(10) for rig in (triton_rig(dtype), plain)), dtype)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["deepseek_v3", "deepseek_v3 in GPTQ", "nemotron_h 3 Ultra", "lfm2_moe"])
+def test_graphs_with_padding_match_transformers(gpu, tmp_path, variant):
+    """Three sequences decode in a graph of four rows."""
+    if variant.endswith("GPTQ"):
+        reference = FORMATS["gptq"](save_wide(tmp_path, "deepseek_v3"))
+    else:
+        fewer = {"mamba_num_heads": 4, "n_groups": 2, "num_experts_per_tok": 2} if "nemotron" in variant else {}
+        reference = reference_model(save(tmp_path, variant, **fewer))
+    prompts = {1 + at: PROMPT[at : at + size] for at, size in enumerate([1, 3, 17])}
+    adds = [
+        Add(key, prompt, SequenceParams(prompt_length=len(prompt), max_length=len(prompt) + 3, logprobs=VOCAB_SIZE))
+        for key, prompt in prompts.items()
+    ]
+    worker = build_worker(gpu, tmp_path, max_num_seqs=4, max_model_len=32, dtype="float32")
+    for update in (updates := answer(worker, adds)):
+        [token_id], [score], history = update.token_ids, update.scores, prompts[update.sequence_id]
+        expected = reference_logprobs(reference, history)[-1].numpy()
+        assert abs(expected[score.top_ids] - score.top_logprobs).max() < FLOAT32_LIMIT
+        prompts[update.sequence_id] = [*history, token_id]
+    assert len(updates) == 9
