@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -82,6 +83,11 @@ def test_each_is_sized_as_its_name_says_or_refused_by_its_type(tmp_path, large):
             assert sizes.geometry.tokens_held(sizes.blocks) >= config.max_model_len, name
             sized.append(name)
     assert len(sized) > 15
+
+
+def test_the_readme_names_every_family():
+    table = (Path(__file__).parents[2] / "README.md").read_text().partition("| Models | `model_type`")[2]
+    assert sorted(re.findall(r"`(\w+)`", table.partition("\n\n")[0])) == sorted(built_in_types())
 
 
 def test_none_with_many_experts_has_a_key_that_is_refused():
