@@ -1,9 +1,10 @@
+import shutil
 from pathlib import Path
 
 import pytest
 
 from outlast import LLM
-from tests.support.checkpoints import save_model
+from tests.support.checkpoints import edit_config, reference_model, save_model
 from tests.support.divergence import divergence
 
 pytestmark = pytest.mark.slow
@@ -28,14 +29,16 @@ def test_by_a_relative_file(granite, monkeypatch):
 
 
 def test_by_the_entry_point_of_an_installed_package(granite, tmp_path, monkeypatch):
-    with pytest.raises(ValueError, match=r"'granite', which Outlast does not support.*model_family"):
-        LLM(granite, model_impl="vllm")
+    reference, folder = reference_model(granite), shutil.copytree(granite, tmp_path / "model")
+    edit_config(folder, model_type="mine")
+    with pytest.raises(ValueError, match=r"'mine', which Outlast does not support.*model_family"):
+        LLM(folder, model_impl="vllm")
     (metadata := tmp_path / "mine-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[outlast.families]\ngranite = granite:Granite\n")
+    (metadata / "entry_points.txt").write_text("[outlast.families]\nmine = granite:Granite\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    assert divergence(granite) < 1e-5
+    assert divergence(folder, reference) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,9 @@ def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
         if name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
             parameter.data /= 4  # its attention has no other scale
         is_gemma = "gemma" in model.config.model_type
-        if re.search(r"o_proj\.(linear\.)?weight" if is_gemma else r"\.(patch_embed|pos_embed|embeddings)\.", name):
+        if re.search(
+            r"o_proj\.(linear\.)?weight" if is_gemma else r"\.(patch_embed|patch_conv|pos_embed|embeddings)\.", name
+        ):
             parameter.data /= 16  # a norm follows, whose epsilon then matters
     for name, buffer in model.named_buffers():
         if usual := next((value for end, value in _BUFFERS.items() if name.endswith(end)), None):
