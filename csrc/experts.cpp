@@ -20,7 +20,7 @@ void select_largest(const float* scores, int count, int top, float* largest, flo
 // Hides the experts outside the groups whose two best scores add up to the most.
 void keep_top_groups(float* scores, int experts, const SigmoidRouting& rule) {
   const int size = experts / rule.groups;
-  float totals[kMaxExperts / 2], largest[kMaxExperts / 2], kept[kMaxExperts / 2];
+  float totals[kMaxExperts / 2] = {}, largest[kMaxExperts / 2], kept[kMaxExperts / 2];
   for (int group = 0; group < rule.groups; group++) {
     select_largest(scores + group * size, size, 2, largest, kept);
     totals[group] = largest[0] + largest[1];

@@ -13,7 +13,7 @@ namespace {
 constexpr int kTaskQueries = 96;
 constexpr int kStreamingQueries = 24;  // up to this many, attention waits for memory more than it computes
 constexpr int kDraftRows = 8;          // a step of so few rows is cut as finely as one that only decodes
-constexpr int kLoadQueries = 3;        // loading a segment takes about as long as this many queries' arithmetic
+constexpr int kLoadQueries = 8;        // loading a segment takes about as long as this many queries' arithmetic
 
 // Consecutive rows of one sequence.
 struct RowSpan {
@@ -136,7 +136,7 @@ class Attention {
     int best = group_;
     for (int heads = group_ - 1; heads > 0; heads--)
       if (cost(heads) < cost(best)) best = heads;
-    return best;
+    return 4 * cost(best) <= 3 * cost(group_) ? best : group_;  // a small gain is not worth the memory traffic
   }
 
   template <class Visit>

@@ -99,6 +99,14 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_threads(native, threads, win
         assert (scene.step([(0, start, end), *neighbour])[: end - start] == whole[start:end]).all()
 
 
+@pytest.mark.parametrize("window", [0, 300])
+def test_bits_stay_when_many_threads_split_a_group_of_heads(native, window):
+    whole = Scene(native(threads=1), 26, 2, 24, [530], window=window).step([(0, 0, 530)])
+    scene = Scene(native(threads=31), 26, 2, 24, [530], window=window)
+    for start, end in itertools.pairwise([0, 1, 4, 509, 510, 514, 529, 530]):
+        assert (scene.step([(0, start, end)]) == whole[start:end]).all()
+
+
 def test_values_past_the_range_of_float16(native):
     assert np.isfinite(Scene(native(), 2, 1, 32, [40], magnitude=1e6).step([(0, 0, 40)])).all()
 
