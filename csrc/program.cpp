@@ -96,6 +96,15 @@ class Program {
     });
   }
 
+  void join(std::vector<In> parts, Out out) {
+    record(out, [=, this](int rows) {
+      parallel_rows(pool_, rows, width(out), [&](size_t row) {
+        float* to = out.data() + row * width(out);
+        for (const In& part : parts) to = std::copy_n(part.data() + row * width(part), width(part), to);
+      });
+    });
+  }
+
   void overlay(Out x, In features, Indices chosen, bool adds) {
     record(x, [=, this](int rows) {
       const size_t size = width(x);
@@ -360,6 +369,7 @@ void bind_program(nb::module_& module) {
       .def("embed", &Program::embed)
       .def("gather", &Program::gather)
       .def("columns", &Program::columns)
+      .def("join", &Program::join)
       .def("overlay", &Program::overlay)
       .def("linear", &Program::linear, given, given, optional, optional, given)
       .def("head_linear", &Program::head_linear)

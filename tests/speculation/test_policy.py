@@ -28,6 +28,9 @@ class World:
     def begin_step(self, sequence_ids):
         pass
 
+    def after_step(self, plan, results):
+        pass
+
     def guess(self, drafts):
         self.now += self.pass_cost
         lengths = (len(draft.state.token_ids) for draft in drafts)

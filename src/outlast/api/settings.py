@@ -99,9 +99,13 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
         )
-    source = replace(files.source, is_text_only=not max_images)
+    max_draft_tokens = drafting.max_tokens * (backend == "native" if drafting.is_on is None else drafting.is_on)
+    uses_predictor = bool(max_draft_tokens) and drafting.uses_predictor
+    source = replace(files.source, is_text_only=not max_images, uses_predictor=uses_predictor)
     family, model = describe(source)
-    if not fallback:
+    if model.predictor:
+        source = speculation.check_predictor(source, model)
+    elif not fallback:
         reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
     max_model_len = _max_model_len(args, model, fallback)
     stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
@@ -128,7 +132,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         memory_bytes=max(memory_bytes - journal_bytes - tokenizer_bytes, 0),
         gpu_share=gpu_share,
         uses_graphs=not (args.enforce_eager or fallback),  # transformers' code may branch on values
-        max_draft_tokens=drafting.max_tokens * (backend == "native" if drafting.is_on is None else drafting.is_on),
+        max_draft_tokens=max_draft_tokens,
         cache_bytes=cache_bytes,
     )
     draft = None

@@ -11,10 +11,11 @@ from outlast.api.args import EngineArgs
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import MAX_DRAFT_TOKENS
-from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.common.logs import warn_ignored, warn_once
 from outlast.frontend.hub.model_files import ModelFiles, resolve_model
 from outlast.frontend.hub.repository import Repository
+from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
 from outlast.models.registry import describe
 
@@ -32,6 +33,7 @@ _DRAFT_CONTEXT, _DRAFT_SEQUENCES, _DRAFT_STEP_TOKENS = 2096, 8, 128
 class Speculation(NamedTuple):
     is_on: bool | None  # None leaves it to the backend
     max_tokens: int = MAX_DRAFT_TOKENS
+    uses_predictor: bool = True
     draft: Repository | None = None
     draft_quantization: str | None = None
 
@@ -49,7 +51,7 @@ def read_options(args: EngineArgs) -> Speculation:
         return Speculation(False)
     name, method = given.pop("model", None), str(given.pop("method", ""))
     tokens = checks.integer("num_speculative_tokens", given.pop("num_speculative_tokens", MAX_DRAFT_TOKENS), 0)
-    found = Speculation(bool(tokens), min(tokens, MAX_DRAFT_TOKENS))
+    found = Speculation(bool(tokens), min(tokens, MAX_DRAFT_TOKENS), method not in _LOOKUP and name not in _LOOKUP)
     if name is not None and not (isinstance(name, str | os.PathLike) and name):
         checks.refuse("draft_model", "a Hugging Face name, a folder or a GGUF file", name)
     is_other = not (method or args.draft_model) and _OTHER_DRAFTERS.search(os.path.basename(name or ""))
@@ -59,12 +61,23 @@ def read_options(args: EngineArgs) -> Speculation:
     if name and name not in _LOOKUP and method in ("", "draft_model"):
         revision, quantization = given.pop("revision", None), given.pop("quantization", None)
         draft = Repository(os.fspath(name), revision, args.download_dir, args.trust_remote_code, args.hf_token)
-        found = found._replace(draft=draft, draft_quantization=quantization)
+        found = found._replace(uses_predictor=False, draft=draft, draft_quantization=quantization)
     elif method == "draft_model":
         raise InvalidInputError("speculative_config has the method draft_model, and no model.", "speculative_config")
     for key in given:
         warn_ignored(f"speculative_config.{key}")
     return found
+
+
+def check_predictor(source: ModelSource, model: Decoder) -> ModelSource:
+    """Checks the checkpoint. Tools that fine-tune or quantize often damage its MTP layer, which is then left out."""
+    try:
+        reader_of(source, model, lambda share: None)
+    except InvalidInputError as error:
+        source = replace(source, uses_predictor=False)
+        reader_of(source, describe(source)[1], lambda share: None)
+        warn_once(f"The multi-token prediction layer is not used. {error}")
+    return source
 
 
 def resolve_draft(repository: Repository, quantization: Any, target: WorkerConfig) -> tuple[ModelFiles, WorkerConfig]:

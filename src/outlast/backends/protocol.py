@@ -95,6 +95,9 @@ class Ops(Protocol[Array]):
     def columns(self, x: Array, runs: tuple[range, ...]) -> Array:
         """Selects these ranges of columns, and concatenates them."""
 
+    def join(self, parts: Sequence[Array]) -> Array:
+        """Concatenates the parts along their columns."""
+
     def overlay(self, x: Array, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
         """Overwrites each row of `x` where `chosen` is nonzero with that row of `features`, or adds it if `adds`."""
 
@@ -219,9 +222,6 @@ class TowerOps(Ops[Array], Protocol[Array]):
 
     def vector(self, weight: Vector) -> Floats: ...
 
-    def join(self, parts: Sequence[Array]) -> Array:
-        """Concatenates the parts along their columns."""
-
     def clamp(self, x: Array, low: float, high: float) -> Array: ...
 
     def dense_attention(self, qkv: Array, angles: Array | None, heads: int, spans: Sequence[int]) -> Array:
@@ -272,7 +272,6 @@ RECORD_BYTES = 64
 class Traits(NamedTuple):
     logit_rows: int = 64  # logits are computed this many rows at a time, to bound the memory of prompt logprobs
     overlaps: bool = False  # async scheduling: a step can start before the previous step's tokens are read
-    free_rows: int = 0  # a step with this many rows takes about as long as with one, and changes no row's bits
     defers_last_mlp: bool = False  # it runs with the head, on the rows that need logits. A GPU's graph keeps it
     gpu_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
 

@@ -43,7 +43,7 @@ _HARMLESS = _words(
     "implementation flash sdpa xformers kernels? fused dtype fp32 upcast cache",  # how the same result is computed
     "output_attentions output_router_logits logits_to_keep token_id token_index context_window",  # the interface
     "heads head_dim bias",  # the tensors' shapes show these
-    "mtp nextn audio video",  # parts that are never loaded
+    "mtp nextn audio video",  # parts that only draft tokens, or are never loaded
 )
 _FACTOR = re.compile(r"(?!.*att).*(scale|scaling|multiplier|factor)$")  # for which 1 changes nothing
 _SWITCHED_ON = ("is_causal", "causal", "causal_attention", "use_rope")  # for which false is the change

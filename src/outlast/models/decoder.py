@@ -40,6 +40,17 @@ class Layer:
         return _normed(ops, self.mlp(ops, _normed(ops, residual, update, self.mlp_norm)), None, self.mlp_output_norm)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Predictor:
+    """A multi-token prediction (MTP) layer. `models/prediction.py` runs it."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Matrix  # of those two norms' outputs, side by side
+    layer: Layer
+    final_norm: Norm
+
+
 class Tower(Protocol):
     """A vision encoder. It must be a dataclass whose fields hold its weights."""
 
@@ -57,6 +68,7 @@ class Decoder:
     final_norm: Norm
     head: Matrix
     logit_cap: float = 0.0
+    predictor: Predictor | None = None
     tower: Tower | None = None
     tower_depth: int = 1  # feature sets per output row (DeepStack). Set n + 1 is added after layer n
     image_token_id: int = 0  # the token that `layer_inputs` embeds at image positions
@@ -68,6 +80,11 @@ class Decoder:
     @property
     def vocab_size(self) -> int:
         return self.head.outputs
+
+    @property
+    def feature_width(self) -> int:
+        """The width of the features that may replace a token's embedding, or 0."""
+        return self.embedding.inputs if self.tower else 0
 
     @property
     def has_grid_positions(self) -> bool:
@@ -85,13 +102,14 @@ class Decoder:
 
     @functools.cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout([layer.attention for layer in self.layers])
+        layers = (*self.layers, self.predictor.layer) if self.predictor else self.layers
+        return CacheLayout([layer.attention for layer in layers])
 
     @property
     def ends_with_mlp(self) -> bool:
         """Whether only the final norm follows the last MLP. Rows that need no logits can then skip that MLP."""
         last = self.layers[-1]
-        return not (last.input_block or last.output_scale or len(self.layers) < self.tower_depth)
+        return not (self.predictor or last.input_block or last.output_scale or len(self.layers) < self.tower_depth)
 
     def hidden_states(self, ops: Ops[Array], batch: Batch, *, defers_mlp: bool = False) -> Array:
         """With `defers_mlp` it stops before the last MLP, and `logits` must be told so too."""
@@ -102,7 +120,7 @@ class Decoder:
             ops.overlay(residual, batch.image_features[0], batch.is_image)
         inputs = self.layer_inputs(ops, residual, batch) if self.layer_inputs else None
         update = ops.embed(self.position_embedding, batch.positions) if self.position_embedding else None
-        for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=True), 1):
+        for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=False), 1):
             layer_angles = angles[layer.attention.rotary] if layer.attention.rotary else None
             update = layer.attention(
                 ops, _normed(ops, residual, update, layer.attention_norm), layer_angles, cache, batch

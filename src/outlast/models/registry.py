@@ -1,5 +1,6 @@
 """Finds a model's family: the user's choice, else an installed package's entry point, else a built-in one."""
 
+import dataclasses
 import functools
 import os
 import pkgutil
@@ -73,6 +74,8 @@ def describe(source: ModelSource) -> tuple[Family | VisionFamily | None, Decoder
         if isinstance(family, VisionFamily) and not family.has_tower():
             family = family.text
         model = family.describe()
+        if model.predictor and not source.uses_predictor:
+            model = dataclasses.replace(model, predictor=None)
         return family, model.without_tower() if source.is_text_only else model
     except InvalidInputError:
         raise

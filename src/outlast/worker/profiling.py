@@ -63,7 +63,7 @@ def _first_layers(model: Decoder, count: int) -> Decoder:
     with_attention = next(at for at, layer in enumerate(model.layers, 1) if isinstance(layer.attention, Attention))
     layers = tuple(dataclasses.replace(layer, input_block=None) for layer in model.layers[: max(count, with_attention)])
     return dataclasses.replace(
-        model, layers=layers, embedding=table, head=table, layer_inputs=None, tower=None, tower_depth=1
+        model, layers=layers, embedding=table, head=table, layer_inputs=None, predictor=None, tower=None, tower_depth=1
     )
 
 

@@ -35,7 +35,9 @@ from outlast.worker.cache.states import States
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
 from outlast.worker.scheduling.scheduler import Scheduler
+from outlast.worker.speculation.draft import Guesser
 from outlast.worker.speculation.draft_model import DraftModel
+from outlast.worker.speculation.predictor import PredictionLayer
 from outlast.worker.speculation.speculator import Speculator
 
 _SPECULATIVE_ROWS = 16  # past this, a step is bound by arithmetic on most CPUs
@@ -85,11 +87,15 @@ def build(
     )
     if cache.states:
         description += f", with states for {cache.states.max_sequences} requests at a time"
-    guesser, speculator = None, None
+    guesser: Guesser | None = None
+    speculator = None
     if draft and config.draft:
         description += f"; draft model: {gib(draft.sizes.weight_bytes)}"
         vocab_sizes = draft.model.vocab_size, model.vocab_size
         guesser = DraftModel(draft.runner.model_pass.compute, draft.cache, config.draft, draft.identity, vocab_sizes)
+    elif model.predictor:
+        description += "; with multi-token prediction"
+        guesser = PredictionLayer(runner, model, cache, config, _SPECULATIVE_ROWS)
     if config.max_draft_tokens:
         speculator = Speculator(
             runner.matcher_of, guesser, max_rows=_SPECULATIVE_ROWS, max_tokens=config.max_draft_tokens

@@ -23,7 +23,6 @@ from outlast.common.sizes import round_up
 assert (_native.CACHE_BLOCK_TOKENS, _native.MAX_HEAD_DIM) == (BLOCK_TOKENS, MAX_HEAD_DIM)
 
 _WEIGHT_BITS = {None: FULL_BITS, "int8": 8, "int4": 8}  # for float weights. With int4, most arrive quantized
-_FREE_ROWS = 8  # up to this many rows, a matmul is bound by memory bandwidth
 _FAILURES = {
     _native.NON_FINITE_LOGITS: SamplingFailure.NON_FINITE_LOGITS,
     _native.NO_TOKEN_ALLOWED: SamplingFailure.NO_TOKEN_ALLOWED,
@@ -61,7 +60,7 @@ class CpuBackend:
             self._device = _native.Device(name, threads, progress.counter)
         except ValueError as error:
             raise InvalidInputError(str(error), "instruction_set") from None
-        self.traits = Traits(free_rows=0 if name == "portable" else _FREE_ROWS, defers_last_mlp=True)
+        self.traits = Traits(defers_last_mlp=True)
         self._bits, self._cache_bits = _WEIGHT_BITS[quantization], cache_bits
         self._weights_fd, self._cache_fd, self._cache_bytes = weights_fd, cache_fd, 0
         precision = quantization or f"{FULL_BITS} bits with a scale"

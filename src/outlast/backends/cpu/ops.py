@@ -117,6 +117,11 @@ class _NativeOps:
         self._program.columns(x.buffer, [(run.start, len(run)) for run in runs], out.buffer)
         return out
 
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        out = self._new(parts[0].count, sum(part.width for part in parts))
+        self._program.join([part.buffer for part in parts], out.buffer)
+        return out
+
     def overlay(self, x: Rows, features: Floats, chosen: Indices, *, adds: bool = False) -> None:
         self._program.overlay(x.buffer, features, chosen, adds)
 
@@ -352,9 +357,6 @@ class EagerOps(_NativeOps):
 
     def vector(self, weight: Vector) -> Floats:
         return self._weights.vector(weight)
-
-    def join(self, parts: Sequence[Rows]) -> Rows:
-        return Rows(np.hstack([part.buffer for part in parts]))
 
     def clamp(self, x: Rows, low: float, high: float) -> Rows:
         return Rows(x.buffer.clip(low, high))

@@ -45,6 +45,7 @@ class ModelSource(Struct, frozen=True):
     is_dummy: bool = False  # its weights are random, and it has no tensors
     versions: dict[str, tuple[int, ...]] = {}  # each file's size, mtime and inode when its tensors were indexed
     is_text_only: bool = False  # images are disabled, so the vision encoder is not loaded
+    uses_predictor: bool = False  # its multi-token prediction layer is loaded, if it has one
     fallback: Fallback | None = None  # in place of a family, for a model that runs on transformers' code
 
 

@@ -7,7 +7,7 @@ from outlast.backends.batch import MAX_HEAD_DIM, CacheSpec
 from outlast.backends.protocol import Latents, Rotary
 from outlast.backends.weights import Absorbed, Matrix, Norm, Vector
 from outlast.common import checks
-from outlast.models.decoder import Decoder
+from outlast.models.decoder import Decoder, Predictor
 from outlast.models.family import Family
 from outlast.models.layers.blocks import Attention, FeedForward
 from outlast.models.layers.latent import LatentAttention
@@ -34,8 +34,21 @@ class DeepseekV3(Family):
         checks.one_of("moe_layer_freq in config.json", self.config.get("moe_layer_freq", 1), (1,))
         first, count = self.layer_count(), self.config.get("num_nextn_predict_layers") or 1
         extra = range(first, first + checks.integer("num_nextn_predict_layers in config.json", count, 1, 64))
-        # The multi-token prediction layers are stored after the last.
-        return replace(super().describe(), unused_tensors=tuple(rf"(^|\.)layers\.{index}\." for index in extra))
+        unused = tuple(rf"(^|\.)layers\.{index}\." for index in extra)
+        return replace(super().describe(), predictor=self.predictor(), unused_tensors=unused)
+
+    def predictor(self) -> Predictor | None:
+        """The first multi-token prediction layer. They are stored after the last layer."""
+        name = f"{self.prefix()}layers.{self.layer_count()}"
+        if not self._stores(f"{name}.eh_proj"):
+            return None
+        return Predictor(
+            embedding_norm=self.norm(f"{name}.enorm"),
+            hidden_norm=self.norm(f"{name}.hnorm"),
+            projection=Matrix.of({f"{name}.eh_proj": self.hidden_size}, 2 * self.hidden_size),
+            layer=self.layer(name, self.layer_count() - 1),
+            final_norm=self.norm(f"{name}.shared_head.norm"),
+        )
 
     def attention(self, name: str, index: int) -> Attention:
         config, heads, bias = self.config, self.heads, bool(self.config.get("attention_bias"))

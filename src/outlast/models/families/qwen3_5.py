@@ -6,7 +6,7 @@ from dataclasses import replace
 from outlast.backends.batch import StateSpec
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common import checks
-from outlast.models.decoder import Decoder, Layer
+from outlast.models.decoder import Decoder, Layer, Predictor
 from outlast.models.families.qwen import QwenExperts
 from outlast.models.family import Family
 from outlast.models.layers.blocks import Attention, DeltaNet
@@ -26,7 +26,18 @@ class Qwen35Text(Family):
 
     def describe(self) -> Decoder:
         checks.one_of("hidden_act in config.json", self.activation(), ("silu",))
-        return replace(super().describe(), unused_tensors=(r"^(model\.)?mtp\.",))  # multi-token prediction head
+        return replace(super().describe(), predictor=self.predictor(), unused_tensors=(r"^(model\.)?mtp\.",))
+
+    def predictor(self) -> Predictor | None:
+        if not (name := next((name for name in ("mtp", "model.mtp") if self._stores(f"{name}.fc")), None)):
+            return None
+        return Predictor(
+            embedding_norm=self.norm(f"{name}.pre_fc_norm_embedding"),
+            hidden_norm=self.norm(f"{name}.pre_fc_norm_hidden"),
+            projection=Matrix.of({f"{name}.fc": self.hidden_size}, 2 * self.hidden_size),
+            layer=super().layer(f"{name}.layers.0", self.layer_count() - 1),
+            final_norm=self.norm(f"{name}.norm"),
+        )
 
     def layer(self, name: str, index: int) -> Layer:
         layer, types = super().layer(name, index), self.config.get("layer_types")

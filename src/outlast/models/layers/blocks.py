@@ -29,7 +29,7 @@ class Attention:
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
         projected = ops.linear(x, self.qkv)
-        queries = ops.rotate_and_store(self.heads_of(ops, projected, batch), angles, layer, batch, self.head_norms)
+        queries = ops.rotate_and_store(self.heads_of(ops, projected), angles, layer, batch, self.head_norms)
         heads = ops.attention(
             queries, layer, batch, self.scale, self.soft_cap, sinks=self.sinks, is_bidirectional=self.is_bidirectional
         )
@@ -37,7 +37,11 @@ class Attention:
             heads = ops.gate(ops.columns(projected, self.gate_columns), "sigmoid", heads)
         return ops.linear(heads, self.output)
 
-    def heads_of(self, ops: Ops[Array], projected: Array, batch: Batch) -> Array:
+    def store(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> None:
+        """Only caches the keys and values."""
+        ops.rotate_and_store(self.heads_of(ops, ops.linear(x, self.qkv)), angles, layer, batch, self.head_norms)
+
+    def heads_of(self, ops: Ops[Array], projected: Array) -> Array:
         """Returns the queries, keys and values in the output of `qkv`."""
         return _picked(ops, projected, self.qkv_columns)
 

@@ -24,3 +24,6 @@ class LatentAttention(Attention):
             queries = ops.linear(ops.add_norm(queries, None, norm), up)
         heads = ops.latent_attention(queries, latents, angles, self.latents, layer, batch, self.scale)
         return ops.linear(heads, self.output)
+
+    def store(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> None:
+        self(ops, x, angles, layer, batch)  # one op both stores and attends

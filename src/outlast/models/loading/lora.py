@@ -22,7 +22,7 @@ from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, index
 
 CONFIG_FILE, WEIGHTS_FILE = FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
-_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer"}
+_WRAPPERS = {"backbone", "base_model", "model", "language_model", "text_model", "transformer"}
 _TENSOR = re.compile(r"(.+)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|base_layer\.weight)")
 # PEFT options that make an adapter more than a low-rank update to an unchanged base model.
 _UNSUPPORTED = (

@@ -75,9 +75,12 @@ class KvCache:
         self.pool.hold(*prefix.blocks)
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Frees the blocks behind the sequence's sliding windows, and allocates the blocks for its next step."""
-        tables, computed, tokens = sequence.block_tables, sequence.computed, len(sequence.token_ids)
+    def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
+        """Frees the blocks behind the sequence's sliding windows, and allocates those for its next step.
+
+        That step may have `ahead` more tokens than the sequence has now.
+        """
+        tables, computed, tokens = sequence.block_tables, sequence.computed, len(sequence.token_ids) + ahead
         if tokens == computed + 1 and computed % BLOCK_TOKENS:
             return True  # most decode steps
         for window, table in zip(self._geometry.windows, tables, strict=True):

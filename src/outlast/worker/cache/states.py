@@ -55,7 +55,7 @@ class States:
     def plan(self, sequence: Sequence, start: int, end: int) -> None:
         state = sequence.state
         assert state
-        state.source = state.snapshot if start == state.snapshot_position else state.own
+        state.source = state.slot_at(start)
         last = end // BLOCK_TOKENS * BLOCK_TOKENS
         is_due = last - state.snapshot_position >= self._interval
         for position in sorted({*state.reuse_positions, last * is_due}):

@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from outlast.backends.batch import NO_STATE, Batch
+from outlast.backends.batch import NO_STATE, Batch, Floats
 from outlast.backends.protocol import Array, Backend, Sampled, SamplingRow
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -24,7 +24,7 @@ class ForwardPass(Generic[Array]):
             max_blocks=blocks_for(config.max_model_len),
             max_logit_rows=backend.traits.logit_rows,
             groups=len(model.cache_layout.groups),
-            image_width=model.embedding.inputs if model.tower else 0,
+            image_width=model.feature_width,
             image_depth=model.tower_depth,
         )
         slots, logit_slots = (batch.adapter_slots, batch.logit_adapter_slots) if config.max_adapters else (None, None)
@@ -68,6 +68,11 @@ class ForwardPass(Generic[Array]):
 
     def run(self) -> None:
         self.body.run(self._rows)
+
+    def hidden_states(self) -> Floats:
+        """A copy of the last `run`'s output."""
+        ops = self._backend.encoder_ops()
+        return ops.values(ops.gather(self.body.output, np.arange(self._rows, dtype=np.int32)))
 
     def compute(self, chunks: list[Chunk], rows: list[int], wanted: list[SamplingRow]) -> Iterator[Sampled]:
         self.write(chunks)

@@ -53,6 +53,9 @@ class ModelRunner(Generic[Array]):
         """The logits of the last slice of rows that was sampled."""
         return self.model_pass.head.output
 
+    def token_ids_of(self, sequence_id: int) -> "array[int]":
+        return self._states[sequence_id].token_ids
+
     def matcher_of(self, sequence_id: int) -> Matcher | None:
         return self._matchers.get(sequence_id)
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from outlast.worker.execution.sampling import SequenceState
+from outlast.worker.plan import ChunkResult, StepPlan
+from outlast.worker.sequence import Sequence
 from outlast.worker.speculation.policy import Average
 
 
 @dataclass(slots=True, eq=False)
 class Draft:
-    state: SequenceState  # a copy of the sequence, with the draft tokens at its end
+    sequence: Sequence
+    state: SequenceState  # a copy of it, with the draft tokens at its end
     known: int  # the length without them
     room: int  # for further tokens
     rows: int  # for further tokens that may be rejected
@@ -34,3 +37,6 @@ class Guesser(Protocol):
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         """Guesses each draft's next token. None means that it has no guess in this step."""
+
+    def after_step(self, plan: StepPlan, results: list[ChunkResult]) -> None:
+        """Called after each step of the target, before it is committed."""

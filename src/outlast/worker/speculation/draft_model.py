@@ -16,7 +16,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.sizes import ceil_div
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.execution import sampling
-from outlast.worker.plan import Chunk
+from outlast.worker.plan import Chunk, ChunkResult, StepPlan
 from outlast.worker.sequence import Sequence
 from outlast.worker.speculation.draft import Draft, Guess
 
@@ -70,6 +70,9 @@ class DraftModel:
         if self._cache.states:
             self._cache.states.begin_step([view.sequence for view in self._views.values()])
         return [self._guess_of(sampled.get(draft.state.id)) for draft in drafts]
+
+    def after_step(self, plan: StepPlan, results: list[ChunkResult]) -> None:
+        """It needs nothing of the target but its tokens."""
 
     def _lag(self, draft: Draft) -> int:
         view = self._views.get(draft.state.id)

@@ -58,7 +58,9 @@ class Speculator:
                     sequence.id, sequence.params, sequence.token_ids[:], self._matcher_of(sequence.id)
                 )
                 rows = min(ceil_div(self._spare_rows, len(decoding)), self._max_tokens)
-                self._drafts[sequence.id] = Draft(state, len(state.token_ids), min(room, MAX_DRAFT_TOKENS), rows)
+                self._drafts[sequence.id] = Draft(
+                    sequence, state, len(state.token_ids), min(room, MAX_DRAFT_TOKENS), rows
+                )
         if self._model and self._spare_rows:
             self._ask_model(self._model, {sequence.id for sequence, _ in decoding})
         for draft in self._drafts.values():
@@ -68,6 +70,8 @@ class Speculator:
 
     def observe(self, plan: StepPlan, results: list[ChunkResult]) -> None:
         """Learns from the step that followed `propose`."""
+        if self._model:
+            self._model.after_step(plan, results)
         now, accepted = self._clock(), 0
         for chunk, result in zip(plan.chunks, results, strict=True) if self._drafts else ():
             guesses = self._drafts[chunk.sequence_id].guesses if chunk.sequence_id in self._drafts else []
@@ -100,7 +104,7 @@ class Speculator:
                 model.begin_step(sequence_ids)
             has_begun, start = True, self._clock()
             guessed = [(draft, guess) for draft, guess in zip(drafts, model.guess(drafts), strict=True) if guess]
-            if len(guessed) == len(drafts):  # else it was catching up with a prompt
+            if len(guessed) == len(drafts):  # else it may have been catching up with a prompt
                 self._policy.on_pass(self._clock() - start)
             for draft, (token_id, logprob) in guessed:
                 level = min(int(_CONFIDENCE_LEVELS * math.exp(logprob)), _CONFIDENCE_LEVELS - 1)
