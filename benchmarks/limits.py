@@ -10,8 +10,16 @@ from outlast.api import settings
 from outlast.common.ipc.progress import ProgressPage
 from outlast.models.decoder import parts_of
 from outlast.models.layers.blocks import Attention
+from outlast.models.layers.latent import LatentAttention
 from outlast.models.registry import describe
 from outlast.worker import startup
+
+
+def _attended_width(attention: Attention) -> float:
+    """The mean size of all heads' keys and values. In latent attention, each head works on the whole latent vector."""
+    if isinstance(attention, LatentAttention) and (absorbed := attention.latents.up.absorbed):
+        return absorbed.heads * (attention.cache.key_dim + attention.cache.head_dim) / 2
+    return attention.output.inputs
 
 
 class Limits:
@@ -30,7 +38,7 @@ class Limits:
         if workload.streams == 1 and counts == "output":
             context = workload.prompt_tokens[0]
             specs = (each.cache for each in self._attentions)
-            cells = sum(2 * spec.kv_heads * spec.head_dim * min(context, spec.window or context) for spec in specs)
+            cells = sum(spec.token_values * min(context, spec.window or context) for spec in specs)
             return machine.read / (self._weight_bytes + cells * self.cache_bits / 8)
         jobs = workload.jobs(random.Random())
         counted = sum(len(prompt) if counts == "prompt" else output for prompt, output in jobs)
@@ -46,7 +54,8 @@ class Limits:
         products += sum(output for _, output in jobs) * (self.model.head.size + deferred)
         seen = [position + 1 for span in spans for position in span]
         pairs = sum(
-            each.output.inputs * sum(min(keys, each.cache.window or keys) for keys in seen) for each in self._attentions
+            _attended_width(each) * sum(min(keys, each.cache.window or keys) for keys in seen)
+            for each in self._attentions
         )
         rate = machine.int16 if self._multiplies_words else machine.int8
         return {"products": 2 * products / rate, "attention": 4 * pairs / machine.int16}

@@ -88,7 +88,9 @@ CONFIGS = {
         dtype="bfloat16",
         quantization_config={"quant_method": "mxfp4"},
     ),
-    "glm-flash": lambda: AutoConfig.for_model("glm4_moe_lite", dtype="bfloat16"),  # GLM-4.7-Flash, 30B-A3B
+    "glm-flash": lambda: AutoConfig.for_model(  # GLM-4.7-Flash, 30B-A3B. llama.cpp's converter needs these two entries
+        "glm4_moe_lite", first_k_dense_replace=1, scoring_func="sigmoid", dtype="bfloat16"
+    ),
     "lfm2": lambda: AutoConfig.for_model(  # 1.2B
         "lfm2", hidden_size=2048, num_hidden_layers=16, full_attn_idxs=[2, 5, 8, 10, 12, 14], dtype="bfloat16"
     ),
@@ -169,6 +171,19 @@ def _tensors(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, _filled(floats, *parameter.shape)
 
 
+def _with_published_names(config: PretrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """transformers holds these families' experts under other names, which llama.cpp's converter does not know."""
+    if config.model_type not in ("glm4_moe_lite", "granitemoehybrid", "nemotron_h"):
+        yield from _tensors(config)
+        return
+    from transformers.core_model_loading import revert_weight_conversion  # new in transformers 5
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    for name, tensor in _tensors(config):
+        yield from ((new, part.clone()) for new, part in revert_weight_conversion(model, {name: tensor}).items())
+
+
 def save_tokenizer(folder: Path, vocab_size: int) -> None:
     """Saves a tokenizer in which each of the words w1, w2, ... is one token, and any other word reads as "a"."""
     vocabulary = {"▁a": 0} | {f"▁w{index}": index for index in range(1, vocab_size)}
@@ -195,13 +210,16 @@ def write(config: PretrainedConfig, folder: Path, tokenizer_name: str | None = N
         files.update(dict.fromkeys(shard, name))
         shard.clear()
 
-    for name, tensor in _tensors(config):
+    for name, tensor in _with_published_names(config):
         if sum(each.nbytes for each in shard.values()) > SHARD_BYTES:
             flush()
         shard[name] = tensor
     flush()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    config.save_pretrained(folder)  # written last, so that config.json marks a complete checkpoint
+    text = config.to_json_string()
+    if config.model_type == "granitemoehybrid":  # as it was published, and as llama.cpp's converter reads it
+        text = text.replace('"full_attention"', '"attention"').replace('"linear_attention"', '"mamba"')
+    (folder / "config.json").write_text(text)  # written last, so that it marks a complete checkpoint
 
 
 def main() -> None:

@@ -120,6 +120,16 @@ def test_the_published_ids(name):
         assert [tokenizer.decode(ids) for ids in expected.values()] == list(expected)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("pre", "prefix"), [("lfm2", [128000]), ("glm4", [])])
+def test_the_tokenizers_that_split_as_llama_3_does(pre, prefix):
+    """Their own vocabularies cannot be had."""
+    header, expected = read_header(path_of("llama-bpe")), published_ids("llama-bpe")
+    header.metadata["tokenizer.ggml.pre"] = pre
+    assert_same_ids(ours := gguf_tokenizer(header), expected.get, expected)
+    assert ours.encode("") == prefix
+
+
 @pytest.mark.parametrize(
     ("model", "pre"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("openai-community/gpt2", "gpt-2")]
 )

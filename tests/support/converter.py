@@ -54,7 +54,8 @@ def convert(folder, path, outtype="F32", *, mmproj=False, real_vocabulary=False,
         model_type = conversion.ModelType.MMPROJ if mmproj else conversion.ModelType.TEXT
         kind = conversion.get_model_class(conversion.get_model_architecture(config, model_type), mmproj=mmproj)
         file_type = their_gguf.LlamaFileType[_FILE_TYPES.get(outtype, f"MOSTLY_{outtype}")]
-        has_mtp = config.get("text_config", config).get("mtp_num_hidden_layers")
+        text = config.get("text_config", config)
+        has_mtp = text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers")
         with mock.patch.object(kind, "no_mtp", not has_mtp, create=True), contextlib.ExitStack() as patches:
             model = kind(Path(folder), file_type, Path(path), eager=True, **options)
             model = getattr(model, "impl", model)  # Mistral 3's class only wraps another

@@ -12,6 +12,7 @@ from outlast.models.loading.gguf.reader import GgufCheckpoint
 from outlast.models.loading.gguf.source import describe_gguf
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
+from tests.models.gguf.test_layer_kinds import USUAL, save_and_convert
 from tests.models.gguf.test_text_families import save
 from tests.support.converter import convert, rewrite
 from tests.support.published import llama_cpp_source
@@ -48,7 +49,7 @@ def load(*headers):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "mamba"}, "architecture 'mamba'.* pick one of gemma2"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'.* pick one of deepseek2, gemma2"),
         ({"general.architecture": None}, "lacks general.architecture"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"split.count": 3, "split.no": 1}, "is part 2 of 3"),
@@ -130,7 +131,17 @@ def test_a_vector_may_be_quantized(headers, tmp_path):
 @pytest.mark.parametrize("count", [120, pytest.param(None, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("variant", FUZZED)
 def test_any_wrong_value_or_shape_loads_or_is_refused_in_one_line(headers, variant, count):
-    header, rng = headers[variant], np.random.default_rng(0)
+    fuzz(headers[variant], count)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", USUAL)
+def test_so_does_one_in_a_model_with_other_kinds_of_layers(tmp_path, name):
+    fuzz(read_header(save_and_convert(tmp_path, name)[0]), None)
+
+
+def fuzz(header, count):
+    rng = np.random.default_rng(0)
     values = [None, 0, 1, 3, 7, -1, 2**31 - 1, 2**63, 0.5, float("nan"), True, "a\nb", [], ["a"], np.array([1, 0])]
     keys = [key for key in header.metadata if not key.startswith(("general.", "tokenizer."))]
     cases = [{"metadata": {key: value}} for key in keys for value in values]

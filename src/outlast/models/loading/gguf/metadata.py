@@ -48,6 +48,13 @@ class Metadata:
             self.refuse(key, f"{count} integers")
         return list(map(int, values))
 
+    def size_in_some_layers(self, key: str, layers: int) -> tuple[int | None, list[bool]]:
+        """A size that is 0 in the layers of other kinds. Returns it, and whether each layer has it."""
+        sizes = self.sizes(key, layers)
+        if len(set(sizes) - {0}) > 1:
+            self.refuse(key, "the same size in every layer that has one")
+        return max(sizes) or None, list(map(bool, sizes))
+
     def number(self, key: str, default: float | None = None) -> float:
         """A float32 is given as the shortest decimal that rounds to it, which is what the model's config had."""
         value = self.get(key, default)

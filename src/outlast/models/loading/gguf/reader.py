@@ -120,9 +120,11 @@ class GgufCheckpoint(WeightReader):
         """All of a small tensor at once, as [rows, the rest]."""
         conversion, parts = tensor.conversion or _UNCONVERTED, []
         for piece in conversion.pieces or (tensor,):
-            data = self._bytes(piece, 0, math.prod(piece.shape[:-1]), piece.shape[-1])
+            values = _decoded(self._bytes(piece, 0, 1, math.prod(piece.shape)), piece.dtype, conversion.scale)
+            if conversion.pieces and piece.conversion:  # read as one row, it is transposed by a swap of columns
+                values = _swapped(values, piece.conversion.columns)
             rows = piece.shape[0] if conversion.pieces else _flattened(piece.shape)[0]
-            parts.append(_widened(_decoded(data, piece.dtype, conversion.scale)).reshape(rows, -1))
+            parts.append(_widened(values).reshape(rows, -1))
         return _swapped(_swapped(np.concatenate(parts).T, conversion.rows).T, conversion.columns)
 
     def _stored_slices(
@@ -171,7 +173,9 @@ def _flattened(shape: tuple[int, ...]) -> tuple[int, int]:
 def _has_whole_rows(tensor: StoredTensor, inputs: int) -> bool:
     """Whether the file has each of the matrix's rows in one place, and all of them in one type."""
     if tensor.conversion and (pieces := tensor.conversion.pieces):
-        return all(piece.dtype == tensor.dtype and piece.shape[-1] == inputs for piece in pieces)
+        return all(
+            piece.dtype == tensor.dtype and piece.shape[-1] == inputs and not piece.conversion for piece in pieces
+        )
     return tensor.dtype not in BLOCK_TYPES or inputs % BLOCK_TYPES[tensor.dtype].inputs == 0
 
 

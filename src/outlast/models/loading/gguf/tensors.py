@@ -26,10 +26,21 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
+    def any_ends_with(self, *endings: str) -> bool:
+        return any(name.endswith(endings) for name in self.stored)
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.stored:
             self.refuse(f"it lacks the tensor {name}")
         return self.stored[name].shape
+
+    def take(self, name: str) -> StoredTensor:
+        self.shape(name)
+        return self.stored.pop(name)
+
+    def flatten(self, name: str) -> None:
+        if tensor := self.stored.get(name):
+            self.stored[name] = replace(tensor, shape=(math.prod(tensor.shape),))
 
     def numbers(self, name: str, count: int) -> list[float]:
         """Takes a small vector whose values are needed before any weights are loaded."""
@@ -88,8 +99,8 @@ class Tensors:
             self.stored.update(zip(parts, self.split(self.stored.pop(name), list(parts.values())), strict=True))
 
     def join(self, name: str, pieces: Sequence[StoredTensor], shape: tuple[int, ...] = (), **undoing: Any) -> None:
-        """Names the tensor that `pieces`, all of one shape, make up together."""
-        if len({piece.shape for piece in pieces}) > 1:
+        """Names the tensor that `pieces` make up together. They have one shape, unless some are transposed."""
+        if len({piece.shape for piece in pieces}) > 1 and not any(piece.conversion for piece in pieces):
             self.refuse(f"the tensors that make up {name} differ in shape")
         shape = shape or (len(pieces) * pieces[0].shape[0], *pieces[0].shape[1:])
         self.named[name] = replace(pieces[0], shape=shape, conversion=Conversion(tuple(pieces), **undoing))

@@ -8,6 +8,7 @@ from outlast.models.loading.gguf.tensors import Tensors
 
 Entries: TypeAlias = dict[str, Any]
 
+SIGMOID = 2  # of llama.cpp's gating functions
 _MAX_EXPERTS = 4096
 
 
@@ -24,15 +25,16 @@ def read_norms_and_rope(metadata: Metadata, tensors: Tensors, config: Entries) -
     rotary_dim = metadata.size("rope.dimension_count", config["head_dim"], high=config["head_dim"])
     return {
         "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
-        "attention_bias": any(name.endswith("attn_output.bias") for name in tensors.stored),
-        "mlp_bias": any(name.endswith("ffn_down.bias") for name in tensors.stored),
+        "attention_bias": tensors.any_ends_with("attn_output.bias"),
+        "mlp_bias": tensors.any_ends_with("ffn_down.bias"),
         "rope_theta": metadata.number("rope.freq_base", 1e4),
         "partial_rotary_factor": rotary_dim / config["head_dim"],
-        "rope_scaling": _rope_scaling(metadata, config["max_position_embeddings"]),
+        "rope_scaling": read_rope_scaling(metadata, config),
     }
 
 
-def _rope_scaling(metadata: Metadata, context_length: int) -> Entries | None:
+def read_rope_scaling(metadata: Metadata, config: Entries) -> Entries | None:
+    context_length = config["max_position_embeddings"]
     kind = metadata.choice("rope.scaling.type", "linear", "yarn", "longrope", "none")
     factor = metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 0))
     if kind not in ("linear", "yarn") or factor in (0, 1):
@@ -66,6 +68,20 @@ def read_experts(metadata: Metadata, usual_size: int | None = None) -> Entries:
         "num_experts": count,
         "num_experts_per_tok": metadata.size("expert_used_count", high=count),
         "moe_intermediate_size": metadata.size("expert_feed_forward_length", usual_size),
+    }
+
+
+def read_sigmoid_experts(metadata: Metadata) -> Entries:
+    """Experts behind DeepSeek-V3's router."""
+    metadata.choice("expert_gating_func", SIGMOID)
+    entries, groups = read_experts(metadata), metadata.size("expert_group_count", 1, low=0) or 1
+    return entries | {
+        "n_routed_experts": entries["num_experts"],
+        "n_shared_experts": metadata.size("expert_shared_count", low=0),
+        "n_group": groups,
+        "topk_group": metadata.size("expert_group_used_count", groups, low=0) or groups,
+        "norm_topk_prob": metadata.choice("expert_weights_norm", False, True),
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 0) or 1,
     }
 
 

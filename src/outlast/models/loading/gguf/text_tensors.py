@@ -1,6 +1,6 @@
 """Gives the tensors that many architectures have in common the names that their families read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from outlast.common.ipc.worker_config import Swap
 from outlast.models.loading.gguf.tensors import SUFFIXES, Tensors
@@ -55,15 +55,22 @@ def unfuse_qkv(tensors: Tensors, old: str, *, has_gates: bool = False) -> None:
             tensors.unfuse(fused, {f"{old}attn_{part}{suffix}": queries if part == "q" else keys for part in "qkv"})
 
 
-def name_experts(config: Entries, tensors: Tensors, old: str, new: str) -> None:
+def name_experts(
+    config: Entries,
+    tensors: Tensors,
+    old: str,
+    new: str,
+    modules: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+) -> None:
     if "num_experts" not in config:
         return
     count, inner = config["num_experts"], config["moe_intermediate_size"]
-    tensors.unstack(f"{old}ffn_down_exps.weight", f"{new}{{}}.down_proj.weight", count)
+    gate, up, down = (f"{new}{{}}.{module}.weight" for module in modules)
+    tensors.unstack(f"{old}ffn_down_exps.weight", down, count)
     if (fused := f"{old}ffn_gate_up_exps.weight") not in tensors:
-        for part in ("gate", "up"):
-            tensors.unstack(f"{old}ffn_{part}_exps.weight", f"{new}{{}}.{part}_proj.weight", count)
+        tensors.unstack(f"{old}ffn_gate_exps.weight", gate, count)
+        tensors.unstack(f"{old}ffn_up_exps.weight", up, count)
         return
-    tensors.unstack(fused, f"{new}{{}}.gate_proj.weight", count)
-    for gate, up in ((f"{new}{at}.gate_proj.weight", f"{new}{at}.up_proj.weight") for at in range(count)):
-        tensors.named[gate], tensors.named[up] = tensors.split(tensors.named[gate], (inner, inner))
+    tensors.unstack(fused, gate, count)
+    for first, second in ((gate.format(at), up.format(at)) for at in range(count)):
+        tensors.named[first], tensors.named[second] = tensors.split(tensors.named[first], (inner, inner))

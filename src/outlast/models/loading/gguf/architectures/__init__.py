@@ -1,5 +1,9 @@
 """The text models that a GGUF file may hold, by llama.cpp's names for their architectures."""
 
-from outlast.models.loading.gguf.architectures import gemma, gpt, llama, qwen
+from outlast.models.loading.gguf.architectures import deepseek, gemma, gpt, granite, lfm2, llama, nemotron, qwen
 
-ARCHITECTURES = gemma.ARCHITECTURES | gpt.ARCHITECTURES | llama.ARCHITECTURES | qwen.ARCHITECTURES
+ARCHITECTURES = {
+    name: architecture
+    for module in (deepseek, gemma, gpt, granite, lfm2, llama, nemotron, qwen)
+    for name, architecture in module.ARCHITECTURES.items()
+}
