@@ -14,15 +14,19 @@ from outlast.common.sizes import round_up
 
 
 def llama_cpp_flags(has_experts: bool) -> list[str]:
-    return ["-fa on --no-kv-unified" + " -ub 2048" * has_experts]
+    """Checkpoints of a recurrent state would cut a prompt into more batches."""
+    return ["-fa on --no-kv-unified --ctx-checkpoints 0" + " -ub 2048" * has_experts]
 
 
 def ik_llama_cpp_flags(is_quantized: bool, has_experts: bool, cache_bits: int) -> list[str]:
-    """Weights are either repacked at load, or converted for each large batch. Either can win, so both are run."""
+    """Weights are either repacked at load, or converted for each large batch. Either can win, so both are run.
+
+    Its defaults are its fastest form of latent attention (-mla 3) and fused experts. -amb runs attention uncut.
+    """
     if not is_quantized:
         return ["-rtr"]
     cache = "-ctk q8_0" + " -ctv q8_0" * (cache_bits == 8)
-    return [f"{cache} -rtr" + " -ub 2048" * has_experts, f"{cache} --no-mmap -ub 2048"]
+    return [f"{cache} -rtr" + " -ub 2048 -amb 2048 -muge" * has_experts, f"{cache} --no-mmap -ub 2048 -amb 2048"]
 
 
 def draft_flags(peer: str, file: str, tokens: int) -> str:
