@@ -24,31 +24,37 @@ class Allowed(NamedTuple):
     """What a grammar allows next."""
 
     mask: bytes  # all zeros once the grammar has failed
+    forced_id: int | None  # the only token in the mask, within fixed text
     is_complete: bool
     error: str | None
 
 
 class Matcher:
-    """Follows a sequence through its grammar. The sequence's last few tokens may be draft tokens, and change."""
+    """Follows a sequence through its grammar. The sequence's last few tokens may be draft tokens, and change.
+
+    It goes back to a copy, and never uses llguidance's rollback. That keeps the last mask, and returns it again for
+    another branch of the grammar if the lexer's state is the same there.
+    """
 
     def __init__(self, start: "LLMatcher") -> None:
         self._start, self._matcher = start, start.deep_copy()
         self._path = array("i")  # the output that was last asked about
         self._consumed = 0  # how much of that the matcher has read
+        self._saved: tuple[LLMatcher, int] | None = None  # a copy, and how much of the path it has read
         self._allowed: dict[int, Allowed] = {}  # after some of the path's prefixes, by length
         self.error: str | None = None
 
     def allowed_after(self, token_ids: "array[int]", prompt_length: int) -> Allowed:
         length = self._follow(token_ids, prompt_length)
         if length not in self._allowed:
-            matcher = self._seek(length)
-            mask, error = matcher.compute_bitmask(), _explain(matcher.get_error()) if matcher.is_error() else None
-            self._allowed[length] = Allowed(bytes(len(mask)) if error else mask, matcher.is_stopped(), error)
+            self._allowed[length] = _allowed_by(self._seek(length))
         self.error = self._allowed[length].error
         return self._allowed[length]
 
-    def forced_after(self, token_ids: "array[int]", prompt_length: int) -> list[int]:
-        return self._seek(self._follow(token_ids, prompt_length)).compute_ff_tokens()
+    def save(self, token_ids: "array[int]", prompt_length: int) -> None:
+        """Call it before a token that may be rejected. Otherwise, going back reads the whole output again."""
+        if (length := self._follow(token_ids, prompt_length)) >= self._consumed:
+            self._saved = self._seek(length).deep_copy(), length
 
     def forget_before(self, length: int) -> None:
         """Frees the masks for outputs that are shorter than `length`."""
@@ -62,21 +68,29 @@ class Matcher:
             shared -= 1
         if shared < length:
             if shared < len(path):
-                self._seek(min(shared, self._consumed))
+                self._go_back(shared)
                 self._allowed = {at: allowed for at, allowed in self._allowed.items() if at <= shared}
             path[shared:] = token_ids[prompt_length + shared :]
         return length
 
+    def _go_back(self, length: int) -> None:
+        if length < self._consumed:
+            saved, self._saved = self._saved, None
+            self._matcher, self._consumed = saved if saved and saved[1] <= length else (self._start.deep_copy(), 0)
+
     def _seek(self, length: int) -> "LLMatcher":
-        # An error cannot be rolled back, and one that a rejected draft token caused must not last.
-        if length < self._consumed and (
-            self._matcher.is_error() or not self._matcher.rollback(self._consumed - length)
-        ):
-            self._matcher, self._consumed = self._start.deep_copy(), 0
+        self._go_back(length)
         if length > self._consumed:
             self._matcher.consume_tokens(self._path[self._consumed : length].tolist())
         self._consumed = length
         return self._matcher
+
+
+def _allowed_by(matcher: "LLMatcher") -> Allowed:
+    forced, mask = matcher.compute_ff_tokens(), matcher.compute_bitmask()  # the second reuses the first's work
+    if matcher.is_error():
+        return Allowed(bytes(len(mask)), None, matcher.is_stopped(), _explain(matcher.get_error()))
+    return Allowed(mask, forced[0] if forced else None, matcher.is_stopped(), None)
 
 
 class GrammarCompiler:

@@ -18,6 +18,7 @@ class Draft:
     room: int  # for further tokens
     rows: int  # for further tokens that may be rejected
     chance: float = 1.0  # that all of them are accepted
+    is_certain: bool = True  # a grammar forces all of them
     # Each token with the acceptance rates that it counts towards. The last may have been too unlikely for a row.
     guesses: list[tuple[int, tuple[Average, ...]]] = field(default_factory=list)
 

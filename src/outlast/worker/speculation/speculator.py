@@ -119,9 +119,9 @@ class Speculator:
         """Adds what costs no time to find: forced tokens, and looked-up ones whose acceptance rate is high enough."""
         state, found = draft.state, None
         while draft.room:
-            if state.matcher and (forced := state.matcher.forced_after(state.token_ids, state.params.prompt_length)):
-                for token_id in forced:
-                    self._add(draft, token_id, 1.0, ())
+            allowed = state.matcher and state.matcher.allowed_after(state.token_ids, state.params.prompt_length)
+            if allowed and allowed.forced_id is not None:
+                self._add(draft, allowed.forced_id, 1.0, ())
                 found = None
                 continue
             if not self._has_row(draft, draft.chance):
@@ -142,11 +142,13 @@ class Speculator:
             return
         draft.guesses.append((token_id, rates))
         chance = draft.chance * rate
-        is_certain = chance == 1 and not rates
+        is_certain = draft.is_certain and not rates
         if token_id in draft.state.params.stop_token_ids or not (is_certain or self._has_row(draft, chance)):
             draft.room = 0
             return
+        if draft.state.matcher and draft.is_certain and not is_certain:
+            draft.state.matcher.save(draft.state.token_ids, draft.state.params.prompt_length)
         draft.state.token_ids.append(token_id)
-        draft.chance, draft.room = chance, draft.room - 1
+        draft.chance, draft.room, draft.is_certain = chance, draft.room - 1, is_certain
         if not is_certain:
             draft.rows, self._spare_rows = draft.rows - 1, self._spare_rows - 1
