@@ -18,7 +18,7 @@ class Faults:
         self.folder = folder
 
     def add(self, action, *, at="step", position=None, token=None, times=1):
-        """`at` is step, progress, vision, load or start. A step must compute `position` of a sequence with `token`."""
+        """`at` is a place in `install`. A step must compute `position` of a sequence with `token`."""
         rule = {"action": action, "at": at, "position": position, "token": token, "times": times}
         draft = self.folder / "draft"
         draft.write_text(json.dumps(rule))
@@ -38,13 +38,16 @@ def install():
     from outlast.backends.cpu.ops import EagerOps
     from outlast.common.ipc.progress import ProgressPage
     from outlast.models.loading.checkpoint import Checkpoint
+    from outlast.worker.execution.grammars import Matcher
     from outlast.worker.execution.runner import ModelRunner
+    from outlast.worker.speculation.draft_model import DraftModel
 
-    def before(owner, name, at):
+    def before(owner, name, at, when=lambda *args: True):
         original = getattr(owner, name)
 
         def wrapped(self, *args, **kwargs):
-            _fire_rules(at, self, args[0].chunks if at == "step" else None)
+            if when(*args):
+                _fire_rules(at, self, args[0].chunks if at == "step" else None)
             return original(self, *args, **kwargs)
 
         setattr(owner, name, wrapped)
@@ -54,6 +57,9 @@ def install():
     before(EagerOps, "dense_attention", "vision")
     before(ProgressPage, "set_spans", "progress")
     before(ModelRunner, "forward", "step")
+    before(ModelRunner, "forward", "drafts", lambda plan: any(chunk.samples > 1 for chunk in plan.chunks))
+    before(DraftModel, "guess", "guess")
+    before(Matcher, "allowed_after", "grammar", lambda token_ids, prompt_length: len(token_ids) > prompt_length)
 
 
 def _fire_rules(at, owner, chunks):

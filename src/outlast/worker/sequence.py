@@ -44,6 +44,7 @@ class Sequence:
         self.reused_scores: list[Score] = []  # prompt logprobs from the cache, not yet reported
         self.block_scores: list[Score] = []  # the prompt logprobs of the current, incomplete block
         self.alone_until = min(add.alone_until, len(add.token_ids))
+        self.may_draft = not add.alone_until  # a crash that a draft caused must not happen to it twice
         self.computed = 0  # tokens whose keys and values are cached, or planned to be
         self.preemptions = 0  # not yet reported
         self.drafted = 0  # how many of its last tokens are draft tokens, while a step verifies them

@@ -64,8 +64,9 @@ class Stepper:
         if not self._speculator:
             return {}
         decoding = self._scheduler.decoding()
-        if self._speculator.runs_model:  # so that a crash in it is traced to a request too
-            self._set_spans([(each.id, each.computed, each.computed + 1) for each, _ in decoding])
+        # A crash in a draft model or in a grammar is traced to a request too.
+        if traced := [each for each, room in decoding if room and (self._speculator.runs_model or each.params.grammar)]:
+            self._set_spans([(each.id, each.computed, each.computed + 1) for each in traced])
         return self._speculator.propose(decoding, is_decode_only=len(decoding) == len(self._scheduler.running))
 
     def _finish(self, pending: _PendingStep, still_running: tuple[Chunk, ...] = ()) -> None:

@@ -83,7 +83,7 @@ class Scheduler:
     def decoding(self) -> list[tuple[Sequence, int]]:
         """The sequences that may get draft tokens in the next step, each with the most that it has room for."""
         ready = (each for each in self.running if each.computed == len(each.token_ids) - 1 and not each.is_suspect)
-        return [(sequence, self._lookahead(sequence)) for sequence in ready]
+        return [(sequence, self._lookahead(sequence) if sequence.may_draft else 0) for sequence in ready]
 
     def plan(self, drafts: Mapping[int, list[int]] | None = None) -> StepPlan:
         """Plans the next step with those of the draft tokens that fit, and counts its chunks as computed."""
