@@ -6,9 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.random_checkpoints import CONFIGS
-from outlast import LLM
+from outlast import LLM, EngineArgs
+from outlast.api import settings
+from outlast.worker import profiling
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow
@@ -29,6 +32,15 @@ def test_it_foresees_what_an_engine_takes(tiny, tmp_path, caplog):
     assert found["Kernels"].startswith(kernels.split()[0] + ";")
     assert found["Cores"].startswith("1 threads")
     assert re.fullmatch(r"about [1-9][\d,]* tokens/s for one stream, [1-9][\d,]* for prompts", found["Speed"])
+
+
+def test_a_draft_model_takes_memory_from_the_model(tiny, monkeypatch):
+    monkeypatch.setattr(profiling, "_rates", lambda *_: (1, 1))
+    config = settings.resolve(EngineArgs(tiny, draft_model=tiny, load_format="dummy", num_threads=1)).worker
+    config = replace(config, memory_bytes=128 << 20)
+    [alone], [model, draft] = map(profiling.profile_models, (replace(config, draft=None), config))
+    halved = (draft.weight_bytes + draft.cache_bytes) / 2  # a default KV cache takes half of what is free
+    assert alone.cache_bytes - model.cache_bytes == pytest.approx(halved, rel=0.02)
 
 
 def test_a_model_that_does_not_fit_is_sized_in_its_own_format(tmp_path):

@@ -33,19 +33,23 @@ def doctor(args: EngineArgs) -> None:
     print()
     _report("Model", str(args.model))
     config = settings.resolve(dataclasses.replace(args, load_format="dummy")).worker
-    found = _profile(config)
-    if isinstance(found, str):
-        _report("Fits", f"no. {found}")
+    if isinstance(profiles := _profiles(config), str):
+        _report("Fits", f"no. {profiles}")
         sys.exit(1)
+    found, *drafts = profiles
     _report("Runs on", found.description)
     _report("Weights", f"{gib(found.weight_bytes)} for {found.parameters / 1e6:,.0f} million parameters")
     _report("KV cache", f"{gib(found.cache_bytes)} for {found.cache_tokens:,} tokens")
+    for draft in drafts:
+        _report("Draft", f"{gib(draft.weight_bytes)} of weights, and {gib(draft.cache_bytes)} of KV cache")
     _report("Fits", f"yes, with requests of up to {found.longest_request:,} tokens")
     if config.model.fallback:
         _report("Speed", "not estimated on transformers' model code, where a last check also waits for the weights")
         return
     decode, prefill = _rounded(found.decode_rate), _rounded(found.prefill_rate)
-    _report("Speed", f"about {decode} tokens/s for one stream, {prefill} for prompts")
+    _report(
+        "Speed", f"about {decode} tokens/s for one stream, {prefill} for prompts" + ", without drafts" * bool(drafts)
+    )
 
 
 def _report(subject: str, finding: str) -> None:
@@ -56,12 +60,11 @@ def _rounded(estimate: float) -> str:
     return f"{float(f'{estimate:.2g}'):,g}"
 
 
-def _profile(config: WorkerConfig) -> ModelProfile | str:
+def _profiles(config: WorkerConfig) -> list[ModelProfile] | str:
     """Sizes and times the model in a subprocess. Returns the reason instead if the model is refused."""
-    module = "outlast.worker.fallback_profiling" if config.model.fallback else "outlast.worker.profiling"
-    command, message = [sys.executable, "-P", "-m", module], msgspec.msgpack.encode(config)
+    command, message = [sys.executable, "-P", "-m", "outlast.worker.profiling"], msgspec.msgpack.encode(config)
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
     if done.returncode:
         raise EngineDeadError(f"Timing the model's layers ended with status {done.returncode}.")
-    answer: ModelProfile | str = msgspec.msgpack.decode(done.stdout, type=ModelProfile | str)
+    answer: list[ModelProfile] | str = msgspec.msgpack.decode(done.stdout, type=list[ModelProfile] | str)
     return answer

@@ -1,6 +1,6 @@
 """A subprocess that computes a model's memory use, and times a few of its layers with random weights.
 
-It reads a `WorkerConfig` and writes a `ModelProfile`.
+It reads a `WorkerConfig` and writes a `ModelProfile` for each of its models, or the reason why one is refused.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from outlast.backends.protocol import Backend
-from outlast.backends.weights import Matrix
+from outlast.backends.weights import Matrix, WeightReader
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import ModelProfile
@@ -25,27 +25,34 @@ from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 from outlast.worker import sizing
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.startup import create_backend, create_reader
+from outlast.worker.loading import create_backend, create_reader, set_aside, traced_sizes
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
 _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
 _TIMED_S = 0.7
 
 
-def profile_model(config: WorkerConfig) -> ModelProfile:
+def profile_models(config: WorkerConfig) -> list[ModelProfile]:
+    """Returns the model's profile, followed by the draft model's if there is one."""
+    try:
+        drafts = [_profile(config.draft, 0, is_timed=False)] if config.draft else []
+    except InvalidInputError as error:
+        raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None
+    return [_profile(config, sum(each.weight_bytes + each.cache_bytes for each in drafts), is_timed=True), *drafts]
+
+
+def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> ModelProfile:
+    """The rates are 0 if the model is not timed, as on transformers' code."""
     progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
     backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
-    reader = create_reader(config, model, progress, lambda share: None)
-    sizes = sizing.sizes_of(model, config, backend, reader)
-
-    active_bytes = backend.weight_bytes(model.active_matrices(), reader)
-    sample_bytes = _SAMPLE_BYTES if backend.traits.gpu_memory_bytes is None else _GPU_SAMPLE_BYTES
-    sample = _first_layers(model, max(len(model.layers) * sample_bytes // sizes.weight_bytes, 1))
-    backend.load_weights(sample.weights(), reader)
-    prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
-    decode_s, prefill_s = _step_seconds(backend, sample, config, (1, prompt_tokens))
-    share = backend.weight_bytes(sample.active_matrices(), reader) / active_bytes
-    with_head = 1 + backend.weight_bytes([model.head], reader) / active_bytes
+    config, decode_rate, prefill_rate = set_aside(taken_bytes, config, backend), 0.0, 0.0
+    if config.model.fallback:
+        sizes = traced_sizes(model, config, backend)
+    else:
+        reader = create_reader(config, model, progress, lambda share: None)
+        sizes = sizing.sizes_of(model, config, backend, reader)
+        if is_timed:
+            decode_rate, prefill_rate = _rates(backend, model, reader, config, sizes.weight_bytes)
     return ModelProfile(
         description=backend.description,
         parameters=sum(weight.size for weight in model.weights()),
@@ -53,9 +60,24 @@ def profile_model(config: WorkerConfig) -> ModelProfile:
         cache_bytes=sizes.cache_bytes,
         cache_tokens=sizes.cache_tokens,
         longest_request=min(sizes.geometry.tokens_held(sizes.blocks), config.max_model_len),
-        decode_rate=share / (decode_s * with_head),
-        prefill_rate=share * prompt_tokens / prefill_s,
+        decode_rate=decode_rate,
+        prefill_rate=prefill_rate,
     )
+
+
+def _rates(
+    backend: Backend[Any], model: Decoder, reader: WeightReader, config: WorkerConfig, weight_bytes: int
+) -> tuple[float, float]:
+    """Estimates the tokens a second for one stream, and for prompts."""
+    active_bytes = backend.weight_bytes(model.active_matrices(), reader)
+    sample_bytes = _SAMPLE_BYTES if backend.traits.gpu_memory_bytes is None else _GPU_SAMPLE_BYTES
+    sample = _first_layers(model, max(len(model.layers) * sample_bytes // weight_bytes, 1))
+    backend.load_weights(sample.weights(), reader)
+    prompt_tokens = min(config.max_step_tokens, config.max_model_len - 1)
+    decode_s, prefill_s = _step_seconds(backend, sample, config, (1, prompt_tokens))
+    share = backend.weight_bytes(sample.active_matrices(), reader) / active_bytes
+    with_head = 1 + backend.weight_bytes([model.head], reader) / active_bytes
+    return share / (decode_s * with_head), share * prompt_tokens / prefill_s
 
 
 def _first_layers(model: Decoder, count: int) -> Decoder:
@@ -88,8 +110,9 @@ def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, s
 
 
 if __name__ == "__main__":
+    answer: list[ModelProfile] | str
     try:
-        answer: ModelProfile | str = profile_model(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=WorkerConfig))
+        answer = profile_models(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=WorkerConfig))
     except InvalidInputError as refusal:
         answer = str(refusal)
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))

@@ -1,6 +1,5 @@
-"""Builds a worker's scheduler and runner, reusing the packed weights and KV cache of earlier workers."""
+"""Builds a worker's parts: the scheduler, the runner and the speculator."""
 
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -8,32 +7,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from outlast import _native
-from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
-from outlast.backends.cpu.weight_file import packed_identity
-from outlast.backends.protocol import Backend, CacheMemory
-from outlast.backends.rounding import Int4Reader
-from outlast.backends.weights import WeightReader
-from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import Ready
 from outlast.common.ipc.progress import ProgressPage
-from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib, warn_once
-from outlast.models.decoder import Decoder
-from outlast.models.loading.dummy import DummyWeights, reader_of
-from outlast.models.loading.int4 import int4_roundings
-from outlast.models.loading.tensor_files import TensorReader
-from outlast.models.registry import describe
-from outlast.models.traced import TracedDecoder
-from outlast.worker import sizing
-from outlast.worker.cache.block_index import BlockIndex
-from outlast.worker.cache.block_pool import BlockPool
-from outlast.worker.cache.kv_cache import KvCache
-from outlast.worker.cache.states import States
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.identity import check_weights, config_digest_of
+from outlast.worker.loading import Loaded, load_model
 from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.speculation.draft import Guesser
 from outlast.worker.speculation.draft_model import DraftModel
@@ -50,14 +30,6 @@ class Parts(NamedTuple):
     ready: Ready
 
 
-class _Loaded(NamedTuple):
-    model: Decoder
-    runner: ModelRunner[Any]
-    cache: KvCache
-    sizes: sizing.Sizes
-    identity: bytes
-
-
 def build(
     config: WorkerConfig,
     progress: ProgressPage,
@@ -71,7 +43,7 @@ def build(
         os.sched_setaffinity(0, config.cpus)
     draft = _load_draft(config, progress, draft_fds)
     taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
-    model, runner, cache, sizes, identity = _load(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
+    model, runner, cache, sizes, identity = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
     scheduler = Scheduler(
         cache,
         max_sequences=config.max_sequences,
@@ -97,136 +69,21 @@ def build(
         description += "; with multi-token prediction"
         guesser = PredictionLayer(runner, model, cache, config, _SPECULATIVE_ROWS)
     if config.max_draft_tokens:
-        speculator = Speculator(
-            runner.matcher_of, guesser, max_rows=_SPECULATIVE_ROWS, max_tokens=config.max_draft_tokens
-        )
+        rows = min(_SPECULATIVE_ROWS, config.max_step_tokens)
+        speculator = Speculator(runner.matcher_of, guesser, max_rows=rows, max_tokens=config.max_draft_tokens)
     return Parts(scheduler, runner, speculator, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
 
 
-def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...]) -> _Loaded | None:
+def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...]) -> Loaded | None:
     if not config.draft:
         return None
     # A draft cannot change an answer, so only the first worker cares whether its files have changed, or load at all.
     source = replace(config.draft.model, versions={}) if config.identity else config.draft.model
     draft = replace(config.draft, model=source, weight_files=config.weight_files, state_share=config.state_share)
     try:
-        return _load(draft, progress, fds, lambda share: progress.advance())
+        return load_model(draft, progress, fds, lambda share: progress.advance())
     except InvalidInputError as error:
         if not config.identity:
             raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None
         warn_once(f"Going on without the draft model. {error}")
         return None
-
-
-def _load(
-    config: WorkerConfig,
-    progress: ProgressPage,
-    fds: tuple[int, ...],
-    on_loaded: Callable[[float], None],
-    taken_bytes: int = 0,
-) -> _Loaded:
-    """`fds` are the memory files for the weights and the cache. Another model has `taken_bytes` of the memory."""
-    _, model = describe(config.model)
-    backend = create_backend(config, progress, *fds)
-    if gpu_bytes := backend.traits.gpu_memory_bytes:
-        backend.traits = backend.traits._replace(gpu_memory_bytes=max(gpu_bytes - taken_bytes, 0))
-    else:
-        config = replace(config, memory_bytes=max(config.memory_bytes - taken_bytes, 0))
-    config_digest, layout = config_digest_of(config, model, backend.description), model.cache_layout
-    if isinstance(model, TracedDecoder):
-        from outlast.fallback.loading import load
-
-        sizes = traced_sizes(model, config, backend)
-        model, weights_digest = load(config, model, backend, progress, on_loaded)
-        identity = config_digest + weights_digest
-    else:
-        checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
-        sizes = sizing.sizes_of(model, config, backend, checkpoint)
-        backend.load_weights(model.weights(), checkpoint)
-        identity = (config.backend == "native" and packed_identity(fds[0])) or checkpoint.identity()
-    check_weights(config, identity)
-    probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
-    pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
-    if layout.state:
-        memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
-        states = States(_pool(sizes.state_slots, memory))
-    runner = ModelRunner(backend, model, config, progress)
-    _probe(runner, probe_blocks)
-    return _Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity)
-
-
-def traced_sizes(model: Decoder, config: WorkerConfig, backend: Backend[Any]) -> sizing.Sizes:
-    """Sizes a model that runs on transformers' code, where all weights are floats whatever the checkpoint's layout."""
-    try:
-        return sizing.sizes_of(
-            model, config, backend, DummyWeights(config.model, model, lambda _: None, TensorReader())
-        )
-    except InvalidInputError as error:
-        if error.parameter != "model":
-            raise
-        advice = (
-            "On transformers' model code nothing is quantized, but dtype='bfloat16' takes half of float32's memory."
-        )
-        raise InvalidInputError(f"{error} {advice}", "model") from None
-
-
-def create_reader(
-    config: WorkerConfig,
-    model: Decoder,
-    progress: ProgressPage,
-    on_loaded: Callable[[float], None],
-    tensors: TensorReader | None = None,
-) -> WeightReader:
-    reader = reader_of(config.model, model, on_loaded, tensors)
-    if config.quantization != "int4":
-        return reader
-    device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
-    sampler = reader_of(config.model, model, lambda share: progress.advance(), tensors)
-    return Int4Reader(reader, sampler, int4_roundings(model), device)
-
-
-def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
-    if config.backend == "native":
-        return CpuBackend(
-            instruction_set=config.instruction_set,
-            threads=config.threads,
-            quantization=config.quantization,
-            progress=progress,
-            weights_fd=weights_fd,
-            cache_fd=cache_fd,
-            cache_bits=config.cache_bits,
-        )
-    if importlib.util.find_spec("torch") is None:
-        raise InvalidInputError("The torch backend needs PyTorch. Install Outlast's `torch` extra.", "backend")
-    if config.backend == "cuda":
-        from outlast.backends.cuda.backend import CudaBackend
-        from outlast.backends.cuda.gpu import Gpu
-
-        return CudaBackend(
-            Gpu("cpu" if environment.flag("TRITON_INTERPRET") else "cuda"),
-            dtype=config.dtype,
-            threads=config.threads,
-            progress=progress,
-            quantization=config.quantization,
-            memory_share=config.gpu_share,
-            graphs=config.uses_graphs,
-        )
-    from outlast.backends.torch.backend import TorchBackend
-
-    return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)
-
-
-def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
-    if memory is None:
-        return BlockPool(blocks)
-    return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
-
-
-def _probe(runner: ModelRunner[Any], blocks: range) -> None:
-    """Generates one token as a health check, in KV blocks reserved for the purpose.
-
-    A worker that passes is known to work, so the supervisor can blame a later crash on a request.
-    """
-    params = SequenceParams(prompt_length=1, max_length=2, sampling=Sampling(temperature=1, top_p=0.9), logprobs=1)
-    if runner.prefill([0], params, [range(block, block + 1) for block in blocks]).error:
-        raise InvalidInputError("The model's output is NaN or infinite: its weights are damaged.", "model")
