@@ -14,6 +14,7 @@ from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.settings import Settings
 from outlast.jobs.dataset import Dataset
 from outlast.jobs.options import BatchOptions
+from outlast.models.config import read_json
 
 _TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -26,7 +27,7 @@ _TOKENIZER_FILES = (
 )
 _PROCESSOR_FILES = ("tekken.json", "processor_config.json", "additional_chat_templates/*")
 # These are stored as digests, so error messages leave out their values.
-_CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template")
+_CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template", "code")
 
 # Every other option that is set belongs to the job's identity, including any new option that is not listed here.
 _NOT_BY_VALUE = {
@@ -68,6 +69,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
         "model": _digest(model),
         "tokenizer": _digest(vocabulary),
         "processor": _digest(processor) if processor else None,
+        "code": _code_digest(args, settings),
         "chat_template": options.chat_template and xxhash.xxh3_128_hexdigest(template),
         "input_format": dataset.format,
         "encoding": dataset.encoding,
@@ -90,6 +92,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
 
 def differences(old: dict[str, Any], new: dict[str, Any], *, retrying: bool) -> list[str]:
     """Describes how two identities differ. A retry may raise max_model_len, to answer rows that were too long."""
+    old = {"code": new.get("code")} | old  # earlier releases did not record it
     names = [name for name in old | new if old.get(name) != new.get(name)]
     if retrying and names == ["max_model_len"] and new["max_model_len"] > old["max_model_len"]:
         return []
@@ -111,6 +114,17 @@ def _model_files(files: ModelFiles) -> list[Path]:
         return list(map(Path, files.source.versions))
     configs = [files.folder / name for name in ("config.json", "generation_config.json", "preprocessor_config.json")]
     return [*sorted({Path(tensor.path) for tensor in files.source.tensors.values()}), *filter(Path.exists, configs)]
+
+
+def _code_digest(args: EngineArgs, settings: Settings) -> str | None:
+    """Covers the Python files that came with the model or its tokenizer, and the file of a user's family."""
+    source, tokenizer = settings.worker.model, settings.tokenizer_path()
+    paths = [Path(place)] if (place := source.family.rpartition(":")[0]).endswith(".py") else []
+    tokenizer_config = tokenizer / "tokenizer_config.json"
+    if args.trust_remote_code and tokenizer_config.is_file() and read_json(tokenizer_config).get("auto_map"):
+        paths += sorted(tokenizer.glob("*.py"))
+    contents = [*map(Path.read_bytes, paths), *(source.fallback.code.files.values() if source.fallback else ())]
+    return xxhash.xxh3_128_hexdigest(b"\0".join(contents)) if contents else None
 
 
 def _set_in(options: EngineArgs | BatchOptions) -> dict[str, Any]:
