@@ -9,9 +9,18 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 from outlast import InvalidInputError
-from tests.fallback.tiny import build, largest_error, needs_transformers_5, reference_of, resolve
+from tests.fallback.tiny import (
+    build,
+    largest_error,
+    needs_transformers_5,
+    reference_of,
+    resolve,
+    save_tiny,
+    tiny_config,
+)
 from tests.support.checkpoints import edit_config, edit_tensors
 from tests.support.divergence import FLOAT32_LIMIT
 
@@ -32,6 +41,15 @@ def test_a_family_comes_first_and_the_slower_path_is_announced(copy, caplog):
     assert caplog.text.count("since Outlast has no family for 'arcee'. That path is slower") == 1
     with pytest.raises(InvalidInputError, match="'arcee', which Outlast does not support: pick one of"):
         resolve(copy, model_impl="vllm")
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("mistral3", "mistral4"), ("llava", "cohere")])
+def test_a_vision_family_over_a_text_model_without_one_runs_on_text(tmp_path, caplog, outer, inner):
+    caplog.set_level("INFO", "outlast")
+    config = tiny_config(outer, text_config=tiny_config(inner).to_dict() | {"head_dim": 16})
+    reference = save_tiny(tmp_path, config, AutoModelForImageTextToText)
+    assert largest_error(build(resolve(tmp_path, model_impl="auto")), reference) < FLOAT32_LIMIT
+    assert f"no family for {inner!r}" in caplog.text
 
 
 def test_missing_packages_are_named(tiny, monkeypatch):

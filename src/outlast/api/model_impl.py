@@ -12,7 +12,9 @@ from outlast.common.ipc.fallback import Fallback, refuse
 from outlast.common.logs import logger, warn_once
 from outlast.frontend.hub import model_code
 from outlast.frontend.hub.repository import Repository
-from outlast.models.registry import has_family
+from outlast.models.families import built_in_path, built_in_types
+from outlast.models.registry import family_path, has_family, load_family
+from outlast.models.vision import VisionFamily
 
 _OLDEST_TRANSFORMERS = 5, 0
 # The values of these options that need no family.
@@ -34,10 +36,11 @@ def fall_back(
     args: EngineArgs, overrides: Mapping[str, Any], repository: Repository, folder: Path, config: Mapping[str, Any]
 ) -> Fallback | None:
     """Returns None if a family is to run the model. It needs no weights, so a refusal comes before their download."""
-    model_type = str(config.get("model_type"))
-    if asked(args) == "vllm" or (asked(args) == "auto" and (args.model_family or has_family(model_type))):
-        return None
-    why = "model_impl asks for it" if asked(args) == "transformers" else f"Outlast has no family for {model_type!r}"
+    model_type, why = str(config.get("model_type")), "model_impl asks for it"
+    if asked(args) != "transformers":
+        if asked(args) == "vllm" or args.model_family or not (lacking := _type_without_family(config)):
+            return None
+        why = f"Outlast has no family for {lacking!r}"
     subject = f"The model runs on transformers' model code, since {why}"
     _require_packages(subject)
     code = model_code.find_code(repository, folder, overrides, args.code_revision)
@@ -53,6 +56,18 @@ def fall_back(
     if args.mm_processor_kwargs:
         warn_once("mm_processor_kwargs is ignored: on transformers' model code, a model takes no images.")
     return Fallback(code, trace)
+
+
+def _type_without_family(config: Mapping[str, Any]) -> str | None:
+    """The model's type, or its text model's if a built-in vision-language family takes whichever the config names."""
+    if not has_family(model_type := str(config.get("model_type"))):
+        return model_type
+    if (path := family_path(config)) not in map(built_in_path, built_in_types()):
+        return None
+    family, text = load_family(path), config.get("text_config")
+    if issubclass(family, VisionFamily) and not family.text_family and isinstance(text, Mapping):
+        return None if text.get("model_type") in (None, *built_in_types()) else str(text["model_type"])
+    return None
 
 
 def _require_packages(subject: str) -> None:
