@@ -1,6 +1,8 @@
 import pytest
 
-from outlast.cluster.plan import cores_each
+from outlast import EngineArgs
+from outlast.api.speculation import read_options
+from outlast.cluster.plan import _for_replicas, cores_each
 
 
 @pytest.mark.parametrize(
@@ -16,3 +18,12 @@ from outlast.cluster.plan import cores_each
 )
 def test_replicas_get_the_most_cores_with_which_all_fit(replicas, slots, cores):
     assert cores_each(replicas, slots) == cores
+
+
+@pytest.mark.parametrize("option", ["draft_model", "speculative_model", "spec_model", "speculative_config"])
+def test_a_replica_finds_a_draft_model_from_any_working_directory(tmp_path, monkeypatch, option):
+    (tmp_path / "small").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for name, expected in (("small", str(tmp_path / "small")), ("someone/small", "someone/small")):
+        args = EngineArgs("someone/large", **{option: {"model": name} if option == "speculative_config" else name})
+        assert read_options(_for_replicas(args, on_gpu=False)).draft.name == expected

@@ -1,12 +1,13 @@
 import json
 import logging
+import shutil
 
 import pytest
 
 from outlast import LLM, EngineArgs, InvalidInputError
 from outlast.api import settings
 from outlast.common.logs import warn_once
-from tests.support.checkpoints import edit_tensors, save_model
+from tests.support.checkpoints import edit_config, edit_tensors, save_model
 
 
 def resolved(tiny, **args):
@@ -33,6 +34,9 @@ def test_every_spelling_of_vllm(tiny):
     [
         ({"method": "eagle3", "model": "nowhere"}, "eagle3 is ignored"),
         ({"model": "yuhuili/EAGLE-LLaMA3-Instruct-8B"}, "EAGLE-LLaMA3-Instruct-8B is ignored"),
+        ({"model": "/models/eagle-head/"}, "eagle-head/ is ignored"),
+        ({"model": "google/gemma-4-31B-it-assistant"}, "gemma-4-31B-it-assistant is ignored"),
+        ({"method": "mtp", "model": "someone/heads"}, "someone/heads is ignored"),
         ({"method": "ngram", "prompt_lookup_max": 4}, "speculative_config.prompt_lookup_max is ignored"),
     ],
 )
@@ -41,6 +45,19 @@ def test_what_only_tunes_vllm_is_logged(tiny, caplog, monkeypatch, config, named
     monkeypatch.setattr(logging.getLogger("outlast"), "handlers", [caplog.handler])
     assert resolved(tiny, speculative_config=config) == (32, None)
     assert named in caplog.text
+
+
+def test_a_config_key_that_is_not_read_stops_a_model_but_not_a_draft(tiny, tmp_path):
+    edit_config(odd := shutil.copytree(tiny, tmp_path / "odd"), logit_scale=0.5)
+    assert resolved(tiny, draft_model=odd) == (32, "int4")
+    with pytest.raises(InvalidInputError, match="logit_scale"):
+        resolved(odd)
+
+
+def test_a_quantization_that_the_draft_does_not_get_is_logged(tiny, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("outlast"), "handlers", [caplog.handler])
+    assert resolved(tiny, speculative_config={"model": tiny, "quantization": "awq"}) == (32, "int4")
+    assert "speculative_config.quantization=awq is ignored" in caplog.text
 
 
 @pytest.mark.parametrize(

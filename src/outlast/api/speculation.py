@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from outlast.frontend.hub.model_files import ModelFiles, resolve_model
 from outlast.frontend.hub.repository import Repository
 from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
+from outlast.models.loading.quantized import format_name
 from outlast.models.registry import describe
 
 _SPELLINGS = {
@@ -26,7 +28,7 @@ _SPELLINGS = {
 }
 _LOOKUP = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 # Drafters that read the target's hidden states. vLLM tells them by their names too.
-_OTHER_DRAFTERS = re.compile("eagle|medusa|dflash|dspark|speculator|-accelerator", re.IGNORECASE)
+_OTHER_DRAFTERS = re.compile("eagle|medusa|dflash|dspark|speculator|-accelerator|gemma.*-assistant", re.IGNORECASE)
 _DRAFT_CONTEXT, _DRAFT_SEQUENCES, _DRAFT_STEP_TOKENS = 2096, 8, 128
 
 
@@ -54,7 +56,7 @@ def read_options(args: EngineArgs) -> Speculation:
     found = Speculation(bool(tokens), min(tokens, MAX_DRAFT_TOKENS), method not in _LOOKUP and name not in _LOOKUP)
     if name is not None and not (isinstance(name, str | os.PathLike) and name):
         checks.refuse("draft_model", "a Hugging Face name, a folder or a GGUF file", name)
-    is_other = not (method or args.draft_model) and _OTHER_DRAFTERS.search(os.path.basename(name or ""))
+    is_other = not (method or args.draft_model) and _OTHER_DRAFTERS.search(PurePath(name or "").name)
     if is_other or not (method in ("", "draft_model", *_LOOKUP) or method.endswith("mtp")):
         warn_once(f"{method or name} is ignored: Outlast has no such drafter, and speculates as it does by default.")
         return found._replace(is_on=args.speculation)
@@ -64,6 +66,8 @@ def read_options(args: EngineArgs) -> Speculation:
         found = found._replace(uses_predictor=False, draft=draft, draft_quantization=quantization)
     elif method == "draft_model":
         raise InvalidInputError("speculative_config has the method draft_model, and no model.", "speculative_config")
+    elif name and name not in (*_LOOKUP, args.model):
+        warn_once(f"{name} is ignored: the method {method} takes no model of its own here.")
     for key in given:
         warn_ignored(f"speculative_config.{key}")
     return found
@@ -83,20 +87,23 @@ def check_predictor(source: ModelSource, model: Decoder) -> ModelSource:
 def resolve_draft(repository: Repository, quantization: Any, target: WorkerConfig) -> tuple[ModelFiles, WorkerConfig]:
     try:
         files = resolve_model(repository, {}, dummy=target.model.is_dummy, takes_images=False)
-        source = replace(files.source, is_text_only=True)
-        _, model = describe(source)
+        _, model = describe(source := replace(files.source, is_text_only=True))
+        length = min(model.short_context or model.context_length, model.context_length, _DRAFT_CONTEXT)
+        # With a length, the reader skips the check for unread config keys. Here they can only cost a rejected draft.
+        source = replace(source, max_model_len=length)
         reader_of(source, model, lambda share: None)
     except InvalidInputError as error:
         raise InvalidInputError(f"The draft model {repository.name} cannot be used. {error}", "draft_model") from None
-    if quantization not in placement.ONLINE_QUANTIZATIONS:  # any other name is a checkpoint's own format
+    if quantization not in placement.ONLINE_QUANTIZATIONS:
+        if quantization not in (None, format_name(source.config)):
+            warn_ignored(f"speculative_config.quantization={quantization}")
         quantization = "int4" if target.backend == "native" else None
-    length = min(model.short_context or model.context_length, model.context_length, _DRAFT_CONTEXT)
     dtype = placement.choose_dtype(
         "auto", target.backend, stored=target.dtype, overflows_float16=model.overflows_float16
     )
     return files, replace(
         target,
-        model=replace(source, max_model_len=length),
+        model=source,
         dtype=dtype,
         quantization=quantization,
         cache_bits=8 if target.backend == "native" else 16,

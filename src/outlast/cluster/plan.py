@@ -22,6 +22,7 @@ from outlast.frontend.hub.repository import commit_of
 from outlast.frontend.settings import Settings
 
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path")
+_DRAFT_PATHS = ("draft_model", "speculative_model", "spec_model")
 _CORES_BESIDE_A_GPU = 4
 
 
@@ -107,8 +108,15 @@ def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
         device="cuda" if on_gpu else "cpu",
         disable_log_stats=True,
     )
-    for name in _PATHS:
-        # A folder of GGUF files may have a tag after it.
-        if (path := getattr(args, name)) and (os.path.exists(path) or os.path.isdir(str(path).rpartition(":")[0])):
-            setattr(args, name, os.path.abspath(path))
+    for name in _PATHS + _DRAFT_PATHS:
+        setattr(args, name, _absolute(getattr(args, name)))
+    if isinstance(drafting := args.speculative_config, dict):
+        args.speculative_config = drafting | {"model": _absolute(drafting.get("model"))}
     return args
+
+
+def _absolute(name: Any) -> Any:
+    """Leaves alone what is no path on this machine. A folder of GGUF files may have a tag after it."""
+    if isinstance(name, str | os.PathLike) and (os.path.exists(name) or os.path.isdir(str(name).rpartition(":")[0])):
+        return os.path.abspath(name)
+    return name
