@@ -32,7 +32,7 @@ class PagedForward:
         self._output: Any = None  # the body's last
 
     def hidden_states(self, ops: TorchOps, batch: Batch) -> Tensor:
-        token_ids, positions = ops._token_ids(batch.token_ids).long(), ops._indices(batch.positions).long()
+        token_ids, positions = ops.token_ids(batch.token_ids).long(), ops.indices(batch.positions).long()
         layers = iter(self.layers)
         with self._body.register_forward_hook(self._stop):
             try:

@@ -55,8 +55,8 @@ class TritonOps(PackedOps):
         super().__init__(loaded, on_gpu, rows, adapter_slots)
         self._step = step
 
-    def _indices(self, buffer: Indices) -> Tensor:
-        return self._step.on_device(buffer)[: self._rows] if self._step else super()._indices(buffer)
+    def indices(self, buffer: Indices) -> Tensor:
+        return self._step.on_device(buffer)[: self._rows] if self._step else super().indices(buffer)
 
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         if experts not in self._stacks:
@@ -99,7 +99,7 @@ class TritonOps(PackedOps):
                 part.copy_(super().add_norm(part, None, norm))
             norms = ()
         gains, eps = [self._weights[norm.weight] for norm in norms], norms[0].eps if norms else 0
-        slots, kv_heads = self._indices(batch.slots[layer.group]), 0 if layer.is_borrowed else spec.kv_heads
+        slots, kv_heads = self.indices(batch.slots[layer.group]), 0 if layer.is_borrowed else spec.kv_heads
         return rowwise.rotate_and_store(qkv, angles, gains, eps, slots, cache[layer.index], kv_heads)
 
     def attention(
@@ -122,13 +122,13 @@ class TritonOps(PackedOps):
             window=spec.window,
             rotated_dim=spec.rotated_dim,
             sinks=self._optional(sinks),
-            visible_ends=self._indices(batch.visible_ends) if is_bidirectional else None,
+            visible_ends=self.indices(batch.visible_ends) if is_bidirectional else None,
             sm_count=self._gpu.sm_count,
         )
 
     def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
         cache = self._loaded.caches[layer.group][1][layer.index]
-        rowwise.store_latents(latents, self._indices(batch.slots[layer.group]), cache)
+        rowwise.store_latents(latents, self.indices(batch.slots[layer.group]), cache)
 
     def _convolve(
         self, x: Tensor, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, *, activates: bool
@@ -151,5 +151,5 @@ class TritonOps(PackedOps):
     def _step_states(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
         assert self._step
         sequences, sources, saves = self._step.sequences, batch.state_sources, batch.state_saves
-        indices = sequences.row_starts, self._indices(sources), self._indices(saves)
+        indices = sequences.row_starts, self.indices(sources), self.indices(saves)
         return indices, sequences.decodes + sequences.prefills

@@ -99,11 +99,13 @@ class TorchOps:
         self._loaded, self._weights, self._upload = loaded, loaded.weights, loaded.device.upload
         self._rows, self._adapter_slots = rows, adapter_slots
 
-    def _indices(self, buffer: Indices) -> Tensor:
+    def indices(self, buffer: Indices) -> Tensor:
+        """This pass's rows of one of the batch's buffers, on the device."""
         return self._upload(buffer[: self._rows])
 
-    def _token_ids(self, buffer: Indices) -> Tensor:
-        ids = self._indices(buffer)
+    def token_ids(self, buffer: Indices) -> Tensor:
+        """Like `indices`, with each placeholder replaced by the token that the last step sampled."""
+        ids = self.indices(buffer)
         return torch.where(ids < 0, self._loaded.sampled_ids.index_select(0, (~ids).clamp(min=0)), ids)
 
     def array(self, values: Floats) -> Tensor:
@@ -122,7 +124,7 @@ class TorchOps:
         return x.clamp(low, high)
 
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Tensor:
-        rows = self._rows_of(table, ids := self._token_ids(token_ids))
+        rows = self._rows_of(table, ids := self.token_ids(token_ids))
         for slot, run in self._adapter_runs:
             for _, down, up in self._loaded.adapters[slot].get((table, True), ()):
                 rows[run].addmm_(down.index_select(1, ids[run]).T, up.T)
@@ -132,7 +134,7 @@ class TorchOps:
         return self._weights[table].index_select(0, ids)
 
     def gather(self, x: Tensor, rows: Indices) -> Tensor:
-        chosen = self._indices(rows)
+        chosen = self.indices(rows)
         return x.index_select(0, chosen.flatten()).view(len(chosen), -1)
 
     def columns(self, x: Tensor, runs: tuple[range, ...]) -> Tensor:
@@ -232,8 +234,8 @@ class TorchOps:
         axes, choices = self._loaded.rotaries[rotary]
         frequencies = choices[0]
         if rotary.long_frequencies and is_long is not None:
-            frequencies = choices.index_select(0, self._indices(is_long))
-        places = self._indices(positions)
+            frequencies = choices.index_select(0, self.indices(is_long))
+        places = self.indices(positions)
         angles = places.index_select(1, axes) * frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=-1) * rotary.amplitude
         if not rotary.query_growth:
@@ -247,7 +249,7 @@ class TorchOps:
         for at, norm in enumerate(norms):
             parts[at] = self.add_norm(parts[at], None, norm)
         if not layer.is_borrowed:
-            slots, stored = self._indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
+            slots, stored = self.indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
             stored[:, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = torch.stack([_rotated(parts[1], angles), parts[2]])
         queries = _rotated(parts[0], angles).flatten(1)
         return queries if angles is None or angles.shape[1] % 2 == 0 else (queries * angles[:, -1:]).to(qkv.dtype)
@@ -314,7 +316,7 @@ class TorchOps:
         return by_head(mixed.view(len(mixed), heads, rank), values.mT).flatten(1)
 
     def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
-        slots, stored = self._indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
+        slots, stored = self.indices(batch.slots[layer.group]), self._loaded.caches[layer.group][1][layer.index]
         stored[0, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS, 0] = latents
 
     def convolve(
