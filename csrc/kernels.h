@@ -113,12 +113,20 @@ struct LatentTransform {
   bool is_interleaved;  // RoPE pairs each even dimension with the next
 };
 
+// Sparse attention. A row of `groups` has the `top_k` chosen groups of tokens in order, then the incomplete one. It is
+// unused while the row's context has no more complete groups than that.
+struct Selection {
+  const int32_t* groups;  // null: attention is dense
+  int top_k, group_tokens;
+};
+
 struct AttentionParams {
   float scale;
   float soft_cap;                         // 0 for none
   int window;                             // the tokens that a query sees, its own included. 0 for all
   const int32_t* visible_ends = nullptr;  // for each row, one past the last position that it sees. Null: causal
   const float* sinks = nullptr;           // for each head, the score of one more token, whose value is 0
+  Selection selection = {};               // only with causal attention, no window and a cache that is not latent
 };
 
 constexpr int kCacheBlockTokens = 16;
@@ -155,6 +163,22 @@ struct Convolution {
   int channels, taps;
   const float *weights, *bias;                      // [tap][channel]. The bias may be null
   const float *before = nullptr, *after = nullptr;  // with the stride of x
+  int dilation = 1;                                 // the rows from one tap to the next
+};
+
+// What makes a Selection, as `Ops.sparse_attention` describes it. kernels/indexer.h lays out the pooled keys.
+struct Indexer {
+  int heads, dim, pairs, top_k, group_tokens;
+  Norm query_norm, key_norm;
+  const float* angles;
+  int32_t* pooled_keys;
+  size_t block_stride;  // in elements
+};
+
+// As `NgramHash` in backends/protocol.py, with a multiplier for each of the `tokens` and a size for each head.
+struct NgramHash {
+  int tokens, heads, boundary_id;
+  const int64_t *multipliers, *sizes;
 };
 
 // Mamba-2, as `Ops.selective_scan` describes it. A row of `steps` has each head's dt, before its bias and softplus.
@@ -231,6 +255,19 @@ struct Kernels {
   void (*delta_rule)(ThreadPool&, int rows, const DeltaRule&, const float* qkv, const float* gates, const States&,
                      float* out);
   void (*selective_scan)(ThreadPool&, int rows, const SelectiveScan&, const float* xbc, const States&, float* out);
+  // Caches the pooled keys that the rows complete, and writes a Selection's groups. A row of `projected` has each
+  // head's query, then the key.
+  void (*select_groups)(ThreadPool&, int rows, const Indexer&, const float* projected, const int32_t* slots,
+                        const States&, const Sequences&, int32_t* groups);
+  // Writes each head's row of the embedding table.
+  void (*hash_ngrams)(ThreadPool&, int rows, const NgramHash&, const int32_t* token_ids, const States&, int32_t* out);
+  // These three are those of `Ops`, for `count` streams of `width` values.
+  void (*mix_streams)(ThreadPool&, int rows, int count, int width, const float* logits, const float* streams,
+                      float* out);
+  void (*add_to_streams)(ThreadPool&, int rows, int count, int width, float* streams, const float* logits,
+                         const float* update);
+  void (*gate_by_match)(ThreadPool&, int rows, int count, int width, const float* queries, const float* keys,
+                        const float* values, float* out);
   void (*sample)(ThreadPool&, int rows, int vocab, const float* logits, SamplingRow* requests);
 
   void linear(ThreadPool& pool, int rows, const float* x, const Matrix& matrix, const Columns& out) const {

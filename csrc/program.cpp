@@ -43,6 +43,17 @@ struct StepStates {
   }
 };
 
+// The step's buffers that locate each sequence in the KV cache.
+struct StepSequences {
+  Indices row_starts, context_lengths, block_tables;
+
+  Sequences sequences() const {
+    return {row_starts.data(), context_lengths.data(), block_tables.data(), width(block_tables)};
+  }
+};
+
+using PooledKeys = nb::ndarray<int32_t, nb::ndim<2>, nb::device::cpu>;  // one layer's, as [blocks, 32-bit units]
+
 using Segments = std::vector<std::tuple<PackedMatrix, int>>;   // of a matrix, each with its first output
 using LoadedLinear = std::tuple<Segments, std::optional<In>>;  // with its bias
 
@@ -265,30 +276,86 @@ class Program {
     });
   }
 
-  void attention(In queries, CacheView cache, int head_dim, Indices row_starts, Indices context_lengths,
-                 Indices block_tables, AttentionParams rule, std::optional<Indices> visible_ends,
-                 std::optional<In> sinks, Out out) {
+  void attention(In queries, CacheView cache, int head_dim, StepSequences step, AttentionParams rule,
+                 std::optional<Indices> visible_ends, std::optional<In> sinks, Out out) {
     rule.visible_ends = data_or_null(visible_ends), rule.sinks = data_or_null(sinks);
     record(
         out,
         [=, this, kept = std::pair(visible_ends, sinks)](int rows) {
-          const Sequences sequences{row_starts.data(), context_lengths.data(), block_tables.data(),
-                                    width(block_tables)};
           const int heads = width(out) / head_dim, rotated_dim = width(queries) / heads - head_dim;
-          kernels_.attention(pool_, rows, heads, queries.data(), layer_cache(cache, head_dim, rotated_dim), sequences,
-                             rule, out.data());
+          kernels_.attention(pool_, rows, heads, queries.data(), layer_cache(cache, head_dim, rotated_dim),
+                             step.sequences(), rule, out.data());
         },
         Work::kAttention);
   }
 
+  void select_groups(In projected, LoadedNorm query_norm, LoadedNorm key_norm, In angles, int group_tokens,
+                     PooledKeys keys, Indices slots, StepStates history, StepSequences step, Array<int32_t> groups) {
+    record(
+        groups,
+        [=, this](int rows) {
+          const int dim = width(key_norm.weight), heads = width(projected) / dim - 1, top_k = width(groups) - 1;
+          const Indexer rule{heads,           dim,           width(angles) / 2, top_k,       group_tokens,
+                             query_norm.norm, key_norm.norm, angles.data(),     keys.data(), size_t(keys.stride(0))};
+          kernels_.select_groups(pool_, rows, rule, projected.data(), slots.data(), history.states(), step.sequences(),
+                                 groups.data());
+        },
+        Work::kAttention);
+  }
+
+  void sparse_attention(In queries, CacheView cache, int head_dim, StepSequences step, float scale, Indices groups,
+                        int group_tokens, Out out) {
+    record(
+        out,
+        [=, this](int rows) {
+          AttentionParams rule{scale, 0, 0};
+          rule.selection = {groups.data(), width(groups) - 1, group_tokens};
+          kernels_.attention(pool_, rows, width(out) / head_dim, queries.data(), layer_cache(cache, head_dim),
+                             step.sequences(), rule, out.data());
+        },
+        Work::kAttention);
+  }
+
+  void embed_ngrams(PackedMatrix table, Indices token_ids, Array<const int64_t> multipliers, Array<const int64_t> sizes,
+                    int boundary_id, StepStates history, Out out) {
+    record(out, [=, this](int rows) {
+      const NgramHash rule{width(multipliers), width(sizes), boundary_id, multipliers.data(), sizes.data()};
+      hashes_.resize(std::max(hashes_.size(), size_t(rows) * rule.heads));
+      kernels_.hash_ngrams(pool_, rows, rule, token_ids.data(), history.states(), hashes_.data());
+      kernels_.embed(pool_, rows * rule.heads, table.matrix, hashes_.data(), 1, out.data());
+    });
+  }
+
+  void mix_streams(In logits, In streams, Out out) {
+    record(out, [=, this](int rows) {
+      kernels_.mix_streams(pool_, rows, width(streams) / width(out), width(out), logits.data(), streams.data(),
+                           out.data());
+    });
+  }
+
+  void add_to_streams(Out streams, In logits, In update) {
+    record(streams, [=, this](int rows) {
+      kernels_.add_to_streams(pool_, rows, width(logits), width(update), streams.data(), logits.data(), update.data());
+    });
+  }
+
+  void gate_by_match(In queries, In keys, In values, Out out) {
+    record(out, [=, this](int rows) {
+      kernels_.gate_by_match(pool_, rows, width(out) / width(values), width(values), queries.data(), keys.data(),
+                             values.data(), out.data());
+    });
+  }
+
   // The input starts at column `first`. If gated, the gates before and after the convolution precede it.
-  void convolve(In x, int first, bool is_gated, In weights, std::optional<In> bias, StepStates step, Out out) {
+  void convolve(In x, int first, bool is_gated, In weights, std::optional<In> bias, int dilation, StepStates step,
+                Out out) {
     record(
         out,
         [=, this](int rows) {
           const int channels = width(out);
           const float* input = x.data() + first;
           Convolution rule{channels, width(weights) / channels, weights.data(), data_or_null(bias)};
+          rule.dilation = dilation;
           if (is_gated) rule.before = input - 2 * channels, rule.after = input - channels;
           kernels_.convolve(pool_, rows, rule, {input, width(x)}, step.states(), out.data());
         },
@@ -325,7 +392,8 @@ class Program {
 
  private:
   // Each closure holds its arrays, and so keeps their memory alive.
-  void record(const Out& out, std::function<void(int)> operation, Work kind = Work::kOther) {
+  template <class T>
+  void record(const Array<T>& out, std::function<void(int)> operation, Work kind = Work::kOther) {
     if (!eager_) return operations_.push_back({kind, std::move(operation)});
     nb::gil_scoped_release released;
     clock_.time(kind, [&] { operation(int(out.shape(0))); });
@@ -337,7 +405,8 @@ class Program {
   const bool eager_;
   std::vector<std::pair<Work, std::function<void(int)>>> operations_;
   std::vector<Matmul> matmuls_;
-  std::vector<float> narrow_;  // between a LoRA adapter's two matmuls
+  std::vector<float> narrow_;    // between a LoRA adapter's two matmuls
+  std::vector<int32_t> hashes_;  // the rows of an n-gram table
   ExpertRunner expert_runner_;
 };
 
@@ -357,6 +426,7 @@ void bind_program(nb::module_& module) {
   nb::class_<SigmoidRouting>(module, "SigmoidRouting").def(nb::init<int, int, bool, float, float>());
   nb::class_<AttentionParams>(module, "AttentionParams").def(nb::init<float, float, int>());
   nb::class_<StepStates>(module, "StepStates").def(nb::init<decltype(StepStates::slots), Indices, Indices, Indices>());
+  nb::class_<StepSequences>(module, "StepSequences").def(nb::init<Indices, Indices, Indices>());
   nb::class_<LoadedNorm>(module, "Norm")
       .def(nb::init<In, std::optional<In>, float, bool, int>(), given, optional, given, given, given);
   nb::class_<LoraSlots>(module, "LoraSlots")
@@ -387,8 +457,14 @@ void bind_program(nb::module_& module) {
       .def("rotate_and_store", &Program::rotate_and_store, given, optional, optional, optional, optional, given, given,
            given, given)
       .def("store_latents", &Program::store_latents)
-      .def("attention", &Program::attention, given, given, given, given, given, given, given, optional, optional, given)
-      .def("convolve", &Program::convolve, given, given, given, given, optional, given, given)
+      .def("attention", &Program::attention, given, given, given, given, given, optional, optional, given)
+      .def("select_groups", &Program::select_groups)
+      .def("sparse_attention", &Program::sparse_attention)
+      .def("embed_ngrams", &Program::embed_ngrams)
+      .def("mix_streams", &Program::mix_streams)
+      .def("add_to_streams", &Program::add_to_streams)
+      .def("gate_by_match", &Program::gate_by_match)
+      .def("convolve", &Program::convolve, given, given, given, given, optional, given, given, given)
       .def("selective_scan", &Program::selective_scan)
       .def("delta_rule", &Program::delta_rule);
 }

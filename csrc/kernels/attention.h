@@ -3,9 +3,12 @@
 // The context is cut into segments at fixed absolute positions. Each gives a query a partial softmax,
 // and the partials are merged in order, so the bits depend neither on chunking nor on which thread took
 // which segment. The queries of one KV head form one matrix and share each load.
+//
+// In sparse attention, a row's context is its chosen groups of tokens, which are gathered a segment at a time.
 #pragma once
 
 #include "attention_tiles.h"
+#include "indexer.h"
 
 namespace outlast {
 namespace {
@@ -19,6 +22,7 @@ constexpr int kLoadQueries = 8;        // loading a segment takes about as long 
 struct RowSpan {
   const int32_t* block_table;
   int first_row, rows, first_position;
+  const int32_t* groups;  // of a sparse row, which is a span alone. Its position counts only their tokens
 };
 
 // One call's work. A span's queries are numbered row by row, then by head.
@@ -103,7 +107,7 @@ class Attention {
   // A thread's own memory.
   struct Scratch {
     Partials merged;
-    char* values;  // a segment's, if the cache is latent
+    char* halves;  // a segment's values if the cache is latent, or its keys and values if they are gathered
     QueryTiles queries, rotated;
     Range* positions;
     size_t bytes;
@@ -118,7 +122,10 @@ class Attention {
     };
     const int count = max_queries_, dim = cache_.padded_dim, more = rotated_.padded_dim;
     return {{reinterpret_cast<Partial*>(take(Partials::bytes(count, dim))), dim},
-            take(more ? kSegmentBlocks * cache_.half_bytes : 0),
+            take((rule_.selection.groups ? 2
+                  : more                 ? 1
+                                         : 0) *
+                 kSegmentBlocks * cache_.half_bytes),
             {reinterpret_cast<int32_t*>(take(count * dim * sizeof(int16_t))),
              reinterpret_cast<float*>(take(count * sizeof(float))), dim},
             {reinterpret_cast<int32_t*>(take(count * more * sizeof(int16_t))),
@@ -140,12 +147,18 @@ class Attention {
   }
 
   template <class Visit>
-  static void for_each_span(int rows, const Sequences& sequences, int span_rows, Visit visit) {
+  void for_each_span(int rows, const Sequences& sequences, int span_rows, Visit visit) const {
+    const auto [groups, top_k, group_tokens] = rule_.selection;
     for (size_t s = 0; sequences.row_starts[s] < rows; s++) {
-      const int end = sequences.row_starts[s + 1];
-      for (int row = sequences.row_starts[s]; row < end; row += span_rows)
-        visit(RowSpan{sequences.block_tables + s * sequences.table_stride, row, min(span_rows, end - row),
-                      sequences.context_lengths[s] - (end - row)});
+      const int32_t* table = sequences.block_tables + s * sequences.table_stride;
+      const int first = sequences.row_starts[s], end = sequences.row_starts[s + 1];
+      const int to_position = sequences.context_lengths[s] - end;
+      const int dense_end = groups ? min(first_sparse_position(top_k, group_tokens) - to_position, end) : end;
+      for (int row = first; row < dense_end; row += span_rows)
+        visit(RowSpan{table, row, min(span_rows, dense_end - row), row + to_position, nullptr});
+      for (int row = max(first, dense_end); row < end; row++)
+        visit(RowSpan{table, row, 1, top_k * group_tokens + (row + to_position + 1) % group_tokens - 1,
+                      groups + size_t(row) * (top_k + 1)});
     }
   }
 
@@ -190,12 +203,16 @@ class Attention {
     for (int query = 0; query < count; query++) merged[query].reset(cache_.padded_dim);
 
     AttentionTile<Cell> work(cache_);
-    const bool streams = count <= kStreamingQueries, is_latent = cache_.rotated_dim;
+    const bool streams = count <= kStreamingQueries || unit.span.groups, is_latent = cache_.rotated_dim;
     for (int index = segments.begin; index < segments.end; index++) {
       const bool is_last = index + 1 == segments_of(unit.span).end;
       const SegmentPlace place = place_of(unit, index);
       Segment segment(cache_, place,
                       is_last ? place_of(next, segments_of(next.span).begin) : place_of(unit, index + 1));
+      if (const int32_t* groups = unit.span.groups)
+        with_constant<4>(__builtin_ctz(rule_.selection.group_tokens), [&](auto log) {
+          segment.template gather<1 << log.value>(cache_, place, groups, scratch.halves);
+        });
       Prefetcher prefetcher(segment, cache_.half_bytes + is_latent * rotated_.half_bytes, streams ? 0 : count);
       bool has_values = !is_latent;
       for (int tile = 0, start = index * kSegmentTokens; tile < count; tile += kQueryTile) {
@@ -212,7 +229,7 @@ class Attention {
             work.template score<Queries, Streams>(segment, seen, rotated_, cache_.half_bytes,
                                                   scratch.rotated.from(tile));
           // Not earlier, since scoring has now fetched the keys.
-          if (!has_values) segment.derive_values(cache_, place.positions, scratch.values), has_values = true;
+          if (!has_values) segment.derive_values(cache_, place.positions, scratch.halves), has_values = true;
           work.softmax(size, segment, visible, seen, rule_.soft_cap * kLog2E, merged.from(tile), prefetcher);
           work.template weigh_values<Queries, Streams>(segment, seen, merged.from(tile));
         };

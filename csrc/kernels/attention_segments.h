@@ -47,6 +47,39 @@ class Segment {
     values = derived_;
   }
 
+  // For sparse attention, whose positions count only the tokens of `groups`. Copies those side by side into `memory`.
+  template <int GroupTokens, class Cell>
+  OUTLAST_NOINLINE void gather(const Cache<Cell>& cache, const SegmentPlace& place, const int32_t* groups,
+                               char* memory) {
+    constexpr size_t kPairBytes = 2 * sizeof(Cell), kStride = kCacheBlockTokens * kPairBytes;
+    const size_t half = cache.half_bytes, value_bytes = cache.padded_dim * sizeof(Cell), scales_at = cache.scales_at;
+    for (int at = 0; at < 2 * kSegmentBlocks + kHalvesAhead; at++)
+      derived_[at] = memory + at % (2 * kSegmentBlocks) * half;
+    const auto keys_of = [&](int token) {
+      return cache.keys(place.block_table[token / kCacheBlockTokens], place.kv_head);
+    };
+    for (int group = place.positions.begin / GroupTokens, end = ceil_div(place.positions.end, GroupTokens); group < end;
+         group++) {
+      const int token = groups[group] * GroupTokens, next = groups[min(group + 1, end - 1)] * GroupTokens;
+      const size_t source = token % kCacheBlockTokens, target = group * GroupTokens % kCacheBlockTokens;
+      const char *from = keys_of(token), *later = keys_of(next);
+      char* to = derived_[group * GroupTokens / kCacheBlockTokens % kSegmentBlocks];
+      for (size_t at = 0; at < GroupTokens * value_bytes; at += kCacheLine)
+        prefetch_l2(later + half, next % kCacheBlockTokens * value_bytes + at);
+      for (size_t at = 0; at < scales_at; at += kStride) {
+        prefetch_l2(later, at);
+        std::memcpy(to + at + target * kPairBytes, from + at + source * kPairBytes, GroupTokens * kPairBytes);
+      }
+      std::memcpy(to + scales_at + target * sizeof(float), from + scales_at + source * sizeof(float),
+                  GroupTokens * sizeof(float));
+      from += half, to += kSegmentBlocks * half;
+      std::memcpy(to + target * value_bytes, from + source * value_bytes, GroupTokens * value_bytes);
+      std::memcpy(to + scales_at + target * sizeof(float), from + scales_at + source * sizeof(float),
+                  GroupTokens * sizeof(float));
+    }
+    keys = derived_, values = derived_ + kSegmentBlocks;
+  }
+
   const char *const *keys, *const *values;  // by block within the segment
   const char **following, **end;
 
@@ -63,7 +96,7 @@ class Segment {
   }
 
   const char* halves_[4 * kSegmentBlocks + kHalvesAhead];
-  char* derived_[kSegmentBlocks + kHalvesAhead];
+  char* derived_[2 * kSegmentBlocks + kHalvesAhead];
 };
 
 // Fetches the next segment in equal portions, while many queries work on this one.

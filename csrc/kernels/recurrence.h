@@ -21,19 +21,20 @@ OUTLAST_INLINE float* state_in(const States& states, int slot) {
   return slot < 0 ? nullptr : states.data + slot * states.slot_stride;
 }
 
-// A state is the last `taps - 1` rows of the input. A task keeps its channels of those rows in a ring.
+// A state is the rows of the input that the next row's taps span. A task keeps its channels of those rows in a ring.
 void convolve(ThreadPool& pool, int rows, const Convolution& rule, StridedRows x, const States& states, float* out) {
-  const int channels = rule.channels, taps = rule.taps, sequences = count_sequences(states, rows);
+  const int channels = rule.channels, span = (rule.taps - 1) * rule.dilation + 1,
+            sequences = count_sequences(states, rows);
   const int width = min(round_up(ceil_div(sequences * channels, 2 * pool.threads()), kLeastChannels), kMostChannels);
   const int parts = ceil_div(channels, width);
-  pool.reserve_thread_scratch(taps * width * sizeof(float));
+  pool.reserve_thread_scratch(span * width * sizeof(float));
   parallel_for(pool, sequences * parts, [&](int task, int thread) {
     const int first = states.row_starts[task / parts], end = states.row_starts[task / parts + 1];
     const int begin = task % parts * width, count = min(channels - begin, width);
     float* const ring = static_cast<float*>(pool.thread_scratch(thread));
     const float* source = state_in(states, states.sources[first]);
-    const auto input = [=](int row, int tap) { return ring + (row + tap) % taps * width; };
-    for (int tap = 0; tap < taps - 1; tap++)
+    const auto input = [=](int row, int tap) { return ring + (row + tap) % span * width; };
+    for (int tap = 0; tap < span - 1; tap++)
       for (int at = 0; at < count; at += kLanes)
         store(input(first, tap) + at, source ? load_first(source + tap * channels + begin + at, count - at) : Floats{});
 
@@ -43,13 +44,13 @@ void convolve(ThreadPool& pool, int rows, const Convolution& rule, StridedRows x
         return load_first(all + offset + at, count - at);
       };
       Floats sums[kMostChannels / kLanes];
-      float* newest = input(row, taps - 1);
+      float* newest = input(row, span - 1);
       for (int at = 0; at < count; at += kLanes) {
         store(newest + at, rule.before ? read(x.first, at) * read(rule.before, at) : read(x.first, at));
         sums[at / kLanes] = rule.bias ? load_first(rule.bias + begin + at, count - at) : Floats{};
       }
-      for (int tap = 0; tap < taps; tap++) {
-        const float *values = input(row, tap), *factors = rule.weights + size_t(tap) * channels + begin;
+      for (int tap = 0; tap < rule.taps; tap++) {
+        const float *values = input(row, tap * rule.dilation), *factors = rule.weights + size_t(tap) * channels + begin;
         for (int at = 0; at < count; at += kLanes)
           sums[at / kLanes] = fma(load(values + at), load_first(factors + at, count - at), sums[at / kLanes]);
       }
@@ -59,7 +60,7 @@ void convolve(ThreadPool& pool, int rows, const Convolution& rule, StridedRows x
                     count - at);
       }
       if (float* saved = state_in(states, states.saves[row]))
-        for (int tap = 1; tap < taps; tap++)
+        for (int tap = 1; tap < span; tap++)
           std::memcpy(saved + size_t(tap - 1) * channels + begin, input(row, tap), count * sizeof(float));
     }
   });

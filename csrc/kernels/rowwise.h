@@ -56,6 +56,7 @@ OUTLAST_INLINE Floats gelu(Floats x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+OUTLAST_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
 OUTLAST_INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
 
 template <class Body>
@@ -64,7 +65,7 @@ OUTLAST_INLINE void with_activation(Activation kind, Body body) {
     case Activation::kSilu:
       return body([](Floats x) { return silu(x); });
     case Activation::kSigmoid:
-      return body([](Floats x) { return 1.f / (1.f + exp(-x)); });
+      return body([](Floats x) { return sigmoid(x); });
     case Activation::kQuickGelu:
       return body([](Floats x) { return x / (1.f + exp(-1.702f * x)); });
     case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is the logistic function of 2y

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with OUTLAST_TABLE naming the result.
 #include "attention.h"
+#include "indexer.h"
 #include "linear.h"
 #include "packing.h"
 #include "recurrence.h"
@@ -7,6 +8,7 @@
 #include "rowwise.h"
 #include "sampling.h"
 #include "selective_scan.h"
+#include "streams.h"
 
 namespace outlast {
 
@@ -31,6 +33,11 @@ extern const Kernels OUTLAST_TABLE{
     .convolve = convolve,
     .delta_rule = delta_rule,
     .selective_scan = selective_scan,
+    .select_groups = select_groups,
+    .hash_ngrams = hash_ngrams,
+    .mix_streams = mix_streams,
+    .add_to_streams = add_to_streams,
+    .gate_by_match = gate_by_match,
     .sample = sample,
 };
 

@@ -80,6 +80,9 @@ class AttentionParams:
 class StepStates:
     def __init__(self, slots: _Array, row_starts: _Array, sources: _Array, saves: _Array, /) -> None: ...
 
+class StepSequences:
+    def __init__(self, row_starts: _Array, context_lengths: _Array, block_tables: _Array, /) -> None: ...
+
 class Norm:
     def __init__(self, weight: _Array, bias: _Array | None, eps: float, centered: bool, groups: int, /) -> None: ...
 
@@ -162,15 +165,53 @@ class Program:
         queries: _Array,
         cache: _Array,
         head_dim: int,
-        row_starts: _Array,
-        context_lengths: _Array,
-        block_tables: _Array,
+        sequences: StepSequences,
         rule: AttentionParams,
         visible_ends: _Array | None,
         sinks: _Array | None,
         out: _Array,
         /,
     ) -> None: ...
+    def select_groups(
+        self,
+        projected: _Array,
+        query_norm: Norm,
+        key_norm: Norm,
+        angles: _Array,
+        group_tokens: int,
+        pooled_keys: _Array,
+        slots: _Array,
+        history: StepStates,
+        sequences: StepSequences,
+        groups: _Array,
+        /,
+    ) -> None: ...
+    def sparse_attention(
+        self,
+        queries: _Array,
+        cache: _Array,
+        head_dim: int,
+        sequences: StepSequences,
+        scale: float,
+        groups: _Array,
+        group_tokens: int,
+        out: _Array,
+        /,
+    ) -> None: ...
+    def embed_ngrams(
+        self,
+        table: PackedMatrix,
+        token_ids: _Array,
+        multipliers: _Array,
+        sizes: _Array,
+        boundary_id: int,
+        history: StepStates,
+        out: _Array,
+        /,
+    ) -> None: ...
+    def mix_streams(self, logits: _Array, streams: _Array, out: _Array, /) -> None: ...
+    def add_to_streams(self, streams: _Array, logits: _Array, update: _Array, /) -> None: ...
+    def gate_by_match(self, queries: _Array, keys: _Array, values: _Array, out: _Array, /) -> None: ...
     def selective_scan(
         self,
         xbc: _Array,
@@ -191,6 +232,7 @@ class Program:
         is_gated: bool,
         weights: _Array,
         bias: _Array | None,
+        dilation: int,
         states: StepStates,
         out: _Array,
         /,

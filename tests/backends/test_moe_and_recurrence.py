@@ -68,7 +68,7 @@ def test_the_recurrence_in_any_chunks(native, plain):
             return ops.delta_rule(ops.convolve(x, taps, layer, batch), gates, a_log, dt_bias, layer, batch)
 
         rig.load(values)
-        rig.backend.allocate_states(spec, 2, 3)
+        rig.backend.allocate_states([spec], [2], 3)
         source = NO_STATE
         for start in range(0, 24, size):
             batch.row_starts[1], batch.state_sources[0], batch.state_saves[:] = size, source, NO_STATE

@@ -1,4 +1,4 @@
-"""Latent attention, convolutions and Mamba-2 on the GPU's path."""
+"""Latent and sparse attention, convolutions and Mamba-2 on the GPU's path."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from outlast.common.ipc.sequence_params import SequenceParams
 from tests.backends.scenes import LatentScene, StateScene
 from tests.cuda.test_kernels import ERROR
 from tests.cuda.worker import answer, build_worker
+from tests.models import qwen4
 from tests.models.layer_kinds import save
 from tests.models.test_layer_kinds import FORMATS, save_wide
 from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_model
@@ -42,6 +43,22 @@ def test_graphs_with_padding_match_transformers(gpu, tmp_path, variant):
     else:
         fewer = {"mamba_num_heads": 4, "n_groups": 2, "num_experts_per_tok": 2} if "nemotron" in variant else {}
         reference = reference_model(save(tmp_path, variant, **fewer))
+    check_decoding(gpu, tmp_path, reference)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("quantized", [False, True])
+def test_qwen4_runs_without_graphs(gpu, tmp_path, monkeypatch, quantized):
+    """Only the longest sequence passes the indexer's budget, and only while it decodes."""
+    qwen4.break_ties_in_order(monkeypatch)
+    small = {"indexer_budget": 16, "indexer_compress_ratio": 2, "linear_num_value_heads": 2, "linear_num_key_heads": 1}
+    qwen4.save(tmp_path, "qwen4_exp_text", **(qwen4.WIDE if quantized else {}) | small)
+    reference = qwen4.with_fp8_table(tmp_path) if quantized else reference_model(tmp_path)
+    monkeypatch.setattr(gpu, "capture", None)
+    check_decoding(gpu, tmp_path, reference)
+
+
+def check_decoding(gpu, tmp_path, reference):
     prompts = {1 + at: PROMPT[at : at + size] for at, size in enumerate([1, 3, 17])}
     adds = [
         Add(key, prompt, SequenceParams(prompt_length=len(prompt), max_length=len(prompt) + 3, logprobs=VOCAB_SIZE))

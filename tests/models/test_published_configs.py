@@ -214,6 +214,8 @@ def test_what_transformers_reads_is_read_or_refused(model_type):
     config = with_few_experts(overridden(json.loads(theirs.to_json_string(use_diff=False)), {}))
     text = config.get("text_config") or config
     config |= {"mm_tokens_per_image": 49} if model_type == "gemma3" else {}  # its defaults do not fit each other
+    for name in (name for name in text if name.startswith("indexer_") and text[name] is None):  # qwen4_exp has none
+        text[name] = getattr(AutoConfig.for_model("qwen4_moe_text"), name)
     check(config)
     family, _ = describe(ModelSource(config, {}, built_in_path(model_type), is_dummy=True))
 

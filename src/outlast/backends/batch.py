@@ -16,6 +16,15 @@ NO_STATE = -1  # a state slot that reads as zeros and saves nothing
 
 
 @dataclass(frozen=True)
+class IndexSpec:
+    """Sparse attention's index: a pooled key for each group of adjacent tokens, kept in the block of those tokens."""
+
+    dim: int
+    group_tokens: int  # 2, 4, 8 or 16
+    top_k: int  # the complete groups that a query attends to
+
+
+@dataclass(frozen=True)
 class CacheSpec:
     """The shape of an attention layer's KV cache, and its sliding window."""
 
@@ -24,6 +33,7 @@ class CacheSpec:
     window: int = 0  # the tokens that a query sees, its own included; 0 for all
     # Latent attention, if not 0: there is one head, whose value is its key without this many more dimensions.
     rotated_dim: int = 0
+    index: IndexSpec | None = None
 
     @property
     def key_dim(self) -> int:
@@ -32,7 +42,8 @@ class CacheSpec:
     @property
     def token_values(self) -> int:
         """The numbers that one layer keeps for each token."""
-        return self.key_dim if self.rotated_dim else 2 * self.kv_heads * self.head_dim
+        pooled = self.index.dim // self.index.group_tokens if self.index else 0
+        return self.key_dim if self.rotated_dim else 2 * self.kv_heads * self.head_dim + pooled
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class StateSpec:
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # the convolution's kernel size
+    taps: int  # the rows that the convolution spans: its kernel size, unless it is dilated
 
     @classmethod
     def of_convolution(cls, channels: int, taps: int) -> "StateSpec":
@@ -69,8 +80,9 @@ class StateSpec:
 @dataclass(frozen=True)
 class CacheLayer:
     group: int  # unused for a recurrent layer
-    index: int  # within the group, or among the recurrent layers
+    index: int  # within the group, or among the recurrent states
     is_borrowed: bool = False  # KV sharing: the layer reads the cache that an earlier layer writes
+    history: int | None = None  # the index of one more recurrent state, which holds the layer's last few inputs
 
 
 class Batch:
@@ -110,6 +122,10 @@ class Batch:
         self.adapter_slots = zeros(max_rows)  # each row's LoRA slot; 0 for none
         self.logit_rows = zeros(max_logit_rows)  # the rows that the LM head runs on
         self.logit_adapter_slots = zeros(max_logit_rows)
+
+    def count_sequences(self, rows: int) -> int:
+        """The sequences in a step of that many rows."""
+        return int((self.row_starts == rows).argmax())
 
 
 def adapter_runs(slots: Indices | None, rows: int | None) -> list[tuple[int, slice]]:

@@ -84,10 +84,24 @@ class Scan:
     step_range: tuple[float, float]
 
 
+class NgramHash(NamedTuple):
+    """An n-gram's hash is the XOR of its token ids, each times a multiplier. Each head looks it up modulo its own size.
+
+    The heads are split evenly among the lengths from 2 up, and their rows follow each other in one table.
+    """
+
+    multipliers: tuple[int, ...]  # for the token itself, then for those before it
+    sizes: tuple[int, ...]
+    boundary_id: int  # stands for all that precedes its own last occurrence, or the start of the sequence
+
+
 class Ops(Protocol[Array]):
     """The ops that a decoder is written in. Model code must not branch on values, so that a pass can be replayed."""
 
     def embed(self, table: Matrix, token_ids: Indices, scale: float = 1.0) -> Array: ...
+
+    def embed_ngrams(self, table: Matrix, hashing: NgramHash, layer: CacheLayer, batch: Batch) -> Array:
+        """Returns each head's embedding of the n-gram that ends with the row's token. The layer needs a history."""
 
     def gather(self, x: Array, rows: Indices) -> Array:
         """Selects rows of `x`. If `rows` is [n, k], each output row is k rows concatenated."""
@@ -129,6 +143,18 @@ class Ops(Protocol[Array]):
     def gate(self, x: Array, kind: Activation, values: Array) -> Array:
         """Returns activation(x) * values. An `x` with one column is broadcast."""
 
+    def mix_streams(self, logits: Array, streams: Array, count: int) -> Array:
+        """Returns the sum of the `count` equal runs of columns in sigmoid(logits) * streams."""
+
+    def add_to_streams(self, streams: Array, logits: Array, update: Array) -> None:
+        """Adds 2 * sigmoid(logit) * update to each stream in place. `logits` has a column for each."""
+
+    def gate_by_match(self, queries: Array, keys: Array, values: Array) -> Array:
+        """For each stream of `queries` and `keys`, returns sigmoid(sign(m) * sqrt(max(abs(m), 1e-6))) * values.
+
+        m is their dot product, divided by the square root of their width.
+        """
+
     def scale(self, x: Array, factor: Vector) -> None:
         """Multiplies `x` in place by `factor`, which holds one number."""
 
@@ -166,6 +192,23 @@ class Ops(Protocol[Array]):
         A head's attention sink is the score of one extra token whose value is zero.
         """
 
+    def sparse_attention(
+        self,
+        queries: Array,
+        projected: Array,
+        angles: Array,
+        norms: tuple[Norm, Norm],
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+    ) -> Array:
+        """Causal attention to a row's `top_k` best groups of tokens, and to those after its last complete group.
+
+        A row of `projected` is the indexer's queries, then its key. A group's pooled key is the mean of its keys, with
+        the RoPE of its first token. `norms` apply to those queries and means, before RoPE. A group's score is the sum
+        over heads of relu(query @ pooled key), and the earlier group wins a tie. The layer needs a history.
+        """
+
     def latent_attention(
         self,
         queries: Array,
@@ -182,7 +225,15 @@ class Ops(Protocol[Array]):
         """
 
     def convolve(
-        self, x: Array, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+        self,
+        x: Array,
+        weights: Vector,
+        layer: CacheLayer,
+        batch: Batch,
+        *,
+        bias: Vector | None = None,
+        first: int = 0,
+        dilation: int = 1,
     ) -> Array:
         """A causal depthwise convolution, followed by SiLU. `weights` is laid out as [tap, channel].
 
@@ -296,8 +347,8 @@ class Backend(Protocol[Array]):
     def state_bytes(self, spec: StateSpec) -> int:
         """The size of one layer's recurrent state for one sequence."""
 
-    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory | None:
-        """Allocates the recurrent states. Must be called after `allocate_cache`."""
+    def allocate_states(self, specs: Sequence[StateSpec], counts: Sequence[int], slots: int) -> CacheMemory | None:
+        """Allocates slots that each hold `counts` states of the `specs`. Must be called after `allocate_cache`."""
 
     def record(
         self, function: Callable[[Ops[Array]], Array], adapter_slots: Indices | None = None, step: Batch | None = None

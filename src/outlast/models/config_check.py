@@ -65,6 +65,7 @@ _IMPLIED: dict[str, dict[str, tuple[Any, ...] | None]] = {
     "qwen3": {"use_qk_norm": (True,)},
     "qwen3_5": {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")},
     "qwen3_next": {"attn_output_gate": (True,)},
+    "qwen4": {"attn_output_gate": (True,)},
 }
 """By the start of a model_type: keys that go unread, with the values that say what is computed anyway. None is any."""
 
@@ -146,5 +147,9 @@ def _unknown_layer_types(types: object, model: Decoder) -> _Entries:
     """A family gives plain attention to a layer whose type it does not know."""
     if isinstance(types, list) and len(types) == len(model.layers):
         for index, (kind, layer) in enumerate(zip(types, model.layers, strict=True)):
-            if isinstance(layer.attention, Attention) and kind not in _ATTENTION_TYPES:
+            if (
+                isinstance(layer.attention, Attention)
+                and not layer.attention.cache.index
+                and kind not in _ATTENTION_TYPES
+            ):
                 yield f"layer_types[{index}]", kind

@@ -12,6 +12,7 @@ from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.models.layers.blocks import Attention, FeedForward, InputBlock, LayerInputs
 from outlast.models.layers.cache_layout import CacheLayout, Mixer
+from outlast.models.layers.ngrams import NgramBlock
 
 
 def _normed(ops: Ops[Array], residual: Array, update: Array | None, norm: Norm | None) -> Array:
@@ -30,7 +31,7 @@ class Layer:
     mlp_norm: Norm | None
     mlp: FeedForward | None
     mlp_output_norm: Norm | None = None
-    input_block: InputBlock | None = None
+    input_block: InputBlock | NgramBlock | None = None  # only a `StreamDecoder` runs the second
     output_scale: Vector | None = None  # multiplies the whole residual stream
 
     def feed_forward(self, ops: Ops[Array], residual: Array, update: Array | None) -> Array | None:
@@ -71,10 +72,11 @@ class Decoder:
     predictor: Predictor | None = None
     tower: Tower | None = None
     tower_depth: int = 1  # feature sets per output row (DeepStack). Set n + 1 is added after layer n
-    image_token_id: int = 0  # the token that `layer_inputs` embeds at image positions
+    image_token_id: int = 0  # the token that `layer_inputs` and n-grams see at image positions
     usual_tile_tokens: int = 0  # with bidirectional attention, a step must hold a whole tile
     context_length: int
     unused_tensors: tuple[str, ...] = ()  # regexes for the extra tensors that a checkpoint may have
+    constants: tuple[tuple[str, tuple[int, ...]], ...] = ()  # integer tensors whose values follow from the config
     overflows_float16: bool = False
 
     @property
@@ -103,7 +105,7 @@ class Decoder:
     @functools.cached_property
     def cache_layout(self) -> CacheLayout:
         layers = (*self.layers, self.predictor.layer) if self.predictor else self.layers
-        return CacheLayout([layer.attention for layer in layers])
+        return CacheLayout([layer.attention for layer in layers], self.ngram_blocks())
 
     @property
     def ends_with_mlp(self) -> bool:
@@ -113,15 +115,11 @@ class Decoder:
 
     def hidden_states(self, ops: Ops[Array], batch: Batch, *, defers_mlp: bool = False) -> Array:
         """With `defers_mlp` it stops before the last MLP, and `logits` must be told so too."""
-        rotaries = dict.fromkeys(layer.attention.rotary for layer in self.layers)
-        angles = {each: ops.rotary_angles(batch.rotary_positions, each, batch.is_long) for each in rotaries if each}
-        residual = ops.embed(self.embedding, batch.token_ids, self.embedding_scale)
-        if self.tower:
-            ops.overlay(residual, batch.image_features[0], batch.is_image)
+        angles, residual = self._angles(ops, batch), self._embedded(ops, batch)
         inputs = self.layer_inputs(ops, residual, batch) if self.layer_inputs else None
         update = ops.embed(self.position_embedding, batch.positions) if self.position_embedding else None
         for number, (layer, cache) in enumerate(zip(self.layers, self.cache_layout.places, strict=False), 1):
-            layer_angles = angles[layer.attention.rotary] if layer.attention.rotary else None
+            layer_angles = angles[layer.attention.rotary]
             update = layer.attention(
                 ops, _normed(ops, residual, update, layer.attention_norm), layer_angles, cache, batch
             )
@@ -129,7 +127,7 @@ class Decoder:
             if defers_mlp and number == len(self.layers):
                 return _normed(ops, residual, update, None)
             update = layer.feed_forward(ops, residual, update)
-            if layer.input_block and inputs is not None:
+            if isinstance(layer.input_block, InputBlock) and inputs is not None:
                 update = layer.input_block(ops, _normed(ops, residual, update, None), inputs)
             if layer.output_scale:
                 ops.scale(_normed(ops, residual, update, None), layer.output_scale)
@@ -137,6 +135,16 @@ class Decoder:
             if number < self.tower_depth:
                 ops.overlay(residual, batch.image_features[number], batch.is_image, adds=True)
         return ops.add_norm(residual, update, self.final_norm)
+
+    def _angles(self, ops: Ops[Array], batch: Batch) -> dict[Rotary | None, Array | None]:
+        rotaries, positions = dict.fromkeys(layer.attention.rotary for layer in self.layers), batch.rotary_positions
+        return {each: ops.rotary_angles(positions, each, batch.is_long) if each else None for each in rotaries}
+
+    def _embedded(self, ops: Ops[Array], batch: Batch) -> Array:
+        rows = ops.embed(self.embedding, batch.token_ids, self.embedding_scale)
+        if self.tower:
+            ops.overlay(rows, batch.image_features[0], batch.is_image)
+        return rows
 
     def logits(self, ops: Ops[Array], hidden_states: Array, batch: Batch, *, defers_mlp: bool = False) -> Array:
         rows = ops.gather(hidden_states, batch.logit_rows)
@@ -163,7 +171,12 @@ class Decoder:
         return list(dict.fromkeys(part for part in parts_of(self) if isinstance(part, Matrix | Vector)))
 
     def layer_matrices(self) -> list[Matrix]:
-        return [part for part in parts_of(self.layers) if isinstance(part, Matrix)]
+        """All but the tables of n-grams, which are only looked up."""
+        tables = {block.table for block in self.ngram_blocks()}
+        return [part for part in parts_of(self.layers) if isinstance(part, Matrix) and part not in tables]
+
+    def ngram_blocks(self) -> list[NgramBlock]:
+        return [layer.input_block for layer in self.layers if isinstance(layer.input_block, NgramBlock)]
 
     def experts(self) -> list[Experts]:
         return [part for part in parts_of(self.layers) if isinstance(part, Experts)]

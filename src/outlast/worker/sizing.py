@@ -10,6 +10,7 @@ from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
 from outlast.models.decoder import Decoder
+from outlast.models.streams import StreamDecoder
 from outlast.worker.cache import states
 from outlast.worker.execution.encoder_cache import FEATURE_CACHE_BYTES
 
@@ -17,6 +18,7 @@ _INTERPRETER_BYTES = 96 << 20
 _VISION_BYTES = 256 << 20  # enough for an image of about a million pixels
 _GPU_VISION_BYTES = 512 << 20
 _GRAPH_BYTES = 384 << 20  # with cuBLAS's workspaces
+_SPARSE_BYTES = 512 << 20  # in PyTorch, for the scores, keys and values of the rows that attend at a time
 _TYPICAL_LORA_RANK = 64
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
@@ -29,7 +31,10 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     layer_inputs = 2 * model.layer_inputs.projection.outputs if model.layer_inputs else 0
     absorbed = (each.absorbed.heads * each.inputs for each in model.layer_matrices() if each.absorbed)
     latents = 3 * max(absorbed, default=0)  # each head's query and result, in the latent space
-    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs + latents)
+    streams = 6 * model.final_norm.weight.size if isinstance(model, StreamDecoder) else 0
+    chosen = max((group.spec.index.top_k for group in model.cache_layout.groups if group.spec.index), default=0)
+    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs + latents + streams + chosen)
+    step += _SPARSE_BYTES if chosen and config.backend != "native" else 0
     if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
         return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)
@@ -61,7 +66,9 @@ def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader
     geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
     fixed_bytes = weight_bytes + _working_bytes(model, config, traits)
     block_bytes = backend.cache_block_bytes(layout.groups)
-    slot_bytes = layout.state_layers * backend.state_bytes(layout.state) if layout.state else 0
+    slot_bytes = sum(
+        backend.state_bytes(spec) * count for spec, count in zip(layout.state, layout.state_layers, strict=True)
+    )
     slots = _state_slots(config, traits, fixed_bytes, slot_bytes) if slot_bytes else 0
     blocks = _cache_blocks(config, geometry, traits, fixed_bytes + slots * slot_bytes, block_bytes)
     return Sizes(weight_bytes, geometry, blocks, block_bytes, slots, slot_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast import _native
-from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, Indices, StateSpec
+from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, IndexSpec, Indices, StateSpec
 from outlast.backends.cpu.absorbed import AbsorbingReader
 from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
 from outlast.backends.cpu.pages import BlockPages
@@ -34,6 +34,13 @@ def _state_floats(spec: StateSpec) -> tuple[int, int]:
     strip = _native.STATE_STRIP
     inputs = round_up((spec.taps - 1) * spec.channels, strip)
     return inputs, spec.value_heads * spec.key_dim * round_up(spec.value_dim, strip)
+
+
+def _index_units(spec: IndexSpec | None) -> int:
+    """The 32-bit units that one layer's pooled keys take in a block. Their scales are padded to a cache line."""
+    if not spec:
+        return 0
+    return BLOCK_TOKENS // spec.group_tokens * round_up(spec.dim, _native.CACHE_DIM_MULTIPLE) // 2 + BLOCK_TOKENS
 
 
 def best_instruction_set() -> str:
@@ -81,9 +88,9 @@ class CpuBackend:
         self._loaded.load_adapter(slot, terms)
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        return 4 * max(map(self._block_units, groups))
+        return 4 * max(self._kv_units(group) + group.layers * _index_units(group.spec.index) for group in groups)
 
-    def _block_units(self, group: CacheGroup) -> int:
+    def _kv_units(self, group: CacheGroup) -> int:
         halves = group.spec.head_dim, group.spec.rotated_dim or group.spec.head_dim
         return group.layers * group.spec.kv_heads * sum(head_units(dim, self._cache_bits) for dim in halves)
 
@@ -91,18 +98,21 @@ class CpuBackend:
         memory = self._map_pool(blocks, self.cache_block_bytes(groups))
         self._block_pages = BlockPages(memory.blocks)
         for group in groups:
-            used = memory.blocks.view(np.int32)[:, : self._block_units(group)]
+            used, rest = np.hsplit(memory.blocks.view(np.int32), [self._kv_units(group)])
             units = used.reshape(blocks, group.layers, group.spec.kv_heads, 1 if group.spec.rotated_dim else 2, -1)
             self._loaded.caches.append(GroupCache(group.spec, units))
+            pooled = rest[:, : group.layers * _index_units(group.spec.index)]
+            self._loaded.pooled_keys.append(np.hsplit(pooled, group.layers))
         return memory
 
     def state_bytes(self, spec: StateSpec) -> int:
         return 4 * sum(_state_floats(spec))
 
-    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> CacheMemory:
-        memory = self._map_pool(slots, layers * self.state_bytes(spec))
-        for floats in memory.blocks.view(np.float32).reshape(slots, layers, -1).swapaxes(0, 1):
-            self._loaded.states.append(LayerStates(spec, *np.split(floats, _state_floats(spec)[:1], axis=1)))
+    def allocate_states(self, specs: Sequence[StateSpec], counts: Sequence[int], slots: int) -> CacheMemory:
+        each = [spec for spec, count in zip(specs, counts, strict=True) for _ in range(count)]
+        memory = self._map_pool(slots, sum(map(self.state_bytes, each)))
+        parts = np.hsplit(memory.blocks.view(np.float32), np.cumsum(list(map(_state_floats, each))))
+        self._loaded.states += map(LayerStates, each, parts[::2], parts[1::2])
         return memory
 
     def _map_pool(self, count: int, each_bytes: int) -> CacheMemory:

@@ -14,7 +14,17 @@ from outlast import _native
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
 from outlast.backends.cpu.absorbed import head_matrices
 from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
-from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, Ops, Rotary, Scan, SigmoidRouting
+from outlast.backends.protocol import (
+    Activation,
+    ClampedGate,
+    Experts,
+    Latents,
+    NgramHash,
+    Ops,
+    Rotary,
+    Scan,
+    SigmoidRouting,
+)
 from outlast.backends.weights import LoraWeights, Matrix, Norm, Vector
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
@@ -59,6 +69,7 @@ class LoadedModel:
     device: _native.Device
     weights: PackedWeights
     caches: list[GroupCache] = field(default_factory=list)
+    pooled_keys: list[list[Indices]] = field(default_factory=list)  # by group and layer, as [blocks, units]
     states: list[LayerStates] = field(default_factory=list)
     low_ranks: defaultdict[Matrix, _native.LoraSlots] = field(default_factory=lambda: defaultdict(_native.LoraSlots))
     # LoRA on embeddings, by slot and table: A with one row per token, and B.
@@ -106,6 +117,19 @@ class _NativeOps:
         out, [(packed, _)] = self._new(len(token_ids), table.inputs), self._weights.segments(table)
         self._program.embed(packed, token_ids, scale, out.buffer)
         return out
+
+    def embed_ngrams(self, table: Matrix, hashing: NgramHash, layer: CacheLayer, batch: Batch) -> Rows:
+        out = self._new(len(batch.token_ids), len(hashing.sizes) * table.inputs)
+        [(packed, _)], history = self._weights.segments(table), self._history(layer, batch)
+        multipliers, sizes = np.array(hashing.multipliers, np.int64), np.array(hashing.sizes, np.int64)
+        self._program.embed_ngrams(
+            packed, batch.token_ids, multipliers, sizes, hashing.boundary_id, history, out.buffer
+        )
+        return out
+
+    def _history(self, layer: CacheLayer, batch: Batch) -> _native.StepStates:
+        assert layer.history is not None
+        return _step_states(self._loaded.states[layer.history].inputs, batch)
 
     def gather(self, x: Rows, rows: Indices) -> Rows:
         out = self._new(len(rows), x.width * rows[0].size)
@@ -180,6 +204,19 @@ class _NativeOps:
         self._program.gate(x.buffer, _native.Activation[kind], values.buffer, out.buffer)
         return out
 
+    def mix_streams(self, logits: Rows, streams: Rows, count: int) -> Rows:
+        out = self._new(streams.count, streams.width // count)
+        self._program.mix_streams(logits.buffer, streams.buffer, out.buffer)
+        return out
+
+    def add_to_streams(self, streams: Rows, logits: Rows, update: Rows) -> None:
+        self._program.add_to_streams(streams.buffer, logits.buffer, update.buffer)
+
+    def gate_by_match(self, queries: Rows, keys: Rows, values: Rows) -> Rows:
+        out = self._new(queries.count, queries.width)
+        self._program.gate_by_match(queries.buffer, keys.buffer, values.buffer, out.buffer)
+        return out
+
     def scale(self, x: Rows, factor: Vector) -> None:
         self._program.scale(x.buffer, self._weights.vector(factor).item())
 
@@ -231,13 +268,42 @@ class _NativeOps:
             queries.buffer,
             units[:, layer.index],
             spec.head_dim,
-            batch.row_starts,
-            batch.context_lengths,
-            batch.block_tables[layer.group],
+            _step_sequences(layer, batch),
             _native.AttentionParams(scale, soft_cap, spec.window),
             batch.visible_ends if is_bidirectional else None,
             self._vector(sinks),
             out.buffer,
+        )
+        return out
+
+    def sparse_attention(
+        self,
+        queries: Rows,
+        projected: Rows,
+        angles: Rows,
+        norms: tuple[Norm, Norm],
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+    ) -> Rows:
+        (spec, units), sequences = self._loaded.caches[layer.group], _step_sequences(layer, batch)
+        assert spec.index
+        chosen, out = self._new(queries.count, spec.index.top_k + 1), self._new(queries.count, queries.width)
+        groups, group_tokens = chosen.buffer.view(np.int32), spec.index.group_tokens
+        self._program.select_groups(
+            projected.buffer,
+            self._norm(norms[0]),
+            self._norm(norms[1]),
+            angles.buffer,
+            group_tokens,
+            self._loaded.pooled_keys[layer.group][layer.index],
+            batch.slots[layer.group],
+            self._history(layer, batch),
+            sequences,
+            groups,
+        )
+        self._program.sparse_attention(
+            queries.buffer, units[:, layer.index], spec.head_dim, sequences, scale, groups, group_tokens, out.buffer
         )
         return out
 
@@ -266,9 +332,17 @@ class _NativeOps:
         return out
 
     def convolve(
-        self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+        self,
+        x: Rows,
+        weights: Vector,
+        layer: CacheLayer,
+        batch: Batch,
+        *,
+        bias: Vector | None = None,
+        first: int = 0,
+        dilation: int = 1,
     ) -> Rows:
-        return self._convolve(x, weights, bias, layer, batch, first=first, is_gated=False)
+        return self._convolve(x, weights, bias, layer, batch, first=first, is_gated=False, dilation=dilation)
 
     def gated_convolve(
         self, x: Rows, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None
@@ -276,7 +350,15 @@ class _NativeOps:
         return self._convolve(x, weights, bias, layer, batch, first=x.width // 3 * 2, is_gated=True)
 
     def _convolve(
-        self, x: Rows, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, first: int, is_gated: bool
+        self,
+        x: Rows,
+        weights: Vector,
+        bias: Vector | None,
+        layer: CacheLayer,
+        batch: Batch,
+        first: int,
+        is_gated: bool,
+        dilation: int = 1,
     ) -> Rows:
         spec, inputs, _ = self._loaded.states[layer.index]
         out, taps, states = (
@@ -284,7 +366,7 @@ class _NativeOps:
             self._weights.vector(weights),
             _step_states(inputs, batch),
         )
-        self._program.convolve(x.buffer, first, is_gated, taps, self._vector(bias), states, out.buffer)
+        self._program.convolve(x.buffer, first, is_gated, taps, self._vector(bias), dilation, states, out.buffer)
         return out
 
     def selective_scan(self, xbc: Rows, projected: Rows, rule: Scan, layer: CacheLayer, batch: Batch) -> Rows:
@@ -308,6 +390,10 @@ class _NativeOps:
 
 def _step_states(slots: Floats, batch: Batch) -> _native.StepStates:
     return _native.StepStates(slots, batch.row_starts, batch.state_sources, batch.state_saves)
+
+
+def _step_sequences(layer: CacheLayer, batch: Batch) -> _native.StepSequences:
+    return _native.StepSequences(batch.row_starts, batch.context_lengths, batch.block_tables[layer.group])
 
 
 class Recorder(_NativeOps):
@@ -372,6 +458,6 @@ class EagerOps(_NativeOps):
         queries, out = (self._new(qkv.count, heads * head_dim) for _ in range(2))
         cos_sin, rule = angles.buffer if angles else None, _native.AttentionParams(head_dim**-0.5, 0, 0)
         self._program.rotate_and_store(qkv.buffer, None, None, None, cos_sin, cache, head_dim, slots, queries.buffer)
-        ends = np.repeat(lengths, lengths)
-        self._program.attention(queries.buffer, cache, head_dim, starts, lengths, tables, rule, ends, None, out.buffer)
+        ends, sequences = np.repeat(lengths, lengths), _native.StepSequences(starts, lengths, tables)
+        self._program.attention(queries.buffer, cache, head_dim, sequences, rule, ends, None, out.buffer)
         return out

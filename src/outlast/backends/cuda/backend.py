@@ -19,6 +19,7 @@ from outlast.backends.weights import Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.progress import ProgressPage
 
 _LOGIT_ROWS = 256  # so that a large decode batch reads the LM head once
+_WITH_GRAPHS = " and CUDA graphs"
 
 
 class CudaBackend(TorchBackend):
@@ -37,7 +38,7 @@ class CudaBackend(TorchBackend):
         self._gpu, self._packs_floats, self._graphs = gpu, bool(quantization), graphs
         self._on_gpu = GpuState(gpu)
         self.traits = Traits(_LOGIT_ROWS, overlaps=True, gpu_memory_bytes=gpu.memory_bytes(memory_share))
-        self.description = f"{gpu.name} in {dtype}, with Triton kernels{' and CUDA graphs' * (graphs and gpu.is_gpu)}"
+        self.description = f"{gpu.name} in {dtype}, with Triton kernels{_WITH_GRAPHS * (graphs and gpu.is_gpu)}"
 
     def _packs(self, segment: Segment) -> bool:
         if segment.matrix.absorbed:  # it is read in both directions, which only floats allow
@@ -87,7 +88,10 @@ class CudaBackend(TorchBackend):
 
         if step is None:
             return EagerRecording(lambda rows: compute(None, rows))
-        return GraphedRecording(compute, step, self._gpu, graphs=self._graphs)
+        recording = GraphedRecording(compute, step, self._gpu, graphs=self._graphs)
+        if not recording.allows_graphs:
+            self.description = self.description.removesuffix(_WITH_GRAPHS)
+        return recording
 
     def encoder_ops(self) -> PackedOps:
         return PackedOps(self._loaded, self._on_gpu)

@@ -35,8 +35,14 @@ class GraphedRecording:
             hidden = compute(self._step, size)
             if size == self._sizes[-1]:
                 self._decoded = hidden
-            if graphs:
+            if graphs and self.allows_graphs:
                 self._replays[size] = gpu.capture(functools.partial(self._decode, size))
+        if not self.allows_graphs:
+            self._sizes = []  # so no step is padded either
+
+    @property
+    def allows_graphs(self) -> bool:
+        return self._step.allows_graphs
 
     def _decode(self, size: int) -> None:
         self._decoded[:size] = self._compute(self._step, size)
@@ -45,7 +51,7 @@ class GraphedRecording:
         batch, place = self._batch, bisect.bisect_left(self._sizes, rows)
         # Python code decides which rows take an image or a LoRA adapter, and a graph would skip that code.
         is_plain = not (batch.is_image[:rows].any() or batch.adapter_slots[:rows].any())
-        if place == len(self._sizes) or self._step.count_sequences(rows) < rows or not is_plain:
+        if place == len(self._sizes) or batch.count_sequences(rows) < rows or not is_plain:
             self._step.upload(rows)
             self.output = self._compute(self._step, rows)
             return

@@ -126,15 +126,31 @@ class TritonOps(PackedOps):
             sm_count=self._gpu.sm_count,
         )
 
+    def _windows(self, x: Tensor, layer: CacheLayer, batch: Batch) -> Tensor:
+        assert self._step
+        assert layer.history is not None
+        self._step.allows_graphs = False  # the ops that keep a history read the batch on the host
+        if batch.count_sequences(len(x)):
+            return super()._windows(x, layer, batch)
+        return x[:, None].repeat(1, self._loaded.states[layer.history].spec.taps, 1)  # warm-up, on padding alone
+
     def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
         cache = self._loaded.caches[layer.group][1][layer.index]
         rowwise.store_latents(latents, self.indices(batch.slots[layer.group]), cache)
 
     def _convolve(
-        self, x: Tensor, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, *, activates: bool
+        self,
+        x: Tensor,
+        weights: Vector,
+        bias: Vector | None,
+        layer: CacheLayer,
+        batch: Batch,
+        *,
+        activates: bool,
+        dilation: int = 1,
     ) -> Tensor:
         inputs, slots = (x, self._weights[weights], self._optional(bias)), self._loaded.states[layer.index].inputs
-        return recurrence.convolve(inputs, slots, *self._step_states(batch), activates=activates)
+        return recurrence.convolve(inputs, slots, *self._step_states(batch), activates=activates, dilation=dilation)
 
     def selective_scan(self, xbc: Tensor, projected: Tensor, rule: Scan, layer: CacheLayer, batch: Batch) -> Tensor:
         spec, _, slots = self._loaded.states[layer.index]

@@ -20,6 +20,7 @@ class StepBuffers:
 
     def __init__(self, batch: Batch, device: Device) -> None:
         self._batch, self._device = batch, device
+        self.allows_graphs = True  # until an op finds otherwise, during warm-up
         self._order = np.zeros_like(batch.context_lengths)
         self._slot_buffers = [*batch.slots, batch.state_sources, batch.state_saves]  # padded with -1, which is no slot
         self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.is_long, batch.visible_ends]
@@ -41,12 +42,9 @@ class StepBuffers:
     def on_device(self, buffer: Indices) -> Tensor:
         return self._copies[buffer.ctypes.data][1]
 
-    def count_sequences(self, rows: int) -> int:
-        return int((self._batch.row_starts == rows).argmax())
-
     def upload(self, rows: int, padding: int = 0) -> None:
         """Uploads the batch. Each padding row is a sequence with no context that writes nothing to the cache."""
-        batch, count = self._batch, self.count_sequences(rows)
+        batch, count = self._batch, self._batch.count_sequences(rows)
         for buffers, blank in ((self._slot_buffers, -1), (self._by_row, 0)):
             for buffer in buffers:
                 staged = self._staged_for(buffer)

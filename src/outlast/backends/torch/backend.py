@@ -23,6 +23,11 @@ def _block_shape(group: CacheGroup) -> tuple[int, ...]:
     return group.layers, 1 if group.spec.rotated_dim else 2, BLOCK_TOKENS, group.spec.kv_heads, group.spec.key_dim
 
 
+def _index_shape(group: CacheGroup) -> tuple[int, ...]:
+    index = group.spec.index
+    return (group.layers, BLOCK_TOKENS // index.group_tokens, index.dim) if index else (group.layers, 0, 0)
+
+
 def _state_shapes(spec: StateSpec) -> tuple[tuple[int, ...], ...]:
     return (spec.taps - 1, spec.channels), (spec.value_heads, spec.key_dim, spec.value_dim)
 
@@ -95,7 +100,8 @@ class TorchBackend:
             adapter.setdefault((matrix, is_lookup), []).append((first_output, down, up))
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        return max(math.prod(_block_shape(group)) for group in groups) * self._dtype.itemsize
+        values = max(math.prod(_block_shape(group)) + math.prod(_index_shape(group)) for group in groups)
+        return values * self._dtype.itemsize
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> None:
         width = self.cache_block_bytes(groups) // self._dtype.itemsize
@@ -103,12 +109,14 @@ class TorchBackend:
         for group in groups:
             shape = _block_shape(group)
             self._loaded.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
+            pooled = pool.narrow(1, math.prod(shape), math.prod(_index_shape(group)))
+            self._loaded.pooled_keys.append(pooled.view(blocks, *_index_shape(group)).movedim(0, 1))
 
     def state_bytes(self, spec: StateSpec) -> int:
         return 4 * sum(map(math.prod, _state_shapes(spec)))
 
-    def allocate_states(self, spec: StateSpec, layers: int, slots: int) -> None:
-        for _ in range(layers):
+    def allocate_states(self, specs: Sequence[StateSpec], counts: Sequence[int], slots: int) -> None:
+        for spec in (spec for spec, count in zip(specs, counts, strict=True) for _ in range(count)):
             parts = (torch.empty(slots, *shape, device=self._device.place) for shape in _state_shapes(spec))
             self._loaded.states.append(LayerStates(spec, *parts))
 

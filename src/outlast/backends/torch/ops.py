@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
-from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, Rotary, Scan, SigmoidRouting
-from outlast.backends.torch import recurrence
+from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, NgramHash, Rotary, Scan, SigmoidRouting
+from outlast.backends.torch import recurrence, sparse
 from outlast.backends.torch.device import Device
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
+from outlast.common.cache_geometry import blocks_for
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 
@@ -52,6 +53,7 @@ class LoadedModel:
     sampled_ids: Tensor  # the token ids that the last step sampled
     weights: dict[Weight, Tensor] = field(default_factory=dict)
     caches: list[tuple[CacheSpec, Tensor]] = field(default_factory=list)
+    pooled_keys: list[Tensor] = field(default_factory=list)  # by cache group, as [layers, blocks, groups, dim]
     states: list[LayerStates] = field(default_factory=list)
     # LoRA weights by slot, then by (matrix, whether it is used as an embedding).
     adapters: dict[int, dict[tuple[Matrix, bool], list[tuple[int, Tensor, Tensor]]]] = field(default_factory=dict)
@@ -129,6 +131,21 @@ class TorchOps:
             for _, down, up in self._loaded.adapters[slot].get((table, True), ()):
                 rows[run].addmm_(down.index_select(1, ids[run]).T, up.T)
         return rows if scale == 1 else rows * scale
+
+    def embed_ngrams(self, table: Matrix, hashing: NgramHash, layer: CacheLayer, batch: Batch) -> Tensor:
+        # The state holds each id plus 1, so that 0 is no token.
+        ids = self._windows(self.token_ids(batch.token_ids)[:, None].float() + 1, layer, batch).flatten(1).long() - 1
+        hashes, has_ended = [ids[:, -1] * hashing.multipliers[0]], torch.zeros_like(ids[:, -1], dtype=torch.bool)
+        for earlier, multiplier in zip(ids.T.flip(0)[1:], hashing.multipliers[1:], strict=True):
+            has_ended |= (earlier < 0) | (earlier == hashing.boundary_id)
+            hashes.append(hashes[-1] ^ earlier.masked_fill(has_ended, hashing.boundary_id) * multiplier)
+        sizes = self._upload(np.array(hashing.sizes, np.int64))
+        by_head = torch.stack(hashes[1:], dim=1).repeat_interleave(len(sizes) // len(hashes[1:]), dim=1)
+        return self._rows_of(table, (by_head % sizes + sizes.cumsum(0) - sizes).flatten().int()).view(len(ids), -1)
+
+    def _windows(self, x: Tensor, layer: CacheLayer, batch: Batch) -> Tensor:
+        assert layer.history is not None
+        return recurrence.windows(x, self._loaded.states[layer.history].inputs, batch, self._loaded.device)
 
     def _rows_of(self, table: Matrix, ids: Tensor) -> Tensor:
         return self._weights[table].index_select(0, ids)
@@ -221,6 +238,18 @@ class TorchOps:
     def gate(self, x: Tensor, kind: Activation, values: Tensor) -> Tensor:
         return _ACTIVATIONS[kind](x) * values
 
+    def mix_streams(self, logits: Tensor, streams: Tensor, count: int) -> Tensor:
+        return (logits.sigmoid() * streams).view(len(streams), count, -1).sum(1)
+
+    def add_to_streams(self, streams: Tensor, logits: Tensor, update: Tensor) -> None:
+        streams.view(*logits.shape, -1).addcmul_(logits.sigmoid()[..., None], update[:, None], value=2)
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        rows, width = values.shape
+        matches = (queries.float() * keys).view(rows, -1, width).sum(2, keepdim=True) * width**-0.5
+        gates = torch.sigmoid(matches.sign() * matches.abs().clamp(min=1e-6).sqrt())
+        return (gates * values[:, None]).flatten(1).to(values.dtype)
+
     def scale(self, x: Tensor, factor: Vector) -> None:
         x *= self._weights[factor]
 
@@ -289,6 +318,47 @@ class TorchOps:
             outputs.append(_attend(rows, keys, values, visible, scale, soft_cap, self._optional(sinks)))
         return torch.cat(outputs)
 
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        projected: Tensor,
+        angles: Tensor,
+        norms: tuple[Norm, Norm],
+        layer: CacheLayer,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        (spec, cache), lengths = (
+            self._loaded.caches[layer.group],
+            batch.context_lengths[: batch.count_sequences(len(queries))],
+        )
+        index, pooled = spec.index, self._loaded.pooled_keys[layer.group][layer.index]
+        assert index
+        self._store_pooled_keys(projected[:, -index.dim :], angles, norms[1], layer, batch)
+        if lengths.max(initial=0) // index.group_tokens <= index.top_k:
+            return self.attention(queries, layer, batch, scale)
+        normed = self.add_norm(projected[:, : -index.dim].contiguous(), None, norms[0])
+        index_queries, outputs = _rotated(normed.view(len(normed), -1, index.dim), angles), []
+        ends = self.indices(batch.positions) + 1
+        for sequence, length in enumerate(lengths.tolist()):
+            blocks = self._upload(batch.block_tables[layer.group, sequence, : blocks_for(length)])
+            keys, (first, end) = pooled[blocks].flatten(0, 1), batch.row_starts[sequence : sequence + 2]
+            for start in range(first, end, sparse.SLICE_ROWS):
+                self._loaded.progress.advance()
+                rows = slice(start, min(start + sparse.SLICE_ROWS, end))
+                chosen = sparse.chosen_tokens(index_queries[rows], keys, ends[rows], index)
+                outputs.append(sparse.attend(queries[rows], cache[layer.index], blocks, chosen, scale))
+        return torch.cat(outputs)
+
+    def _store_pooled_keys(self, keys: Tensor, angles: Tensor, norm: Norm, layer: CacheLayer, batch: Batch) -> None:
+        windows = self._windows(torch.hstack([keys.float(), angles]), layer, batch)
+        (rows, dim), tokens = keys.shape, windows.shape[1]
+        means = self.add_norm(windows[..., :dim].mean(1).to(keys.dtype), None, norm)
+        rotated = _rotated(means[:, None], windows[:, 0, dim:])[:, 0]
+        last_rows = np.flatnonzero((batch.slots[layer.group, :rows] + 1) % tokens == 0)
+        slots, pooled = self._upload(batch.slots[layer.group, last_rows]), self._loaded.pooled_keys[layer.group]
+        pooled[layer.index, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS // tokens] = rotated[self._upload(last_rows)]
+
     def latent_attention(
         self,
         queries: Tensor,
@@ -320,10 +390,18 @@ class TorchOps:
         stored[0, slots // BLOCK_TOKENS, slots % BLOCK_TOKENS, 0] = latents
 
     def convolve(
-        self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None, first: int = 0
+        self,
+        x: Tensor,
+        weights: Vector,
+        layer: CacheLayer,
+        batch: Batch,
+        *,
+        bias: Vector | None = None,
+        first: int = 0,
+        dilation: int = 1,
     ) -> Tensor:
         channels = x[:, first : first + self._loaded.states[layer.index].spec.channels]
-        return self._convolve(channels, weights, bias, layer, batch, activates=True)
+        return self._convolve(channels, weights, bias, layer, batch, activates=True, dilation=dilation)
 
     def gated_convolve(
         self, x: Tensor, weights: Vector, layer: CacheLayer, batch: Batch, *, bias: Vector | None = None
@@ -332,9 +410,17 @@ class TorchOps:
         return after * self._convolve(before * inputs, weights, bias, layer, batch, activates=False)
 
     def _convolve(
-        self, x: Tensor, weights: Vector, bias: Vector | None, layer: CacheLayer, batch: Batch, *, activates: bool
+        self,
+        x: Tensor,
+        weights: Vector,
+        bias: Vector | None,
+        layer: CacheLayer,
+        batch: Batch,
+        *,
+        activates: bool,
+        dilation: int = 1,
     ) -> Tensor:
-        sums = recurrence.convolve(x, self._weights[weights], self._loaded.states[layer.index].inputs, batch)
+        sums = recurrence.convolve(x, self._weights[weights], self._loaded.states[layer.index].inputs, batch, dilation)
         sums = sums + self._weights[bias] if bias else sums
         return (functional.silu(sums) if activates else sums).to(x.dtype)
 

@@ -1,13 +1,15 @@
-"""The recurrent layers, token by token in plain PyTorch."""
+"""The recurrent layers in plain PyTorch, mostly token by token."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from outlast.backends.batch import NO_STATE, Batch, StateSpec
+from outlast.backends.torch.device import Device
 
 _Advance: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # (state, row) -> (next state, output)
 
@@ -25,10 +27,24 @@ def _scan(advance: _Advance, slots: Tensor, batch: Batch, rows: int) -> Tensor:
     return torch.stack(results)
 
 
-def convolve(x: Tensor, weights: Tensor, slots: Tensor, batch: Batch) -> Tensor:
+def windows(x: Tensor, slots: Tensor, batch: Batch, device: Device) -> Tensor:
+    """Returns [rows, taps, width]: each row of `x`, after those before it. A sequence starts after rows of zeros."""
+    rows, kept = np.arange(len(x))[:, None], slots.shape[1]
+    starts = batch.row_starts[: batch.count_sequences(len(x))]
+    sources = device.upload(batch.state_sources[starts])
+    earlier = slots[sources].masked_fill(sources[:, None, None] == NO_STATE, 0)
+    owners, places = np.searchsorted(starts, rows, "right") - 1, rows + np.arange(-kept, 1)
+    in_states = len(x) + (owners + 1) * kept + places - starts[owners]
+    result = torch.cat([x, earlier.flatten(0, 1)])[device.upload(np.where(places < starts[owners], in_states, places))]
+    saving = np.flatnonzero(batch.state_saves[: len(x)] != NO_STATE)
+    slots[device.upload(batch.state_saves[saving])] = result[device.upload(saving), 1:]
+    return result
+
+
+def convolve(x: Tensor, weights: Tensor, slots: Tensor, batch: Batch, dilation: int) -> Tensor:
     def advance(earlier: Tensor, row: int) -> tuple[Tensor, Tensor]:
         window = torch.cat([earlier, x[row, None].float()])
-        return window[1:], (window * weights.view_as(window)).sum(0)
+        return window[1:], (window[::dilation] * weights.view(-1, x.shape[1])).sum(0)
 
     return _scan(advance, slots, batch, len(x))
 

@@ -41,6 +41,12 @@ _BUILT_IN = {
     "qwen3_next": "qwen3_5:Qwen3Next",
     "qwen3_vl": "qwen3_vl:Qwen3Vl",
     "qwen3_vl_moe": "qwen3_vl:Qwen3VlMoe",
+    "qwen4": "qwen4:Qwen4",
+    "qwen4_exp": "qwen4:Qwen4Moe",
+    "qwen4_exp_text": "qwen4:Qwen4MoeText",
+    "qwen4_moe": "qwen4:Qwen4Moe",
+    "qwen4_moe_text": "qwen4:Qwen4MoeText",
+    "qwen4_text": "qwen4:Qwen4Text",
     "smollm3": "llama:SmolLm3",
     "smolvlm": "idefics3:Idefics3",
 }

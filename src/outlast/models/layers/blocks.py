@@ -30,12 +30,18 @@ class Attention:
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
         projected = ops.linear(x, self.qkv)
         queries = ops.rotate_and_store(self.heads_of(ops, projected), angles, layer, batch, self.head_norms)
-        heads = ops.attention(
-            queries, layer, batch, self.scale, self.soft_cap, sinks=self.sinks, is_bidirectional=self.is_bidirectional
-        )
+        heads = self.attend(ops, x, queries, angles, layer, batch)
         if self.gate_columns:
             heads = ops.gate(ops.columns(projected, self.gate_columns), "sigmoid", heads)
         return ops.linear(heads, self.output)
+
+    def attend(
+        self, ops: Ops[Array], x: Array, queries: Array, angles: Array | None, layer: CacheLayer, batch: Batch
+    ) -> Array:
+        """Runs once the keys and values of `x` are cached."""
+        return ops.attention(
+            queries, layer, batch, self.scale, self.soft_cap, sinks=self.sinks, is_bidirectional=self.is_bidirectional
+        )
 
     def store(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> None:
         """Only caches the keys and values."""
@@ -63,6 +69,7 @@ class DeltaNet:
     output: Matrix
     qkv_columns: tuple[range, ...] = ()  # picks queries, keys and values if `qkv`'s output has another layout
     gate_columns: tuple[range, ...] = ()  # likewise for the output of `gates`
+    output_activation: Activation = "silu"  # of the output gate
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
         projected, own = ops.linear(x, self.qkv), self.output_gate
@@ -70,7 +77,8 @@ class DeltaNet:
         gates = _picked(ops, ops.linear(x, self.gates), self.gate_columns)
         heads = ops.delta_rule(qkv, gates, self.a_log, self.dt_bias, layer, batch)
         gate = ops.linear(x, own) if isinstance(own, Matrix) else ops.columns(projected, own)
-        return ops.linear(ops.gate(gate, "silu", ops.add_norm(heads, None, self.head_norm)), self.output)
+        normed = ops.add_norm(heads, None, self.head_norm)
+        return ops.linear(ops.gate(gate, self.output_activation, normed), self.output)
 
 
 class FeedForward(Protocol):

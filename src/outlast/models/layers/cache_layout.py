@@ -1,14 +1,18 @@
 """Assigns each layer its place in the KV cache or in the recurrent state."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from outlast.backends.batch import CacheGroup, CacheLayer, CacheSpec, StateSpec
 from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div
 from outlast.models.layers.blocks import Attention, DeltaNet
+from outlast.models.layers.ngrams import NgramBlock
 from outlast.models.layers.recurrent import Mamba2, ShortConvolution
+from outlast.models.layers.sparse import SparseAttention
 
 Mixer: TypeAlias = Attention | DeltaNet | Mamba2 | ShortConvolution  # the part of a layer that sees earlier tokens
 
@@ -18,26 +22,33 @@ _MAX_GROUPS = 12
 class CacheLayout:
     """Splits layers into cache groups of about equal bytes per token, so that all groups can share one block pool."""
 
-    def __init__(self, layers: Sequence[Mixer]) -> None:
+    def __init__(self, layers: Sequence[Mixer], ngram_blocks: Sequence[NgramBlock] = ()) -> None:
         counts = Counter(each.cache for each in layers if isinstance(each, Attention) and each.borrows_from is None)
-        states = Counter(each.cache for each in layers if not isinstance(each, Attention))
-        if not counts or len(states) > 1:
-            raise InvalidInputError("A model needs a layer with attention, and states of one shape.", "model")
-        self.state: StateSpec | None = next(iter(states), None)
-        self.state_layers = states.total()
-        self.places: list[CacheLayer] = []
-        sizes, numbers, seen = _group_sizes(counts), dict[tuple[CacheSpec, int], int](), Counter[object]()
-        for layer in layers:
-            if not isinstance(layer, Attention):
-                place = CacheLayer(0, seen[layer.cache])
-            elif layer.borrows_from is not None:
-                kv_source = self.places[layer.borrows_from]
-                place = CacheLayer(kv_source.group, kv_source.index, is_borrowed=True)
+        if not counts:
+            raise InvalidInputError("A model needs a layer with attention.", "model")
+        parts: list[Mixer | NgramBlock] = [*layers, *ngram_blocks]
+        states = Counter(each.cache for each in parts if not isinstance(each, Attention))
+        states.update(each.history for each in parts if isinstance(each, SparseAttention | NgramBlock))
+        # The shapes of the recurrent states, and how many of each a sequence has. They are numbered in this order.
+        self.state: tuple[StateSpec, ...] = tuple(states)
+        self.state_layers = tuple(states.values())
+        firsts = itertools.accumulate(self.state_layers, initial=0)
+        indexes = dict(zip(states, map(itertools.count, firsts), strict=False))
+        places: list[CacheLayer] = []
+        sizes, numbers, seen = _group_sizes(counts), dict[tuple[CacheSpec, int], int](), Counter[CacheSpec]()
+        for part in parts:
+            if not isinstance(part, Attention):
+                place = CacheLayer(0, next(indexes[part.cache]))
+            elif part.borrows_from is not None:
+                place = replace(places[part.borrows_from], is_borrowed=True)
             else:
-                group, index = divmod(seen[layer.cache], sizes[layer.cache])
-                place = CacheLayer(numbers.setdefault((layer.cache, group), len(numbers)), index)
-            self.places.append(place)
-            seen[layer.cache] += not place.is_borrowed
+                group, index = divmod(seen[part.cache], sizes[part.cache])
+                place = CacheLayer(numbers.setdefault((part.cache, group), len(numbers)), index)
+                seen[part.cache] += 1
+            if isinstance(part, SparseAttention | NgramBlock):
+                place = replace(place, history=next(indexes[part.history]))
+            places.append(place)
+        self.places, self.ngram_places = places[: len(layers)], places[len(layers) :]
         self.groups = [CacheGroup(spec, sizes[spec]) for spec, _ in numbers]
 
 

@@ -15,7 +15,7 @@ from outlast.common.ipc.worker_config import ModelSource, StoredTensor
 from outlast.common.sizes import ceil_div, round_up
 from outlast.models.decoder import Decoder
 from outlast.models.loading.quantized import method_of
-from outlast.models.loading.quantized.module import STACK_SUFFIXES, QuantizedModule, StoredModule
+from outlast.models.loading.quantized.module import STACK_SUFFIXES, QuantizedModule, StoredModule, refuse
 from outlast.models.loading.tensor_files import FLOAT_TYPES, TensorReader, check_tensor, unstacked
 
 _SLICE_ELEMENTS, _STORED_SLICE_ELEMENTS = 1 << 19, 1 << 22
@@ -53,6 +53,11 @@ class Checkpoint(WeightReader):
                 _refuse_mismatch(f"it {problem} tensors ({len(names)}, such as {min(names)})")
         for name in sorted(floats):
             check_tensor(name, tensors[name], FLOAT_TYPES, shapes[name])
+        for table in (block.table for block in model.ngram_blocks()):
+            if len(self.segments(table)) > 1:
+                refuse(f"several formats in one embedding table (that of {table.parts[0][0]})")
+        if source.max_model_len is None:  # the engine's first look at the model, since a worker may have no files
+            _check_constants(tensors, model)
 
     def identity(self) -> bytes:
         return self._reader.identity()
@@ -129,6 +134,14 @@ def _refuse_mismatch(how: str) -> None:
     raise InvalidInputError(
         f"The checkpoint does not match its config.json, since {how}: take both from the same model.", "model"
     )
+
+
+def _check_constants(tensors: dict[str, StoredTensor], model: Decoder) -> None:
+    for name, values in model.constants:
+        if tensor := tensors.get(name):
+            check_tensor(name, tensor, ("I64",), (len(values),))
+            if tuple(TensorReader().stored(tensor).tolist()) != values:
+                _refuse_mismatch(f"its {name} has other values")
 
 
 def _quantized_modules(

@@ -25,6 +25,7 @@ def int4_roundings(model: Decoder) -> dict[Matrix, Rounding]:
     roundings[model.embedding] = Rounding(5, scales_columns=False)
     if model.layer_inputs:
         roundings[model.layer_inputs.embedding] = Rounding(5, scales_columns=False)
+    roundings |= {block.table: Rounding(5, scales_columns=False) for block in model.ngram_blocks()}
     roundings[model.head] = Rounding(6, scales_columns=False)
     if model.final_norm.centered:  # GPT-2's last activations are massive, and its head needs all of int8
         del roundings[model.head]

@@ -42,15 +42,16 @@ def _convolve(
     TILE: tl.constexpr,
     STRIDE: tl.constexpr,
     ACTIVATES: tl.constexpr,
+    DILATION: tl.constexpr,
 ) -> None:
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
     channels, source = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.load(sources + first).to(tl.int64)
     inside, state = channels < CHANNELS, slots + source * ((TAPS - 1) * CHANNELS)
     for index in range(end - first):
         row, total = first + index, tl.zeros([TILE], tl.float32)
-        for tap in tl.static_range(TAPS):
+        for tap in tl.static_range(0, TAPS, DILATION):
             value = _input(x, state, channels, row + 1 - TAPS + tap, first, source, CHANNELS, TAPS, STRIDE)
-            total += value * tl.load(weights + tap * CHANNELS + channels, inside, 0.0)
+            total += value * tl.load(weights + tap // DILATION * CHANNELS + channels, inside, 0.0)
         if bias is not None:
             total += tl.load(bias + channels, inside, 0.0)
         if ACTIVATES:
@@ -71,12 +72,13 @@ def convolve(
     sequences: int,
     *,
     activates: bool,
+    dilation: int,
 ) -> Tensor:
     """`inputs` is (x, weights, bias), and `step` is the batch's (row_starts, state_sources, state_saves)."""
-    x, weights, _ = inputs
-    out, channels = x.new_empty(x.shape), x.shape[1]
+    x = inputs[0]
+    out, channels, span = x.new_empty(x.shape), x.shape[1], slots.shape[1] + 1
     _convolve[sequences, triton.cdiv(channels, _CHANNELS)](
-        *inputs, slots, *step, out, channels, len(weights) // channels, _CHANNELS, x.stride(0), activates
+        *inputs, slots, *step, out, channels, span, _CHANNELS, x.stride(0), activates, dilation
     )
     return out
 

@@ -103,7 +103,9 @@ class StoredModule:
     def _name_of(self, suffix: str) -> str:
         stack, bracket, place = self.name.partition("[")
         if not bracket:
-            return f"{self.name}.{suffix}"
+            own, shared = f"{self.name}.{suffix}", f"{self.name.partition('.shard_')[0]}.{suffix}"
+            # The shards of an embedding table may have one scale for all.
+            return shared if own not in self._tensors and shared in self._tensors else own
         name = stack + _IN_STACKS.get(suffix, f"_{suffix}")
         is_shared = name in self._tensors and not self._tensors[name].shape  # one scale for all the experts
         return name if is_shared else f"{name}[{place}"
