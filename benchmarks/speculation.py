@@ -3,7 +3,7 @@
     python -m benchmarks.speculation --draft-model SMALL --gguf LARGE.gguf --draft-gguf SMALL.gguf \\
         --llama-cpp PATH/llama-server -- --model LARGE
 
-Arguments after `--` go to `outlast serve`. The engines take turns on each prompt, and the times include its prefill.
+Arguments after `--` go to `outlast serve`. The engines take turns on the same token ids, and prefill is timed too.
 Without --draft-model, only prompt lookup and the tokens that a grammar forces are measured.
 """
 
@@ -62,16 +62,13 @@ _OFF, _ON = "Outlast without speculation", "Outlast"
 def compare(title: str, urls: dict[str, str], prompts: list[str], **fields: object) -> None:
     seconds, tokens, differing = Counter[str](), Counter[str](), 0
     for seed, prompt in enumerate(prompts):
-        body = {"messages": [{"role": "user", "content": prompt}], "seed": seed, "top_k": 0, "top_p": 1, "min_p": 0}
-        texts = {}
+        chat = httpx.post(f"{urls[_OFF]}/tokenize", json={"messages": [{"role": "user", "content": prompt}]})
+        body, texts = {"prompt": chat.json()["tokens"], "seed": seed, "top_k": 0, "top_p": 1, "min_p": 0}, {}
         for name, url in urls.items():
-            start, reply = (
-                time.perf_counter(),
-                httpx.post(f"{url}/v1/chat/completions", json=body | fields, timeout=None),
-            )
+            start, reply = time.perf_counter(), httpx.post(f"{url}/v1/completions", json=body | fields, timeout=None)
             seconds[name] += time.perf_counter() - start
             tokens[name] += reply.json()["usage"]["completion_tokens"]
-            texts[name] = reply.json()["choices"][0]["message"]["content"]
+            texts[name] = reply.json()["choices"][0]["text"]
         differing += texts[_ON] != texts[_OFF]
     ours = tokens[_ON] / seconds[_ON]
     print(f"{title}: {ours:.1f} tokens a second. Answers that speculation changed: {differing}")
@@ -104,7 +101,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--llama-cpp", metavar="LLAMA_SERVER")
     parser.add_argument("--ik-llama-cpp", metavar="LLAMA_SERVER")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS))
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--temperature", type=float, nargs="*", default=[0, 0.7])
     parser.add_argument("--json", action="store_true", help="also measure answers under a schema with long keys")
     parser.add_argument("--edit", action="store_true", help="also measure answers that copy from their prompt")
@@ -135,8 +132,8 @@ def main() -> None:
         tasks |= {"Editing": (_EDITS, {"temperature": 0})} if options.edit else {}
         for title, (prompts, fields) in tasks.items():
             for url in urls.values():  # warms up, and starts the grammar checker
-                body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
-                httpx.post(f"{url}/v1/chat/completions", json=body | fields, timeout=None).raise_for_status()
+                body = {"prompt": "Hello", "max_tokens": 4}
+                httpx.post(f"{url}/v1/completions", json=body | fields, timeout=None).raise_for_status()
             before = Counter(on.metrics())
             compare(title, urls, prompts[: options.prompts], max_tokens=options.max_tokens, **fields)
             report_acceptance(on, before)
