@@ -32,7 +32,7 @@ def _norms(rows: Floats) -> Floats:
     return norms
 
 
-class Int4Reader:
+class Int4Reader(WeightReader):
     """Rounds the float parts of some matrices. `silent` reads the same checkpoint, but reports no progress."""
 
     def __init__(

@@ -207,6 +207,10 @@ class WeightReader(Protocol):
         """Returns an extra factor for each input of a segment with `has_input_scales`."""
         return np.ones(matrix.inputs, np.float32)
 
+    def stored_heads(self, matrix: Matrix) -> list[Matrix]:
+        """Each head's keys, transposed, and then each head's values, if the checkpoint cuts an absorbed matrix so."""
+        return []
+
 
 class LoraWeights(NamedTuple):
     """One LoRA update: adds x @ down.T @ up.T to a matrix's outputs, from `first_output` on."""

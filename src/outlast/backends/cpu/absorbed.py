@@ -39,24 +39,31 @@ def head_matrices(whole: Matrix) -> tuple[list[Matrix], list[Matrix]]:
 class AbsorbingReader(WeightReader):
     """Reads `weights`, which are the given ones with each absorbed matrix replaced by its heads'.
 
-    Values keep a checkpoint's integers. Keys are transposed, which cuts across its groups, so they are read as floats.
+    Values keep a checkpoint's integers. Keys are transposed, which cuts across its groups, so they are read as floats,
+    unless the checkpoint has them transposed already.
     """
 
     def __init__(self, weights: Sequence[Weight], reader: WeightReader) -> None:
         self._reader, self._cuts = reader, dict[Weight, _Cut]()
         self._whole = functools.lru_cache(1)(self._read_whole)
+        self._stored: dict[Matrix, Matrix] = {}
         self.weights: list[Weight] = []
         for weight in weights:
-            cuts = _cuts(weight) if isinstance(weight, Matrix) and weight.absorbed else {}
-            self._cuts.update(cuts.items())
-            self.weights += list(cuts) or [weight]
+            if not (isinstance(weight, Matrix) and weight.absorbed):
+                self.weights.append(weight)
+                continue
+            self.weights += (cuts := _cuts(weight))
+            if stored := reader.stored_heads(weight):
+                self._stored.update(zip(cuts, stored, strict=True))
+            else:
+                self._cuts.update(cuts.items())
 
     def identity(self) -> bytes:
         return self._reader.identity()
 
     def segments(self, matrix: Matrix) -> list[Segment]:
         if not (cut := self._cuts.get(matrix)):
-            return self._reader.segments(matrix)
+            return self._reader.segments(self._stored.get(matrix, matrix))
         return [Segment(matrix, 0, None if cut.is_keys else self._format_of(cut.whole))]
 
     def read(self, weight: Weight) -> Iterator[tuple[int, Floats]]:

@@ -38,7 +38,7 @@ class GgufCheckpoint(WeightReader):
     def __init__(
         self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
     ) -> None:
-        self._reader, self._tensors, weights = reader, source.tensors, model.weights()
+        self._reader, self._tensors, weights = reader, dict(source.tensors), model.weights()
         self._on_progress, self._size, self._size_read = on_progress, sum(weight.size for weight in weights), 0
         shapes = {name: shape for weight in weights for name, shape in _shapes(weight).items()}
         unused = re.compile("|".join(model.unused_tensors) or "^$")
@@ -90,6 +90,14 @@ class GgufCheckpoint(WeightReader):
     def input_order(self, matrix: Matrix) -> Indices:
         conversion = self._tensors[matrix.parts[0][0]].conversion or _UNCONVERTED
         return np.argsort(_swapped(np.arange(matrix.inputs), conversion.columns)).astype(np.int32)
+
+    def stored_heads(self, matrix: Matrix) -> list[Matrix]:
+        [(name, _)] = matrix.parts
+        pieces = (self._tensors[name].conversion or _UNCONVERTED).pieces
+        keys = [StoredTensor(each.path, each.offset, each.dtype, each.shape[::-1]) for each in pieces[::2]]
+        heads = {f"{name}[{at}]": head for at, head in enumerate((*keys, *pieces[1::2]))}
+        self._tensors |= heads
+        return [Matrix(((part, head.shape[0]),), head.shape[1]) for part, head in heads.items()]
 
     def _vector_parts(self, vector: Vector) -> Iterator[tuple[int, Floats]]:
         for name, start, size in located_parts(vector):

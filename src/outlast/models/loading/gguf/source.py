@@ -128,7 +128,9 @@ def _expansion_notice(tensors: Iterable[StoredTensor]) -> str:
     for tensor in tensors:
         pieces = (tensor.conversion and tensor.conversion.pieces) or (tensor,)
         dtypes = sorted({piece.dtype for piece in pieces})
-        if any(piece.conversion for piece in pieces if piece is not tensor):  # latent attention's, which is small
+        if any(
+            piece.conversion for piece in pieces if piece is not tensor
+        ):  # latent attention's heads, each of one type
             continue
         if len(dtypes) > 1 and BLOCK_TYPES.keys() & dtypes:  # one matrix of two types is read as floats
             bits = 32.0
