@@ -32,7 +32,7 @@ def _norms(rows: Floats) -> Floats:
     return norms
 
 
-class Int4Reader(WeightReader):
+class Int4Reader:
     """Rounds the float parts of some matrices. `silent` reads the same checkpoint, but reports no progress."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Int4Reader(WeightReader):
     ) -> None:
         self._reader, self._silent, self._device = reader, silent, device
         self.identity, self.input_order = reader.identity, reader.input_order
-        self.read, self.read_stored = reader.read, reader.read_stored
+        self.read, self.read_stored, self.stored_heads = reader.read, reader.read_stored, reader.stored_heads
         self._rounded = {
             segment.matrix: rounding
             for matrix, rounding in roundings.items()

@@ -128,10 +128,8 @@ def _expansion_notice(tensors: Iterable[StoredTensor]) -> str:
     for tensor in tensors:
         pieces = (tensor.conversion and tensor.conversion.pieces) or (tensor,)
         dtypes = sorted({piece.dtype for piece in pieces})
-        if any(
-            piece.conversion for piece in pieces if piece is not tensor
-        ):  # latent attention's heads, each of one type
-            continue
+        if any(piece.conversion for piece in pieces if piece is not tensor):
+            continue  # latent attention's heads, each of one type
         if len(dtypes) > 1 and BLOCK_TYPES.keys() & dtypes:  # one matrix of two types is read as floats
             bits = 32.0
         elif tensor.dtype in BLOCK_TYPES and BLOCK_TYPES[tensor.dtype].is_expanded:
