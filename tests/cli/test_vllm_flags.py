@@ -120,9 +120,9 @@ def test_published_commands_start_or_are_refused_for_a_feature_that_we_lack(monk
     started, refused = 0, set()
     for words in {tuple(words[1:]): words for words in published_commands()}.values():
         try:
-            args, options = main._parse("serve", words, ServerOptions)
+            [listed], options, _ = main._parse_serve(words)
             run.checked(options)
-            settings.resolve(args, "native")
+            settings.resolve(run.checked_model(listed).args, "native")
         except ReachedModel:
             started += 1
         except InvalidInputError as error:

@@ -16,11 +16,16 @@ from outlast.engine.search import Branch
 from outlast.frontend.request import PreparedRequest, Prompt
 from outlast.protocols.schemas import ChatBody
 from outlast.server.app import create_app
+from outlast.server.models.model import Model
 from outlast.server.options import ServerOptions
 from outlast.server.state import ServerState
 
 ROOT = Path(outlast.__file__).parent
 CARRIERS = (ChatBody, Prompt, SamplingParams, PreparedRequest, Request, Branch)
+
+
+def client_of(engine):
+    return TestClient(create_app(ServerState([Model(engine, ServerOptions(), None)], ServerOptions())))
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +46,7 @@ def calls(tiny):
 
     threading.setprofile(trace)
     try:
-        with LLM(tiny) as llm, TestClient(create_app(ServerState(llm._engine, ServerOptions(), None))) as client:
+        with LLM(tiny) as llm, client_of(llm._engine) as client:
             is_tracing.set()
             body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
             assert client.post("/v1/chat/completions", json=body).status_code == 200

@@ -11,16 +11,17 @@ from typing import Any
 import outlast
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.api.options import add_flags, values_of
+from outlast.cli.model_list import listed_models, named_models
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
 from outlast.common.environment import keep_torch_out
-from outlast.common.errors import OutlastError
+from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.logs import configure_logging
 from outlast.jobs.options import BatchOptions
-from outlast.server.options import ServerOptions
+from outlast.server.options import Listed, ModelOptions, ServerOptions
 
 _COMMANDS = {
-    "serve": "Serve a model over an OpenAI-compatible HTTP API.",
+    "serve": "Serve one or more models over an OpenAI-compatible HTTP API.",
     "chat": "Chat with a model in the terminal.",
     "batch": "Answer every row of a dataset. Repeat the command to resume where it stopped.",
     "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
@@ -79,14 +80,28 @@ def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAU
         "name", nargs="?", metavar="MODEL", help=f"The same as --model. Default: {usual_model or 'none'}."
     )
     parsed = parser.parse_args(words)
-    if parsed.name and parsed.name != parsed.model and any(word.partition("=")[0] == "--model" for word in words):
-        parser.error(f"both {parsed.name!r} and --model {parsed.model!r} name the model.")
-    for name in ("api_key", "served_model_name"):
-        if not (parsed.name or parsed.model) and len(getattr(parsed, name, None) or ()) > 1:
-            parser.error(f"--{name.replace('_', '-')} took several values and no model is named. Put MODEL first.")
-    parsed.model = parsed.name or parsed.model or usual_model
+    parsed.model = (named_models(parser, words, parsed, [parsed.name]) or [usual_model])[0]
     keep_torch_out()
     return _options(parsed, *kinds)
+
+
+def _parse_serve(words: list[str], host: str | None = None) -> tuple[list[Listed], ServerOptions, ClusterOptions]:
+    parser = _parser("serve", "[MODEL ...]", ServerOptions, ClusterOptions, model=None, models=None, host=host)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="MODEL",
+        help=f"One or more, or `models` in --config, each with its own options. Default: {DEFAULT_MODEL}.",
+    )
+    parser.config_lists = ("models",)
+    parsed = parser.parse_args(words)
+    each_own = listed_models(parser, words, parsed)
+    keep_torch_out()
+    _, options, cluster = _options(parsed, ServerOptions, ClusterOptions)
+    if cluster.replicas and len(each_own) > 1:
+        raise InvalidInputError("--replicas takes one model. Start a server for each.", "replicas")
+    models = [Listed(_options(own, ServerOptions)[0], ModelOptions(**values_of(ModelOptions, own))) for own in each_own]
+    return models, options, cluster
 
 
 def _options(parsed: argparse.Namespace, *kinds: Any) -> list[Any]:
@@ -100,16 +115,16 @@ def _options(parsed: argparse.Namespace, *kinds: Any) -> list[Any]:
 
 def _serve(words: list[str], default_host: str | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until uvicorn runs: PID 1 has no default handler
-    engine_args, options, cluster = _parse("serve", words, ServerOptions, ClusterOptions, host=default_host)
+    models, options, cluster = _parse_serve(words, default_host)
     configure_logging("uvicorn")
     from outlast.server.run import serve
 
     if cluster.replicas:
         from outlast.cluster.serving import engine_on_replicas
 
-        serve(engine_args, options, functools.partial(engine_on_replicas, cluster))
+        serve(models, options, functools.partial(engine_on_replicas, cluster))
     else:
-        serve(engine_args, options)
+        serve(models, options)
 
 
 def _chat(words: list[str]) -> None:

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,31 @@ _ALIASES = {
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
+    config_lists: tuple[str, ...] = ()
+    """The keys of a config file that are no flags. Their values are set on the result as they are."""
+
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        flags = self._option_string_actions
         words = [self._respell(word) for word in _fold_dotted(sys.argv[1:] if args is None else args)]
+        parsed = self._parse_all(words, namespace)
+        if getattr(parsed, "config", None) is not None and "--config" in self._option_string_actions:
+            settings = self._settings_in(Path(parsed.config))
+            lists = argparse.Namespace(**{key: settings.pop(key) for key in self.config_lists if key in settings})
+            parsed = self._parse_all(words, self.parse_settings(settings, lists))  # the command line wins
+        return parsed
+
+    def parse_settings(self, settings: Mapping[Any, object], namespace: argparse.Namespace) -> Any:
+        """Parses flags' names and values, as a config file has them, on top of `namespace`."""
+        words = []
+        for name, value in settings.items():
+            words += self._words_for(f"--{name}" if "." in str(name) else self._respell(f"--{name}"), value)
+        words = [self._respell(word) if word.startswith("--") else word for word in _fold_dotted(words)]
+        return self._parse_all(words, namespace)
+
+    def _parse_all(self, words: list[str], namespace: Any) -> Any:
         parsed, unknown = self.parse_known_args(words, namespace)
-        if not unknown and getattr(parsed, "config", None) is not None and "--config" in flags:
-            from_file, unknown = self.parse_known_args(self._words_in(Path(parsed.config)))
-            parsed, _ = self.parse_known_args(words, from_file)  # the command line wins
         if unknown:
             name = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches(name, flags, n=1)
+            close = difflib.get_close_matches(name, self._option_string_actions, n=1)
             self.error(f"unknown argument {name}." + (f" Did you mean {close[0]}?" if close else ""))
         return parsed
 
@@ -64,17 +79,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         name = name.replace("_", "-") if name.startswith("--") else name
         return _ALIASES.get(name, name) + equals + value
 
-    def _words_in(self, path: Path) -> list[str]:
+    def _settings_in(self, path: Path) -> dict[Any, object]:
         try:
             settings = yaml.safe_load(path.read_bytes()) or {}
         except (OSError, yaml.YAMLError) as error:
             self.error(f"--config {path} cannot be read: {error}")
         if not isinstance(settings, dict):
             self.error(f"--config {path} must map flags' names to their values.")
-        words = []
-        for name, value in settings.items():
-            words += self._words_for(f"--{name}" if "." in str(name) else self._respell(f"--{name}"), value)
-        return [self._respell(word) if word.startswith("--") else word for word in _fold_dotted(words)]
+        return settings
 
     def _words_for(self, flag: str, value: object) -> list[str]:
         action = self._option_string_actions.get(flag)

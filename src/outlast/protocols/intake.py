@@ -35,8 +35,8 @@ async def start(
     **own: Any,
 ) -> Generation:
     """Validates and submits a request, so errors precede any response. `own` holds route-specific sampling fields."""
-    engine, adapter = service.engine, service.adapters.get(body.model or "")
-    model, share = service.model_name(body.model), engine.processor.new_share(caller.tenant)
+    engine, model = service.engine, service.model_name(body.model)
+    adapter, share = service.adapters.get(model), engine.processor.new_share(caller.tenant)
     request_id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
 
     def translate() -> tuple[Sequence[Prompt], SamplingParams, str]:

@@ -169,3 +169,4 @@ class DetokenizeBody(ModelBody):
 class AdapterBody(BaseModel):
     lora_name: str
     lora_path: str | None = None
+    base_model_name: str | None = None  # on a server with several models

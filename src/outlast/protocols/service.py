@@ -1,7 +1,7 @@
-"""The context that each protocol is given: the engine with its served models, and the caller of one request."""
+"""The context that each protocol is given: the engine with its model's names, and the caller of one request."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from outlast.engine.core import Engine
@@ -32,8 +32,17 @@ class Service:
         if error := self.engine.error:
             raise error
 
+    def own_name(self, asked: str) -> str | None:
+        """Returns the name of this model or of an adapter that `asked` means, if any."""
+        return name_among(asked, self.names) or name_among(asked, self.adapters)
+
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names and asked not in self.adapters:
-            message = f"The model `{asked[:200]}` does not exist. This server has `{self.names[0]}`."
+        if not (name := self.own_name(asked) if asked else self.names[0]):
+            message = f"The model `{str(asked)[:200]}` does not exist. This server has `{self.names[0]}`."
             raise StatusError(404, message, "model")
-        return asked or self.names[0]
+        return name
+
+
+def name_among(asked: str, names: Container[str]) -> str | None:
+    """As in Ollama, a name means the same with the tag :latest as without it."""
+    return next((name for name in (asked, asked.removesuffix(":latest"), f"{asked}:latest") if name in names), None)

@@ -20,14 +20,14 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return error_response(error, request.scope)
 
 
-def create_app(service: ServerState) -> FastAPI:
-    options = service.options
+def create_app(server: ServerState) -> FastAPI:
+    options = server.options
     app = FastAPI(
         title="Outlast",
         version=outlast.__version__,
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
-    app.state.service, app.state.metrics = service, metrics.Metrics(service.engine, service.names[0])
+    app.state.server, app.state.metrics = server, metrics.Metrics(server)
     for module in (info, metrics, routes, adapters):
         app.include_router(module.router)
     if not options.disable_page:
@@ -36,7 +36,7 @@ def create_app(service: ServerState) -> FastAPI:
         app.add_exception_handler(kind, _on_error)
 
     # The middleware added last sees a request first.
-    app.add_middleware(Admission, service=service, on_full=app.state.metrics.on_rejection)
+    app.add_middleware(Admission, server=server, on_full=app.state.metrics.on_rejection)
     app.add_middleware(RefuseOtherSites, options=options)
     if options.api_key:
         app.add_middleware(RequireKey, keys=options.api_key)

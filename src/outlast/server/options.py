@@ -2,9 +2,19 @@
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from outlast.api.args import EngineArgs
 from outlast.api.options import count, nonblank, option, with_vllm_flags
 from outlast.protocols.options import RouteOptions
+
+
+@dataclass
+class ModelOptions(RouteOptions):
+    """The options that each of a server's models may have its own values of, as it may of the engine's."""
+
+    lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
+    enable_prompt_tokens_details: bool = option(False, bool, "Report cached tokens in usage.")
 
 
 @dataclass
@@ -25,7 +35,7 @@ from outlast.protocols.options import RouteOptions
         "way to reload a certificate. Restart the server": "enable_ssl_refresh",
     },
 )
-class ServerOptions(RouteOptions):
+class ServerOptions(ModelOptions):
     host: str | None = option(None, nonblank, "The address to listen on. Default: this machine only.")
     port: int = option(8000, int, "Default: 8000. With 0 the system picks one.")
     uds: str | None = option(None, nonblank, "A Unix socket to listen on, in place of the host and the port.")
@@ -46,10 +56,13 @@ class ServerOptions(RouteOptions):
     allowed_headers: list[str] | None = option(None, json.loads, "CORS headers, as a JSON list. Default: all.")
     allow_credentials: bool = option(False, bool, "Allow credentials in CORS requests.")
 
-    lora_modules: list[str] | None = option(None, str, "Adapters to serve as models: name=path, or JSON.", nargs="+")
-    enable_prompt_tokens_details: bool = option(False, bool, "Report cached tokens in usage.")
     enable_request_id_headers: bool = option(False, bool, "Return X-Request-Id: the client's, or a new one.")
     enable_tokenizer_info_endpoint: bool = option(True, bool, "Serve /tokenizer_info. Default: on.")
+
+    memory_budget_bytes: int | None = option(
+        None, count, "The memory that several models share. Default: 80%% of what is available."
+    )
+    max_load_wait: float = option(300, float, "Seconds that a request waits for its model's turn. Default: 300.")
 
     max_waiting_requests: int = option(2048, count, "Open requests beyond --max-num-seqs. More get 503.")
     max_num_queued_reqs: int | None = option(None, count, "Total open requests, in place of --max-waiting-requests.")
@@ -62,3 +75,15 @@ class ServerOptions(RouteOptions):
     disable_access_log_for_endpoints: str = option("", str, "Paths not to log, such as /health,/metrics.")
     disable_page: bool = option(False, bool, "Do not serve the chat page at /.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
+
+
+class Listed(NamedTuple):
+    """A model as the operator has listed it."""
+
+    args: EngineArgs
+    options: ModelOptions
+
+    @property
+    def names(self) -> list[str]:
+        names = self.args.served_model_name
+        return [names] if isinstance(names, str) else names or [self.args.model]

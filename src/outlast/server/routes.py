@@ -10,24 +10,27 @@ from outlast.protocols.openai.responses_input import ResponsesBody
 from outlast.protocols.openai.responses_items import NO_STATE
 from outlast.protocols.schemas import ChatBody, CompletionBody
 from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
-from outlast.server.state import CallerOf, ServiceOf
+from outlast.server.state import CallerOf, ServerOf
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, caller: CallerOf, service: ServiceOf) -> Response:
-    return response_of(await chat.create(service, caller, body))
+async def create_chat_completion(body: ChatBody, caller: CallerOf, server: ServerOf) -> Response:
+    model = await server.hold(body.model, "generate", caller)
+    return response_of(await chat.create(model, caller, body))
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionBody, caller: CallerOf, service: ServiceOf) -> Response:
-    return response_of(await completions.create(service, caller, body))
+async def create_completion(body: CompletionBody, caller: CallerOf, server: ServerOf) -> Response:
+    model = await server.hold(body.model, "generate", caller)
+    return response_of(await completions.create(model, caller, body))
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesBody, caller: CallerOf, service: ServiceOf) -> Response:
-    return response_of(await responses.create(service, caller, body))
+async def create_response(body: ResponsesBody, caller: CallerOf, server: ServerOf) -> Response:
+    model = await server.hold(body.model, "generate", caller)
+    return response_of(await responses.create(model, caller, body))
 
 
 @router.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
@@ -36,10 +39,11 @@ async def refuse_stored_response() -> Response:
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesBody, caller: CallerOf, service: ServiceOf) -> Response:
-    return response_of(await messages.create(service, caller, body))
+async def create_message(body: MessagesBody, caller: CallerOf, server: ServerOf) -> Response:
+    model = await server.hold(body.model, "generate", caller)
+    return response_of(await messages.create(model, caller, body))
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesBody, caller: CallerOf, service: ServiceOf) -> Response:
-    return Json(await messages.count_tokens(service, caller, body))
+async def count_tokens(body: MessagesBody, caller: CallerOf, server: ServerOf) -> Response:
+    return Json(await messages.count_tokens(server.find(body.model, "generate"), caller, body))

@@ -14,6 +14,7 @@ import ssl
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import uvicorn
 
@@ -28,38 +29,42 @@ from outlast.frontend.chat.template import read_chat_template
 from outlast.frontend.replies import formats
 from outlast.server.app import create_app
 from outlast.server.draining import DrainingServer
-from outlast.server.ops.adapters import parse_module
-from outlast.server.options import ServerOptions
+from outlast.server.models import startup
+from outlast.server.options import Listed, ServerOptions
 from outlast.server.state import ServerState
+
+StartEngine: TypeAlias = Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]]
 
 _BACKLOG = 4096
 _UPGRADE_ADVICE = ("Unsupported upgrade request", "No supported WebSocket library")
 _FLUSH_S = 2  # for the last events of streams that outlasted the grace period
+_QUESTION = "Why is the sky blue?"
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 100},
+    ),
+    "embed": ("/v1/embeddings", {"input": _QUESTION}),
+    "score": ("/rerank", {"query": _QUESTION, "documents": ["Air scatters blue light.", "Grass is green."]}),
+    "classify": ("/classify", {"input": _QUESTION}),
+}
 
 
-def serve(
-    engine_args: EngineArgs,
-    options: ServerOptions,
-    start_engine: Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]] | None = None,
-) -> None:
-    options = checked(options)
-    modules = list(map(parse_module, options.lora_modules or ()))
-    engine_args = dataclasses.replace(engine_args, enable_lora=engine_args.enable_lora or bool(modules))
+def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngine | None = None) -> None:
+    """`start_engine` is given the server's id, and is for a single model."""
+    options, models = checked(options), list(map(checked_model, models))
+    startup.check_names(models)
     _raise_descriptor_limit()
-    # Bound before the model loads, so that a port in use is reported at once.
+    # Bound before the models load, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
-    start_engine = start_engine or (lambda address, args: Engine(settings.resolve(args)))
-    with bound as listener, start_engine(_server_id(listener), engine_args) as engine:
-        service = ServerState(engine, options, engine_args.served_model_name)
-        for name, path in modules:
-            service.add_adapter(name, path)
-        server = DrainingServer(_uvicorn_config(service), service)
+    with bound as listener, _started(models, options, start_engine, _server_id(listener)) as state:
+        server = DrainingServer(_uvicorn_config(state), state)
         try:
             listener.listen(_BACKLOG)
         except OSError as error:  # another server bound the same port while this one was loading
             raise InvalidInputError(f"Cannot listen on port {options.port}: {error.strerror}.", "port") from None
         _filter_logs(options)
-        _log_startup(service, listener)
+        _log_startup(state, listener)
         gc.freeze()
         allocator.unmap_large_blocks()  # such as request bodies
         server.run(sockets=[listener])
@@ -67,8 +72,36 @@ def serve(
         raise KeyboardInterrupt
 
 
+@contextlib.contextmanager
+def _started(
+    models: list[Listed], options: ServerOptions, start_engine: StartEngine | None, server_id: int
+) -> Iterator[ServerState]:
+    if len(models) > 1:
+        with startup.several_models(models, options) as state:
+            yield state
+        return
+    [listed] = models
+    if options.memory_budget_bytes:
+        raise InvalidInputError(
+            "memory_budget_bytes is for several models. --kv-cache-memory-bytes bounds one.", "memory_budget_bytes"
+        )
+    with start_engine(server_id, listed.args) if start_engine else Engine(settings.resolve(listed.args)) as engine:
+        yield ServerState([startup.model_of(engine, listed)], options)
+
+
+def checked_model(listed: Listed) -> Listed:
+    """Validates a model's options. Returns a copy with the chat template loaded, and LoRA on if it has adapters."""
+    args, options = listed
+    account_for_unused(options)
+    checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
+    return Listed(
+        dataclasses.replace(args, enable_lora=args.enable_lora or bool(options.lora_modules)),
+        dataclasses.replace(options, chat_template=read_chat_template(options.chat_template)),
+    )
+
+
 def checked(options: ServerOptions) -> ServerOptions:
-    """Validates the options. Returns a copy with the chat template loaded and VLLM_API_KEY applied."""
+    """Validates the server's own options. Returns a copy with VLLM_API_KEY applied."""
     account_for_unused(options)
     checks.integer("port", options.port, 0, 65535)
     checks.number("shutdown_timeout", options.shutdown_timeout, 0)
@@ -76,7 +109,9 @@ def checked(options: ServerOptions) -> ServerOptions:
     if options.max_num_queued_reqs is not None:
         checks.integer("max_num_queued_reqs", options.max_num_queued_reqs, 1)
     checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
-    checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
+    checks.number("max_load_wait", options.max_load_wait, 0, low_allowed=False)
+    if options.memory_budget_bytes is not None:
+        checks.integer("memory_budget_bytes", options.memory_budget_bytes, 1, 1 << 60)
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
         for each in checks.listed(name, getattr(options, name) or []):  # a string would match any part of itself
             checks.text(name, each)
@@ -87,7 +122,7 @@ def checked(options: ServerOptions) -> ServerOptions:
         if not key.strip():
             raise InvalidInputError("VLLM_API_KEY is empty. Give it a key, or unset it to serve anyone.", "api_key")
         options = dataclasses.replace(options, api_key=[key.strip()])  # a secret's file often ends with a newline
-    return dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
+    return options
 
 
 def _raise_descriptor_limit() -> None:
@@ -130,10 +165,10 @@ def _server_id(listener: socket.socket) -> int:
     return zlib.crc32(os.fsencode(os.path.abspath(name))) if isinstance(name, str) else int(name[1])
 
 
-def _uvicorn_config(service: ServerState) -> uvicorn.Config:
-    options = service.options
+def _uvicorn_config(state: ServerState) -> uvicorn.Config:
+    options = state.options
     config = uvicorn.Config(
-        create_app(service),
+        create_app(state),
         backlog=_BACKLOG,
         http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's client does
         h11_max_incomplete_event_size=options.h11_max_incomplete_event_size,
@@ -167,17 +202,22 @@ def _filter_logs(options: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
 
 
-def _log_startup(service: ServerState, listener: socket.socket) -> None:
-    if service.options.uds:
-        logger.info("Serving %s at the Unix socket %s.", service.names[0], service.options.uds)
+def _log_startup(state: ServerState, listener: socket.socket) -> None:
+    options, usable = state.options, [model for model in state.models if not state.error_of(model)] or state.models
+    names = ", ".join(model.name for model in usable)
+    if options.uds:
+        logger.info("Serving %s at the Unix socket %s.", names, options.uds)
         return
     host, port = listener.getsockname()[:2]
-    scheme = "https" if service.options.ssl_certfile else "http"
+    scheme = "https" if options.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-    reach = " (this machine only; use --host 0.0.0.0 to serve others)" if service.options.host is None else ""
-    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 100}
+    reach = " (this machine only; use --host 0.0.0.0 to serve others)" if options.host is None else ""
+    chat = next((model for model in usable if "generate" in model.jobs), None)
+    shown = chat or usable[0]
+    path, body = _EXAMPLES[shown.jobs[0]]
+    body = ({"model": shown.name} if state.loader else {}) | body
     logger.info(
-        "Serving %s at %s%s. Open it in a browser, or try:\n\n"
-        "  curl %s/v1/chat/completions -H 'Content-Type: application/json' -d %s\n",
-        *(service.names[0], url, reach, url.replace("0.0.0.0", "127.0.0.1"), shlex.quote(json.dumps(body))),
+        "Serving %s at %s%s. %s:\n\n  curl %s%s -H 'Content-Type: application/json' -d %s\n",
+        *(names, url, reach, "Open it in a browser, or try" if chat else "Try"),
+        *(url.replace("0.0.0.0", "127.0.0.1"), path, shlex.quote(json.dumps(body))),
     )

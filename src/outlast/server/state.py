@@ -1,49 +1,109 @@
 """The server's state, and the FastAPI dependencies that give a route that state and its `Caller`."""
 
+import asyncio
 import time
+from collections.abc import Mapping
 from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
-from outlast.common import checks
-from outlast.engine.core import Engine
-from outlast.frontend.adapters import LoRARequest
+from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.protocols.errors import StatusError
-from outlast.protocols.service import Caller, Service
+from outlast.protocols.service import Caller, name_among
+from outlast.server.models.loader import Loader, Slot
+from outlast.server.models.model import Job, Model
 from outlast.server.options import ServerOptions
 
 CALLER = "outlast.caller"  # the key of a POST request's `Caller` in its ASGI scope
+_JOBS = {
+    "generate": "generate text",
+    "embed": "make embeddings",
+    "score": "score pairs of texts",
+    "classify": "classify",
+}
 
 
-class ServerState(Service):
-    options: ServerOptions
+class ServerState:
+    """Without a loader, the models are always loaded. `failures` says, by name, why a listed model is not served."""
 
-    def __init__(self, engine: Engine, options: ServerOptions, names: str | list[str] | None) -> None:
-        super().__init__(engine, options, names, reports_cache=options.enable_prompt_tokens_details)
+    def __init__(
+        self,
+        models: list[Model],
+        options: ServerOptions,
+        loader: Loader | None = None,
+        failures: Mapping[str, str] = {},
+    ) -> None:
+        self.models, self.options, self.loader, self.failures = models, options, loader, failures
         self.created, self.is_draining = int(time.time()), False
 
-    def add_adapter(self, name: str, path: str) -> None:
-        adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))
-        self.engine.settings.adapters.resolve(adapter)
-        if not name or name in self.names or self.adapters.setdefault(name, adapter) is not adapter:
-            checks.refuse("lora_name", "a name that no model or adapter has yet", name)
+    def find(self, name: str | None, job: Job | None = None) -> Model:
+        """Returns the named model, or else the first that can do the job. It may not be loaded."""
+        able = [model for model in self.models if job is None or job in model.jobs]
+        found = self._named(name) if name else next(iter(able), self.models[0])
+        if job and found not in able:
+            others = f"Use {_some(able)}" if able else "This server has no model that can"
+            raise InvalidInputError(f"The model `{found.name}` cannot {_JOBS[job]}. {others}.", "model")
+        return found
+
+    async def hold(self, name: str | None, job: Job | None, caller: Caller) -> Model:
+        """Finds a model and loads it if need be. It stays loaded until `caller.cleanup` is closed, on this loop."""
+        model = self.find(name, job)
+        if self.loader:
+            await self.loader.hold(model.name, caller.cleanup)
+        return model
+
+    def has_name(self, name: str) -> bool:
+        return bool(name_among(name, self.failures)) or any(model.own_name(name) for model in self.models)
+
+    def slot_of(self, model: Model) -> Slot | None:
+        return self.loader.slots[model.name] if self.loader else None
+
+    def error_of(self, model: Model) -> Exception | None:
+        """Why the model cannot serve just now. Being unloaded is no error."""
+        return model.engine.error or (slot.error if (slot := self.slot_of(model)) else None)
 
     def check_open(self) -> None:
         if self.is_draining:
-            raise StatusError(503, "The server is shutting down. Try again.", headers={"Connection": "close"})
+            raise _shutting_down()
 
-    def check_ready(self) -> None:
+    def check_ready(self, name: str | None = None) -> None:
+        """Raises unless the named model, or else any model, can serve."""
         self.check_open()
-        self.check_health()
+        errors = [self.error_of(model) for model in ([self.find(name)] if name else self.models)]
+        if all(errors):
+            raise cast(Exception, errors[0])
+
+    async def shut_down(self) -> None:
+        """Ends each request that is still open with an error."""
+        if self.loader:
+            self.loader.fail_waiting(_shutting_down())
+        await asyncio.gather(*(asyncio.to_thread(model.engine.shutdown) for model in self.models))
+
+    def _named(self, name: str) -> Model:
+        if model := next((model for model in self.models if model.own_name(name)), None):
+            return model
+        if failed := name_among(name, self.failures):
+            raise EngineDeadError(self.failures[failed])
+        message = f"The model `{name[:200]}` does not exist. This server has {_some(self.models, 'and')}."
+        raise StatusError(404, message, "model")
+
+
+def _some(models: list[Model], conjunction: str = "or") -> str:
+    *others, last = (f"`{model.name}`" for model in models)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def _shutting_down() -> StatusError:
+    return StatusError(503, "The server is shutting down. Try again.", headers={"Connection": "close"})
 
 
 async def _state(request: Request) -> ServerState:
-    return cast(ServerState, request.app.state.service)
+    return cast(ServerState, request.app.state.server)
 
 
 async def _caller(request: Request) -> Caller:
     return cast(Caller, request.scope[CALLER])
 
 
-ServiceOf = Annotated[ServerState, Depends(_state)]
+ServerOf = Annotated[ServerState, Depends(_state)]
 CallerOf = Annotated[Caller, Depends(_caller)]

@@ -112,6 +112,5 @@ async def create(service: Service, caller: Caller, body: MessagesBody) -> Respon
 
 
 async def count_tokens(service: Service, caller: Caller, body: MessagesBody) -> dict[str, int]:
-    service.model_name(body.model)
     chat = intake.chat_of(service, await asyncio.to_thread(as_chat, body, MessagesTools()))
     return {"input_tokens": len(await service.engine.processor.tokenize(chat, caller.tenant, caller.on_fetched))}

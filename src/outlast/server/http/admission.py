@@ -35,9 +35,9 @@ class _Quota:
 class Admission:
     """Limits the number and the bytes of open POST requests, and cancels a request whose client disconnects."""
 
-    def __init__(self, app: ASGIApp, service: ServerState, on_full: Callable[[str], None]) -> None:
-        self._app, self._service, self._on_full = app, service, on_full
-        options, max_sequences = service.options, service.engine.executor.max_sequences
+    def __init__(self, app: ASGIApp, server: ServerState, on_full: Callable[[str], None]) -> None:
+        self._app, self._server, self._on_full = app, server, on_full
+        options, max_sequences = server.options, sum(model.engine.executor.max_sequences for model in server.models)
         keys = len(options.api_key or ()) or 1
         self._requests = _Quota(options.max_num_queued_reqs or max_sequences + options.max_waiting_requests, keys)
         self._bytes = _Quota(options.max_waiting_bytes, keys)
@@ -75,7 +75,7 @@ class Admission:
                 asyncio.get_running_loop().call_later(0.1, release_free_memory)
 
     async def _read(self, tenant: int, scope: Scope, receive: Receive, body: bytearray) -> None:
-        self._service.check_open()
+        self._server.check_open()
         if not self._requests.has_room(tenant, 0):
             self._reject("max_num_queued_reqs", f"{self._requests.limit:,} requests are open. Try again shortly.")
         self._check_size(tenant, int(Headers(scope=scope).get("content-length", 0)), held=0)

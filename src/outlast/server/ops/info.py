@@ -13,8 +13,10 @@ from outlast.frontend.request import Prompt
 from outlast.protocols.errors import StatusError
 from outlast.protocols.intake import chat_of
 from outlast.protocols.schemas import DetokenizeBody, TokenizeBody
+from outlast.protocols.service import name_among
 from outlast.server.http.bodies import BoundedJsonRoute, Json
-from outlast.server.state import CallerOf, ServerState, ServiceOf
+from outlast.server.models.model import Model
+from outlast.server.state import CallerOf, ServerOf, ServerState
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
@@ -25,9 +27,12 @@ _POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank"
 @router.get("/ready")
 @router.get("/ping")
 @router.post("/ping")
-async def health(service: ServiceOf) -> Response:
-    """Readiness: 200 while serving, even as a worker restarts. 503 while no worker can start, and after SIGTERM."""
-    service.check_ready()
+async def health(server: ServerOf, model: str | None = None) -> Response:
+    """Readiness: 200 while serving, even as a worker restarts. 503 while no worker can start, and after SIGTERM.
+
+    Of several models one that can serve is enough, unless `model` asks about one.
+    """
+    server.check_ready(model)
     return Response()
 
 
@@ -43,36 +48,46 @@ async def version() -> Response:
 
 
 @router.get("/load")
-async def load(service: ServiceOf) -> Response:
-    stats = service.engine.stats()
-    return Json({"server_load": stats.running + stats.waiting})
+async def load(server: ServerOf) -> Response:
+    stats = [model.engine.stats() for model in server.models]
+    held_up = sum(map(server.loader.waiting_for, server.loader.slots)) if server.loader else 0
+    return Json({"server_load": held_up + sum(each.running + each.waiting for each in stats)})
 
 
-def _model_entry(service: ServerState, name: str) -> dict[str, Any]:
-    config, adapter = service.engine.model_config, service.adapters.get(name)
-    return {
-        "id": name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "vllm",  # clients detect a vLLM server by this
-        "root": adapter.lora_path if adapter else config.model,
-        "parent": service.names[0] if adapter else None,
-        "max_model_len": config.max_model_len,
-        "permission": [],
-    }
+def _entry(server: ServerState, name: str, **fields: Any) -> dict[str, Any]:
+    # Clients detect a vLLM server by its owner.
+    return {"id": name, "object": "model", "created": server.created, "owned_by": "vllm", **fields, "permission": []}
+
+
+def _model_entry(server: ServerState, model: Model, name: str) -> dict[str, Any]:
+    config, adapter = model.engine.model_config, model.adapters.get(name)
+    root, parent = (adapter.lora_path, model.name) if adapter else (config.model, None)
+    entry = _entry(server, name, root=root, parent=parent, max_model_len=config.max_model_len)
+    if slot := server.slot_of(model):
+        error = server.error_of(model)
+        entry |= {"tasks": model.jobs, "status": "failed" if error else slot.state.value, "error": error and str(error)}
+    return entry
+
+
+def _failed_entry(server: ServerState, name: str) -> dict[str, Any]:
+    unknown = dict.fromkeys(("root", "parent", "max_model_len"))
+    return _entry(server, name, **unknown, tasks=[], status="failed", error=server.failures[name])
 
 
 @router.get("/v1/models")
-async def list_models(service: ServiceOf) -> Response:
+async def list_models(server: ServerOf) -> Response:
     """Lists the models and LoRA adapters. Fails whenever /health does, since clusters use this route as a probe."""
-    service.check_ready()
-    entries = [_model_entry(service, name) for name in (*service.names, *service.adapters)]
-    return Json({"object": "list", "data": entries})
+    server.check_ready()
+    entries = [_model_entry(server, each, name) for each in server.models for name in (*each.names, *each.adapters)]
+    return Json({"object": "list", "data": entries + [_failed_entry(server, name) for name in server.failures]})
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, service: ServiceOf) -> Response:
-    return Json(_model_entry(service, service.model_name(model)))
+async def retrieve_model(model: str, server: ServerOf) -> Response:
+    if failed := name_among(model, server.failures):
+        return Json(_failed_entry(server, failed))
+    found = server.find(model)
+    return Json(_model_entry(server, found, found.model_name(model)))
 
 
 async def _refuse_pooling(http: Request) -> Response:
@@ -84,8 +99,8 @@ for _path in _POOLING_PATHS:
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, caller: CallerOf, service: ServiceOf) -> Response:
-    service.model_name(body.model)
+async def tokenize(body: TokenizeBody, caller: CallerOf, server: ServerOf) -> Response:
+    service = server.find(body.model)
     if body.messages is not None:
         given: Prompt = chat_of(service, body)
     elif body.prompt is not None:
@@ -99,10 +114,11 @@ async def tokenize(body: TokenizeBody, caller: CallerOf, service: ServiceOf) -> 
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: ServiceOf) -> Response:
+async def tokenizer_info(server: ServerOf, model: str | None = None) -> Response:
     """Returns the tokenizer's config, without this machine's paths, and the chat template in use."""
-    if not service.options.enable_tokenizer_info_endpoint:
+    if not server.options.enable_tokenizer_info_endpoint:
         raise StatusError(404, "The server has --no-enable-tokenizer-info-endpoint.")
+    service = server.find(model)
     tokenizer = service.engine.tokenizer.public
     config = {
         name: value for name, value in tokenizer.init_kwargs.items() if not name.endswith(("_file", "_path", "_dir"))
@@ -113,14 +129,15 @@ async def tokenizer_info(service: ServiceOf) -> Response:
 
 
 @router.post("/reset_prefix_cache")
-async def reset_prefix_cache(caller: CallerOf, service: ServiceOf) -> Response:
+async def reset_prefix_cache(caller: CallerOf, server: ServerOf) -> Response:
     """Resets the prefix cache of the caller's API key. Running requests and other keys are unaffected."""
-    service.engine.processor.reset_prefix_cache(caller.tenant)
+    for model in server.models:
+        model.engine.processor.reset_prefix_cache(caller.tenant)
     return Json({"success": True})
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, service: ServiceOf) -> Response:
-    service.model_name(body.model)
+async def detokenize(body: DetokenizeBody, server: ServerOf) -> Response:
+    service = server.find(body.model)
     ids = checks.token_ids("tokens", body.tokens, service.engine.model_config.vocab_size)
     return Json({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, ids)})

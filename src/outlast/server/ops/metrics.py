@@ -1,7 +1,7 @@
 """GET /metrics, under vLLM's names, old and new, so that its dashboards work."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from fastapi import APIRouter, Request, Response
@@ -11,8 +11,10 @@ from prometheus_client.registry import Collector
 
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.engine import request as engine_request
-from outlast.engine.core import Engine
 from outlast.engine.executors.supervisor import Cause
+from outlast.server.models.model import Model
+from outlast.server.models.residency import State
+from outlast.server.state import ServerState
 
 router = APIRouter()
 
@@ -37,41 +39,56 @@ _HISTOGRAMS = {
     "request_params_max_tokens": "The tokens that a request may generate.",
     "iteration_tokens_total": "Prompt and generated tokens in a step.",
 }
+_LABELS = ["model_name", "engine"]
 
 
 class Metrics(Collector):
-    """Fills the histograms from the engine's events, and reads gauges and counters from its stats at each scrape."""
+    """The metrics of all the models. An engine outlasts its model's unloading, and so do its counts."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self.registry = CollectorRegistry()
-        self._engine = engine
-        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open LoRA requests
-        self._labels = labels = {"model_name": model_name, "engine": "0"}
-        self._histograms = {
+    def __init__(self, server: ServerState) -> None:
+        self.registry = registry = CollectorRegistry()
+        histograms = {
             name: Histogram(
-                f"vllm:{name}",
-                meaning,
-                labels,
-                registry=self.registry,
-                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
-            ).labels(**labels)
+                f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _TOKENS
+            )
             for name, meaning in _HISTOGRAMS.items()
         }
         finished = Counter(
-            "vllm:request_success", "Finished choices.", [*labels, "finished_reason"], registry=self.registry
+            "vllm:request_success", "Finished choices.", [*_LABELS, "finished_reason"], registry=registry
         )
+        self._rejections = Counter(
+            "vllm:admission_rejections", "Rejected requests.", [*_LABELS, "reason"], registry=registry
+        )
+        self._models = [_ModelMetrics(server, model, histograms, finished) for model in server.models]
+        self._rejected_name = "" if server.loader else server.models[0].name  # a rejected body has not been read
+        registry.register(self)
+
+    def on_rejection(self, limit: str) -> None:
+        self._rejections.labels(self._rejected_name, "0", limit).inc()
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for model in self._models for family in model.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return families.values()
+
+
+class _ModelMetrics:
+    """Fills the histograms from an engine's events, and reads gauges and counters from its stats at each scrape."""
+
+    def __init__(
+        self, server: ServerState, model: Model, histograms: Mapping[str, Histogram], finished: Counter
+    ) -> None:
+        self._engine, self._loader, self._name = model.engine, server.loader, model.name
+        self._adapter_names: dict[engine_request.Request, str] = {}  # of the open LoRA requests
+        self._labels = labels = {"model_name": model.name, "engine": "0"}
+        self._histograms = {name: histogram.labels(**labels) for name, histogram in histograms.items()}
         self._finished = {
             reason: finished.labels(**labels, finished_reason=reason)
             for reason in ("stop", "length", "repetition", "abort", "error")
         }
-        self._rejections = Counter(
-            "vllm:admission_rejections", "Rejected requests.", [*labels, "reason"], registry=self.registry
-        )
-        self.registry.register(self)
-        engine.set_observer(self)
-
-    def on_rejection(self, limit: str) -> None:
-        self._rejections.labels(**self._labels, reason=limit).inc()
+        model.engine.set_observer(self)
 
     def on_lora_request(self, request: engine_request.Request) -> None:
         if adapter := request.input.lora_request:
@@ -130,6 +147,16 @@ class Metrics(Collector):
             "vllm:spec_decode_num_accepted_tokens": stats.accepted_tokens,
             "outlast:worker_stalls": stats.restarts[Cause.STALLED.value] + stats.restarts[Cause.STOPPED.value],
         }
+        cache_tokens, is_loaded = self._engine.executor.cache_tokens, True
+        if self._loader:
+            slot, held_up = self._loader.slots[self._name], self._loader.waiting_for(self._name)
+            is_loaded = slot.state is State.LOADED
+            gauges |= {
+                "outlast:model_loaded": is_loaded,
+                "outlast:model_memory_bytes": slot.size_bytes * (slot.state is not State.UNLOADED),
+                "outlast:requests_waiting_for_model": held_up,
+            }
+            counters["outlast:model_loads"] = slot.loads
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, value in values.items():
                 yield self._family(kind, name, [], {(): value})
@@ -150,11 +177,12 @@ class Metrics(Collector):
             yield self._family(kind, name, [label], {(key,): total for key, total in totals.items()})
         cache = {
             "block_size": BLOCK_TOKENS,
-            "num_gpu_blocks": self._engine.executor.cache_tokens // BLOCK_TOKENS,
-            "kv_cache_size_tokens": self._engine.executor.cache_tokens,
+            "num_gpu_blocks": cache_tokens // BLOCK_TOKENS,
+            "kv_cache_size_tokens": cache_tokens,
             "gpu_memory_utilization": worker.gpu_share,
         }
-        yield self._family(GaugeMetricFamily, "vllm:cache_config_info", [*cache], {tuple(map(str, cache.values())): 1})
+        samples = {tuple(map(str, cache.values())): 1} if is_loaded else {}
+        yield self._family(GaugeMetricFamily, "vllm:cache_config_info", [*cache], samples)
         if worker.max_adapters:
             yield self._adapters_in_use(worker.max_adapters)
 

@@ -1,0 +1,1 @@
+"""The models that a server has, and how they take turns in memory."""

@@ -1,0 +1,26 @@
+"""One model of a server."""
+
+from typing import Literal, TypeAlias
+
+from outlast.common import checks
+from outlast.engine.core import Engine
+from outlast.frontend.adapters import LoRARequest
+from outlast.protocols.service import Service
+from outlast.server.options import ModelOptions
+
+Job: TypeAlias = Literal["generate", "embed", "score", "classify"]
+
+
+class Model(Service):
+    """Its tokenizer and settings can always be used. Submitting a request needs `ServerState.hold`."""
+
+    def __init__(self, engine: Engine, options: ModelOptions, names: str | list[str] | None) -> None:
+        super().__init__(engine, options, names, reports_cache=options.enable_prompt_tokens_details)
+        self.name = self.names[0]
+        self.jobs: tuple[Job, ...] = ("generate",)
+
+    def add_adapter(self, name: str, path: str) -> None:
+        adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))
+        self.engine.settings.adapters.resolve(adapter)
+        if not name or name in self.names or self.adapters.setdefault(name, adapter) is not adapter:
+            checks.refuse("lora_name", "a name that no model or adapter has yet", name)
