@@ -325,6 +325,9 @@ class Traits(NamedTuple):
     overlaps: bool = False  # async scheduling: a step can start before the previous step's tokens are read
     defers_last_mlp: bool = False  # it runs with the head, on the rows that need logits. A GPU's graph keeps it
     gpu_memory_bytes: int | None = None  # GPU memory for the weights, KV cache and activations; None on a CPU
+    step_bytes: int = 0  # the GPU memory that the largest step takes, once that has been measured
+    # Marks the work that is queued on the device so far, and returns a function that waits for it.
+    fence: Callable[[], Callable[[], object]] = lambda: lambda: None
 
 
 class Backend(Protocol[Array]):

@@ -34,14 +34,15 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     streams = 6 * model.final_norm.weight.size if isinstance(model, StreamDecoder) else 0
     chosen = max((group.spec.index.top_k for group in model.cache_layout.groups if group.spec.index), default=0)
     step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs + latents + streams + chosen)
-    step += _SPARSE_BYTES if chosen and config.backend != "native" else 0
+    sparse = _SPARSE_BYTES if chosen and config.backend != "native" else 0
     if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
-        return _INTERPRETER_BYTES + step + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)
+        return _INTERPRETER_BYTES + step + sparse + logits + (FEATURE_CACHE_BYTES + _VISION_BYTES if model.tower else 0)
     logits = 12 * traits.logit_rows * model.head.outputs  # raw logits, processed logits and sort keys
     adapters = 2 * config.max_adapters * _TYPICAL_LORA_RANK * sum(each.inputs + each.outputs for each in matrices)
     expanded = 2 * max(matrix.size for matrix in matrices)
-    return _GRAPH_BYTES + step + logits + adapters + expanded + (_GPU_VISION_BYTES if model.tower else 0)
+    step = traits.step_bytes or step + logits + expanded
+    return _GRAPH_BYTES + step + sparse + adapters + (_GPU_VISION_BYTES if model.tower else 0)
 
 
 class Sizes(NamedTuple):

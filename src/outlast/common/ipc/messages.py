@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from outlast.common.fair_queue import Share
+from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.sequence_params import Score, SequenceParams
 
 BLOCK_TOKENS = 16
@@ -80,6 +81,7 @@ class Ready(Struct, tag=True, array_like=True):
     description: str
     windows: tuple[int, ...] = (0,)  # each cache group's sliding window
     identity: bytes = b""  # of the model
+    verdict: Verdict = Verdict()  # of a GPU's self-check
 
 
 class Loading(Struct, tag=True, array_like=True):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.fallback import Fallback
 
 
@@ -73,6 +74,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     cache_blocks: int | None = None  # chosen by the first worker, and kept across restarts
     identity: bytes = b""  # the model's identity, also from the first worker
     weight_files: dict[str, int] = {}  # by path: inherited descriptors, which stay valid if a file is replaced
+    shelves: tuple[tuple[int, int], ...] = ()  # inherited socket pairs that hold a GPU's weights and its cache
+    verdict: Verdict = Verdict()  # of a GPU's self-check, as far as earlier workers got
     state_share: float = 1.0  # the fraction of recurrent state slots to allocate; lowered after an OOM
     min_step_tokens: int = 1  # the floor for max_step_tokens, which is also lowered after an OOM
 

@@ -1,5 +1,6 @@
 """Runs a `StepPlan`, in four phases: `prepare`, `forward`, `sample` and `collect`."""
 
+import contextlib
 import itertools
 from array import array
 from collections import defaultdict
@@ -47,6 +48,7 @@ class ModelRunner(Generic[Array]):
         self._computed: list[tuple[Chunk, SequenceState]] = []
         self._sampled: list[tuple[Chunk, SequenceState]] = []
         self._results: Iterator[Sampled] = iter(())
+        self._await_step = backend.traits.fence()
 
     @property
     def logits(self) -> Array:
@@ -87,17 +89,25 @@ class ModelRunner(Generic[Array]):
                     self._matchers[task.sequence_id] = matcher
                 return bool(matcher)
             if isinstance(task, EncodeImage):
-                self._progress.set_spans([(task.sequence_id, task.tile.start, task.tile.end)])
-                return self._encoder.encode(task, self._features[task.sequence_id])
-            self._progress.set_spans([(task.sequence_id, 0, 1)])
-            files = AdapterFiles(task.adapter, self._model)
-            if task.adapter.digest not in self._checked_adapters:
-                files.check_base(self.backend.encoder_ops())
-                self._checked_adapters.add(task.adapter.digest)
-            self.backend.load_adapter(task.slot, files.read())
+                with self._working_for(task.sequence_id, task.tile.start, task.tile.end):
+                    return self._encoder.encode(task, self._features[task.sequence_id])
+            with self._working_for(task.sequence_id, 0, 1):
+                files = AdapterFiles(task.adapter, self._model)
+                if task.adapter.digest not in self._checked_adapters:
+                    files.check_base(self.backend.encoder_ops())
+                    self._checked_adapters.add(task.adapter.digest)
+                self.backend.load_adapter(task.slot, files.read())
         except InvalidInputError as error:
             return str(error)
         return True
+
+    @contextlib.contextmanager
+    def _working_for(self, sequence_id: int, start: int, end: int) -> Iterator[None]:
+        """A GPU reports a fault at some later call, so the suspects change only while nothing is queued on it."""
+        self._await_step()
+        self._progress.set_spans([(sequence_id, start, end)])
+        yield
+        self.backend.traits.fence()()
 
     def forward(self, plan: StepPlan) -> None:
         self._computed, row = [(chunk, self._states[chunk.sequence_id]) for chunk in plan.chunks], 0
@@ -148,9 +158,11 @@ class ModelRunner(Generic[Array]):
                 rows.append(end_row - end + position)
                 wanted.append(sampling.next_token(state, position))
         self._results = self.model_pass.sample(rows, wanted)
+        self._await_step = self.backend.traits.fence()
 
     def collect(self) -> list[ChunkResult]:
         """Waits for the last `sample`, and returns a result for each of its chunks."""
+        self._await_step()  # even if it sampled nothing: its requests are suspects until it has ended
         results = []
         for chunk, state in self._sampled:
             result, scored = ChunkResult(), len(range(*chunk.scored))
