@@ -58,6 +58,7 @@ _ATTENTION_TYPES = ("full_attention", "sliding_attention", "attention")
 
 _IMPLIED: dict[str, dict[str, tuple[Any, ...] | None]] = {
     "": {"position_embedding_type": ("rope",), "normalization_function": ("rmsnorm",)},
+    "gemma3": {"_sliding_window_pattern": None},  # transformers 4 saves it and never reads it
     "gpt2": {"summary_activation": None},
     "granitemoehybrid": {"rope_theta": None},
     "nemotron_h": {"rope_theta": None},
@@ -134,7 +135,8 @@ def _is_implied(name: str, value: Any, given: Mapping[str, Any], config: Config)
     if _OF_WINDOWS.fullmatch(name):
         window = given.get("sliding_window")
         covers_all = not isinstance(window, int) or window >= config.size("max_position_embeddings", 2**31 - 1)
-        return bool(given.get("layer_types")) or covers_all or given.get("use_sliding_window") is False
+        if given.get("layer_types") or covers_all or given.get("use_sliding_window") is False:
+            return True
     for words in (words for words in _REPEATED if words.search(name) and not isinstance(value, bool)):
         if any(config.get(other) == value for other in sorted(config.read) if words.search(other)):
             return True
