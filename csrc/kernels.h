@@ -73,6 +73,7 @@ struct Matmul {
   const int32_t* sources;
   Columns out;
   const Gate* gate = nullptr;
+  const Activation* activation = nullptr;  // of each output, in place of a gate
 };
 
 struct StridedRows {
@@ -127,6 +128,16 @@ struct AttentionParams {
   const int32_t* visible_ends = nullptr;  // for each row, one past the last position that it sees. Null: causal
   const float* sinks = nullptr;           // for each head, the score of one more token, whose value is 0
   Selection selection = {};               // only with causal attention, no window and a cache that is not latent
+};
+
+// As `Ops.encoder_attention`. A row of its input is the query heads, then the key heads, then the value heads.
+struct EncoderAttention {
+  int heads, kv_heads, head_dim;
+  float scale;
+  int reach;  // how far a query sees to each side. 0 for all
+  // By head, then by the query's position less the key's, which may be negative. A vector may be read past the longest.
+  const float* biases = nullptr;
+  int bias_stride = 0;
 };
 
 constexpr int kCacheBlockTokens = 16;
@@ -250,6 +261,9 @@ struct Kernels {
                         const LatentTransform&, const LayerCache&, const int32_t* slots, float* absorbed);
   void (*attention)(ThreadPool&, int rows, int heads, const float* queries, const LayerCache&, const Sequences&,
                     const AttentionParams&, float* out);
+  // Normalizes and rotates the queries and keys in place.
+  void (*encoder_attention)(ThreadPool&, int rows, const EncoderAttention&, const HeadTransform&,
+                            const int32_t* row_starts, float* qkv, float* out);
   void (*convolve)(ThreadPool&, int rows, const Convolution&, StridedRows x, const States&, float* out);
   // A row of `gates` is b for each head (beta's logit), then a (dt before its bias and softplus).
   void (*delta_rule)(ThreadPool&, int rows, const DeltaRule&, const float* qkv, const float* gates, const States&,

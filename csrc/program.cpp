@@ -127,16 +127,18 @@ class Program {
     });
   }
 
-  // A gate needs a single segment.
-  void linear(In x, Segments segments, std::optional<In> bias, std::optional<Activation> gated, Out out) {
+  // The activation is a gate's if `out` has half the matrix's outputs. A gate needs a single segment.
+  void linear(In x, Segments segments, std::optional<In> bias, std::optional<Activation> activation, Out out) {
+    const bool gated = activation && width(out) < std::get<0>(segments[0]).matrix.outputs;
     record(
         out,
         [=, this](int rows) {
-          const Gate gate{gated.value_or(Activation{}), {}};
+          const Gate gate{activation.value_or(Activation{}), {}};
           matmuls_.clear();
           for (const auto& [weights, column] : segments) {
             const Columns columns{out.data() + column, size_t(width(out)), bias ? bias->data() + column : nullptr, 0};
-            matmuls_.push_back({&weights.matrix, rows, x.data(), nullptr, columns, gated ? &gate : nullptr});
+            matmuls_.push_back({&weights.matrix, rows, x.data(), nullptr, columns, gated ? &gate : nullptr,
+                                activation && !gated ? &*activation : nullptr});
           }
           kernels_.matmuls(pool_, int(matmuls_.size()), matmuls_.data());
         },
@@ -289,6 +291,21 @@ class Program {
         Work::kAttention);
   }
 
+  // A row of `biases` has the distance 0 in its middle.
+  void encoder_attention(Out qkv, std::optional<LoadedNorm> query_norm, std::optional<LoadedNorm> key_norm,
+                         std::optional<In> angles, EncoderAttention rule, std::optional<In> biases, Indices row_starts,
+                         Out out) {
+    if (biases) rule.biases = biases->data() + width(*biases) / 2, rule.bias_stride = width(*biases);
+    record(
+        out,
+        [=, this, kept = biases](int rows) {
+          const HeadTransform transform{norm_or_null(query_norm), norm_or_null(key_norm), nullptr, data_or_null(angles),
+                                        angles ? width(*angles) / 2 : 0};
+          kernels_.encoder_attention(pool_, rows, rule, transform, row_starts.data(), qkv.data(), out.data());
+        },
+        Work::kAttention);
+  }
+
   void select_groups(In projected, LoadedNorm query_norm, LoadedNorm key_norm, In angles, int group_tokens,
                      PooledKeys keys, Indices slots, StepStates history, StepSequences step, Array<int32_t> groups) {
     record(
@@ -425,6 +442,7 @@ void bind_program(nb::module_& module) {
       .value("relu2", Activation::kRelu2);
   nb::class_<SigmoidRouting>(module, "SigmoidRouting").def(nb::init<int, int, bool, float, float>());
   nb::class_<AttentionParams>(module, "AttentionParams").def(nb::init<float, float, int>());
+  nb::class_<EncoderAttention>(module, "EncoderAttention").def(nb::init<int, int, int, float, int>());
   nb::class_<StepStates>(module, "StepStates").def(nb::init<decltype(StepStates::slots), Indices, Indices, Indices>());
   nb::class_<StepSequences>(module, "StepSequences").def(nb::init<Indices, Indices, Indices>());
   nb::class_<LoadedNorm>(module, "Norm")
@@ -458,6 +476,8 @@ void bind_program(nb::module_& module) {
            given, given)
       .def("store_latents", &Program::store_latents)
       .def("attention", &Program::attention, given, given, given, given, given, optional, optional, given)
+      .def("encoder_attention", &Program::encoder_attention, given, optional, optional, optional, given, optional,
+           given, given)
       .def("select_groups", &Program::select_groups)
       .def("sparse_attention", &Program::sparse_attention)
       .def("embed_ngrams", &Program::embed_ngrams)

@@ -92,6 +92,10 @@ class MatmulTasks {
                       gate && halving == 1 ? weights_at(panels_ + panel) : next_weights};
     PatchSums sums(matmul_, patch, first_row);
     compute(patch, sums);
+    if (matmul_.activation)
+      return with_activation(*matmul_.activation, [&](auto activation) {
+        write([&](int row, int column) { return activation(sums.at(row, column)); });
+      });
     if (!gate) return write([&](int row, int column) { return sums.at(row, column); });
     if (halving == 2)
       return write([&, rule = gate->clamped](int row, int column) {

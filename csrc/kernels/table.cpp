@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with OUTLAST_TABLE naming the result.
 #include "attention.h"
+#include "encoder_attention.h"
 #include "indexer.h"
 #include "linear.h"
 #include "packing.h"
@@ -30,6 +31,7 @@ extern const Kernels OUTLAST_TABLE{
     .rotate_and_store = rotate_and_store,
     .store_latents = store_latents,
     .attention = attention,
+    .encoder_attention = encoder_attention,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .selective_scan = selective_scan,

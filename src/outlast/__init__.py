@@ -21,6 +21,16 @@ if TYPE_CHECKING:
     from outlast.frontend.outputs.types import CompletionOutput as CompletionOutput
     from outlast.frontend.outputs.types import Logprob as Logprob
     from outlast.frontend.outputs.types import RequestOutput as RequestOutput
+    from outlast.frontend.pooling.outputs import ClassificationOutput as ClassificationOutput
+    from outlast.frontend.pooling.outputs import ClassificationRequestOutput as ClassificationRequestOutput
+    from outlast.frontend.pooling.outputs import EmbeddingOutput as EmbeddingOutput
+    from outlast.frontend.pooling.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+    from outlast.frontend.pooling.outputs import PoolingOutput as PoolingOutput
+    from outlast.frontend.pooling.outputs import PoolingRequestOutput as PoolingRequestOutput
+    from outlast.frontend.pooling.outputs import ScoringOutput as ScoringOutput
+    from outlast.frontend.pooling.outputs import ScoringRequestOutput as ScoringRequestOutput
+    from outlast.frontend.pooling.params import PoolerConfig as PoolerConfig
+    from outlast.frontend.pooling.params import PoolingParams as PoolingParams
     from outlast.frontend.sampling_params import BeamSearchParams as BeamSearchParams
     from outlast.frontend.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
     from outlast.frontend.sampling_params import RequestOutputKind as RequestOutputKind
@@ -42,6 +52,11 @@ _EXPORTS = {
     "engine.stats": "EngineStats",
     "frontend.adapters": "LoRARequest",
     "frontend.outputs.types": "CompletionOutput Logprob RequestOutput",
+    "frontend.pooling.outputs": """
+        ClassificationOutput ClassificationRequestOutput EmbeddingOutput EmbeddingRequestOutput PoolingOutput
+        PoolingRequestOutput ScoringOutput ScoringRequestOutput
+    """,
+    "frontend.pooling.params": "PoolerConfig PoolingParams",
     "frontend.sampling_params": "BeamSearchParams RepetitionDetectionParams RequestOutputKind SamplingParams",
     "frontend.structured": "StructuredOutputsParams",
     "jobs.job": "run_batch",

@@ -77,6 +77,9 @@ class SigmoidRouting:
 class AttentionParams:
     def __init__(self, scale: float, soft_cap: float, window: int, /) -> None: ...
 
+class EncoderAttention:
+    def __init__(self, heads: int, kv_heads: int, head_dim: int, scale: float, reach: int, /) -> None: ...
+
 class StepStates:
     def __init__(self, slots: _Array, row_starts: _Array, sources: _Array, saves: _Array, /) -> None: ...
 
@@ -98,7 +101,7 @@ class Program:
     def join(self, parts: Sequence[_Array], out: _Array, /) -> None: ...
     def overlay(self, x: _Array, features: _Array, chosen: _Array, adds: bool, /) -> None: ...
     def linear(
-        self, x: _Array, weights: _Segments, bias: _Array | None, gate: Activation | None, out: _Array, /
+        self, x: _Array, weights: _Segments, bias: _Array | None, activation: Activation | None, out: _Array, /
     ) -> None: ...
     def head_linear(self, x: _Array, heads: Sequence[PackedMatrix], out: _Array, /) -> None: ...
     def adapt(self, x: _Array, low_ranks: LoraSlots, slots: _Array, out: _Array, /) -> None: ...
@@ -169,6 +172,18 @@ class Program:
         rule: AttentionParams,
         visible_ends: _Array | None,
         sinks: _Array | None,
+        out: _Array,
+        /,
+    ) -> None: ...
+    def encoder_attention(
+        self,
+        qkv: _Array,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        angles: _Array | None,
+        rule: EncoderAttention,
+        biases: _Array | None,
+        row_starts: _Array,
         out: _Array,
         /,
     ) -> None: ...

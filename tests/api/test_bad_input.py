@@ -86,7 +86,7 @@ def test_any_request_is_served_or_refused(engine, prompt, fields):
         ({"quantization": "int8", "backend": "torch"}, "native backend only"),
         ({"instruction_set": "sse"}, "cannot run the instruction set 'sse'"),
         ({"kv_cache_memory_bytes": 1}, "at least one block"),
-        ({"task": "embed"}, "no embeddings"),
+        ({"task": "reward"}, "task=reward is not supported"),
         ({"enable_prompt_adapter": True}, "no prompt adapters"),
     ],
 )

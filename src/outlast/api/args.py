@@ -42,6 +42,11 @@ class EngineArgs:
         "auto", str, "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
     )
     override_generation_config: dict[str, Any] | None = option(None, json.loads, "JSON with sampling defaults.")
+    runner: str = option("auto", str, "generate, or pooling for embeddings and scores. Default: what the model is for.")
+    convert: str = option("auto", str, "embed or classify: what a pooling model does. Default: what it is for.")
+    task: str | None = option("auto", str, argparse.SUPPRESS)  # the older form of those two
+    pooler_config: Any = option(None, json.loads, "JSON with pooling_type, use_activation or dimensions.")
+    override_pooler_config: Any = option(None, json.loads, argparse.SUPPRESS)  # its older name
 
     device: Any = option("auto", str, "cuda or cpu. Default: a GPU if one can be used.")
     backend: str = option("auto", str, "native: the C++ kernels, and the default on a CPU. torch: PyTorch.")

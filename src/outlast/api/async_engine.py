@@ -3,15 +3,17 @@
 import asyncio
 import functools
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
-from outlast.api import settings
+from outlast.api import pooling, settings
 from outlast.api.args import EngineArgs
 from outlast.api.base import EngineHandle, copy_params, ignore, listed_ids, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
-from outlast.common import checks
+from outlast.common.errors import EngineGenerateError
 from outlast.engine.core import Engine, ModelConfig
 from outlast.frontend.outputs.types import RequestOutput
+from outlast.frontend.pooling.outputs import PoolingRequestOutput
+from outlast.frontend.pooling.params import PoolingParams
 from outlast.frontend.sampling_params import SamplingParams
 
 
@@ -66,8 +68,33 @@ class AsyncLLMEngine(EngineHandle):
         finally:
             stream.close()
 
-    def encode(self, *args: object, **kwargs: object) -> NoReturn:
-        checks.unsupported("encode", "embeddings")
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str = "",
+        lora_request: Any = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields a text's embedding or its classes' probabilities, once. An aborted request yields nothing."""
+        ignore(trace_headers=trace_headers)
+        fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
+        request = pooling.prepare_one(self._engine, prompt, pooling_params, tokenization_kwargs, **fields)
+        stream = self._engine.submit(request)
+        try:
+            await stream.next()
+        finally:
+            stream.close()
+        try:
+            output = stream.pooled()
+        except EngineGenerateError:  # it was aborted
+            return
+        yield output
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.supported_tasks
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends every stream that has one of these ids, with the finish reason "abort"."""

@@ -23,6 +23,10 @@ class EngineHandle:
     def tokenizer(self) -> Any:
         return self._engine.tokenizer.public
 
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self._engine.settings.tasks
+
     def get_tokenizer(self, lora_request: object = None) -> Any:
         return self.tokenizer
 
@@ -47,10 +51,14 @@ def refuse_prompt_adapter(prompt_adapter_request: object) -> None:
 
 def copy_params(params: object, tokenization_kwargs: Mapping[str, Any] | None = None) -> tuple[SamplingParams, bool]:
     """Returns a checked copy with `tokenization_kwargs`' truncation applied, and whether to add special tokens."""
-    if type(params).__name__ == "PoolingParams":
-        checks.unsupported("PoolingParams", "embeddings")
     if not isinstance(params, SamplingParams):
         checks.refuse("sampling_params", "a SamplingParams", params)
+    cut, add_special_tokens = tokenization_options(tokenization_kwargs)
+    return dataclasses.replace(params, **cut) if cut else params.clone(), add_special_tokens
+
+
+def tokenization_options(tokenization_kwargs: Mapping[str, Any] | None) -> tuple[dict[str, Any], bool]:
+    """Returns the parameters' fields for truncation that it sets, and whether to add special tokens."""
     options = checks.mapping("tokenization_kwargs", tokenization_kwargs)
     add_special_tokens = options.pop("add_special_tokens", None) is not False
     cut = {name: options.pop(name, None) for name in ("truncate_prompt_tokens", "truncation_side")}
@@ -58,8 +66,7 @@ def copy_params(params: object, tokenization_kwargs: Mapping[str, Any] | None = 
         cut["truncate_prompt_tokens"] = options.pop("max_length", -1)
     if options:
         raise InvalidInputError(f"tokenization_kwargs cannot set {next(iter(options))}.", "tokenization_kwargs")
-    cut = {name: value for name, value in cut.items() if value is not None}
-    return dataclasses.replace(params, **cut) if cut else params.clone(), add_special_tokens
+    return {name: value for name, value in cut.items() if value is not None}, add_special_tokens
 
 
 def listed_ids(request_ids: object) -> list[str]:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.api.base import EngineHandle, copy_params, ignore, refuse_prompt_adapter
+from outlast.api.pooling import copy_pooling_params, own_task
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
 from outlast.api.sync_engine import LLMEngine
 from outlast.common import checks
@@ -18,6 +19,13 @@ from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.engine.stream import Stream, StreamGroup
 from outlast.frontend.chat.template import Chat, read_chat_template
 from outlast.frontend.outputs.types import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from outlast.frontend.pooling.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
+from outlast.frontend.pooling.params import PoolingParams
 from outlast.frontend.request import PreparedRequest, Prompt
 from outlast.frontend.sampling_params import MAX_BEAM_WIDTH, BeamSearchParams, RequestOutputKind, SamplingParams
 from outlast.frontend.structured import StructuredOutputsParams
@@ -26,6 +34,7 @@ Value = TypeVar("Value")
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Prompts: TypeAlias = PromptType | Sequence[PromptType]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+PoolingParamsEach: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
 ProgressBar: TypeAlias = bool | Callable[..., Any]
 
 
@@ -77,7 +86,7 @@ class LLM(EngineHandle):
             streams = self._submit(
                 group, given, sampling_params, lora_request, priority, tokenization_kwargs, final_only=True
             )
-            return _gather(group, streams, use_tqdm)
+            return _gather(group, streams, use_tqdm, lambda _, output: output)
 
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Any = None
@@ -175,16 +184,94 @@ class LLM(EngineHandle):
             results.append(BeamSearchOutput(sequences))
         return results
 
-    def encode(self, *args: object, **kwargs: object) -> NoReturn:
-        checks.unsupported("Pooling", "embeddings, scores or classification")
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParamsEach = None,
+        *,
+        use_tqdm: ProgressBar = True,
+        lora_request: Any = None,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        cache_salt: str | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Returns each prompt's vector, in order. All prompts are checked before any runs."""
+        given, share, requests = _listed(prompts), self._engine.processor.new_share(), list[PreparedRequest]()
+        options = _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
+        each = zip(given, _one_each("pooling_params", pooling_params, len(given)), strict=True)
+        for params, run in itertools.groupby(each, key=lambda pair: pair[1]):
+            own, add_special = copy_pooling_params(params, options)
+            fields = {"add_special_tokens": add_special, "lora_request": lora_request, "share": share}
+            ready = self._pooling_prompts([prompt for prompt, _ in run], cache_salt, fields)
+            task = pooling_task or own_task(self._engine, own)
+            requests += self._engine.processor.prepare_pooling(task, ready, own, "prompts", len(requests))
+        return self._pool(requests, use_tqdm)
 
-    embed = score = classify = reward = encode
+    def embed(
+        self, prompts: Prompts, *, pooling_params: PoolingParamsEach = None, **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns each prompt's embedding. It takes the keywords of `encode`."""
+        outputs = self.encode(prompts, pooling_params, pooling_task="embed", **options)
+        return list(map(EmbeddingRequestOutput.from_base, outputs))
+
+    def classify(
+        self, prompts: Prompts, *, pooling_params: PoolingParamsEach = None, **options: Any
+    ) -> list[ClassificationRequestOutput]:
+        """Returns each prompt's probability for each class. It takes the keywords of `encode`."""
+        outputs = self.encode(prompts, pooling_params, pooling_task="classify", **options)
+        return list(map(ClassificationRequestOutput.from_base, outputs))
+
+    def score(
+        self,
+        data_1: Prompts,
+        data_2: Prompts,
+        /,
+        *,
+        use_tqdm: ProgressBar = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each text of `data_2` against its query in `data_1`, or the only one. An embedder gives cosines."""
+        processor = self._engine.processor
+        own, add_special = copy_pooling_params(
+            pooling_params, _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
+        )
+        fields = {"add_special_tokens": add_special, "lora_request": lora_request, "share": processor.new_share()}
+        queries, documents = (self._pooling_prompts(_listed(data), cache_salt, fields) for data in (data_1, data_2))
+        template = chat_template or self._chat_template
+        scoring = processor.prepare_scores(
+            queries, documents, own, template, chat_template_kwargs, ("data_1", "data_2")
+        )
+        return list(map(ScoringRequestOutput.from_base, scoring.scores(self._pool(scoring.requests, use_tqdm))))
+
+    def reward(self, *args: object, **kwargs: object) -> NoReturn:
+        checks.unsupported("reward", "pooling with a result for each token. For one score for each text, use classify")
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.processor.default_params()
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
+
+    def _pooling_prompts(self, given: list[Any], cache_salt: str | None, fields: dict[str, Any]) -> list[Prompt]:
+        prompts = [prompt_of(each, request_id=next(self._request_ids), **fields) for each in given]
+        for prompt in prompts:
+            prompt.cache_salt = prompt.cache_salt or cache_salt
+        return prompts
+
+    def _pool(self, requests: list[PreparedRequest], use_tqdm: ProgressBar) -> list[PoolingRequestOutput]:
+        with contextlib.closing(StreamGroup()) as group:
+            streams = []
+            for request in requests:
+                streams.append(self._engine.submit(request))
+                group.add(streams[-1])
+            return _gather(group, streams, use_tqdm, lambda stream, _: stream.pooled())
 
     def _submit(
         self,
@@ -262,13 +349,22 @@ def _one_each(name: str, given: Value | Sequence[Value], count: int) -> list[Val
     return list(given)
 
 
-def _gather(group: StreamGroup, streams: list[Stream], use_tqdm: ProgressBar) -> list[RequestOutput]:
+def _with_truncation(tokenization_kwargs: Mapping[str, Any] | None, keep: int | None) -> dict[str, Any]:
+    return {"truncate_prompt_tokens": keep} | checks.mapping("tokenization_kwargs", tokenization_kwargs)
+
+
+def _gather(
+    group: StreamGroup,
+    streams: list[Stream],
+    use_tqdm: ProgressBar,
+    result_of: Callable[[Stream, RequestOutput], Value],
+) -> list[Value]:
     results: dict[Stream, Any] = dict.fromkeys(streams)
     make_bar: Callable[..., Any] = use_tqdm if callable(use_tqdm) else tqdm
     with make_bar(total=len(streams), desc="Processed prompts", disable=not use_tqdm, dynamic_ncols=True) as bar:
         try:
             for stream, output in group.drain():
-                results[stream] = output
+                results[stream] = output and result_of(stream, output)
                 bar.update()
         except OutlastError as error:
             error.outputs = list(results.values())

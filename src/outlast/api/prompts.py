@@ -20,6 +20,7 @@ class TextPrompt(_PromptExtras):
 class TokensPrompt(_PromptExtras):
     prompt_token_ids: list[int]
     prompt: NotRequired[str | None]
+    token_type_ids: NotRequired[list[int]]
 
 
 PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
@@ -39,6 +40,7 @@ def prompt_of(given: PromptType, **more: Any) -> Prompt:
         text,
         None if ids is None else checks.listed("prompt_token_ids", ids),
         cache_salt=fields.get("cache_salt"),
+        token_type_ids=fields.get("token_type_ids"),
         images=_images_in(fields.get("multi_modal_data")),
         image_options=checks.mapping("mm_processor_kwargs", options) if options else None,
         **more,

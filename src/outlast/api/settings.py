@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import model_impl, placement, speculation
+from outlast.api import model_impl, placement, pooling, speculation
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
@@ -19,11 +19,13 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
 from outlast.frontend import thinking
 from outlast.frontend.adapters import Adapters
-from outlast.frontend.hub.model_files import ModelFiles, resolve_model
+from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer, resolve_model
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.images.media import Media
+from outlast.frontend.pooling.settings import PoolingModel, pools
 from outlast.frontend.sampling_params import FLOAT_FIELDS, SamplingParams
 from outlast.frontend.settings import Settings
+from outlast.frontend.tokenization.tokenizer import Tokenizer
 from outlast.models.config import read_json
 from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
@@ -78,7 +80,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
     max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
     max_images, media = _max_images(args), _media(args)
-    drafting, tokenizer = speculation.read_options(args), None
+    drafting, wanted, tokenizer = speculation.read_options(args), pooling.read_options(args), None
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
 
@@ -99,6 +101,14 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
             f"quantization is {args.quantization!r} and the checkpoint is {found or 'not quantized'}: leave it out.",
             "quantization",
         )
+    pooled = None
+    if pools(wanted, files):
+        pooled = PoolingModel(
+            wanted, repository, files, functools.partial(_load_tokenizer, files, tokenizer, repository)
+        )
+        files, max_images, drafting = pooled.files, 0, _without_generation(args, drafting)
+    elif args.pooler_config or args.override_pooler_config:
+        warn_once("pooler_config is ignored: the model generates text. To embed with it, set runner='pooling'.")
     max_draft_tokens = drafting.max_tokens * (backend == "native" if drafting.is_on is None else drafting.is_on)
     uses_predictor = bool(max_draft_tokens) and drafting.uses_predictor
     source = replace(files.source, is_text_only=not max_images, uses_predictor=uses_predictor)
@@ -107,13 +117,17 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         source = speculation.check_predictor(source, model)
     elif not fallback:
         reader_of(source, model, lambda share: None)  # refuses a mismatched checkpoint before any worker starts
-    max_model_len = _max_model_len(args, model, fallback)
+    max_model_len = _max_model_len(args, model, fallback, pooled.usual_length() if pooled else None)
     stored = files.source.config.get("dtype") or files.source.config.get("torch_dtype")
+    if model.is_encoder and stored != "bfloat16":  # on a GPU, bfloat16 would cost its vectors three bits
+        stored = "float16"
     width = _GPU_AS_THREADS if backend == "cuda" else threads
     memory_bytes = machine.available_memory_bytes()
     journal_bytes = min(memory_bytes // 16, 256 << 20)
     tokenizer_bytes = 2048 * model.vocab_size  # still to be loaded, in this process
     tile_tokens = model.usual_tile_tokens if model.is_bidirectional else 0
+    if model.is_encoder and not step_tokens:
+        step_tokens = 8192 if backend == "cuda" else min(max(512 * width, 1024), 4096)
     step_tokens = step_tokens or max(min(max(128 * width, 256), 2048), 2 * tile_tokens)
     worker = WorkerConfig(
         model=replace(source, max_model_len=max_model_len),
@@ -147,7 +161,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         repository=repository,
         code_revision=args.code_revision,
         vocab_size=model.vocab_size,
-        vision_family=family if isinstance(family, VisionFamily) else None,
+        pooling=pooled.settings(model.pooler, model.vocab_size) if pooled and model.pooler else None,
+        vision_family=family if isinstance(family, VisionFamily) and not pooled else None,
         max_images=max_images,
         image_options=checks.mapping("mm_processor_kwargs", args.mm_processor_kwargs),
         media=media,
@@ -171,6 +186,12 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     )
 
 
+def tasks_of(args: EngineArgs) -> tuple[str, ...]:
+    """What the model does, found without downloading its weights."""
+    quantization = args.quantization or ("gguf" if args.load_format == "gguf" else None)
+    return resolve(dataclasses.replace(args, load_format="dummy", quantization=quantization)).tasks
+
+
 def thread_count(args: EngineArgs) -> int:
     cpus = environment.cpu_list(_CPUS_VARIABLE)
     return _positive("num_threads", args.num_threads, 4096) or len(cpus) or machine.usable_cores()
@@ -183,6 +204,19 @@ def _without_config_path(args: EngineArgs, prefers_gguf: bool) -> EngineArgs:
     warn_once("hf_config_path is ignored: a GGUF file has its own config, which hf_overrides changes.")
     unset: dict[str, Any] = {"hf_config_path": None}
     return dataclasses.replace(args, **unset)
+
+
+def _load_tokenizer(files: ModelFiles, own: Repository | None, model: Repository) -> Tokenizer:
+    return Tokenizer(find_tokenizer(own) if own else files.tokenizer_path, origin=own or model)
+
+
+def _without_generation(args: EngineArgs, drafting: speculation.Speculation) -> speculation.Speculation:
+    """Accounts for the options that a pooling model cannot use."""
+    if args.enable_lora:
+        checks.unsupported("enable_lora", "LoRA adapters for pooling models. Merge the adapter into its model")
+    if drafting.is_on:
+        warn_ignored("Speculative decoding, for a pooling model,")
+    return speculation.Speculation(False)
 
 
 def _positive(name: str, value: object, most: int) -> int | None:
@@ -248,9 +282,9 @@ def _media(args: EngineArgs) -> Media:
     )
 
 
-def _max_model_len(args: EngineArgs, model: Decoder, fallback: Fallback | None) -> int:
+def _max_model_len(args: EngineArgs, model: Decoder, fallback: Fallback | None, usual: int | None) -> int:
     if args.max_model_len in (None, -1):
-        return min(model.context_length, 1 << 26)
+        return min(model.context_length, usual or 1 << 26, 1 << 26)
     wanted = checks.integer("max_model_len", args.max_model_len, 2, 1 << 26)
     if wanted > model.context_length and fallback and fallback.trace.limited_by:
         checks.refuse("max_model_len", f"at most {model.context_length} ({fallback.trace.limited_by})", wanted)

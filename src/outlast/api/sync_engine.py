@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from outlast.api import settings
+from outlast.api import pooling, settings
 from outlast.api.args import EngineArgs
 from outlast.api.base import EngineHandle, copy_params, ignore, listed_ids, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
@@ -12,6 +12,7 @@ from outlast.common.errors import OutlastError
 from outlast.engine.core import Engine, ModelConfig
 from outlast.engine.stream import Stream, StreamGroup
 from outlast.frontend.outputs.types import RequestOutput
+from outlast.frontend.pooling.params import PoolingParams
 from outlast.frontend.sampling_params import SamplingParams
 
 
@@ -22,7 +23,7 @@ class LLMEngine(EngineHandle):
         self._engine = Engine(settings.resolve(engine_args))
         self._group = StreamGroup()
         self._by_id: dict[str, set[Stream]] = {}
-        self._outputs: list[RequestOutput] = []  # already polled when `step` raised, so kept for the next call
+        self._outputs: list[Any] = []  # already polled when `step` raised, so kept for the next call
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
@@ -32,7 +33,7 @@ class LLMEngine(EngineHandle):
         self,
         request_id: str,
         prompt: PromptType | None = None,
-        params: SamplingParams | None = None,
+        params: SamplingParams | PoolingParams | None = None,
         arrival_time: float | None = None,
         lora_request: Any = None,
         *,
@@ -53,21 +54,27 @@ class LLMEngine(EngineHandle):
         engine = self._engine
         given = gather_prompt(prompt, inputs, prompt_token_ids, multi_modal_data)
         params = params or sampling_params or engine.processor.default_params()
-        own, add_special = copy_params(params, tokenization_kwargs)
         fields = {"request_id": str(request_id), "priority": priority, "lora_request": lora_request}
-        request = engine.processor.prepare(prompt_of(given, add_special_tokens=add_special, **fields), own)
+        if isinstance(params, PoolingParams):
+            request = pooling.prepare_one(engine, given, params, tokenization_kwargs, **fields)
+        else:
+            own, add_special = copy_params(params, tokenization_kwargs)
+            request = engine.processor.prepare(prompt_of(given, add_special_tokens=add_special, **fields), own)
         stream = engine.submit(request, arrival_time=checks.number("arrival_time", arrival_time or 0, 0))
         self._group.add(stream)
         self._by_id.setdefault(request.request_id, set()).add(stream)
         return request.request_id
 
     def step(self) -> list[RequestOutput]:
-        """Waits for outputs. A failed request raises here once, and the next call goes on with the others."""
+        """Waits for outputs. A failed request raises here once, and the next call goes on with the others.
+
+        A pooling model's outputs are `PoolingRequestOutput`s.
+        """
         while self._group.open and not self._outputs:
             for stream in self._group.wait():
                 try:
                     if output := self._group.poll(stream):
-                        self._outputs.append(output)
+                        self._outputs.append(stream.pooled() if self._engine.settings.pooling else output)
                 except OutlastError as error:
                     error.add_note(f"The request's id is {stream.request.input.request_id!r}.")
                     raise

@@ -86,9 +86,6 @@ REFUSED = {
     "way to replace or release the weights of a running engine": """
         checkpoint_prepare_on_startup enable_sleep_mode model_share_config= weight_transfer_config=
     """,
-    "embeddings or other pooling tasks": """
-        convert=auto|generate|none pooler_config= runner=auto|generate|none task=auto|generate|none
-    """,
     "reader for that format. Leave it out to read the model's Hugging Face files": "config_format=auto|hf",
     "config or weights apart from the model's folder. hf_overrides changes config.json": """
         hf_config_path= model_weights=

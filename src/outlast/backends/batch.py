@@ -108,6 +108,7 @@ class Batch:
 
         self.token_ids = zeros(max_rows)
         self.positions = zeros(max_rows)
+        self.token_types = zeros(max_rows)  # in an encoder, 1 for the second text of a pair
         self.rotary_positions = zeros(max_rows, ROTARY_AXES)
         self.is_long = zeros(max_rows)  # LongRoPE: the row's sequence is longer than `Rotary.short_context`
         self.visible_ends = zeros(max_rows)  # in bidirectional attention, one past the last position that a row sees

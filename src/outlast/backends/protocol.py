@@ -84,6 +84,26 @@ class Scan:
     step_range: tuple[float, float]
 
 
+@dataclass(frozen=True)
+class RelativeBias:
+    """A learned addition to each attention score, by the head and by how far apart the two tokens are."""
+
+    table: Vector  # [head, bucket]
+    buckets: tuple[int, ...]  # by the query's position less the key's, with 0 in the middle
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bidirectional:
+    """How an encoder's layer attends."""
+
+    kv_heads: int
+    head_dim: int
+    scale: float
+    reach: int = 0  # the tokens that a query sees to each side; 0 for all
+    norms: tuple[Norm, ...] = ()  # for the heads of queries and of keys, or none
+    bias: RelativeBias | None = None
+
+
 class NgramHash(NamedTuple):
     """An n-gram's hash is the XOR of its token ids, each times a multiplier. Each head looks it up modulo its own size.
 
@@ -119,6 +139,9 @@ class Ops(Protocol[Array]):
 
     def gated_linear(self, x: Array, weights: Matrix, kind: Activation) -> Array:
         """A linear layer, then a gated `activate`, which a backend may fuse."""
+
+    def activated_linear(self, x: Array, weights: Matrix, kind: Activation) -> Array:
+        """The same with no gate."""
 
     def route(self, logits: Array, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Array:
         """The MoE router: returns each row's `top_k` largest softmax weights, followed by their experts' indices.
@@ -191,6 +214,9 @@ class Ops(Protocol[Array]):
 
         A head's attention sink is the score of one extra token whose value is zero.
         """
+
+    def encoder_attention(self, qkv: Array, angles: Array | None, rule: Bidirectional, batch: Batch) -> Array:
+        """Normalizes each head, applies RoPE, and attends within each sequence, with no cache. It may change `qkv`."""
 
     def sparse_attention(
         self,

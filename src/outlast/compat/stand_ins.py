@@ -11,13 +11,6 @@ from outlast.frontend.tokenization.gguf_tokenizer import gguf_tokenizer
 from outlast.models.loading.gguf.header import read_header
 
 
-class PoolingParams:
-    """A stub that can be imported and constructed. Pooling requests are refused."""
-
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
-
-
 class ReasoningParserManager:
     """A stub that lists the parsers' names and refuses to build one. Without it ms-swift asks for a newer vLLM."""
 

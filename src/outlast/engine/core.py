@@ -6,7 +6,7 @@ import os
 import random
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,10 +19,11 @@ from outlast.engine.executors.base import StartExecutor
 from outlast.engine.executors.local_worker import LocalWorker
 from outlast.engine.request import Request
 from outlast.engine.runtime import Runtime
-from outlast.engine.search import Samples, Search
+from outlast.engine.search import Pooled, Samples, Search
 from outlast.engine.stats import EngineStats, Observer, StatsCollector
 from outlast.engine.stream import Stream
 from outlast.frontend.outputs.types import RequestMetrics
+from outlast.frontend.pooling.outputs import PoolingRequestOutput
 from outlast.frontend.processor import Processor
 from outlast.frontend.request import NO_SEED, PreparedRequest, Prompt
 from outlast.frontend.sampling_params import SamplingParams
@@ -115,6 +116,20 @@ class Engine:
             prompt.seed = self._seeds.getrandbits(64)
         return self._enter(Request(prompt, params, self._new_search, RequestMetrics(time.time())))
 
+    async def pool(self, requests: Sequence[PreparedRequest]) -> list[PoolingRequestOutput]:
+        """Runs pooling requests, and returns their results in order. An error or a cancellation aborts the rest."""
+        streams, outputs = list[Stream](), []
+        try:
+            streams += map(self.submit, requests)
+            for stream in streams:
+                if not stream.poll():
+                    await stream.next()
+                outputs.append(stream.pooled())
+            return outputs
+        finally:
+            for stream in streams:
+                stream.close()
+
     def abort(self, request_id: str) -> None:
         self._runtime.post(functools.partial(self._runtime.journal.abort_named, request_id))
 
@@ -130,4 +145,6 @@ class Engine:
 
 
 def _new_search(tokenizer: Tokenizer, request: PreparedRequest) -> Search:
+    if request.sequence.pooling:
+        return Pooled(request, tokenizer)
     return (Beams if request.output.is_beam_search else Samples)(request, tokenizer)

@@ -220,7 +220,7 @@ class Journal:
     def _advance(self, entry: _Entry, update: Update) -> None:
         request, search = entry.request, entry.search
         search.take_prompt_results(update)
-        if not update.token_ids:
+        if not (update.token_ids or update.pooled):
             return
         self._changed[request] = None
         if entry.length >= entry.died_at:

@@ -93,3 +93,21 @@ class Samples(Search):
         if not self.choices:
             ranked = sorted(self._choice_of.values(), key=lambda choice: -choice.mark.cumulative_logprob)
             self.choices = ranked[: self._n]
+
+
+class Pooled(Search):
+    """One sequence, which gives a vector and no choices."""
+
+    def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(request, tokenizer)
+        self.vector = b""  # in float32, once the worker has sent it
+
+    def next_round(self) -> list[Branch]:
+        return [] if self.vector else [Branch(self.request.sequence)]
+
+    def take(self, branch: Branch, update: Update) -> bool:
+        self.vector = update.pooled
+        return True
+
+    def abort(self) -> None:
+        pass

@@ -92,13 +92,13 @@ class StatsCollector:
         request.preemptions += update.preemptions
         if times.first_scheduled_time is None:
             times.first_scheduled_time = max(step_start, times.arrival_time)
-        if not update.token_ids or not request.search:
+        if not (update.token_ids or update.pooled) or not request.search:
             return
         if times.last_token_time is None:
             times.first_token_time = now
             self.stats.prompt_tokens += len(request.search.prompt_token_ids)
             self.stats.cached_prompt_tokens += request.search.cached_tokens or 0
-            if self.observer:
+            if self.observer and update.token_ids:
                 self.observer.observe(time_to_first_token_seconds=now - times.arrival_time)
         elif self.observer and (gap_s := now - times.last_token_time) > 0:  # another choice may have counted this step
             self.observer.observe(inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)

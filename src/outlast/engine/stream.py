@@ -12,11 +12,12 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from outlast.common.errors import OutlastError
+from outlast.common.errors import EngineGenerateError, OutlastError
 from outlast.engine.request import Request
-from outlast.engine.search import Search
+from outlast.engine.search import Pooled, Search
 from outlast.frontend.outputs.choice import Mark
 from outlast.frontend.outputs.types import CompletionOutput, RequestOutput
+from outlast.frontend.pooling.outputs import PoolingOutput, PoolingRequestOutput
 from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind
 
@@ -74,6 +75,9 @@ class Stream:
             raise copy.copy(error) from error.__cause__  # a copy, since many readers may share one
         if search is None:
             return self._aborted_while_waiting() if done else None
+        if isinstance(search, Pooled):
+            self.ended = done
+            return self._output(search, [], with_prompt_logprobs=False) if done else None
         params, has_prompt_logprobs = search.request.output, search.request.sequence.prompt_logprobs is not None
         is_scoring = has_prompt_logprobs and len(search.prompt_logprobs) < len(search.prompt_token_ids)
         if not done and (params.kind is RequestOutputKind.FINAL_ONLY or is_scoring):
@@ -108,6 +112,15 @@ class Stream:
         with_prompt_logprobs = has_prompt_logprobs and not (delta and self._marks)
         self._marks, self.ended = marks, finished
         return self._output(search, outputs, with_prompt_logprobs=with_prompt_logprobs)
+
+    def pooled(self) -> PoolingRequestOutput:
+        """The result of a pooling request, once its stream has ended."""
+        search = self.request.search
+        if not (isinstance(search, Pooled) and search.vector):
+            raise EngineGenerateError("The request was aborted.")
+        request = search.request
+        data = PoolingOutput(request.output.finishing.apply(search.vector))
+        return PoolingRequestOutput(request.request_id, data, search.prompt_token_ids, search.cached_tokens or 0, True)
 
     def _output(self, search: Search, outputs: list[CompletionOutput], *, with_prompt_logprobs: bool) -> RequestOutput:
         prepared, unscored = search.request, search.request.output.prompt_logprob_start

@@ -24,6 +24,8 @@ from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar
 from outlast.frontend.images.image_processor import SMALLER_IMAGES, ImageProcessor
 from outlast.frontend.infill import Infill
 from outlast.frontend.outputs.validation import Validator
+from outlast.frontend.pooling.params import PoolingParams
+from outlast.frontend.pooling.preparer import PoolingPreparer, Scoring
 from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.request import NO_SEED, OutputParams, PreparedRequest, Prompt
 from outlast.frontend.resolver import ParamsResolver, footprint
@@ -45,6 +47,8 @@ class Processor:
         self._settings, self._cache_tokens, self._max_model_len = settings, cache_tokens, settings.worker.max_model_len
         origin, files, path = settings.tokenizer or settings.repository, settings.files, settings.tokenizer_path()
         self.tokenizer = tokenizer = Tokenizer(path, origin=origin, code_revision=settings.code_revision)
+        if settings.pooling and settings.pooling.pipeline.lowercases:
+            tokenizer.lowercase()
         eos_token_ids = files.eos_token_ids(tokenizer.eos_token_id, settings.vocab_size)
         self.grammars = Grammars(tokenizer, settings.vocab_size, eos_token_ids)
         self.enforcer = functools.partial(Enforcer, self.grammars, tokenizer, settings.constraint_defaults)
@@ -91,6 +95,7 @@ class Processor:
     def render(self, prompt: AnyPrompt) -> AnyPrompt:
         """Applies the chat template, if the prompt is a conversation that has no text yet."""
         if isinstance(prompt, Chat) and prompt.text is None:
+            self._settings.require("generate")
             given, settings = checks.mapping("chat_template_kwargs", prompt.template_kwargs), self._settings
             prompt.template_kwargs = settings.template_kwargs | given
             if prompt.content_format == "auto":
@@ -101,11 +106,31 @@ class Processor:
     def prepare(self, prompt: Prompt, params: SamplingParams, enforced: Enforcement | None = None) -> PreparedRequest:
         """Validates and tokenizes a request. Pass `enforced` if the request's grammar has been checked already."""
         self.register_arrival(self.render(prompt))
-        if self._settings.logs_requests:
-            shown = prompt.token_ids if prompt.text is None else prompt.text
-            shown = shown and shown[: self._settings.max_log_len]
-            logger.info("Received request %r: prompt: %r, params: %r.", prompt.request_id, shown, params)
+        self._log(prompt, params)
         return self._prepare(prompt, params, enforced, opens_images=True)
+
+    def prepare_pooling(
+        self, task: str, prompts: Sequence[Prompt], params: PoolingParams, field: str = "input", first_index: int = 0
+    ) -> list[PreparedRequest]:
+        """Prepares texts to embed or to classify. An error names a text as `field[index]`."""
+        return self._pooling_preparer(task, params).texts(prompts, field, first_index)
+
+    def prepare_scores(
+        self,
+        queries: Sequence[Prompt],
+        documents: Sequence[Prompt],
+        params: PoolingParams,
+        template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        fields: tuple[str, str] = ("text_1", "text_2"),
+        max_tokens: tuple[int | None, int | None] = (None, None),
+    ) -> Scoring:
+        """Prepares each document with its query, or with the only one. A pair's request is its document's."""
+        options = self._settings.template_kwargs | checks.mapping("chat_template_kwargs", template_kwargs)
+        preparer = self._pooling_preparer("score", params)
+        queries = preparer.shortened(queries, "max_tokens_per_query", max_tokens[0], fields[0])
+        documents = preparer.shortened(documents, "max_tokens_per_doc", max_tokens[1], fields[1])
+        return preparer.scores(queries, documents, template, options, fields)
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         """Raises what `prepare` would, short of opening the images. The prompt keeps its token ids for later."""
@@ -161,6 +186,26 @@ class Processor:
         prompt.images = await self._settings.media.read_all(prompt.images, on_fetched)
         return await asyncio.get_running_loop().run_in_executor(self._image_threads if prompt.images else None, encode)
 
+    def _log(self, prompt: Prompt, params: object) -> None:
+        if self._settings.logs_requests:
+            shown = prompt.token_ids if prompt.text is None else prompt.text
+            shown = shown and shown[: self._settings.max_log_len]
+            logger.info("Received request %r: prompt: %r, params: %r.", prompt.request_id, shown, params)
+
+    def _pooling_preparer(self, task: str, params: PoolingParams) -> PoolingPreparer:
+        def arrive(prompt: Prompt) -> bytes:
+            self.register_arrival(prompt)
+            self._log(prompt, params)
+            return self._cache_salt(prompt, None, is_private=bool(params.skip_reading_prefix_cache))
+
+        settings, max_length = self._settings, min(self._max_model_len, self._cache_tokens())
+        for each in (task, params.task or task):
+            settings.require(each)
+        assert settings.pooling
+        return PoolingPreparer(
+            settings.pooling, self.tokenizer, params, arrive, vocab_size=settings.vocab_size, max_length=max_length
+        )
+
     def _prepare_all(
         self, prompts: Sequence[Prompt], params: SamplingParams, enforced: Enforcement | None, needs_room: bool
     ) -> list[PreparedRequest]:
@@ -178,6 +223,7 @@ class Processor:
     def _prepare(
         self, prompt: Prompt, params: SamplingParams, enforced: Enforcement | None, *, opens_images: bool
     ) -> PreparedRequest:
+        self._settings.require("generate")
         token_ids, tiles = self._tokenize(prompt, params), tuple[Tile, ...]()
         adapter = None if prompt.lora_request is None else self._settings.adapters.resolve(prompt.lora_request)
         salt = self._cache_salt(prompt, adapter, is_private=bool(params.skip_reading_prefix_cache))

@@ -10,6 +10,7 @@ from outlast.common.fair_queue import Share
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.frontend.adapters import LoRARequest
 from outlast.frontend.outputs.validation import Validation
+from outlast.frontend.pooling.outputs import Finishing
 from outlast.frontend.replies.reply import ReplyFormat
 from outlast.frontend.sampling_params import RepetitionDetectionParams, RequestOutputKind
 from outlast.frontend.thinking import Thinking
@@ -33,6 +34,7 @@ class Prompt:
     seed: int | None = None  # used if the sampling parameters have none
     share: Share = Share()
     cuts: Sequence[int] = ()  # sorted offsets in the text, inside control tokens that are to stay plain text
+    token_type_ids: Sequence[int] | None = None  # for an encoder, beside `token_ids`
 
 
 class OutputParams(Struct, frozen=True, kw_only=True):
@@ -59,6 +61,7 @@ class OutputParams(Struct, frozen=True, kw_only=True):
     prompt_logprob_start: int = 0
     reply: ReplyFormat | None = None  # if the text is parsed into reasoning, content and tool calls
     validation: Validation | None = None  # if the grammar allows more than the request's schemas do
+    finishing: Finishing = Finishing()  # of a pooling request's vector
 
 
 class Footprint(NamedTuple):

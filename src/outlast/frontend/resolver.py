@@ -33,6 +33,10 @@ def footprint(params: SamplingParams, prompt_tokens: int, more_bytes: int = 0) -
     return _shared_footprint(branch_bytes + kept_tokens * _BYTES_PER_TOKEN + logprob_bytes, branch_bytes)
 
 
+def pooling_footprint(tokens: int, vector_size: int) -> Footprint:
+    return _shared_footprint(tokens * _BYTES_PER_TOKEN + 4 * vector_size, tokens * _BYTES_PER_TOKEN)
+
+
 def _logprob_entries(params: SamplingParams, prompt_tokens: int, output_tokens: int) -> int:
     counts = ((params.prompt_logprobs, prompt_tokens), (params.num_logprobs, output_tokens))
     return sum((abs(top) + 1) * tokens for top, tokens in counts if top is not None)

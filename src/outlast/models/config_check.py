@@ -41,7 +41,7 @@ _MATHEMATICS = _words(
 _HARMLESS = _words(
     "dropout pdrop drop noise jitter loss coef init initializer grad gradient lr rescale_prenorm",  # training
     "implementation flash sdpa xformers kernels? fused dtype fp32 upcast cache",  # how the same result is computed
-    "output_attentions output_router_logits logits_to_keep token_id token_index context_window",  # the interface
+    "output_attentions output_router_logits logits_to_keep token_id token_index context_window sbert",  # the interface
     "heads head_dim bias",  # the tensors' shapes show these
     "mtp nextn audio video",  # parts that only draft tokens, or are never loaded
 )

@@ -10,9 +10,10 @@ from typing import Protocol
 from outlast.backends.batch import Batch, Floats
 from outlast.backends.protocol import Array, Experts, Ops, Rotary, TowerOps
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
-from outlast.models.layers.blocks import Attention, FeedForward, InputBlock, LayerInputs
+from outlast.models.layers.blocks import Attention, EncoderAttention, FeedForward, InputBlock, LayerInputs
 from outlast.models.layers.cache_layout import CacheLayout, Mixer
 from outlast.models.layers.ngrams import NgramBlock
+from outlast.models.pooler import Pooler
 
 
 def _normed(ops: Ops[Array], residual: Array, update: Array | None, norm: Norm | None) -> Array:
@@ -70,6 +71,7 @@ class Decoder:
     head: Matrix
     logit_cap: float = 0.0
     predictor: Predictor | None = None
+    pooler: Pooler | None = None  # for a model that embeds or classifies, and does not generate
     tower: Tower | None = None
     tower_depth: int = 1  # feature sets per output row (DeepStack). Set n + 1 is added after layer n
     image_token_id: int = 0  # the token that `layer_inputs` and n-grams see at image positions
@@ -102,6 +104,11 @@ class Decoder:
     def is_bidirectional(self) -> bool:
         return any(isinstance(layer.attention, Attention) and layer.attention.is_bidirectional for layer in self.layers)
 
+    @property
+    def is_encoder(self) -> bool:
+        """Whether each token sees the later ones too. Such a model has no KV cache, and takes a sequence whole."""
+        return isinstance(self.layers[0].attention, EncoderAttention)
+
     @functools.cached_property
     def cache_layout(self) -> CacheLayout:
         layers = (*self.layers, self.predictor.layer) if self.predictor else self.layers
@@ -111,7 +118,8 @@ class Decoder:
     def ends_with_mlp(self) -> bool:
         """Whether only the final norm follows the last MLP. Rows that need no logits can then skip that MLP."""
         last = self.layers[-1]
-        return not (self.predictor or last.input_block or last.output_scale or len(self.layers) < self.tower_depth)
+        is_followed = last.input_block or last.output_scale or len(self.layers) < self.tower_depth
+        return not (is_followed or self.predictor or self.pooler or self.is_encoder)
 
     def hidden_states(self, ops: Ops[Array], batch: Batch, *, defers_mlp: bool = False) -> Array:
         """With `defers_mlp` it stops before the last MLP, and `logits` must be told so too."""

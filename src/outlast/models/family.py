@@ -1,6 +1,7 @@
 """A family builds the `Decoder` for a checkpoint. The base class reads Llama, and subclasses override what differs."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,11 +10,12 @@ from outlast.backends.protocol import Activation, Experts, Rotary
 from outlast.backends.weights import Matrix, Norm
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc.worker_config import ModelSource
+from outlast.common.ipc.worker_config import ModelSource, PoolerSource, PoolingMode
 from outlast.models.config import Config
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.layers import rotary
 from outlast.models.layers.blocks import Attention, FeedForward, Mlp, mlp_of
+from outlast.models.pooler import Dense, Head, Pooler, head_of
 
 
 def prefix_before(source: ModelSource, part: str, default: str) -> str:
@@ -54,6 +56,42 @@ class Family:
             head=self.head(embedding),
             context_length=self.context_length(),
         )
+
+    @classmethod
+    def is_encoder(cls, config: Mapping[str, Any]) -> bool:
+        """Whether a model with this config attends to both sides, and so can only embed or classify."""
+        return False
+
+    def with_pooler(self, model: Decoder, source: PoolerSource) -> Decoder:
+        """Makes the model embed or classify. Its LM head is loaded only if the outputs are tokens' logits."""
+        modes = source.modes or (self.pooling_mode(),)
+        head = head_of(source.layers, len(modes) * self.hidden_size)
+        head += self.classifier(source.labels) if source.labels else ()
+        return replace(
+            model,
+            head=model.head if source.token_ids else model.embedding,
+            pooler=Pooler(
+                modes=modes,
+                hidden_size=self.hidden_size,
+                head=head,
+                token_ids=source.token_ids,
+                contrast=source.contrast,
+            ),
+            unused_tensors=(*model.unused_tensors, *self.unused_heads()),
+        )
+
+    def pooling_mode(self) -> PoolingMode:
+        """For a model whose files name none."""
+        return "lasttoken"
+
+    def classifier(self, labels: int) -> Head:
+        """The head of transformers' class for sequence classification."""
+        name = f"{prefix_before(self.source, 'score.', '')}score"
+        return (Dense.of(name, labels, self.hidden_size, bias=f"{name}.bias" in self.source.tensors),)
+
+    def unused_heads(self) -> tuple[str, ...]:
+        """Regexes for the tensors of other tasks' heads, which a pooling model's checkpoint may have."""
+        return (r"(^|\.)(lm_head|score)\.",)
 
     def prefix(self) -> str:
         """The prefix of the embedding's and the layers' tensor names."""

@@ -66,6 +66,11 @@ def load_family(path: str) -> type[Family | VisionFamily]:
     return family
 
 
+def is_encoder(source: ModelSource) -> bool:
+    family = None if source.fallback else load_family(source.family)
+    return bool(family and issubclass(family, Family) and family.is_encoder(source.config))
+
+
 def describe(source: ModelSource) -> tuple[Family | VisionFamily | None, Decoder]:
     if source.fallback:
         return None, traced_decoder(source.fallback, source.max_model_len)
@@ -76,6 +81,8 @@ def describe(source: ModelSource) -> tuple[Family | VisionFamily | None, Decoder
         model = family.describe()
         if model.predictor and not source.uses_predictor:
             model = dataclasses.replace(model, predictor=None)
+        if source.pooler:
+            model = (family.text if isinstance(family, VisionFamily) else family).with_pooler(model, source.pooler)
         return family, model.without_tower() if source.is_text_only else model
     except InvalidInputError:
         raise

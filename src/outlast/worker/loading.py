@@ -28,6 +28,7 @@ from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
+from outlast.worker.execution.pooling_runner import PoolingRunner
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
 
@@ -65,11 +66,12 @@ def load_model(
         identity = (config.backend == "native" and packed_identity(fds[0])) or checkpoint.identity()
     check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
-    pool, states = _pool(sizes.blocks, backend.allocate_cache(layout.groups, probe_blocks.stop)), None
+    memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None
+    pool, states = _pool(sizes.blocks, memory), None
     if layout.state:
         memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
         states = States(_pool(sizes.state_slots, memory))
-    runner = ModelRunner(backend, model, config, progress)
+    runner = (PoolingRunner if model.pooler else ModelRunner)(backend, model, config, progress)
     _probe(runner, probe_blocks)
     return Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity)
 
@@ -150,7 +152,7 @@ def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
 
 
 def _probe(runner: ModelRunner[Any], blocks: range) -> None:
-    """Generates one token as a health check, in KV blocks reserved for the purpose.
+    """Generates one token, or pools one, as a health check, in KV blocks reserved for the purpose.
 
     A worker that passes is known to work, so the supervisor can blame a later crash on a request.
     """

@@ -77,3 +77,4 @@ class ChunkResult(Struct):
     prompt_scores: list[Score] = []
     error: str | None = None  # why sampling failed after these tokens
     has_bad_logits: bool = False  # NaN or infinite, so the sequence's KV blocks must not be reused
+    pooled: bytes = b""  # a pooling sequence's vector, in float32

@@ -85,6 +85,8 @@ class Sequence:
     @property
     def reusable_blocks(self) -> int:
         """The most blocks that the prefix cache may supply. Positions whose logits are needed must be recomputed."""
+        if self.params.pooling and self.params.pooling.reads_all:
+            return 0
         return (self.scored if self.unscored else len(self.token_ids) - 1) // BLOCK_TOKENS
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:

@@ -13,12 +13,14 @@ from outlast.models.decoder import Decoder
 from outlast.models.streams import StreamDecoder
 from outlast.worker.cache import states
 from outlast.worker.execution.encoder_cache import FEATURE_CACHE_BYTES
+from outlast.worker.execution.forward import step_rows
 
 _INTERPRETER_BYTES = 96 << 20
 _VISION_BYTES = 256 << 20  # enough for an image of about a million pixels
 _GPU_VISION_BYTES = 512 << 20
 _GRAPH_BYTES = 384 << 20  # with cuBLAS's workspaces
 _SPARSE_BYTES = 512 << 20  # in PyTorch, for the scores, keys and values of the rows that attend at a time
+_MASK_BYTES = 12  # in PyTorch, for each pair of an encoder's tokens
 _TYPICAL_LORA_RANK = 64
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
@@ -33,7 +35,9 @@ def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     latents = 3 * max(absorbed, default=0)  # each head's query and result, in the latent space
     streams = 6 * model.final_norm.weight.size if isinstance(model, StreamDecoder) else 0
     chosen = max((group.spec.index.top_k for group in model.cache_layout.groups if group.spec.index), default=0)
-    step = 4 * config.max_step_tokens * (3 * widest + routed + layer_inputs + latents + streams + chosen)
+    rows = step_rows(model, config)
+    step = 4 * rows * (3 * widest + routed + layer_inputs + latents + streams + chosen)
+    step += _MASK_BYTES * rows**2 if model.is_encoder and config.backend != "native" else 0
     sparse = _SPARSE_BYTES if chosen and config.backend != "native" else 0
     if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
@@ -59,13 +63,16 @@ class Sizes(NamedTuple):
 
     @property
     def cache_tokens(self) -> int:
-        return self.blocks // len(self.geometry.windows) * BLOCK_TOKENS
+        return self.blocks // max(len(self.geometry.windows), 1) * BLOCK_TOKENS
 
 
 def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> Sizes:
     layout, traits, weight_bytes = model.cache_layout, backend.traits, backend.weight_bytes(model.weights(), reader)
     geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
     fixed_bytes = weight_bytes + _working_bytes(model, config, traits)
+    if model.is_encoder:
+        _spare_bytes(config, traits, fixed_bytes, 0)
+        return Sizes(weight_bytes, geometry, 0, 0, 0, 0)
     block_bytes = backend.cache_block_bytes(layout.groups)
     slot_bytes = sum(
         backend.state_bytes(spec) * count for spec, count in zip(layout.state, layout.state_layers, strict=True)
@@ -85,14 +92,10 @@ def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_by
     return max(int(fitting * config.state_share), states.MIN_SLOTS)
 
 
-def _cache_blocks(
-    config: WorkerConfig, geometry: CacheGeometry, traits: Traits, fixed_bytes: int, block_bytes: int
-) -> int:
+def _spare_bytes(config: WorkerConfig, traits: Traits, fixed_bytes: int, least: int) -> int:
+    """What is left for the KV cache beside the probe's `least` bytes. Refuses a model that does not fit."""
     on_gpu = traits.gpu_memory_bytes is not None
-    if config.cache_blocks and not on_gpu:
-        return config.cache_blocks
     available = config.memory_bytes if traits.gpu_memory_bytes is None else traits.gpu_memory_bytes
-    least = len(geometry.windows) * block_bytes
     spare = available - fixed_bytes - least
     if spare < 2 * least:
         raise InvalidInputError(
@@ -101,10 +104,22 @@ def _cache_blocks(
             "or 'int4', a 4-bit checkpoint or a smaller model.",
             "model",
         )
+    return spare
+
+
+def _cache_blocks(
+    config: WorkerConfig, geometry: CacheGeometry, traits: Traits, fixed_bytes: int, block_bytes: int
+) -> int:
+    on_gpu, least = traits.gpu_memory_bytes is not None, len(geometry.windows) * block_bytes
+    if config.cache_blocks and not on_gpu:
+        return config.cache_blocks
+    spare = _spare_bytes(config, traits, fixed_bytes, least)
     if config.cache_blocks:  # another program may have taken GPU memory since the first worker started
         return min(config.cache_blocks, spare // block_bytes)
     if config.cache_bytes is None:
         context = geometry.blocks_needed(config.max_model_len)
+        if config.model.pooler:  # a text's blocks are free once it is read, so room for the longest is enough
+            return min(context + geometry.blocks_needed(config.max_step_tokens), spare // 2 // block_bytes)
         if on_gpu:
             return min(spare // block_bytes, config.max_sequences * context)
         useful = min(max(_AMPLE_CACHE_BYTES // block_bytes, context), config.max_sequences * context)

@@ -16,6 +16,7 @@ from outlast.backends.cpu.absorbed import head_matrices
 from outlast.backends.cpu.weight_file import FULL_BITS, PackedWeights
 from outlast.backends.protocol import (
     Activation,
+    Bidirectional,
     ClampedGate,
     Experts,
     Latents,
@@ -28,6 +29,8 @@ from outlast.backends.protocol import (
 from outlast.backends.weights import LoraWeights, Matrix, Norm, Vector
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.sizes import ceil_div, round_up
+
+_WIDEST_VECTOR = 16  # floats
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
@@ -165,6 +168,13 @@ class _NativeOps:
         self._program.linear(x.buffer, segments, self._vector(weights.bias), _native.Activation[kind], out.buffer)
         return out
 
+    def activated_linear(self, x: Rows, weights: Matrix, kind: Activation) -> Rows:
+        if self._adapter_slots is not None:
+            return self.activate(self.linear(x, weights), kind)
+        out, segments = self._new(x.count, weights.outputs), self._weights.segments(weights)
+        self._program.linear(x.buffer, segments, self._vector(weights.bias), _native.Activation[kind], out.buffer)
+        return out
+
     def route(self, logits: Rows, top_k: int, *, renormalizes: bool, scales: Vector | None = None) -> Rows:
         out = self._new(logits.count, 2 * top_k)
         self._program.route(logits.buffer, renormalizes, self._vector(scales), out.buffer)
@@ -272,6 +282,24 @@ class _NativeOps:
             _native.AttentionParams(scale, soft_cap, spec.window),
             batch.visible_ends if is_bidirectional else None,
             self._vector(sinks),
+            out.buffer,
+        )
+        return out
+
+    def encoder_attention(self, qkv: Rows, angles: Rows | None, rule: Bidirectional, batch: Batch) -> Rows:
+        heads, biases = qkv.width // rule.head_dim - 2 * rule.kv_heads, None
+        if rule.bias:
+            buckets = np.pad(rule.bias.buckets, _WIDEST_VECTOR)
+            biases = self._weights.vector(rule.bias.table).reshape(heads, -1).take(buckets, axis=1)
+        out, (query_norm, key_norm) = self._new(qkv.count, heads * rule.head_dim), rule.norms or (None, None)
+        self._program.encoder_attention(
+            qkv.buffer,
+            self._norm(query_norm) if query_norm else None,
+            self._norm(key_norm) if key_norm else None,
+            angles.buffer if angles else None,
+            _native.EncoderAttention(heads, rule.kv_heads, rule.head_dim, rule.scale, rule.reach),
+            biases,
+            batch.row_starts,
             out.buffer,
         )
         return out

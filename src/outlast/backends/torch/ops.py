@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, Floats, Indices, StateSpec, adapter_runs
-from outlast.backends.protocol import Activation, ClampedGate, Experts, Latents, NgramHash, Rotary, Scan, SigmoidRouting
+from outlast.backends.protocol import (
+    Activation,
+    Bidirectional,
+    ClampedGate,
+    Experts,
+    Latents,
+    NgramHash,
+    Rotary,
+    Scan,
+    SigmoidRouting,
+)
 from outlast.backends.torch import recurrence, sparse
 from outlast.backends.torch.device import Device
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
@@ -21,6 +31,7 @@ from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 
 MAX_SAMPLED_ROWS = 1 << 20  # per step, which samples at most one token per row
+_PACKED_ROWS = 256  # an encoder's short sequences share one masked attention of about this size
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -92,6 +103,27 @@ def _attend(
     else:
         mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _packs(starts: list[int]) -> Iterator[slice]:
+    """Groups adjacent sequences, given their first rows and the last one's end."""
+    first = 0
+    for start, end in itertools.pairwise(starts):
+        if end - first > _PACKED_ROWS and start > first:
+            yield slice(first, first := start)
+    yield slice(first, starts[-1])
+
+
+def _encoder_mask(owners: Tensor, reach: int, biases: Tensor | None) -> Tensor:
+    """Which rows each row sees. With `biases`, by head and distance, it is what to add to the scores instead."""
+    places = torch.arange(len(owners), dtype=torch.int32, device=owners.device)
+    visible = owners[:, None] == owners
+    if reach:
+        visible &= (places[:, None] - places).abs() <= reach
+    if biases is None:
+        return visible
+    middle = biases.shape[1] // 2
+    return biases[:, (places[:, None] - places).clamp(-middle, middle) + middle].masked_fill(~visible, -torch.inf)
 
 
 class TorchOps:
@@ -229,6 +261,9 @@ class TorchOps:
     def gated_linear(self, x: Tensor, weights: Matrix, kind: Activation) -> Tensor:
         return self.activate(self.linear(x, weights), kind, gated=True)
 
+    def activated_linear(self, x: Tensor, weights: Matrix, kind: Activation) -> Tensor:
+        return self.activate(self.linear(x, weights), kind)
+
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
         if not gated:
             return _ACTIVATIONS[kind](x)
@@ -316,6 +351,24 @@ class TorchOps:
             ends = self._upload(batch.visible_ends[start : start + len(rows), None]) if is_bidirectional else own + 1
             visible = (positions < ends) & (own - positions < window)
             outputs.append(_attend(rows, keys, values, visible, scale, soft_cap, self._optional(sinks)))
+        return torch.cat(outputs)
+
+    def encoder_attention(self, qkv: Tensor, angles: Tensor | None, rule: Bidirectional, batch: Batch) -> Tensor:
+        cuts = [-2 * rule.kv_heads, -rule.kv_heads]
+        parts = list(qkv.view(len(qkv), -1, rule.head_dim).tensor_split(cuts, dim=1))
+        for at, norm in enumerate(rule.norms):
+            parts[at] = TorchOps.add_norm(self, parts[at], None, norm)
+        queries, keys, values = _rotated(parts[0], angles), _rotated(parts[1], angles), parts[2]
+        starts = batch.row_starts[: batch.count_sequences(len(qkv)) + 1]
+        owners, outputs = self._upload(np.repeat(np.arange(len(starts) - 1), np.diff(starts))), []
+        by_distance = None
+        if rule.bias:
+            table = self._weights[rule.bias.table].view(queries.shape[1], -1).to(qkv.dtype)
+            by_distance = table[:, self._upload(np.array(rule.bias.buckets))]
+        for rows in _packs(starts.tolist()):
+            self._loaded.progress.advance()
+            mask = _encoder_mask(owners[rows], rule.reach, by_distance)
+            outputs.append(_attend(queries[rows], keys[rows], values[rows], mask, rule.scale))
         return torch.cat(outputs)
 
     def sparse_attention(

@@ -54,6 +54,7 @@ class Update(Struct, array_like=True):
     error: str | None = None
     input_at_fault: bool = False
     preemptions: int = 0  # since its last update
+    pooled: bytes = b""  # a pooling sequence's vector, in float32
 
 
 class Load(Struct, array_like=True):

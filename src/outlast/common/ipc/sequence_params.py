@@ -45,7 +45,15 @@ class Tile(Struct, frozen=True, kw_only=True):
         return self.start + self.grid[0] * self.grid[1]
 
 
-class SequenceParams(Struct, frozen=True, kw_only=True):
+class Pooling(Struct, frozen=True, array_like=True):
+    """Marks a sequence whose result is one vector, and no token."""
+
+    reads_all: bool  # it needs more than the last token's hidden state, so the prefix cache can supply nothing
+    skipped: int = 0  # the first tokens, which are left out of the pooling
+    second_start: int | None = None  # where the token type of a pair's second text begins
+
+
+class SequenceParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A sequence's fixed parameters. Lengths include the prompt."""
 
     prompt_length: int
@@ -67,6 +75,7 @@ class SequenceParams(Struct, frozen=True, kw_only=True):
     cache_salt: bytes = b""  # covers the adapter too
     adapter: Adapter | None = None
     tiles: tuple[Tile, ...] = ()
+    pooling: Pooling | None = None
 
 
 class Score(Struct, array_like=True):

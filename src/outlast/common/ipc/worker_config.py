@@ -1,6 +1,6 @@
 """What a worker loads, and how it is set up."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -36,6 +36,30 @@ class StoredTensor(Struct, frozen=True, array_like=True):
     conversion: Conversion | None = None
 
 
+PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+HeadActivation: TypeAlias = Literal["tanh", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "relu2"]
+
+
+class HeadLayer(Struct, frozen=True):
+    """A dense layer that follows the pooling, or with no `inputs` a LayerNorm."""
+
+    module: str
+    outputs: int
+    inputs: int = 0
+    has_bias: bool = True
+    activation: HeadActivation | None = None
+
+
+class PoolerSource(Struct, frozen=True, kw_only=True):
+    """How a pooling model turns a text's hidden states into one vector."""
+
+    modes: tuple[PoolingMode, ...] = ()  # whose results are joined; none for the family's own
+    layers: tuple[HeadLayer, ...] = ()
+    labels: int = 0  # if not 0, the family's classifier follows, with this many outputs
+    token_ids: tuple[int, ...] = ()  # if any, the LM head follows, for these tokens only
+    contrast: tuple[float, ...] = ()  # if any, the outputs are summed with these weights
+
+
 class ModelSource(Struct, frozen=True):
     """A model resolved to local files and plain data."""
 
@@ -48,6 +72,7 @@ class ModelSource(Struct, frozen=True):
     is_text_only: bool = False  # images are disabled, so the vision encoder is not loaded
     uses_predictor: bool = False  # its multi-token prediction layer is loaded, if it has one
     fallback: Fallback | None = None  # in place of a family, for a model that runs on transformers' code
+    pooler: PoolerSource | None = None  # for a model that embeds or classifies, and does not generate
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,8 @@ from outlast.common.logs import warn_once
 _METADATA_FILES = [
     "config.json",
     "*_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
     "model.safetensors.index.json",
     "tokenizer.json",
     "tekken.json",

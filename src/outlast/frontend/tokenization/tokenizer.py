@@ -98,6 +98,38 @@ class Tokenizer:
             release_free_memory()
         return ids
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Tokenizes texts together, without special tokens around them."""
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def head(self, text: str, tokens: int) -> str:
+        """Returns the start of the text that its first `tokens` tokens cover."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        if len(encoding) <= tokens:
+            return text
+        return text[: min(encoding.token_to_chars(tokens - 1)[1], encoding.token_to_chars(tokens)[0])]
+
+    def control_cuts(self, text: str) -> list[int]:
+        """Returns the `cuts` with which every control token in the text is read as ordinary text."""
+        return [match.start() + 1 for match in self._control_pattern.finditer(text)]
+
+    @functools.cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._marker_ids)) or "(?!)")
+
+    @functools.cached_property
+    def pair_frame(self) -> tuple[list[list[int]], int | None]:
+        """The special tokens before, between and after a pair of texts, and how many have the first token type."""
+        framed = self._backend.encode("a", "a")
+        first, second, size = framed.sequence_ids.index(0), framed.sequence_ids.index(1), len(self._anchor)
+        frame = [framed.ids[:first], framed.ids[first + size : second], framed.ids[second + size :]]
+        return frame, framed.type_ids.index(1) - size if 1 in framed.type_ids else None
+
+    def lowercase(self) -> None:
+        """Makes every text lowercase, but for its special tokens. It must precede any use by other threads."""
+        steps = [tokenizers.normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+
     def _encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
         """Re-encodes only the runs between added tokens that hold a cut, since each run is tokenized independently."""
 

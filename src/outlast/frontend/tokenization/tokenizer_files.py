@@ -17,7 +17,7 @@ from outlast.models.loading.gguf.header import read_header
 from outlast.models.loading.tensor_files import refuse_lfs_pointer
 
 MISSING = "is tokenizer.json or tokenizer.model missing?"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def _byte_level_alphabet() -> dict[int, str]:

@@ -26,7 +26,7 @@ class Truncation:
     def encode(
         self, tokenizer: Tokenizer, text: str, add_special_tokens: bool, cuts: Sequence[int] = ()
     ) -> Sequence[int]:
-        start, end, at_least = _enough_text(text, tokenizer, self._limit, from_start=self.side == "right")
+        start, end, at_least = enough_text(text, tokenizer, self._limit, from_start=self.side == "right")
         if at_least > self._limit:
             self._check_may_cut(f"at least {at_least}")
         cuts = [cut - start for cut in cuts if start < cut < end]
@@ -53,7 +53,7 @@ class Truncation:
             refuse_length(length, self.max_model_len)
 
 
-def _enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: bool) -> tuple[int, int, int]:
+def enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: bool) -> tuple[int, int, int]:
     """Returns the bounds of a head or tail with over `limit` tokens, or else of the whole, and a minimum token count.
 
     Tokens are counted in chunks, since megabytes at once would take seconds and gigabytes.

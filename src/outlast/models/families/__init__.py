@@ -3,7 +3,10 @@
 from outlast.common.errors import InvalidInputError
 
 _BUILT_IN = {
+    "bert": "bert:Bert",
+    "camembert": "bert:Roberta",
     "deepseek_v3": "deepseek:DeepseekV3",
+    "distilbert": "bert:DistilBert",
     "gemma2": "gemma:Gemma2",
     "gemma3": "gemma3_vision:Gemma3Vision",
     "gemma3_text": "gemma:Gemma3",
@@ -25,7 +28,10 @@ _BUILT_IN = {
     "mistral": "mistral:Mistral",
     "mistral3": "mistral3:Mistral3",
     "mixtral": "mistral:Mixtral",
+    "modernbert": "modernbert:ModernBert",
+    "mpnet": "bert:Mpnet",
     "nemotron_h": "nemotron:NemotronH",
+    "nomic_bert": "nomic_bert:NomicBert",
     "olmo3": "olmo:Olmo3",
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
@@ -47,8 +53,10 @@ _BUILT_IN = {
     "qwen4_moe": "qwen4:Qwen4Moe",
     "qwen4_moe_text": "qwen4:Qwen4MoeText",
     "qwen4_text": "qwen4:Qwen4Text",
+    "roberta": "bert:Roberta",
     "smollm3": "llama:SmolLm3",
     "smolvlm": "idefics3:Idefics3",
+    "xlm-roberta": "bert:Roberta",
 }
 
 

@@ -1,13 +1,15 @@
-"""Gemma 2, and the text model of Gemma 3."""
+"""Gemma 2, the text model of Gemma 3, and EmbeddingGemma."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from outlast.backends.protocol import Activation, Rotary
 from outlast.backends.weights import Norm
-from outlast.common import checks
+from outlast.common.ipc.worker_config import PoolingMode
 from outlast.models.decoder import Decoder, Layer
 from outlast.models.family import Family
-from outlast.models.layers.blocks import Attention
+from outlast.models.layers.blocks import Attention, EncoderAttention
 
 
 class Gemma2(Family):
@@ -65,16 +67,25 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
     }
 
+    @classmethod
+    def is_encoder(cls, config: Mapping[str, Any]) -> bool:
+        return bool(config.get("use_bidirectional_attention"))
+
+    def pooling_mode(self) -> PoolingMode:
+        return "mean" if self.is_encoder(self.config) else super().pooling_mode()
+
     def describe(self) -> Decoder:
-        if self.config.get("use_bidirectional_attention"):
-            checks.unsupported("use_bidirectional_attention", "embedding models")
         return replace(super().describe(), unused_tensors=(r"\bvision_tower\.", r"\bmulti_modal_projector\."))
 
     def context_length(self) -> int:
         return self.config.size("max_position_embeddings")  # already includes the linear RoPE scaling
 
     def attention(self, name: str, index: int) -> Attention:
-        return replace(super().attention(name, index), head_norms=self.head_norms(name), soft_cap=0)
+        causal = replace(super().attention(name, index), head_norms=self.head_norms(name), soft_cap=0)
+        if not self.is_encoder(self.config):
+            return causal
+        reach = self.config.size("sliding_window") // 2 if self.is_local(index) else 0
+        return EncoderAttention(**vars(causal), reach=reach)
 
     def slides(self, index: int) -> bool:
         return (index + 1) % self.config.size("sliding_window_pattern") != 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from outlast.backends.batch import Batch, CacheLayer, CacheSpec, StateSpec
-from outlast.backends.protocol import Activation, Array, Experts, Ops, Rotary
+from outlast.backends.protocol import Activation, Array, Bidirectional, Experts, Ops, RelativeBias, Rotary
 from outlast.backends.weights import Matrix, Norm, Vector
 
 
@@ -53,6 +53,25 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderAttention(Attention):
+    """Attention to both sides, over a sequence that one step holds whole. `cache` gives only the heads' shape."""
+
+    reach: int = 0  # the tokens that a query sees to each side; 0 for all
+    bias: RelativeBias | None = None
+
+    def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
+        rule = Bidirectional(
+            kv_heads=self.cache.kv_heads,
+            head_dim=self.cache.head_dim,
+            scale=self.scale,
+            reach=self.reach,
+            norms=self.head_norms,
+            bias=self.bias,
+        )
+        return ops.linear(ops.encoder_attention(ops.linear(x, self.qkv), angles, rule, batch), self.output)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeltaNet:
     """Gated DeltaNet: linear attention with a recurrent state of fixed size."""
 
@@ -98,7 +117,7 @@ class Mlp:
     def __call__(self, ops: Ops[Array], x: Array) -> Array:
         if self.up.outputs == 2 * self.down.inputs:
             return ops.linear(ops.gated_linear(x, self.up, self.activation), self.down)
-        return ops.linear(ops.activate(ops.linear(x, self.up), self.activation), self.down)
+        return ops.linear(ops.activated_linear(x, self.up, self.activation), self.down)
 
 
 def mlp_of(name: str, modules: str, sizes: tuple[int, int, int], activation: Activation, bias: bool = True) -> Mlp:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from outlast.backends.batch import CacheGroup, CacheLayer, CacheSpec, StateSpec
 from outlast.common.errors import InvalidInputError
 from outlast.common.sizes import ceil_div
-from outlast.models.layers.blocks import Attention, DeltaNet
+from outlast.models.layers.blocks import Attention, DeltaNet, EncoderAttention
 from outlast.models.layers.ngrams import NgramBlock
 from outlast.models.layers.recurrent import Mamba2, ShortConvolution
 from outlast.models.layers.sparse import SparseAttention
@@ -26,6 +26,8 @@ class CacheLayout:
         counts = Counter(each.cache for each in layers if isinstance(each, Attention) and each.borrows_from is None)
         if not counts:
             raise InvalidInputError("A model needs a layer with attention.", "model")
+        if all(isinstance(each, EncoderAttention) for each in layers):
+            counts.clear()
         parts: list[Mixer | NgramBlock] = [*layers, *ngram_blocks]
         states = Counter(each.cache for each in parts if not isinstance(each, Attention))
         states.update(each.history for each in parts if isinstance(each, SparseAttention | NgramBlock))
@@ -37,7 +39,9 @@ class CacheLayout:
         places: list[CacheLayer] = []
         sizes, numbers, seen = _group_sizes(counts), dict[tuple[CacheSpec, int], int](), Counter[CacheSpec]()
         for part in parts:
-            if not isinstance(part, Attention):
+            if isinstance(part, EncoderAttention):
+                place = CacheLayer(0, 0)  # which nothing reads
+            elif not isinstance(part, Attention):
                 place = CacheLayer(0, next(indexes[part.cache]))
             elif part.borrows_from is not None:
                 place = replace(places[part.borrows_from], is_borrowed=True)
@@ -61,5 +65,5 @@ def _group_sizes(counts: Counter[CacheSpec]) -> dict[CacheSpec, int]:
         return groups > _MAX_GROUPS, groups * block, groups
 
     blocks = {width * layers for spec, width in widths.items() for layers in range(1, counts[spec] + 1)}
-    best = min((block for block in blocks if block >= max(widths.values())), key=cost)
+    best = min((block for block in blocks if block >= max(widths.values())), key=cost, default=0)
     return {spec: min(best // width, counts[spec]) for spec, width in widths.items()}

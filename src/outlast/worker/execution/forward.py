@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from outlast.backends.batch import NO_STATE, Batch, Floats
+from outlast.backends.batch import NO_STATE, Batch, Floats, Indices
 from outlast.backends.protocol import Array, Backend, Sampled, SamplingRow
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -15,11 +15,16 @@ from outlast.models.decoder import Decoder
 from outlast.worker.plan import Chunk
 
 
+def step_rows(model: Decoder, config: WorkerConfig) -> int:
+    """The most tokens in a step. An encoder's sequence cannot be cut, however long it is."""
+    return max(config.max_step_tokens, config.max_model_len) if model.is_encoder else config.max_step_tokens
+
+
 class ForwardPass(Generic[Array]):
     def __init__(self, backend: Backend[Array], model: Decoder, config: WorkerConfig) -> None:
         self._backend, self._rows = backend, 0
         self.batch = batch = Batch(
-            max_rows=config.max_step_tokens,
+            max_rows=step_rows(model, config),
             max_sequences=config.max_sequences,
             max_blocks=blocks_for(config.max_model_len),
             max_logit_rows=backend.traits.logit_rows,
@@ -31,7 +36,8 @@ class ForwardPass(Generic[Array]):
         self._has_adapters, self._has_long_rope = bool(config.max_adapters), bool(model.short_context)
         self._has_images, self._has_states = bool(model.tower or model.is_bidirectional), bool(model.cache_layout.state)
         defers = backend.traits.defers_last_mlp and model.ends_with_mlp
-        self.body = body = backend.record(lambda ops: model.hidden_states(ops, batch, defers_mlp=defers), slots, batch)
+        cached = None if model.is_encoder else batch
+        self.body = body = backend.record(lambda ops: model.hidden_states(ops, batch, defers_mlp=defers), slots, cached)
         self.head = backend.record(lambda ops: model.logits(ops, body.output, batch, defers_mlp=defers), logit_slots)
 
     def write(self, chunks: Sequence[Chunk]) -> None:
@@ -69,10 +75,10 @@ class ForwardPass(Generic[Array]):
     def run(self) -> None:
         self.body.run(self._rows)
 
-    def hidden_states(self) -> Floats:
-        """A copy of the last `run`'s output."""
+    def hidden_states(self, rows: Indices | None = None) -> Floats:
+        """A copy of the last `run`'s output, or of these rows of it."""
         ops = self._backend.encoder_ops()
-        return ops.values(ops.gather(self.body.output, np.arange(self._rows, dtype=np.int32)))
+        return ops.values(ops.gather(self.body.output, np.arange(self._rows, dtype=np.int32) if rows is None else rows))
 
     def compute(self, chunks: list[Chunk], rows: list[int], wanted: list[SamplingRow]) -> Iterator[Sampled]:
         self.write(chunks)

@@ -219,7 +219,8 @@ class Scheduler:
         self.cache.record(sequence, start, end)
         if self.cache.states and sequence.computed == end:  # else `begin_step` has already committed it
             self.cache.states.commit(sequence)
-        update.finished = bool(token_ids) and (token_ids[-1] in stop_ids or self._tokens_left(sequence) <= 0)
+        has_ended = bool(token_ids) and (token_ids[-1] in stop_ids or self._tokens_left(sequence) <= 0)
+        update.pooled, update.finished = result.pooled, has_ended or bool(result.pooled)
         if update.finished:
             self._remove(sequence)
         elif token_ids and len(sequence.token_ids) - 1 == self._short_context:  # LongRoPE switches, so its KV is stale

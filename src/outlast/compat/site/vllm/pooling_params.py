@@ -1,1 +1,1 @@
-from outlast.compat.stand_ins import PoolingParams
+from outlast import PoolingParams

@@ -8,6 +8,7 @@ from outlast.models.loading.gguf.tensors import Tensors
 
 Entries: TypeAlias = dict[str, Any]
 
+POOLING_ENTRY = "gguf_pooling"  # stands in for the files of sentence-transformers
 SIGMOID = 2  # of llama.cpp's gating functions
 _MAX_EXPERTS = 4096
 

@@ -1,0 +1,1 @@
+from outlast import PoolerConfig

@@ -1,0 +1,1 @@
+"""Embeddings, scores and classes: requests whose result is one vector."""
