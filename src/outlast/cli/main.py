@@ -10,7 +10,7 @@ from typing import Any
 
 import outlast
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
-from outlast.api.options import add_flags, values_of
+from outlast.api.options import add_flags, nonblank, values_of
 from outlast.cli.model_list import listed_models, named_models
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
@@ -25,6 +25,9 @@ _COMMANDS = {
     "chat": "Chat with a model in the terminal.",
     "batch": "Answer every row of a dataset. Repeat the command to resume where it stopped.",
     "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
+    "pull": "Download the files that `outlast serve` needs with the same arguments.",
+    "list": "List the downloaded models.",
+    "rm": "Delete downloaded models.",
     "doctor": "Say what Outlast will use here, and whether a model fits and how fast, without its weights.",
     "run": "Run a command in which the `vllm` package and executable are Outlast.",
 }
@@ -48,6 +51,10 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
             _serve(words[1:], default_host)
         elif command == "chat":
             _chat(words[1:])
+        elif command == "pull":
+            _pull(words[1:])
+        elif command in ("list", "rm"):
+            _manage_downloads(command, words[1:])
         elif command == "doctor":
             _doctor(words[1:])
         else:
@@ -85,8 +92,10 @@ def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAU
     return _options(parsed, *kinds)
 
 
-def _parse_serve(words: list[str], host: str | None = None) -> tuple[list[Listed], ServerOptions, ClusterOptions]:
-    parser = _parser("serve", "[MODEL ...]", ServerOptions, ClusterOptions, model=None, models=None, host=host)
+def _parse_serve(
+    words: list[str], host: str | None = None, command: str = "serve"
+) -> tuple[list[Listed], ServerOptions, ClusterOptions]:
+    parser = _parser(command, "[MODEL ...]", ServerOptions, ClusterOptions, model=None, models=None, host=host)
     parser.add_argument(
         "names",
         nargs="*",
@@ -100,7 +109,9 @@ def _parse_serve(words: list[str], host: str | None = None) -> tuple[list[Listed
     _, options, cluster = _options(parsed, ServerOptions, ClusterOptions)
     if cluster.replicas and len(each_own) > 1:
         raise InvalidInputError("--replicas takes one model. Start a server for each.", "replicas")
-    models = [Listed(_options(own, ServerOptions)[0], ModelOptions(**values_of(ModelOptions, own))) for own in each_own]
+    models = [
+        Listed.of(_options(own, ServerOptions)[0], ModelOptions(**values_of(ModelOptions, own))) for own in each_own
+    ]
     return models, options, cluster
 
 
@@ -131,6 +142,28 @@ def _chat(words: list[str]) -> None:
     from outlast.cli.chat import ChatOptions, chat
 
     chat(*_parse("chat", words, ChatOptions, disable_log_stats=True, seed=None))
+
+
+def _pull(words: list[str]) -> None:
+    models, _, _ = _parse_serve(words, command="pull")
+    from outlast.cli.downloads import pull
+
+    pull(models)
+
+
+def _manage_downloads(command: str, words: list[str]) -> None:
+    parser = FlexibleArgumentParser(prog=f"outlast {command}", description=_COMMANDS[command], allow_abbrev=False)
+    if command == "rm":
+        parser.add_argument("names", nargs="+", metavar="MODEL", help="As `outlast list` names it, or a repository.")
+    parser.add_argument("--download-dir", type=nonblank, help="The download cache. Default: Hugging Face's own.")
+    parsed = parser.parse_args(words)
+    keep_torch_out()
+    from outlast.cli import downloads
+
+    if command == "rm":
+        downloads.remove(parsed.names, parsed.download_dir)
+    else:
+        downloads.list_downloads(parsed.download_dir)
 
 
 def _doctor(words: list[str]) -> None:

@@ -39,6 +39,12 @@ def anthropic_error_body(error: Exception) -> dict[str, Any]:
     return {"type": "error", "error": fields | {"type": _ANTHROPIC_TYPES.get(fields["code"], "invalid_request_error")}}
 
 
+def ollama_error_body(error: Exception) -> dict[str, Any]:
+    fields = error_body(error)["error"]
+    is_unknown_model = (fields["code"], fields["param"]) == (404, "model")  # which clients tell by these words
+    return {"error": "model not found: " * is_unknown_model + fields["message"]}
+
+
 def invalid_body(errors: Sequence[Mapping[str, Any]]) -> InvalidInputError:
     """Reduces pydantic's errors to one. A union fails once per member, and the member that got furthest is reported."""
     alike = [each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]]

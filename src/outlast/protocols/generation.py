@@ -18,7 +18,7 @@ from outlast.frontend.replies.transcript import Event
 from outlast.frontend.request import OutputParams
 
 ResponseBody: TypeAlias = bytes | AsyncIterator[bytes]
-"""One JSON document, or server-sent events."""
+"""One JSON document, or a stream of events."""
 
 _KEEP_ALIVE_S = 1.0
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -78,9 +78,10 @@ class Generation:
             self._replies[index] = Reply(self.params.reply or ReplyFormat(), keeps_reasoning=self.keeps_reasoning)
         return self._replies[index]
 
-    async def respond(self, writer: Writer, *, stream: bool | None) -> ResponseBody:
+    async def respond(self, writer: Writer, *, stream: bool | None, keep_alive: bytes = KEEP_ALIVE) -> ResponseBody:
+        """`keep_alive` is what a stream sends while it has nothing to say."""
         if stream:
-            return self._events(writer)
+            return self._events(writer, keep_alive)
         results = [await each.next() for each in self._streams]
         pieces = (piece for item in enumerate(results) for piece in self.pieces(*item))
         return await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(list(pieces))))
@@ -100,12 +101,12 @@ class Generation:
             events = self.reply(index).read(output.text, output.finish_reason) if self.params.reply else []
             yield Piece(index, result, output, events)
 
-    async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
+    async def _events(self, writer: Writer, keep_alive: bytes) -> AsyncIterator[bytes]:
         waiting, failure = dict(enumerate(self._streams)), None
         try:
             while waiting:
                 pieces = (piece for item in await _poll(waiting) for piece in self.pieces(*item))
-                yield b"".join(part for piece in pieces for part in writer.events(piece)) or KEEP_ALIVE
+                yield b"".join(part for piece in pieces for part in writer.events(piece)) or keep_alive
         except OutlastError as error:
             failure = error
         yield b"".join(writer.last_events(failure))

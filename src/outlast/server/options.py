@@ -1,11 +1,12 @@
 """The server's own options, beside the engine's. Each field is also a flag."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outlast.api.args import EngineArgs
 from outlast.api.options import count, nonblank, option, with_vllm_flags
+from outlast.common import checks
 from outlast.protocols.options import RouteOptions
 
 
@@ -83,7 +84,29 @@ class Listed(NamedTuple):
     args: EngineArgs
     options: ModelOptions
 
+    @classmethod
+    def of(cls, args: EngineArgs, options: ModelOptions) -> "Listed":
+        return cls(replace(args, enable_lora=args.enable_lora or bool(options.lora_modules)), options)
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        """The name and the path of each."""
+        return list(map(_parse_module, self.options.lora_modules or ()))
+
     @property
     def names(self) -> list[str]:
         names = self.args.served_model_name
         return [names] if isinstance(names, str) else names or [self.args.model]
+
+
+def _parse_module(text: str) -> tuple[str, str]:
+    """Parses one value of --lora-modules into a name and a path."""
+    try:
+        fields = (
+            json.loads(text)
+            if text.lstrip().startswith("{")
+            else dict(zip(("name", "path"), text.split("=", 1), strict=True))
+        )
+        return checks.text("name", fields["name"]), checks.text("path", fields["path"])
+    except (ValueError, KeyError):
+        checks.refuse("lora_modules", 'name=path or {"name": ..., "path": ...}', text)

@@ -90,14 +90,11 @@ def _started(
 
 
 def checked_model(listed: Listed) -> Listed:
-    """Validates a model's options. Returns a copy with the chat template loaded, and LoRA on if it has adapters."""
+    """Validates a model's options. Returns a copy with the chat template loaded."""
     args, options = listed
     account_for_unused(options)
     checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
-    return Listed(
-        dataclasses.replace(args, enable_lora=args.enable_lora or bool(options.lora_modules)),
-        dataclasses.replace(options, chat_template=read_chat_template(options.chat_template)),
-    )
+    return Listed(args, dataclasses.replace(options, chat_template=read_chat_template(options.chat_template)))
 
 
 def checked(options: ServerOptions) -> ServerOptions:

@@ -39,6 +39,8 @@ class ServerState:
     def find(self, name: str | None, job: Job | None = None) -> Model:
         """Returns the named model, or else the first that can do the job. It may not be loaded."""
         able = [model for model in self.models if job is None or job in model.jobs]
+        if job == "score":  # an embedder scores by cosine, which is a last resort
+            able.sort(key=lambda model: "embed" in model.jobs)
         found = self._named(name) if name else next(iter(able), self.models[0])
         if job and found not in able:
             others = f"Use {_some(able)}" if able else "This server has no model that can"

@@ -118,6 +118,22 @@ def test_a_grammar_works_on_each_new_worker(swapping):
         assert choice["text"] == "yes"
 
 
+def test_unloading_leaves_no_worker_and_no_memory_file(swapping):
+    def held():
+        process = swapping.server.process
+        links = (os.path.realpath(f"/proc/{process.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{process.pid}/fd"))
+        files = [link for link in links if "memfd:" in link or link.endswith(".safetensors")]
+        return len(swapping.workers()), len(files), sum("memfd:" in each.path for each in process.memory_maps(False))
+
+    swapping.answer("a")
+    assert min(held()) > 0
+    swapping.post("/api/generate", json={"model": "a", "keep_alive": 0}).raise_for_status()
+    wait_until(lambda: swapping.statuses()["a"] == "unloaded")
+    assert held() == (0, 0, 0)
+    assert swapping.post("/tokenize", json={"model": "b", "prompt": "Hi"}).json()["max_model_len"] == 64
+    assert (swapping.get("/health").status_code, held()) == (200, (0, 0, 0))
+
+
 def test_an_open_request_keeps_its_model_and_later_ones_wait_their_turn(swapping):
     with swapping.frozen_stream("a") as (lines, resume), ThreadPoolExecutor() as pool:
         loads = swapping.metric("outlast:model_loads_total")

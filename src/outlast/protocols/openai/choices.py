@@ -8,7 +8,7 @@ from outlast.common.errors import OutlastError
 from outlast.frontend.outputs.types import RequestOutput
 from outlast.protocols.errors import error_body
 from outlast.protocols.generation import DONE, Generation, Piece, event
-from outlast.protocols.openai.logprobs import LogprobWriter
+from outlast.protocols.logprobs import LogprobWriter
 from outlast.protocols.schemas import GenerationBody
 from outlast.protocols.service import Service
 

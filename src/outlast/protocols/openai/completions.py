@@ -9,8 +9,8 @@ from outlast.frontend.outputs.types import PositionLogprobs, RequestOutput
 from outlast.frontend.request import Prompt
 from outlast.protocols import intake
 from outlast.protocols.generation import Generation, Piece, ResponseBody
+from outlast.protocols.logprobs import TextOffsets
 from outlast.protocols.openai.choices import ChoicesWriter
-from outlast.protocols.openai.logprobs import TextOffsets
 from outlast.protocols.schemas import CompletionBody
 from outlast.protocols.service import Caller, Service
 

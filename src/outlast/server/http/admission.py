@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from outlast.common.allocator import release_free_memory
 from outlast.protocols.errors import StatusError
 from outlast.protocols.service import Caller
-from outlast.server.http.bodies import error_response
+from outlast.server.http.bodies import error_response, is_ollama
 from outlast.server.http.guards import TENANT, is_open_path
 from outlast.server.state import CALLER, ServerState
 
@@ -108,7 +108,9 @@ class Admission:
         raise StatusError(503, f"The server is full: {detail}")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        MutableHeaders(scope=scope).setdefault("content-type", "application/json")
+        headers = MutableHeaders(scope=scope)
+        if "content-type" not in headers or is_ollama(scope):  # Ollama's examples leave curl to call its JSON a form
+            headers["content-type"] = "application/json"
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

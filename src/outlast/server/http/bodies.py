@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from outlast.common.errors import InvalidInputError
-from outlast.protocols.errors import StatusError, anthropic_error_body, error_body, invalid_body
+from outlast.protocols.errors import StatusError, anthropic_error_body, error_body, invalid_body, ollama_error_body
 from outlast.protocols.generation import ResponseBody
 from outlast.protocols.schemas import read_json
 
@@ -43,20 +43,22 @@ class Json(JSONResponse):
 
 
 class _EventStream(StreamingResponse):
-    media_type = "text/event-stream"
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.stream_response(send)  # `Admission` already listens for a disconnect
 
 
-def response_of(body: ResponseBody) -> Response:
+def response_of(body: ResponseBody, stream_type: str = "text/event-stream") -> Response:
     if isinstance(body, bytes):
         return Response(body, media_type="application/json")
-    return _EventStream(body, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    return _EventStream(body, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=stream_type)
 
 
 def is_anthropic(scope: Scope) -> bool:
     return "/v1/messages" in scope["path"]
+
+
+def is_ollama(scope: Scope) -> bool:
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")).startswith("/api/")
 
 
 def error_response(error: Exception, scope: Scope) -> Json:
@@ -65,6 +67,6 @@ def error_response(error: Exception, scope: Scope) -> Json:
         error = StatusError(error.status_code, error.detail)
     elif isinstance(error, RequestValidationError):
         error = invalid_body([each | {"loc": each["loc"][1:]} for each in error.errors()])
-    body = anthropic_error_body(error) if is_anthropic(scope) else error_body(error)
-    status = body["error"]["code"]
-    return Json(body, status, headers | ({"Retry-After": "1"} if status == 503 else {}))
+    body_of = ollama_error_body if is_ollama(scope) else anthropic_error_body if is_anthropic(scope) else error_body
+    status = error_body(error)["code"]
+    return Json(body_of(error), status, headers | ({"Retry-After": "1"} if status == 503 else {}))

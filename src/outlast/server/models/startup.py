@@ -19,7 +19,6 @@ from outlast.server.models import footprints
 from outlast.server.models.loader import Loader, Slot
 from outlast.server.models.model import Model
 from outlast.server.models.on_demand import OnDemandWorker
-from outlast.server.ops.adapters import parse_module
 from outlast.server.options import Listed, ServerOptions
 from outlast.server.state import ServerState
 
@@ -28,7 +27,7 @@ _DEFAULT_BUDGET = 0.8  # of the available memory. The rest is for the tokenizers
 
 def model_of(engine: Engine, listed: Listed) -> Model:
     model = Model(engine, listed.options, listed.args.served_model_name)
-    for name, path in map(parse_module, listed.options.lora_modules or ()):
+    for name, path in listed.adapters:
         model.add_adapter(name, path)
     return model
 
@@ -37,7 +36,7 @@ def check_names(models: list[Listed]) -> None:
     """Refuses a name that two models have, since a request could reach only one of them."""
     taken = set[str]()
     for listed in models:
-        adapters = (name for name, _ in map(parse_module, listed.options.lora_modules or ()))
+        adapters = (name for name, _ in listed.adapters)
         own = {name.removesuffix(":latest") for name in (*listed.names, *adapters)}
         if shared := own & taken:
             rule = "different for each model and adapter: give each its own in the `models` of --config"

@@ -1,7 +1,6 @@
 """LoRA adapters, served as models of their own."""
 
 import asyncio
-import json
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
@@ -16,19 +15,6 @@ from outlast.server.state import ServerOf
 router = APIRouter(route_class=BoundedJsonRoute)
 
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
-
-
-def parse_module(text: str) -> tuple[str, str]:
-    """Parses one value of --lora-modules into a name and a path."""
-    try:
-        fields = (
-            json.loads(text)
-            if text.lstrip().startswith("{")
-            else dict(zip(("name", "path"), text.split("=", 1), strict=True))
-        )
-        return checks.text("name", fields["name"]), checks.text("path", fields["path"])
-    except (ValueError, KeyError):
-        checks.refuse("lora_modules", 'name=path or {"name": ..., "path": ...}', text)
 
 
 def _check_allowed() -> None:

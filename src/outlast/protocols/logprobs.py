@@ -1,4 +1,4 @@
-"""Formats logprobs for chat completions and completions. Infinities are clamped, since JSON has none."""
+"""Formats logprobs for chats and completions. Infinities are clamped, since JSON has none."""
 
 import codecs
 from collections.abc import Sequence
