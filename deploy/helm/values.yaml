@@ -1,4 +1,6 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+# Several models, in place of `model`. Each is a name, or options such as {model: NAME, served-model-name: chat}.
+models: []
 # More flags of `outlast serve`, such as [--quantization=int8]. An IPv6 cluster needs "--host=::".
 args: []
 # More environment variables, as a container lists them.

@@ -49,7 +49,9 @@ def stored_bytes(cache):
 
 def test_a_checkpoint_comes_without_its_other_formats_and_leaves_without_its_copy(tiny, pull, command, cache):
     needed = {path.name: path.read_bytes() for path in Path(tiny).iterdir()}
-    status, said, fetched = pull(needed | dict.fromkeys(("pytorch_model.bin", "onnx/model.onnx", "README.md"), b"x"), NAME)
+    status, said, fetched = pull(
+        needed | dict.fromkeys(("pytorch_model.bin", "onnx/model.onnx", "README.md"), b"x"), NAME
+    )
     assert (status, fetched) == (0, needed.keys()), said
     for copy in ("models--a--copy", "models--z--copy", "datasets--org--model"):  # each with the same commit
         shutil.copytree(cache / "models--org--model", cache / copy, symlinks=True)

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("helm"), rea
 CHART = Path(__file__).parents[2] / "deploy/helm"
 EVERYTHING = {
     "args": ["--max-model-len", 512],
+    "models": ["a/b", {"model": "c/d", "kv-cache-memory-bytes": 2_000_000_000, "chat-template": "{{ 'é' }}\n"}],
     "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
     "apiKey": {"secret": "keys"},
     "gpu": {"enabled": True, "runtimeClassName": "nvidia"},
@@ -103,3 +104,15 @@ def test_its_arguments_start_a_server_that_only_readiness_gives_up_on(tiny, faul
         server.worker().kill()
         wait_until(lambda: probes() == [200, 200, 503])
     assert container["startupProbe"]["failureThreshold"] * container["startupProbe"]["periodSeconds"] > 365 * 86400
+
+
+def test_the_pod_reads_its_models_from_a_file_and_restarts_when_they_change():
+    objects, other = rendered(**EVERYTHING), rendered(models=["a/b"])
+    (pod, container), [(name, text)] = pod_of(objects), objects["ConfigMap"]["data"].items()
+    mount, volume = container["volumeMounts"][-1], pod["volumes"][-1]
+    assert (mount["name"], volume["configMap"]["name"]) == (volume["name"], objects["ConfigMap"]["metadata"]["name"])
+    assert container["args"][0] == f"--config={mount['mountPath']}/{name}"
+    assert yaml.safe_load(text) == {"models": EVERYTHING["models"]}
+    first, second = (each["Deployment"]["spec"]["template"]["metadata"]["annotations"] for each in (objects, other))
+    assert first != second
+    assert "args has --config" in helm("template", "demo", values={"models": ["a"], "args": ["--config=b"]}).stderr

@@ -7,6 +7,9 @@
 {{- fail "apiKey.secret is empty. Name a Secret, or set it to null to serve anyone." }}
 {{- end }}
 {{- range .Values.args }}
+{{- if and $.Values.models (regexMatch "^--config(=|$)" (toString .)) }}
+{{- fail "args has --config, which would replace the file of `models`. List the models in one of the two." }}
+{{- end }}
 {{- if regexMatch "^--(port|ssl[-_]certfile)(=|$)" (toString .) }}
 {{- fail (printf "args has %s, and the probes speak plain HTTP to port 8000. Set service.port, or end TLS at an ingress." .) }}
 {{- end }}
@@ -14,6 +17,10 @@
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- end }}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- if .Values.models }}
+{{- $_ := set $annotations "checksum/models" (toJson .Values.models | sha256sum) }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -35,7 +42,7 @@ spec:
   template:
     metadata:
       labels: {{- include "outlast.labels" . | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      annotations: {{- toYaml $annotations | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -53,7 +60,11 @@ spec:
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default (ternary "cuda" "cpu" .Values.gpu.enabled) }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
+            {{- if .Values.models }}
+            - --config=/etc/outlast/models.yaml
+            {{- else }}
             - {{ required "Set model to a Hugging Face name or a folder." .Values.model | quote }}
+            {{- end }}
             - --shutdown-timeout={{ int .Values.shutdownTimeout }}
             - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
             {{- range .Values.args }}
@@ -98,6 +109,9 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
+            {{- if .Values.models }}
+            - { name: models, mountPath: /etc/outlast, readOnly: true }
+            {{- end }}
       volumes:
         - name: cache
           {{- if $claim }}
@@ -106,3 +120,6 @@ spec:
           emptyDir: {}
           {{- end }}
         - { name: tmp, emptyDir: {} }
+        {{- if .Values.models }}
+        - { name: models, configMap: { name: {{ include "outlast.name" . }} } }
+        {{- end }}

@@ -35,9 +35,10 @@ async function call(path, options = {}) {
   }
 }
 
-export async function modelNames() {
+/** Lists the models that can chat, and those that have failed. Only a server with several has these fields. */
+export async function chatModels() {
   const { data } = await (await call("v1/models")).json();
-  return data.map((model) => model.id);
+  return data.filter(({ tasks, error }) => error || (tasks?.includes("generate") ?? true));
 }
 
 /** Yields the chunks of one answer. */
@@ -59,13 +60,14 @@ export async function* streamChat(request, signal) {
   throw new Error("The connection closed before the answer was complete.");
 }
 
-/** Fetches the metrics, each summed over its labels. */
+/** Fetches the metrics, each summed over its labels. Of the models' KV caches, the fullest counts. */
 export async function metrics(signal) {
   const response = await fetch("metrics", { signal });
   if (!response.ok) throw new Error(`The server answered with status ${response.status}.`);
   const sums = {};
   for (const [, name, value] of (await response.text()).matchAll(/^([\w:]+)\{.*\} (\S+)$/gm)) {
-    sums[name] = (sums[name] ?? 0) + Number(value);
+    const before = sums[name] ?? 0;
+    sums[name] = name.endsWith("_perc") ? Math.max(before, Number(value)) : before + Number(value);
   }
   return sums;
 }

@@ -1,6 +1,6 @@
 // The conversation. What a user or a model wrote enters the page only as text nodes.
 
-import { modelNames, streamChat } from "./api.js";
+import { chatModels, streamChat } from "./api.js";
 import { plotForever } from "./plots.js";
 
 const byId = (id) => document.getElementById(id);
@@ -111,7 +111,8 @@ async function send() {
 }
 
 async function listModels() {
-  byId("model").replaceChildren(...(await modelNames()).map((name) => new Option(name, name)));
+  const models = (await chatModels()).sort((one, other) => Boolean(one.error) - Boolean(other.error));
+  byId("model").replaceChildren(...models.map(({ id, error }) => new Option(error ? `${id} (failed)` : id, id)));
 }
 
 byId("composer").onsubmit = (event) => (event.preventDefault(), send());

@@ -4,10 +4,11 @@ import { metrics } from "./api.js";
 
 const SECONDS_SHOWN = 120, HEIGHT = 30; // the plot's viewBox
 const TOKENS = "vllm:generation_tokens_total";
+const WAITING = "vllm:num_requests_waiting", WAITING_FOR_MODEL = "outlast:requests_waiting_for_model";
 
 const PLOTS = [
   { id: "rate", title: "Tokens/s", least: 10, read: (now, last) => (now[TOKENS] - last[TOKENS]) / (now.at - last.at) },
-  { id: "queue", title: "Requests waiting", least: 5, read: (now) => now["vllm:num_requests_waiting"] },
+  { id: "queue", title: "Requests waiting", least: 5, read: (now) => now[WAITING] + (now[WAITING_FOR_MODEL] ?? 0) },
   { id: "cache", title: "KV cache in use, %", least: 1, digits: 1, read: (now) => 100 * now["vllm:kv_cache_usage_perc"] },
   { id: "restarts", title: "Restarts", least: 2, read: (now) => now["outlast:worker_restarts_total"] },
 ];
