@@ -85,14 +85,23 @@ def _first_layers(model: Decoder, count: int) -> Decoder:
     with_attention = next(at for at, layer in enumerate(model.layers, 1) if isinstance(layer.attention, Attention))
     layers = tuple(dataclasses.replace(layer, input_block=None) for layer in model.layers[: max(count, with_attention)])
     return dataclasses.replace(
-        model, layers=layers, embedding=table, head=table, layer_inputs=None, predictor=None, tower=None, tower_depth=1
+        model,
+        layers=layers,
+        embedding=table,
+        head=table,
+        layer_inputs=None,
+        predictor=None,
+        pooler=None,
+        tower=None,
+        tower_depth=1,
     )
 
 
 def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, sizes: tuple[int, ...]) -> list[float]:
     """Measures the fastest step for each batch size in `sizes`."""
     groups, blocks = model.cache_layout.groups, blocks_for(max(sizes))
-    backend.allocate_cache(groups, blocks * len(groups))
+    if groups:  # an encoder has no cache
+        backend.allocate_cache(groups, blocks * len(groups))
     if state := model.cache_layout.state:
         backend.allocate_states(state, model.cache_layout.state_layers, 1)
     runner = ModelRunner(

@@ -14,6 +14,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib, warn_once
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.loading import Loaded, load_model
+from outlast.worker.scheduling.encoder_scheduler import EncoderScheduler
 from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.speculation.draft import Guesser
 from outlast.worker.speculation.draft_model import DraftModel
@@ -24,7 +25,7 @@ _SPECULATIVE_ROWS = 16  # past this, a step is bound by arithmetic on most CPUs
 
 
 class Parts(NamedTuple):
-    scheduler: Scheduler
+    scheduler: Scheduler | EncoderScheduler
     runner: ModelRunner[Any]
     speculator: Speculator | None
     ready: Ready
@@ -44,6 +45,10 @@ def build(
     draft = _load_draft(config, progress, draft_fds)
     taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
     model, runner, cache, sizes, identity = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
+    if model.is_encoder:
+        turns = EncoderScheduler(max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
+        description = f"{runner.backend.description}; weights: {gib(sizes.weight_bytes)}; no KV cache"
+        return Parts(turns, runner, None, Ready(0, description, (), identity))
     scheduler = Scheduler(
         cache,
         max_sequences=config.max_sequences,

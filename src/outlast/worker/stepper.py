@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from outlast.common.ipc.messages import Step
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.plan import Chunk, StepPlan
+from outlast.worker.scheduling.encoder_scheduler import EncoderScheduler
 from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.speculation.speculator import Speculator
 
@@ -23,7 +24,7 @@ class Stepper:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Scheduler | EncoderScheduler,
         runner: ModelRunner[Any],
         *,
         overlaps: bool,

@@ -99,7 +99,7 @@ class Supervisor:
         self._awaits_report = False
         if step.updates:
             self._failures = 0
-        if any(update.token_ids for update in step.updates):
+        if any(update.token_ids or update.pooled for update in step.updates):
             self._backoff_s = 0.0
 
     def on_death(self, death: Death, now: float) -> None:
