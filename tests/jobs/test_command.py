@@ -114,7 +114,7 @@ def test_openais_format_is_answered_in_its_own_form(tiny, llm, tmp_path, as_vllm
     [direct] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=5), use_tqdm=False)
     assert (choice.message.content, len(choice.logprobs.content), out[0]["error"]) == (direct.outputs[0].text, 5, None)
     assert Completion.model_validate(out[1]["response"]["body"]).usage.completion_tokens == 6
-    for number, cause in ((4, "stream"), (5, "url"), (6, "top_p"), (7, "JSON")):
+    for number, cause in ((4, "stream"), (5, "cannot embed"), (6, "top_p"), (7, "JSON")):
         assert re.match(f"Line {number}: .*{cause}", out[number - 1]["error"]["message"])
 
     output.write_bytes(b"")

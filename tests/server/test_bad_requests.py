@@ -62,7 +62,7 @@ def refusal(server, path, content, headers=JSON):
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         ("/detokenize", {"tokens": [2**70]}, "tokens", "0 to 516"),
         ("/tokenize", {}, "prompt", "prompt or messages"),
-        ("/v1/embeddings", {"input": "A"}, "/v1/embeddings", "no embeddings"),
+        ("/v1/embeddings", {"input": "A"}, "model", "cannot make embeddings"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -21,14 +21,17 @@ from outlast.jobs.readers.text_file import TextFile
 _FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "table", "tsv": "table", "tab": "table"}
 _FORMATS |= {"parquet": "parquet", "pq": "parquet", "xlsx": "excel", "xlsm": "excel", "txt": "txt"}
 ADDED_COLUMNS = ("response", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+POOLED_COLUMNS = ("embedding", "score", "label", "probs", "prompt_tokens", "error")
 _MAX_COLUMNS_NOTED = 10_000
 
 
 class Dataset:
     """A job's input. It is scanned once up front, so that an unreadable file is refused before a model is loaded."""
 
-    def __init__(self, path: Path, options: BatchOptions) -> None:
-        self.path, self.options = path, options
+    def __init__(self, path: Path, options: BatchOptions, *, is_corpus: bool = False) -> None:
+        """A corpus has texts for a pooling model, where another dataset has prompts."""
+        self.path, self.options, self.is_corpus = path, options, is_corpus
+        self.wanted = wanted = prompt_columns(options, is_corpus=is_corpus)
         if not path.is_file():
             self._refuse("is not a file, which a job needs to resume" if path.exists() else "does not exist")
         if options.input_format:
@@ -48,7 +51,6 @@ class Dataset:
         except OSError as error:
             self._refuse(f"cannot be read: {error.strerror}")
         self.layout = Layout(self.columns, options, is_json=self.format == "json")
-        wanted = prompt_columns(options)
         if self.columns and not self.holds_requests and self.layout.columns.isdisjoint(map(plain_name, wanted)):
             self._refuse(
                 f"has no column {either(wanted)}. It has {reprlib.repr(sorted(self.columns))}: pick "
@@ -67,7 +69,7 @@ class Dataset:
         raise InvalidInputError(f"{self.path} {why}.", "input")
 
     def _reader(self, suffix: str) -> Callable[[], Iterator[Row]]:
-        options, wanted = self.options, prompt_columns(self.options)
+        options, wanted = self.options, self.wanted
         if self.format == "excel":
             return functools.partial(read_excel, self.path, wanted, options.sheet)
         if options.sheet is not None:
@@ -80,7 +82,9 @@ class Dataset:
             return functools.partial(read_json, file)
         if self.format == "table" or (not options.input_format and is_table(file, wanted)):
             return Table(file, wanted, is_tsv=suffix != "csv", quoted=options.quoted_cells)
-        return functools.partial(_one_prompt_a_line, file, options.prompt_column or "prompt")
+        return functools.partial(
+            _one_prompt_a_line, file, options.prompt_column or ("text" if self.is_corpus else "prompt")
+        )
 
     def _read_stamp(self) -> tuple[int, int] | None:
         return (self.path.stat().st_size, self.path.stat().st_mtime_ns) if self.path.exists() else None
@@ -89,7 +93,7 @@ class Dataset:
         self.size += 1
         self.holds_requests |= {"custom_id", "url", "body"} <= row.columns.keys()
         has_room = len(self.columns) < _MAX_COLUMNS_NOTED
-        self.columns.update(name for name in row.columns if has_room or name.endswith(ADDED_COLUMNS))
+        self.columns.update(name for name in row.columns if has_room or name.endswith(ADDED_COLUMNS + POOLED_COLUMNS))
 
 
 def _one_prompt_a_line(file: TextFile, column: str) -> Iterator[Row]:

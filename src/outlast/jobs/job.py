@@ -11,7 +11,7 @@ from outlast.api import settings
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.api.placement import BackendName
-from outlast.common.errors import OutputError
+from outlast.common.errors import InvalidInputError, OutputError
 from outlast.common.logs import configure_logging, logger
 from outlast.frontend.chat.template import read_chat_template
 from outlast.frontend.sampling_params import SamplingParams
@@ -52,9 +52,12 @@ def run_job(
     sampling: dict[str, Any] = {"max_tokens": None} | options.sampling()
     SamplingParams(**sampling)  # a bad flag fails the start, and not every row
     options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
-    dataset = Dataset(input_path.absolute(), options)
+    dataset = _open_dataset(input_path.absolute(), args, options)
     with open_output(output_path, input_path, options) as output, contextlib.ExitStack() as stack:
         resolved = settings.resolve(args, backend)
+        options.check_for_model(pools=bool(resolved.pooling))
+        if resolved.pooling and not dataset.is_corpus:
+            dataset = Dataset(dataset.path, options, is_corpus=True)
         identity = identify(dataset, options, args, resolved)
         task = Task(dataset, args, options)
         finished, failed = output.check(identity, Upgrade(task, resolved, answer))
@@ -73,6 +76,16 @@ def run_job(
             _save_all(answers, dataset, output, progress)
         summary.failed_rows, summary.first_error = output.finish()
     return summary
+
+
+def _open_dataset(path: Path, args: EngineArgs, options: BatchOptions) -> Dataset:
+    """A file that has no prompts may be a corpus. The model's config then tells, before its weights are downloaded."""
+    try:
+        return Dataset(path, options)
+    except InvalidInputError:
+        if not path.is_file() or "generate" in settings.tasks_of(args):
+            raise
+    return Dataset(path, options, is_corpus=True)
 
 
 def _save_all(answers: Answers, dataset: Dataset, output: Output, progress: Progress) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from outlast.api.options import count, option, with_vllm_flags
 from outlast.common import checks
+from outlast.common.errors import InvalidInputError
 from outlast.frontend.structured import StructuredOutputsParams
 from outlast.jobs.readers.row import plain_name
 from outlast.protocols.options import RouteOptions
@@ -28,6 +29,7 @@ class SamplingOptions:
     n: int | None = option(None, int, "Answers for each row.")
     stop: list[str] | None = option(None, str, "Ends an answer. May be given several times.", action="append")
     ignore_eos: bool | None = option(None, bool, "Keep generating after the EOS token.")
+    truncate_prompt_tokens: int | None = option(None, int, "Cut a longer input to this many tokens. -1: the limit.")
     structured_outputs: Any = option(
         None, json.loads, 'What each answer must be: {"json": SCHEMA}, {"choice": [...]}, ...'
     )
@@ -58,10 +60,23 @@ class BatchOptions(SamplingOptions, RouteOptions):
     ignore_columns: list[str] | None = option(None, str, "Columns that are only data, such as system.", nargs="+")
     raw_prompts: bool = option(False, bool, "Give prompts to the model as they are, and not as a user's message.")
     system_prompt: str | None = option(None, str, "Opens each conversation that has no system message.")
+    dimensions: int | None = option(None, count, "Cut each embedding to its first numbers.")
+    prompt_name: str | None = option(None, str, "Which of an embedder's prompts goes before each text.")
     row_sampling: bool = option(True, bool, "Let columns such as temperature and seed set their row's sampling.")
     retry_errors: bool = option(False, bool, "Run the rows that failed again.")
     overwrite: bool = option(False, bool, "Discard the output, and start from the first row.")
     progress: bool = option(True, bool, "Show a bar on a terminal, or else log a line every 10 s.")
+
+    def pooling(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in ("truncate_prompt_tokens", "dimensions", "prompt_name")}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def check_for_model(self, *, pools: bool) -> None:
+        """Refuses the options that only the other kind of model has."""
+        of_prompts = [*self.sampling(), *(name for name in ("system_prompt", "raw_prompts") if getattr(self, name))]
+        own, others = (self.pooling(), of_prompts) if pools else (of_prompts, self.pooling())
+        for name in (name for name in others if name not in own):
+            raise InvalidInputError(f"{name} applies to a model that {'generates' if pools else 'embeds'} text.", name)
 
     def ignored(self) -> set[str]:
         names = checks.listed("ignore_columns", self.ignore_columns or [])

@@ -19,12 +19,18 @@ from outlast.jobs.options import BatchOptions
 from outlast.jobs.readers.row import Row, json_line
 from outlast.protocols.errors import StatusError, error_body, invalid_body
 from outlast.protocols.openai import chat, completions
+from outlast.protocols.pooling import pairs, texts
+from outlast.protocols.pooling.bodies import EmbeddingBody, InputBody, RerankBody, ScoreBody
 from outlast.protocols.schemas import ChatBody, CompletionBody, read_json
 from outlast.protocols.service import Caller, Service
 
 _ROUTES: dict[str, tuple[type[pydantic.BaseModel], Callable[..., Awaitable[Any]]]] = {
     "/v1/chat/completions": (ChatBody, chat.create),
     "/v1/completions": (CompletionBody, completions.create),
+    "/v1/embeddings": (EmbeddingBody, texts.embed),
+    "/classify": (InputBody, texts.classify),
+    **dict.fromkeys(("/score", "/v1/score"), (ScoreBody, pairs.score)),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), (RerankBody, pairs.rerank)),
 }
 
 
@@ -36,7 +42,7 @@ class RequestHandler:
                 raise InvalidInputError(f"{name} does not apply to OpenAI's batch format.", name)
         checks.one_of("tool_call_parser", options.tool_call_parser, (None, *formats.BY_NAME))
         self._service = Service(engine, options, names, reports_cache=True)
-        self._sampling, self._takes_any_model = options.sampling(), not names
+        self._defaults, self._takes_any_model = options.sampling() | options.pooling(), not names
         self._fetching = asyncio.Semaphore(MAX_ROWS_WITH_URLS)
 
     async def answer(self, row: Row, seed: int) -> Answer:
@@ -54,9 +60,11 @@ class RequestHandler:
         except (InvalidInputError, EngineGenerateError, StatusError) as error:
             return _refusal(row, seed, error)
         usage = body["usage"]
-        cached = usage.pop("prompt_tokens_details")["cached_tokens"]  # not written: it would differ after a resume
+        details = usage.pop("prompt_tokens_details", {})  # not written: it would differ after a resume
         line = _line(row, seed, 200, body, None)
-        return Answer(line, None, usage["prompt_tokens"], cached, usage["completion_tokens"])
+        return Answer(
+            line, None, usage["prompt_tokens"], details.get("cached_tokens", 0), usage.get("completion_tokens", 0)
+        )
 
     def failure(self, row: Row, seed: int, message: str) -> Answer:
         return Answer(_line(row, seed, 400, None, error_body(InvalidInputError(message))), message)
@@ -64,7 +72,7 @@ class RequestHandler:
     def _body(self, row: Row, seed: int) -> dict[str, Any]:
         given = checks.mapping("body", row.columns.get("body"))
         own = {name: value for name, value in given.items() if value is not None}
-        body = {"seed": seed} | self._sampling | own
+        body = {"seed": seed} | self._defaults | own
         if "structured_outputs" not in own and own.keys() & REQUEST_CONSTRAINT_FIELDS:
             body.pop("structured_outputs", None)
         if body.get("stream"):

@@ -13,6 +13,7 @@ from outlast.frontend.settings import Settings
 from outlast.jobs.answer import Answer, RowHandler, row_seed
 from outlast.jobs.dataset import Dataset
 from outlast.jobs.options import BatchOptions
+from outlast.jobs.pooling_handler import PoolingHandler
 from outlast.jobs.prompt_handler import PromptHandler
 from outlast.jobs.readers.row import Row
 from outlast.jobs.window import Window
@@ -40,7 +41,7 @@ class Task:
         if not self.dataset.holds_requests:
             for name in self.options.given_route_options():
                 raise InvalidInputError(f"{name} applies to OpenAI's batch format only.", name)
-            return PromptHandler(engine, self.dataset, self.options)
+            return (PoolingHandler if self.dataset.is_corpus else PromptHandler)(engine, self.dataset, self.options)
         from outlast.jobs.request_handler import RequestHandler  # pydantic is slow to import
 
         return RequestHandler(engine, self.options, args.served_model_name)

@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import outlast
 from outlast.common.errors import OutlastError
-from outlast.server import ollama, page, routes
+from outlast.server import ollama, page, pooling, routes
 from outlast.server.http.admission import Admission
 from outlast.server.http.bodies import error_response
 from outlast.server.http.cross_site import RefuseOtherSites
@@ -28,7 +28,7 @@ def create_app(server: ServerState) -> FastAPI:
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
     app.state.server, app.state.metrics = server, metrics.Metrics(server)
-    for module in (info, metrics, routes, ollama, adapters):
+    for module in (info, metrics, routes, pooling, ollama, adapters):
         app.include_router(module.router)
     if not options.disable_page:
         app.include_router(page.router)

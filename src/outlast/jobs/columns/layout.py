@@ -15,6 +15,7 @@ from outlast.jobs.readers.row import Row, either, find_column, plain_name
 
 IGNORE_HINT = "If that column is data, name it in --ignore-columns."
 _PROMPTS = ("messages", "prompt", "conversations", "conversation", "instruction", "query")  # by precedence
+_TEXTS = ("text_2", "text", "document", "passage", "content", "sentence", "input", "prompt", "query")  # likewise
 CONVERSATIONS = ("messages", "conversations", "conversation")
 _INPUTS = ("input", "context")  # follow an instruction
 _SYSTEMS = ("system", "system_prompt")
@@ -22,8 +23,9 @@ _BEGINS_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|valu
 _GOES_ON_AS_PROSE = re.compile(r"""["']\s*\}\s*\]\s*[^\s,}\]]""")
 
 
-def prompt_columns(options: BatchOptions) -> list[str]:
-    return [options.prompt_column] if options.prompt_column else [n for n in _PROMPTS if n not in options.ignored()]
+def prompt_columns(options: BatchOptions, *, is_corpus: bool = False) -> list[str]:
+    usual = [name for name in (_TEXTS if is_corpus else _PROMPTS) if name not in options.ignored()]
+    return [options.prompt_column] if options.prompt_column else usual
 
 
 @dataclass(slots=True)

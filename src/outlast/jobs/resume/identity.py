@@ -27,7 +27,7 @@ _TOKENIZER_FILES = (
 )
 _PROCESSOR_FILES = ("tekken.json", "processor_config.json", "additional_chat_templates/*")
 # These are stored as digests, so error messages leave out their values.
-_CONTENTS = ("input", "model", "tokenizer", "processor", "chat_template", "code")
+_CONTENTS = ("input", "model", "tokenizer", "processor", "pooling", "chat_template", "code")
 
 # Every other option that is set belongs to the job's identity, including any new option that is not listed here.
 _NOT_BY_VALUE = {
@@ -69,6 +69,7 @@ def identify(dataset: Dataset, options: BatchOptions, args: EngineArgs, settings
         "model": _digest(model),
         "tokenizer": _digest(vocabulary),
         "processor": _digest(processor) if processor else None,
+        "pooling": settings.pooling and _digest([*settings.pooling.pipeline.files, *tokenizer.glob("vocab.txt")]),
         "code": _code_digest(args, settings),
         "chat_template": options.chat_template and xxhash.xxh3_128_hexdigest(template),
         "input_format": dataset.format,

@@ -4,7 +4,7 @@ import asyncio
 import json
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 import outlast
 from outlast.common import checks
@@ -19,8 +19,6 @@ from outlast.server.models.model import Model
 from outlast.server.state import CallerOf, ServerOf, ServerState
 
 router = APIRouter(route_class=BoundedJsonRoute)
-
-_POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify", "/score", "/rerank")
 
 
 @router.get("/health")
@@ -88,14 +86,6 @@ async def retrieve_model(model: str, server: ServerOf) -> Response:
         return Json(_failed_entry(server, failed))
     found = server.find(model)
     return Json(_model_entry(server, found, found.model_name(model)))
-
-
-async def _refuse_pooling(http: Request) -> Response:
-    checks.unsupported(http.scope["route"].path, "embeddings or other pooling tasks")
-
-
-for _path in _POOLING_PATHS:
-    router.add_api_route(_path, _refuse_pooling, methods=["POST"], include_in_schema=False)
 
 
 @router.post("/tokenize")

@@ -1,0 +1,64 @@
+"""What the pooling routes share: turning a body into prompts, and running them as one call."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from outlast.api.prompts import prompt_of
+from outlast.common import checks
+from outlast.frontend.pooling.outputs import PoolingRequestOutput
+from outlast.frontend.pooling.params import PoolingParams
+from outlast.frontend.request import PreparedRequest, Prompt
+from outlast.protocols.intake import MAX_SEQUENCES
+from outlast.protocols.pooling.bodies import PoolingFields
+from outlast.protocols.service import Caller, Service
+from outlast.protocols.unused_fields import account_for_unused
+
+_PARAMS = "truncate_prompt_tokens truncation_side use_activation normalize dimensions prompt_name"
+
+
+class PoolingCall:
+    def __init__(self, service: Service, caller: Caller, body: PoolingFields, id_prefix: str) -> None:
+        account_for_unused(body.model_extra)
+        if (body.model_extra or {}).get("messages") is not None:
+            checks.unsupported("messages", "chat form of this route. Send the text as input")
+        self.processor, self._service, self._body = service.engine.processor, service, body
+        self.params = PoolingParams(**{name: getattr(body, name, None) for name in _PARAMS.split()})
+        self._id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
+        self._model, self._share = service.model_name(body.model), self.processor.new_share(caller.tenant)
+        self._prompt_tokens = 0
+
+    def prompts(self, field: str, given: Any) -> list[Prompt]:
+        """`given` is a text or its token ids, or a list of either."""
+        if given in (None, []):
+            checks.refuse(field, "a text, or a list of texts that is not empty", given)
+        if isinstance(given, str) or isinstance(given[0], int):
+            given = [given]
+        body = self._body
+        prompts = [prompt_of(each) for each in checks.listed(field, given, MAX_SEQUENCES)]
+        for prompt in prompts:
+            prompt.request_id, prompt.share, prompt.priority = self._id, self._share, body.priority or 0
+            prompt.add_special_tokens, prompt.cache_salt = body.add_special_tokens is not False, body.cache_salt
+            prompt.lora_request = self._service.adapters.get(self._model)
+        return prompts
+
+    async def run(self, requests: Sequence[PreparedRequest]) -> list[PoolingRequestOutput]:
+        self._service.check_health()
+        outputs = await self._service.engine.pool(requests)
+        self._prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+        return outputs
+
+    async def listing(self, items: Callable[[], list[dict[str, Any]]]) -> bytes:
+        """The reply in OpenAI's form of a list. It is written off the loop, since it can have millions of numbers."""
+        fields = {"object": "list", "created": int(time.time())}
+        return await asyncio.to_thread(lambda: self.reply(**fields, data=items()))
+
+    def reply(self, **fields: Any) -> bytes:
+        usage = {"prompt_tokens": self._prompt_tokens, "total_tokens": self._prompt_tokens}
+        if "data" in fields:
+            usage["completion_tokens"] = 0
+        return msgspec.json.encode({"id": self._id, "model": self._model, **fields, "usage": usage})
