@@ -47,7 +47,7 @@ def test_a_program_for_vllm(tiny, llm, tmp_path):
     command = [sys.executable, "-m", "outlast", "run", "python", tmp_path / "app.py", tiny]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     expected = llm.generate("A", SamplingParams(seed=1), use_tqdm=False)[0].outputs[0].token_ids
-    refused = ["PoolingParams", "lora_request", "vllm.reasoning"]
+    refused = ["sampling_params", "lora_request", "vllm.reasoning"]
     assert (result.returncode, result.stdout.splitlines()) == (7, [*refused, str(expected)])
     assert importlib.util.find_spec("vllm") is None
 

@@ -30,7 +30,7 @@ PLACEHOLDERS = r"\$|<[\w -]+>| \[|media-path /path/to|--config "  # for the read
 LACKING = """
     config_format disable_sliding_window enable_offline_docs enable_per_request_metrics enable_prompt_embeds
     enable_return_routed_experts enable_scale_out enable_sleep_mode kv_transfer_config load_format
-    logging_config media_io_kwargs.image profiler_config quantization quantization_config runner tokens_only tool_server
+    logging_config media_io_kwargs.image profiler_config quantization quantization_config tokens_only tool_server
     watermark_config weight_transfer_config
 """
 

@@ -9,10 +9,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.launch import launch
-from tests.support import vision, wait_until, web
+from tests.support import checkpoints, vision, wait_until, web
 
 pytestmark = pytest.mark.exhaustive
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 OFFLINE = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 expect.set_options(timeout=60_000)
@@ -144,3 +145,15 @@ def test_another_sites_page_is_refused_and_cannot_pose_as_a_proxy(browser, serve
         assert reply.value.status == 403
         other.evaluate("fetch('/', {headers: {Connection: 'close', 'X-Forwarded-For': '127.0.0.1'}})")
     assert [each["Connection"] for each in seen if "X-Forwarded-For" in each] == ["keep-alive"]
+
+
+def test_the_picker_chooses_among_the_models_that_can_chat(page, tiny, tmp_path):
+    other = checkpoints.save_model(tmp_path / "other", num_hidden_layers=1)
+    with launch(tmp_path / "missing", EMBEDDER, tiny, other) as server:
+        page.goto(server.url)
+        expect(page.locator("#model option")).to_have_text([tiny, other, f"{tmp_path / 'missing'} (failed)"])
+        page.select_option("#model", other)
+        sent = ask(page, "Hello", temperature=0, max_tokens=12)
+        reply = httpx.post(f"{server.url}/v1/chat/completions", json=sent | {"stream": False, "stream_options": None})
+        assert (sent["model"], answers(page)) == (other, [reply.json()["choices"][0]["message"]["content"]])
+        expect(page.locator("#queue output")).to_have_text("0")

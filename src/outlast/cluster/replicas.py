@@ -137,7 +137,7 @@ class Replicas:
                 response = self._run.remote(prefix_keys(add), msgspec.msgpack.encode(add), self.weights_digest)
                 async for encoded in response:
                     updates, backoff_s, self._last_seen = _UPDATES.decode(encoded), 0.0, time.monotonic()
-                    if any(update.token_ids for update in updates):
+                    if any(update.token_ids or update.pooled for update in updates):
                         lost.clear()
                     for update in updates:
                         add.token_ids += update.token_ids

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Request, Response
 
 from outlast.common.logs import warn_once
 from outlast.protocols.errors import StatusError
-from outlast.protocols.ollama import catalog, chat, generate
-from outlast.protocols.ollama.bodies import GenerateBody, OllamaChatBody, RunBody, ShowBody
+from outlast.protocols.ollama import catalog, chat, embed, generate
+from outlast.protocols.ollama.bodies import EmbedBody, GenerateBody, OlderEmbedBody, OllamaChatBody, RunBody, ShowBody
 from outlast.protocols.ollama.replies import Stopwatch, head
 from outlast.protocols.service import Caller
 from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
@@ -78,6 +78,18 @@ async def ollama_generate(body: GenerateBody, caller: CallerOf, server: ServerOf
         return await _load_or_unload(server, body, caller, generate.NO_CONTENT)
     model, stopwatch = await _hold(server, body, "generate", caller)
     return response_of(await generate.create(model, caller, body, stopwatch), _LINES)
+
+
+@router.post("/api/embed")
+async def ollama_embed(body: EmbedBody, caller: CallerOf, server: ServerOf) -> Response:
+    model, stopwatch = await _hold(server, body, "embed", caller)
+    return response_of(await embed.create(model, caller, body, stopwatch))
+
+
+@router.post("/api/embeddings")
+async def ollama_embeddings(body: OlderEmbedBody, caller: CallerOf, server: ServerOf) -> Response:
+    model, _ = await _hold(server, body, "embed", caller)
+    return response_of(await embed.create_one(model, caller, body))
 
 
 @router.get("/api/tags")

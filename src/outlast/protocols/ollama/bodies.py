@@ -95,6 +95,15 @@ class GenerateBody(AnswerBody):
         return not (self.prompt or self.suffix or self.images)
 
 
+class EmbedBody(RunBody):
+    input: str | ListOf[str] | None = None
+    dimensions: int | None = None
+
+
+class OlderEmbedBody(RunBody):
+    prompt: str | None = None
+
+
 class ShowBody(ModelBody):
     name: str | None = Field(None, description="The older name of `model`.")
     verbose: bool | None = None

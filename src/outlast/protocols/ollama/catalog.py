@@ -103,6 +103,8 @@ def _template(service: Service) -> str:
 
 
 def _capabilities(service: Service) -> list[str]:
+    if "generate" not in (tasks := service.engine.settings.tasks):
+        return ["embedding"] if "embed" in tasks else []  # Ollama has no word for a reranker or a classifier
     processor, fills_in = service.engine.processor, False
     with contextlib.suppress(InvalidInputError):
         fills_in = bool(processor.infill)

@@ -16,8 +16,7 @@ class Model(Service):
 
     def __init__(self, engine: Engine, options: ModelOptions, names: str | list[str] | None) -> None:
         super().__init__(engine, options, names, reports_cache=options.enable_prompt_tokens_details)
-        self.name = self.names[0]
-        self.jobs: tuple[Job, ...] = ("generate",)
+        self.name, self.jobs = self.names[0], engine.settings.tasks
 
     def add_adapter(self, name: str, path: str) -> None:
         adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))

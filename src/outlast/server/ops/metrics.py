@@ -12,6 +12,8 @@ from prometheus_client.registry import Collector
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.engine import request as engine_request
 from outlast.engine.executors.supervisor import Cause
+from outlast.engine.search import Pooled
+from outlast.frontend.outputs.types import RequestMetrics
 from outlast.server.models.model import Model
 from outlast.server.models.residency import State
 from outlast.server.state import ServerState
@@ -100,6 +102,9 @@ class _ModelMetrics:
         if request.error or not search:
             self._finished["error" if request.error else "abort"].inc()
             return
+        if isinstance(search, Pooled):
+            self._on_pooled(search, times)
+            return
         marks = [choice.mark for choice in search.choices]
         for mark in marks:
             self._finished[mark.finish_reason or "abort"].inc()
@@ -119,6 +124,16 @@ class _ModelMetrics:
                 request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
                 request_decode_time_seconds=decode_s,
                 request_time_per_output_token_seconds=decode_s / max([1, *(mark.tokens - 1 for mark in marks)]),
+            )
+
+    def _on_pooled(self, search: Pooled, times: RequestMetrics) -> None:
+        self._finished["stop" if search.vector else "abort"].inc()
+        if search.vector and times.first_scheduled_time and times.finished_time:
+            self.observe(
+                request_prompt_tokens=len(search.prompt_token_ids),
+                e2e_request_latency_seconds=times.finished_time - times.arrival_time,
+                request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
+                request_inference_time_seconds=times.finished_time - times.first_scheduled_time,
             )
 
     def collect(self) -> Iterator[Metric]:
