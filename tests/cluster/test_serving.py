@@ -191,3 +191,15 @@ def test_a_new_replica_with_other_weights_says_so(tiny, tmp_path):
             replica.kill()
         reply = httpx.post(f"{cluster.url}/v1/completions", json={"prompt": "A"}, timeout=200)
     assert (reply.status_code, "weights have changed" in reply.text) == (500, True)
+
+
+@pytest.mark.exhaustive
+def test_an_embedder_on_replicas():
+    name, body = "sentence-transformers/all-MiniLM-L6-v2", {"input": ["One", "And another one"] * 4}
+    replies = []
+    for flags in ([], ["--replicas=2"]):
+        with launch(name, *flags, start_new_session=True) as server:
+            replies.append(httpx.post(f"{server.url}/v1/embeddings", json=body, timeout=200).json()["data"])
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+    assert replies[0] == replies[1]

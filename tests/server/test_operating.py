@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import socket
 import ssl
@@ -147,3 +148,10 @@ def test_ready_and_tokenizer_info(server, tiny):
     reply, tokenizer = httpx.get(f"{server.url}/tokenizer_info"), AutoTokenizer.from_pretrained(tiny)
     assert (reply.json()["eos_token"], reply.json()["chat_template"]) == (tokenizer.eos_token, tokenizer.chat_template)
     assert str(tiny) not in reply.text
+
+
+def test_a_lone_embedder_logs_a_request_that_works(tmp_path):
+    with (tmp_path / "log").open("wb") as log, launch("sentence-transformers/all-MiniLM-L6-v2", log=log):
+        line = wait_until(lambda: re.search(r"curl (.*)\n", (tmp_path / "log").read_text()))
+        url, *_, body = shlex.split(line[1])
+        assert len(httpx.post(url, json=json.loads(body), timeout=60).json()["data"][0]["embedding"]) == 384

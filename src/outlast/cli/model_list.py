@@ -9,8 +9,8 @@ from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.server.options import ModelOptions
 
 _OWN_OPTIONS = {field.name for kind in (EngineArgs, ModelOptions) for field in dataclasses.fields(kind)}
-# These name one model's files, and would give the others wrong answers without a word.
-_NEVER_SHARED = ("served_model_name", "lora_modules", "tokenizer")
+# These belong to one model, and would clash or give the others wrong answers.
+_NEVER_SHARED = ("served_model_name", "lora_modules", "tokenizer", "chat_template")
 
 
 def named_models(

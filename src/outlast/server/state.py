@@ -71,8 +71,12 @@ class ServerState:
     def check_ready(self, name: str | None = None) -> None:
         """Raises unless the named model, or else any model, can serve."""
         self.check_open()
-        errors = [self.error_of(model) for model in ([self.find(name)] if name else self.models)]
-        if all(errors):
+        if name and (error := self.error_of(self.find(name))):
+            raise error
+        # Only a request retries a failed load, and a load balancer sends none to a server that is not ready.
+        slots = self.loader.slots.values() if self.loader else ()
+        errors = [self.error_of(model) for model in self.models]
+        if all(errors) and not any(slot.failure and not slot.is_resting for slot in slots):
             raise cast(Exception, errors[0])
 
     async def shut_down(self) -> None:

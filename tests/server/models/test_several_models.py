@@ -210,6 +210,17 @@ def test_models_that_fit_with_smaller_caches_stay_loaded_and_fail_alone(tiny, ot
     assert f"{tiny}: Worker {first.pid} is gone" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.exhaustive
+def test_a_server_whose_loads_all_failed_becomes_ready_for_another_try(tiny, other, faults):
+    with launch(tiny, other, *ROOM_FOR_ONE) as server, Client(server) as client:
+        faults.add("raise", at="load", times=2)
+        assert [client.complete(name).status_code for name in (other, tiny)] == [503, 503]
+        assert client.get("/ready").status_code == 503
+        wait_until(lambda: client.get("/ready").status_code == 200)
+        assert client.answer(other)
+        assert client.statuses() == {tiny: "failed", other: "loaded"}
+
+
 def test_a_server_with_no_usable_model_does_not_start(tiny, tmp_path):
     status, log = jobs.run(tiny, tmp_path / "missing", "--memory-budget-bytes=1M", "--port=0", command="serve")
     assert status == 1

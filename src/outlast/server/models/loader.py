@@ -26,6 +26,11 @@ class Slot(Resident):
     retry_at: float = 0.0
 
     @property
+    def is_resting(self) -> bool:
+        """Whether its last load failed too recently for another try."""
+        return time.monotonic() < self.retry_at
+
+    @property
     def error(self) -> Exception | None:
         return EngineDeadError(f"The model `{self.name}` cannot be loaded. {self.failure}") if self.failure else None
 
@@ -47,10 +52,10 @@ class Loader:
 
     async def hold(self, name: str, cleanup: contextlib.ExitStack) -> None:
         """Waits until the model is loaded. It stays so until `cleanup` is closed."""
-        slot, now = self.slots[name], time.monotonic()
-        if now < slot.retry_at and (error := slot.error):
+        slot = self.slots[name]
+        if slot.is_resting and (error := slot.error):
             raise error
-        hold = self._residency.request(slot, now + self._max_wait_s)
+        hold = self._residency.request(slot, time.monotonic() + self._max_wait_s)
         self._waiters[hold] = granted = asyncio.get_running_loop().create_future()
         cleanup.callback(self._release, hold)
         self._act()
