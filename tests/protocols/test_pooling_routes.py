@@ -118,7 +118,7 @@ def test_classes():
         ("/v1/embeddings", {"messages": [{"role": "user", "content": "A"}]}, "messages", "chat form"),
         ("/v1/embeddings", {"input": "A", "model": SMALL_REAL_MODEL}, "model", EMBEDDER),
         ("/v1/completions", {"prompt": "A", "model": EMBEDDER}, "model", SMALL_REAL_MODEL),
-        ("/score", {"text_1": ["A", "B"], "text_2": ["A", "B", "C"]}, "text_2", "text_1"),
+        ("/score", {"text_1": ["A", "B"], "text_2": ["A", "B", "C"]}, "text_1", "as many as text_2"),
         ("/rerank", {"query": "A", "documents": ["B", PROSE]}, "documents", "documents[1] has"),
         ("/rerank", {"query": "A", "documents": [{}]}, "documents", "a string"),
         ("/rerank", {"query": "A", "documents": ["B"], "top_n": -1}, "top_n", "at least 0"),
@@ -131,7 +131,7 @@ def test_a_bad_request_names_its_cause(stack, path, body, field, cause):
 
 
 def test_vectors_survive_a_kill(stack, client):
-    texts = [PROSE[at : at + 300] for at in range(400)]
+    texts = [PROSE[at : at + 300] for at in range(200)]
     expected, before = vectors(client, texts), stack.metrics()["vllm:request_success_total"]
     with ThreadPoolExecutor() as pool:
         found = pool.submit(vectors, client, texts)

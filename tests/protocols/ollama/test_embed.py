@@ -30,7 +30,9 @@ def client(stack):
 
 
 def openai_embed(stack, texts, **fields):
-    reply = httpx.post(f"{stack.url}/v1/embeddings", json={"input": texts} | fields, timeout=60).raise_for_status().json()
+    reply = (
+        httpx.post(f"{stack.url}/v1/embeddings", json={"input": texts} | fields, timeout=60).raise_for_status().json()
+    )
     return [each["embedding"] for each in reply["data"]], reply["usage"]["prompt_tokens"]
 
 
@@ -38,7 +40,10 @@ def test_vectors_are_those_of_openais_route(stack, client):
     vectors, tokens = openai_embed(stack, TEXTS)
     got = client.embed(f"{EMBEDDER}:latest", TEXTS)
     assert (got.embeddings, got.prompt_eval_count, got.total_duration > got.load_duration) == (vectors, tokens, True)
-    assert OllamaEmbeddings(model=EMBEDDER, base_url=stack.url, validate_model_on_init=True).embed_documents(TEXTS) == vectors
+    assert (
+        OllamaEmbeddings(model=EMBEDDER, base_url=stack.url, validate_model_on_init=True).embed_documents(TEXTS)
+        == vectors
+    )
     assert client.embed(EMBEDDER, TEXTS[0], dimensions=9999).embeddings == vectors[:1]
     [short] = client.embed(EMBEDDER, TEXTS[0], dimensions=8).embeddings
     np.testing.assert_allclose(short, vectors[0][:8] / np.linalg.norm(vectors[0][:8]), atol=1e-6)
