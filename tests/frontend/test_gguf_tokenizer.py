@@ -247,7 +247,7 @@ def test_named_templates_and_an_added_end_token():
     [
         ({"pre": "novel"}, "pre-tokenizer 'novel'"),
         ({"pre": "default"}, "does not name its pre-tokenizer"),
-        ({"model": "t5"}, "kind 't5'"),
+        ({"model": "rwkv"}, "kind 'rwkv'"),
         ({"tokens": []}, "has no tokenizer"),
         ({"tokens": np.arange(4)}, "tokens of the wrong type"),
         ({"token_type": np.ones(3)}, "4 tokens and 3 values"),

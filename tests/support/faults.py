@@ -39,6 +39,7 @@ def install():
     from outlast.common.ipc.progress import ProgressPage
     from outlast.models.loading.checkpoint import Checkpoint
     from outlast.worker.execution.grammars import Matcher
+    from outlast.worker.execution.pooling_runner import PoolingRunner
     from outlast.worker.execution.runner import ModelRunner
     from outlast.worker.speculation.draft_model import DraftModel
 
@@ -57,6 +58,7 @@ def install():
     before(EagerOps, "dense_attention", "vision")
     before(ProgressPage, "set_spans", "progress")
     before(ModelRunner, "forward", "step")
+    before(PoolingRunner, "forward", "step")
     before(ModelRunner, "forward", "drafts", lambda plan: any(chunk.samples > 1 for chunk in plan.chunks))
     before(DraftModel, "guess", "guess")
     before(Matcher, "allowed_after", "grammar", lambda token_ids, prompt_length: len(token_ids) > prompt_length)
@@ -75,11 +77,12 @@ def _fire_rules(at, owner, chunks):
 
 
 def _matches(rule, runner, chunk):
-    is_probe, sequence = chunk.sequence_id == 0, runner._states[chunk.sequence_id]
+    is_probe, sequence = chunk.sequence_id == 0, runner._states.get(chunk.sequence_id)
+    prompt = sequence.token_ids[: sequence.params.prompt_length] if sequence else chunk.token_ids  # of a pooling model
     return (
         not is_probe
         and (rule["position"] is None or chunk.start <= rule["position"] < chunk.end)
-        and (rule["token"] is None or rule["token"] in sequence.token_ids[: sequence.params.prompt_length])
+        and (rule["token"] is None or rule["token"] in prompt)
     )
 
 

@@ -63,7 +63,7 @@ def load(*headers):
         ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
         ({"llama.attention.causal": False}, "causal = False, which Outlast does not implement"),
         ({"llama.logit_scale": 0.5}, "logit_scale = 0.5, which"),
-        ({"llama.pooling_type": 3}, "pooling_type = 3, which"),
+        ({"llama.pooling_type": 7}, "pooling_type = 7, where"),
         ({"llama.rope.scaling.type": "ntk"}, "'ntk', where Outlast needs 'linear' or"),
         ({"llama.rope.scaling.factor": 2.0}, "beside a tensor of RoPE factors"),
         ({"prism.hadamard.version": 1}, "prism.hadamard.version"),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import HeadLayer, ModelSource, PoolerSource, PoolingMode
+from outlast.common.logs import warn_once
 from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.hub.repository import Repository, commit_of
 from outlast.frontend.pooling.outputs import FinalActivation
@@ -182,6 +183,11 @@ def _is_headless(source: ModelSource) -> bool:
 def _pipeline_of(repository: Repository, files: ModelFiles) -> Pipeline:
     if files.gguf_file:
         stated = files.source.config.get(POOLING_ENTRY) or {}
+        if files.source.config.get("use_bidirectional_attention") is True and not stated.get("dense"):
+            warn_once(
+                "This file lacks EmbeddingGemma's dense layers, so its vectors are not the original's. Convert it with "
+                "--sentence-transformers-dense-modules."
+            )
         return Pipeline(
             modes=(stated["mode"],) if stated.get("mode") else (),
             layers=[

@@ -36,8 +36,8 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 _BY_NAMES = {
-    "gpt-2 phi-2 granite-docling": Splitting((_GPT2,)),
-    "mpt olmo": Splitting((_GPT2,), is_nfc=True),
+    "gpt-2 phi-2 granite-docling roberta-bpe": Splitting((_GPT2,)),
+    "mpt olmo modern-bert": Splitting((_GPT2,), is_nfc=True),
     "smollm starcoder refact": Splitting((_DIGIT, _GPT2)),
     "command-r": Splitting((_DIGIT, _GPT2), is_nfc=True),
     "llama-bpe llama3 llama-v3 lfm2": Splitting(_by_letters(_THREE_DIGITS), ignores_merges=True, adds_bos=True),

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 from tokenizers.models import BPE
 
 from outlast.common.errors import InvalidInputError
+from outlast.frontend.tokenization import gguf_encoders
 from outlast.frontend.tokenization.gguf_byte_level import splitting_of
 from outlast.frontend.tokenization.gguf_vocabulary import NORMAL, USER_DEFINED, GgufVocabulary
 from outlast.models.loading.gguf.header import Header
@@ -18,6 +19,7 @@ Merges: TypeAlias = list[tuple[str, str]]
 _SPACE = "▁"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TEMPLATE = "tokenizer.chat_template"
+_OF_ENCODERS = {"bert": gguf_encoders.word_piece, "t5": gguf_encoders.unigram}
 _MAX_PIECE = 256  # characters; it bounds the time that deriving merges takes
 
 
@@ -25,7 +27,7 @@ def gguf_tokenizer(header: Header) -> Any:
     vocabulary = GgufVocabulary(header.path, header.metadata)
     if not vocabulary.tokens:
         raise vocabulary.error("has no tokenizer")
-    if vocabulary.model not in ("gpt2", "llama", "gemma4"):
+    if vocabulary.model not in ("gpt2", "llama", "gemma4", *_OF_ENCODERS):
         raise vocabulary.error(f"has a tokenizer of the kind {vocabulary.model[:40]!r}, which Outlast does not read")
     try:
         return _build(vocabulary, chat_template=_chat_template(header.metadata), name_or_path=header.path)
@@ -39,8 +41,12 @@ def _build(vocabulary: GgufVocabulary, **options: Any) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     backend, tokens = tokenizers.Tokenizer(BPE()), vocabulary.tokens
-    model, adds_bos = (_byte_level if vocabulary.model == "gpt2" else _sentencepiece)(vocabulary, backend)
-    backend.post_processor = _framing(vocabulary, adds_bos)
+    if vocabulary.model in _OF_ENCODERS:
+        model, adds_bos = _OF_ENCODERS[vocabulary.model](vocabulary, backend), False
+    else:
+        model, adds_bos = (_byte_level if vocabulary.model == "gpt2" else _sentencepiece)(vocabulary, backend)
+    is_encoder = vocabulary.architecture in gguf_encoders.ARCHITECTURES
+    backend.post_processor = gguf_encoders.framing(vocabulary) if is_encoder else _framing(vocabulary, adds_bos)
     # transformers copies the backend through JSON, which is slow. So the real model goes in afterwards.
     added = vocabulary.added_ids()
     backend.model = BPE({token: at for at, token in enumerate(tokens[: max(added, default=0) + 1])}, [])

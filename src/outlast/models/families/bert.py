@@ -35,6 +35,7 @@ class Bert(EncoderFamily):
         "layer_norm_eps": 1e-12,
         "max_position_embeddings": 512,
         "type_vocab_size": 2,
+        "pooler_activation": "tanh",  # a GGUF file of DistilBERT is read as a BERT with another
     }
     names = Names()
     aliases: ClassVar[dict[str, str]] = {}
@@ -98,7 +99,9 @@ class Bert(EncoderFamily):
 
     def classifier(self, labels: int) -> Head:
         hidden = self.hidden_size
-        return Dense.of(f"{self.prefix()}pooler.dense", hidden, hidden, "tanh"), Dense.of("classifier", labels, hidden)
+        activation = checks.one_of("pooler_activation", self.config["pooler_activation"], ("tanh", "relu"))
+        first = Dense.of(f"{self.prefix()}pooler.dense", hidden, hidden, activation)
+        return first, Dense.of("classifier", labels, hidden)
 
 
 class DistilBert(Bert):

@@ -11,6 +11,8 @@ Entries: TypeAlias = dict[str, Any]
 POOLING_ENTRY = "gguf_pooling"  # stands in for the files of sentence-transformers
 SIGMOID = 2  # of llama.cpp's gating functions
 _MAX_EXPERTS = 4096
+_POOLING_MODES = (None, "mean", "cls", "lasttoken", None)  # by pooling_type. The last is a classifier's own
+_MAX_LABELS = 1 << 16
 
 
 def read_decoder(metadata: Metadata, tensors: Tensors, config: Entries, *, has_mlp: bool = True) -> Entries:
@@ -84,6 +86,27 @@ def read_sigmoid_experts(metadata: Metadata) -> Entries:
         "norm_topk_prob": metadata.choice("expert_weights_norm", False, True),
         "routed_scaling_factor": metadata.number("expert_weights_scale", 0) or 1,
     }
+
+
+def read_pooling(metadata: Metadata, tensors: Tensors) -> Entries:
+    """What makes the model embed or classify, if anything does."""
+    kind = metadata.size("pooling_type", 0, low=0, high=len(_POOLING_MODES) - 1)
+    names = metadata.get("classifier.output_labels", [])  # the converter writes these for some embedders too
+    if "cls.output.weight" in tensors:
+        if (labels := math.prod(tensors.shape("cls.output.weight")[:-1])) > _MAX_LABELS:
+            tensors.refuse(f"its classifier has over {_MAX_LABELS:,} labels")
+        is_named = isinstance(names, list) and len(names) == labels
+        return {
+            "architectures": ["ForSequenceClassification"],
+            "num_labels": labels,
+            "id2label": {str(index): name for index, name in enumerate(names)} if is_named else None,
+            POOLING_ENTRY: {"contrast": [1.0, -1.0] if names == ["yes", "no"] and kind == 4 else []},
+        }
+    dense = [name for name in ("dense_2", "dense_3") if f"{name}.weight" in tensors]
+    metadata.ignore(*(f"{name}_feat_{side}" for name in dense for side in ("in", "out")))
+    shapes = {name: tensors.shape(f"{name}.weight") for name in dense}
+    layers = [[name, math.prod(shape[:-1]), shape[-1]] for name, shape in shapes.items()]
+    return {POOLING_ENTRY: {"mode": _POOLING_MODES[kind], "dense": layers}} if kind or dense else {}
 
 
 def read_windows(metadata: Metadata, layers: int, usual_period: int, usual_window: int | None = None) -> Entries:

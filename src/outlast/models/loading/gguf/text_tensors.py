@@ -7,6 +7,7 @@ from outlast.models.loading.gguf.tensors import SUFFIXES, Tensors
 from outlast.models.loading.gguf.text_config import Entries
 
 MODEL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+POOLING = {"cls.output": "score", "dense_2": "dense_2", "dense_3": "dense_3"}
 LAYER = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 from outlast.models.loading.gguf.metadata import Metadata
 from outlast.models.loading.gguf.tensors import Tensors
-from outlast.models.loading.gguf.text_config import Entries, read_decoder
-from outlast.models.loading.gguf.text_tensors import MODEL, name_layer
+from outlast.models.loading.gguf.text_config import Entries, read_decoder, read_pooling
+from outlast.models.loading.gguf.text_tensors import MODEL, POOLING, name_layer
 
 ReadConfig: TypeAlias = Callable[[Metadata, Tensors, Entries], Entries]  # gets the sizes, and returns the other entries
 
@@ -23,7 +23,6 @@ _NEUTRAL = {
     "expert_group_used_count": (0, 1),
     "expert_shared_feed_forward_length": (0,),
     "expert_used_count": (0,),
-    "pooling_type": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1,),
 }
@@ -58,7 +57,7 @@ class Architecture(NamedTuple):
             "max_position_embeddings": metadata.size("context_length"),
             "tie_word_embeddings": "output.weight" not in tensors,
         }
-        config |= self.read_config(metadata, tensors, config)
+        config |= self.read_config(metadata, tensors, config) | read_pooling(metadata, tensors)
         metadata.ignore(*_INFORMATIVE)
         metadata.refuse_unread(_NEUTRAL)
         return config
@@ -66,6 +65,7 @@ class Architecture(NamedTuple):
     def name_tensors(self, config: Entries, tensors: Tensors) -> None:
         tensors.drop(suffixes=(".input_scale", ".k_scale", ".v_scale"))  # for quantized activations and KV caches
         tensors.rename(self.modules)
+        tensors.rename(POOLING)
         for index in range(config["num_hidden_layers"]):
             self.name_layer(config, tensors, f"blk.{index}.", f"{self.layers_name}.{index}.")
         for name in list(tensors.named) if self.folds_norms else ():

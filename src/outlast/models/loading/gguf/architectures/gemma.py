@@ -1,4 +1,4 @@
-"""Gemma 2 to 4."""
+"""Gemma 2 to 4, and EmbeddingGemma."""
 
 import math
 
@@ -62,6 +62,11 @@ def _gemma3(metadata: Metadata, tensors: Tensors, config: Entries) -> Entries:
     }
 
 
+def _embedding(metadata: Metadata, tensors: Tensors, config: Entries) -> Entries:
+    metadata.choice("attention.causal", False)
+    return _gemma3(metadata, tensors, config) | {"use_bidirectional_attention": True}
+
+
 def _gemma4(metadata: Metadata, tensors: Tensors, config: Entries) -> Entries:
     layers, full_dim = config["num_hidden_layers"], config["head_dim"]
     local_dim = metadata.size("attention.key_length_swa")
@@ -115,6 +120,7 @@ def _name_layer(config: Entries, tensors: Tensors, old: str, new: str) -> None:
 
 
 ARCHITECTURES = {
+    "gemma-embedding": Architecture("gemma3_text", _embedding, _name_layer, folds_norms=True),
     "gemma2": Architecture("gemma2", _gemma2, _name_layer, folds_norms=True),
     "gemma3": Architecture("gemma3_text", _gemma3, _name_layer, folds_norms=True),
     "gemma4": Architecture("gemma4_text", _gemma4, _name_layer, _MODEL),
