@@ -143,5 +143,5 @@ def test_what_is_missing_is_refused_by_name(llm, engine):
         llm.generate("A", lora_request=object())
     with pytest.raises(ValueError, match="prompt_adapter_request is not supported"):
         llm.generate("A", prompt_adapter_request=object())
-    with pytest.raises(ValueError, match="cannot embed.*runner=.pooling"):
+    with pytest.raises(ValueError, match=r"cannot embed.*runner=.pooling"):
         llm.encode("A")

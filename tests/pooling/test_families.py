@@ -22,12 +22,27 @@ TEMPLATE = (
 )
 # The original's config.json has other names than transformers' own class.
 NOMIC = {
-    "n_embd": 102, "n_head": 3, "n_inner": 203, "n_layer": 2, "n_positions": 8192, "max_trained_positions": 2048,
-    "activation_function": "swiglu", "layer_norm_epsilon": 1e-12, "rotary_emb_base": 1000, "type_vocab_size": 2,
+    "n_embd": 102,
+    "n_head": 3,
+    "n_inner": 203,
+    "n_layer": 2,
+    "n_positions": 8192,
+    "max_trained_positions": 2048,
+    "activation_function": "swiglu",
+    "layer_norm_epsilon": 1e-12,
+    "rotary_emb_base": 1000,
+    "type_vocab_size": 2,
     **dict.fromkeys(("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "parallel_block"), False),
-    "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False, "rotary_emb_scale_base": None,
-    "scale_attn_weights": True, "use_flash_attn": True, "fused_dropout_add_ln": True, "use_rms_norm": False,
-    "model_type": "nomic_bert", "architectures": ["NomicBertModel"], "vocab_size": 517,
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_interleaved": False,
+    "rotary_emb_scale_base": None,
+    "scale_attn_weights": True,
+    "use_flash_attn": True,
+    "fused_dropout_add_ln": True,
+    "use_rms_norm": False,
+    "model_type": "nomic_bert",
+    "architectures": ["NomicBertModel"],
+    "vocab_size": 517,
 }
 
 

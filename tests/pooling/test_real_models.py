@@ -47,10 +47,9 @@ def test_an_embedder(name):
 
 def test_a_reranker():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "Where does the river go?"
-    documents = list(filter(None, SAMPLES))  # transformers takes an empty second text for none
-    expected = CrossEncoder(name).predict([(query, text) for text in documents])
+    expected = CrossEncoder(name).predict([(query, text) for text in SAMPLES])
     with LLM(name) as llm:
-        ours = [each.outputs.score for each in llm.score(query, documents, **QUIET)]
+        ours = [each.outputs.score for each in llm.score(query, SAMPLES, **QUIET)]
     print("largest error:", abs(ours - expected).max())
     np.testing.assert_allclose(ours, expected, atol=0.03)
 

@@ -25,7 +25,7 @@ def bert(tmp_path):
 
 
 def assert_same(folder, texts=TEXTS, ours=None, **options):
-    expected = SentenceTransformer(str(folder)).encode(texts, **options)
+    expected = SentenceTransformer(str(folder), model_kwargs={"dtype": torch.float32}).encode(texts, **options)
     model = InProcess(ours or folder, "torch", max_num_batched_tokens=50)
     np.testing.assert_allclose(model.encode(texts, truncate_prompt_tokens=-1, **options), expected, atol=2e-4)
 
@@ -66,6 +66,7 @@ def test_embedding_gemma_with_its_dense_layers_and_from_gguf(tmp_path):
 def test_an_embedder_whose_texts_go_through_its_chat_template(tmp_path):
     body = modules.Transformer(save_model(tmp_path / "body", "qwen3", dtype=torch.float32))
     assert body.tokenizer.chat_template == TEMPLATE
+    body.tokenizer.pad_token = "</s>"
     model = SentenceTransformer(modules=[body, modules.Pooling(102, "lasttoken")], prompts={"query": "Find this."})
     model.save(str(tmp_path / "saved"), create_model_card=False)
     assert_same(tmp_path / "saved", prompt_name="query")
@@ -80,6 +81,7 @@ def test_a_cross_encoder(tmp_path, model_type):
         from sentence_transformers.cross_encoder.modules import LogitScore
 
         body = modules.Transformer(save_model(tmp_path / "body", "qwen3"), transformer_task="text-generation")
+        body.tokenizer.pad_token = "</s>"
         model = CrossEncoder(modules=[body, LogitScore(40, 50)])
     model.float().save(str(tmp_path / "saved"), create_model_card=False)
     ours = InProcess(tmp_path / "saved", "torch")

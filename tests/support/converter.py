@@ -58,7 +58,9 @@ def convert(folder, path, outtype="F32", *, mmproj=False, real_vocabulary=False,
         has_mtp = text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers")
         with mock.patch.object(kind, "no_mtp", not has_mtp, create=True), contextlib.ExitStack() as patches:
             if not real_vocabulary:  # nomic-bert's class would refuse a BPE
-                patches.enter_context(mock.patch.object(kind, "_is_tokenizer_xlmroberta", lambda _: False, create=True))
+                patches.enter_context(
+                    mock.patch.object(kind, "_is_tokenizer_xlmroberta", return_value=False, create=True)
+                )
             model = kind(Path(folder), file_type, Path(path), eager=True, **options)
             model = getattr(model, "impl", model)  # Mistral 3's class only wraps another
             if not (real_vocabulary or mmproj):
