@@ -47,7 +47,7 @@ def _sizes(config: WorkerConfig, taken_bytes: int) -> tuple[sizing.Sizes, int, i
         sizes = traced_sizes(model, config, backend)
     else:
         sizes = sizing.sizes_of(model, config, backend, create_reader(config, model, progress, lambda share: None))
-    return sizes, sizing._working_bytes(model, config, backend.traits), gpu_bytes
+    return sizes, sizing.working_bytes(model, config, backend.traits), gpu_bytes
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ _TYPICAL_LORA_RANK = 64
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
 
-def _working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
+def working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     """An upper bound on the memory that the worker needs besides the weights and the KV cache."""
     matrices = model.dense_matrices()
     widest = sum(sorted({matrix.outputs for matrix in matrices})[-2:])
@@ -69,7 +69,7 @@ class Sizes(NamedTuple):
 def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> Sizes:
     layout, traits, weight_bytes = model.cache_layout, backend.traits, backend.weight_bytes(model.weights(), reader)
     geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
-    fixed_bytes = weight_bytes + _working_bytes(model, config, traits)
+    fixed_bytes = weight_bytes + working_bytes(model, config, traits)
     if model.is_encoder:
         _spare_bytes(config, traits, fixed_bytes, 0)
         return Sizes(weight_bytes, geometry, 0, 0, 0, 0)
