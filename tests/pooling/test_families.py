@@ -14,7 +14,8 @@ from tests.support import converter
 from tests.support.checkpoints import edit_config, reference_model, save_model
 from tests.support.encoders import TEXTS, InProcess, cosines, save_pooling_model, write_modules
 
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert", "nomic_bert", "gemma3_text"]
+pytestmark = pytest.mark.slow
+
 MEAN = {"pooler_config": {"pooling_type": "MEAN", "use_activation": False}}
 TEMPLATE = (
     "<|im_start|>system\n{{ instruction | default('Judge.') }}<|im_end|>\n"
@@ -46,6 +47,10 @@ NOMIC = {
 }
 
 
+def cases(usual, rest):
+    return [*usual.split(), *(pytest.param(each, marks=pytest.mark.exhaustive) for each in rest.split())]
+
+
 def saved(folder, model_type, labels=0, **overrides):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers has no such model")
@@ -65,7 +70,9 @@ def logits_of(folder):
     return np.stack(outputs_of(folder, AutoModelForSequenceClassification, [[TEXTS[1], text] for text in TEXTS]))
 
 
-@pytest.mark.parametrize("model_type", [*ENCODERS, "qwen3"])
+@pytest.mark.parametrize(
+    "model_type", cases("mpnet modernbert nomic_bert gemma3_text qwen3", "bert distilbert roberta xlm-roberta")
+)
 def test_embeddings(tmp_path, model_type):
     texts = [*TEXTS, "a padding token <|im_end|> takes no position in RoBERTa </s> or MPNet"]
     expected = means_of(folder := saved(tmp_path, model_type), texts)
@@ -78,7 +85,9 @@ def test_embeddings(tmp_path, model_type):
     assert np.array_equal(together, InProcess(folder, max_num_batched_tokens=37, **MEAN).encode(texts[::-1])[::-1])
 
 
-@pytest.mark.parametrize("model_type", [*ENCODERS[:-1], "qwen3", "llama", "gemma2"])
+@pytest.mark.parametrize(
+    "model_type", cases("bert distilbert xlm-roberta modernbert qwen3", "roberta mpnet nomic_bert llama gemma2")
+)
 def test_classifiers(tmp_path, model_type):
     expected = logits_of(folder := saved(tmp_path, model_type, labels=1))
     for backend, error in (("torch", 2e-4), ("native", 0.03)):
@@ -177,8 +186,7 @@ def test_nomics_own_config(tmp_path):
     np.testing.assert_allclose(InProcess(folder, "torch", **MEAN).encode(TEXTS), expected, atol=2e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "modernbert", "nomic_bert", "qwen3"])
+@pytest.mark.parametrize("model_type", cases("nomic_bert", "bert distilbert roberta modernbert qwen3"))
 def test_embeddings_from_gguf(tmp_path, model_type):
     expected = means_of(folder := saved(tmp_path / "model", model_type))
     write_modules(folder, ("Pooling", {"pooling_mode_mean_tokens": True}))
@@ -188,21 +196,19 @@ def test_embeddings_from_gguf(tmp_path, model_type):
     np.testing.assert_allclose(model.encode(TEXTS, normalize=False), expected, atol=2e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["distilbert", "xlm-roberta", "modernbert"])
+@pytest.mark.parametrize("model_type", cases("modernbert", "distilbert xlm-roberta"))
 def test_classifiers_from_gguf(tmp_path, model_type):
     expected = logits_of(folder := saved(tmp_path / "model", model_type, labels=1))
     model = InProcess(convert(folder, tmp_path), "torch", tokenizer=folder)
     np.testing.assert_allclose(model.score(TEXTS[1], TEXTS, use_activation=False), expected, atol=2e-4)
 
 
-@pytest.mark.slow
 def test_a_classifier_that_the_converter_has_cut_is_refused(tmp_path):
     with pytest.raises(InvalidInputError, match="dropped a layer of its classifier"):
         InProcess(convert(saved(tmp_path / "model", "bert", labels=1), tmp_path))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_qwens_reranker_from_gguf_brings_its_template(tmp_path):
     folder = save_model(tmp_path / "qwen3-reranker", "qwen3", vocab_size=519, tie_word_embeddings=True)
     tokenizer = AutoTokenizer.from_pretrained(folder)

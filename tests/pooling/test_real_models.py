@@ -45,6 +45,7 @@ def test_an_embedder(name):
     np.testing.assert_allclose(scores, cosines(expected[[1] * len(SAMPLES)], expected), atol=2e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_reranker():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "Where does the river go?"
     expected = CrossEncoder(name).predict([(query, text) for text in SAMPLES])
@@ -71,7 +72,7 @@ def files_of(name):
     )
 
 
-@pytest.mark.parametrize(("outtype", "least"), [exhaustive("F16", 0.9999), ("Q8_0", 0.998)])
+@pytest.mark.parametrize(("outtype", "least"), [exhaustive("F16", 0.9999), exhaustive("Q8_0", 0.998)])
 def test_gguf_with_its_wordpiece_tokenizer(tmp_path, outtype, least):
     folder = files_of(MINILM)
     original = InProcess(folder, max_model_len=512)
