@@ -150,6 +150,7 @@ def test_ready_and_tokenizer_info(server, tiny):
     assert str(tiny) not in reply.text
 
 
+@pytest.mark.exhaustive
 def test_a_lone_embedder_logs_a_request_that_works(tmp_path):
     with (tmp_path / "log").open("wb") as log, launch("sentence-transformers/all-MiniLM-L6-v2", log=log):
         line = wait_until(lambda: re.search(r"curl (.*)\n", (tmp_path / "log").read_text()))
