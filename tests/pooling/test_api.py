@@ -145,6 +145,11 @@ def test_a_bad_argument_is_named(tiny_embedder, args, message):
         settings.resolve(EngineArgs(tiny_embedder, **args), "native")
 
 
+def test_an_encoder_cannot_draft(tiny, tiny_embedder):
+    with pytest.raises(InvalidInputError, match=r"draft model .* is an encoder"):
+        settings.resolve(EngineArgs(tiny, draft_model=tiny_embedder), "native")
+
+
 def test_what_a_decoder_does_follows_its_files_and_the_flags(tmp_path):
     def tasks(**args):
         return settings.tasks_of(EngineArgs(folder, device="cpu", **args))

@@ -10,8 +10,9 @@ import transformers
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from outlast import InvalidInputError
+from outlast.worker import sizing
 from tests.support import converter
-from tests.support.checkpoints import edit_config, reference_model, save_model
+from tests.support.checkpoints import BLOCK_BYTES, edit_config, reference_model, save_model
 from tests.support.encoders import TEXTS, InProcess, cosines, save_pooling_model, write_modules
 
 pytestmark = pytest.mark.slow
@@ -120,6 +121,15 @@ def test_a_decoder_shares_a_prefix_only_if_it_pools_the_last_token(tmp_path):
         first, again = model.encode(texts), model.encode(texts)
         assert np.array_equal(first, again)
         assert (model.updates[1].cached_tokens > 100) == is_shared
+
+
+def test_a_corpus_does_not_fill_a_decoders_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_POOLING_PREFIX_BYTES", 20 * BLOCK_BYTES)
+    model = InProcess(saved(tmp_path, "qwen3"))
+    model.encode([f"{TEXTS[3]}{number}{TEXTS[3]}" for number in range(100)])
+    pool = model.parts.scheduler.cache.pool
+    assert pool.size - len(pool._empty) < 60 < pool.size / 2
+    assert model.updates[99].cached_tokens > 16
 
 
 def test_a_decoder_that_is_preempted_pools_from_the_start(tmp_path):

@@ -113,6 +113,10 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     uses_predictor = bool(max_draft_tokens) and drafting.uses_predictor
     source = replace(files.source, is_text_only=not max_images, uses_predictor=uses_predictor)
     family, model = describe(source)
+    if model.is_encoder and not pooled:
+        raise InvalidInputError(
+            "The model's text is an encoder, which cannot generate: set runner='pooling'.", "runner"
+        )
     if model.predictor:
         source = speculation.check_predictor(source, model)
     elif not fallback:

@@ -88,6 +88,8 @@ def resolve_draft(repository: Repository, quantization: Any, target: WorkerConfi
     try:
         files = resolve_model(repository, {}, dummy=target.model.is_dummy, takes_images=False)
         _, model = describe(source := replace(files.source, is_text_only=True))
+        if model.is_encoder:
+            raise InvalidInputError("It is an encoder, which cannot generate.")
         length = min(model.short_context or model.context_length, model.context_length, _DRAFT_CONTEXT)
         # With a length, the reader skips the check for unread config keys. Here they can only cost a rejected draft.
         source = replace(source, max_model_len=length)

@@ -67,7 +67,7 @@ def load_model(
     check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None
-    pool, states = _pool(sizes.blocks, memory), None
+    pool, states = _pool(sizes.blocks, memory, sizes.max_idle_blocks), None
     if layout.state:
         memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
         states = States(_pool(sizes.state_slots, memory))
@@ -145,10 +145,10 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
     return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)
 
 
-def _pool(blocks: int, memory: CacheMemory | None) -> BlockPool:
+def _pool(blocks: int, memory: CacheMemory | None, max_idle: int | None = None) -> BlockPool:
     if memory is None:
-        return BlockPool(blocks)
-    return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])))
+        return BlockPool(blocks, None, max_idle)
+    return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])), max_idle)
 
 
 def _probe(runner: ModelRunner[Any], blocks: range) -> None:

@@ -21,6 +21,7 @@ _GPU_VISION_BYTES = 512 << 20
 _GRAPH_BYTES = 384 << 20  # with cuBLAS's workspaces
 _SPARSE_BYTES = 512 << 20  # in PyTorch, for the scores, keys and values of the rows that attend at a time
 _MASK_BYTES = 12  # in PyTorch, for each pair of an encoder's tokens
+_POOLING_PREFIX_BYTES = 128 << 20  # texts share little but an instruction, and would otherwise fill the whole cache
 _TYPICAL_LORA_RANK = 64
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
@@ -37,7 +38,7 @@ def working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     chosen = max((group.spec.index.top_k for group in model.cache_layout.groups if group.spec.index), default=0)
     rows = step_rows(model, config)
     step = 4 * rows * (3 * widest + routed + layer_inputs + latents + streams + chosen)
-    step += _MASK_BYTES * rows**2 if model.is_encoder and config.backend != "native" else 0
+    step += _MASK_BYTES * config.max_model_len**2 if model.is_encoder and config.backend != "native" else 0
     sparse = _SPARSE_BYTES if chosen and config.backend != "native" else 0
     if traits.gpu_memory_bytes is None:
         logits = 4 * (traits.logit_rows + 2 * config.threads) * model.head.outputs
@@ -56,6 +57,7 @@ class Sizes(NamedTuple):
     block_bytes: int
     state_slots: int
     slot_bytes: int
+    max_idle_blocks: int | None = None  # in the prefix cache
 
     @property
     def cache_bytes(self) -> int:
@@ -79,7 +81,8 @@ def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader
     )
     slots = _state_slots(config, traits, fixed_bytes, slot_bytes) if slot_bytes else 0
     blocks = _cache_blocks(config, geometry, traits, fixed_bytes + slots * slot_bytes, block_bytes)
-    return Sizes(weight_bytes, geometry, blocks, block_bytes, slots, slot_bytes)
+    max_idle = _POOLING_PREFIX_BYTES // block_bytes if model.pooler and traits.gpu_memory_bytes is None else None
+    return Sizes(weight_bytes, geometry, blocks, block_bytes, slots, slot_bytes, max_idle)
 
 
 def _state_slots(config: WorkerConfig, traits: Traits, fixed_bytes: int, slot_bytes: int) -> int:

@@ -8,8 +8,9 @@ from outlast.worker.cache.block_index import BlockIndex
 class BlockPool:
     """Each block is held (referenced), idle (unreferenced, but still in the prefix cache) or empty."""
 
-    def __init__(self, size: int, block_index: BlockIndex | None = None) -> None:
-        self.size = size
+    def __init__(self, size: int, block_index: BlockIndex | None = None, max_idle: int | None = None) -> None:
+        """Past `max_idle` idle blocks, one is evicted before an empty one is touched."""
+        self.size, self._max_idle = size, size if max_idle is None else max_idle
         self._block_index = block_index
         self._ref_counts = [0] * size
         self._hashes: dict[int, bytes] = {}
@@ -67,7 +68,7 @@ class BlockPool:
             ref_counts[block] += 1
 
     def allocate(self) -> int:
-        if not self._empty:
+        if not self._empty or len(self._idle) > self._max_idle:
             self.forget(next(iter(self._idle)))
         block = self._empty.pop()
         self._ref_counts[block] = 1
