@@ -87,7 +87,7 @@ def test_each_is_sized_as_its_name_says_or_refused_by_its_type(tmp_path, large):
 
 def test_the_readme_names_every_family():
     table = (Path(__file__).parents[2] / "README.md").read_text().partition("| Models | `model_type`")[2]
-    assert sorted(re.findall(r"`(\w+)`", table.partition("\n\n")[0])) == sorted(built_in_types())
+    assert sorted(re.findall(r"`([\w-]+)`", table.partition("\n\n")[0])) == sorted(built_in_types())
 
 
 def test_none_with_many_experts_has_a_key_that_is_refused():
@@ -200,6 +200,8 @@ _OF_NO_CONCERN = re.compile(
     r"dropout|pdrop|initializer|loss|jitter|^time_step_(min|max|floor)$|^rescale_prenorm"  # training
     r"|^output_|^use_cache|token_(id|index)$|^problem_type|^num_labels|^summary_|^add_cross|mtp|nextn"  # other uses
     r"|^reorder_and_upcast|kernels$|^residual_in_fp32|^num_logits_to_keep"  # how it is computed
+    r"|^chunk_size_feed_forward$|^deterministic_flash_attn$|^return_dict$|^is_encoder_decoder$"  # in encoders
+    r"|^sinusoidal_pos_embds$|^(hidden_)?dim$"  # what DistilBERT's tensors show
     r"|bias$|_size$|_dims?$|channels$|^tie_word|^n_layer$|_config$"  # what the tensors show
     r"|_experts$|max_position|^layer_types$|^sliding_window$"  # what is read only if another key turns it on
 )

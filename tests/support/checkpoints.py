@@ -1,5 +1,6 @@
 """Small random models, written by transformers."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -100,7 +101,8 @@ def save_random(folder, build, *, dtype=torch.bfloat16, max_shard_size="1GB"):
 
 def save_model(folder, model_type="llama", *, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
     """No width is a multiple of a vector's. An override of ... leaves that entry to the family."""
-    config = AutoConfig.for_model(model_type, **{k: v for k, v in (SHAPE | overrides).items() if v is not ...})
+    entries = copy.deepcopy(SHAPE | overrides)  # transformers writes into the dicts that it is given
+    config = AutoConfig.for_model(model_type, **{k: v for k, v in entries.items() if v is not ...})
     byte_level_tokenizer().save_pretrained(folder)
     return save_random(
         folder, lambda: AutoModelForCausalLM.from_config(config), dtype=dtype, max_shard_size=max_shard_size

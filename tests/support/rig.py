@@ -30,6 +30,9 @@ class Rig:
     def segments(self, matrix):
         return [Segment(matrix, 0, self._quantized)]
 
+    def stored_heads(self, matrix):
+        return []
+
     def input_order(self, matrix):
         return self._order
 

@@ -105,7 +105,7 @@ class Bert(EncoderFamily):
 
 
 class DistilBert(Bert):
-    defaults = {"type_vocab_size": 0, "activation": None}
+    defaults = {"type_vocab_size": 0, "activation": None, "n_heads": None, "n_layers": None}
     names = Names(
         layers="transformer.layer",
         attention="attention.q_lin attention.k_lin attention.v_lin attention.out_lin",
