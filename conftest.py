@@ -3,7 +3,9 @@
 import os
 import sys
 
-if "--gpu" not in sys.argv:
+if "--gpu" in sys.argv:
+    os.environ["OUTLAST_TEST_GPU"] = "1"  # xdist's workers inherit the environment, and not the arguments
+if "OUTLAST_TEST_GPU" not in os.environ:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 

@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -32,16 +31,18 @@ def driver(tmp_path_factory):
 
 @pytest.fixture
 def machine(driver, tmp_path, monkeypatch, caplog):
-    def make(status=0, major=8, torch="12.6", triton=True):
+    def make(status=0, major=8, torch="12.6", release="2.11.0+cu126", triton="3.10.0", compiler="cc"):
         for name, value in {"LD_LIBRARY_PATH": driver, "STATUS": status, "MAJOR": major, "TRITON_INTERPRET": 0}.items():
             monkeypatch.setenv(name, str(value))
         if torch is not ...:
             (tmp_path / "torch").mkdir()
             (tmp_path / "torch" / "__init__.py").touch()
-            (tmp_path / "torch" / "version.py").write_text(f"cuda = {torch!r}")
+            (tmp_path / "torch" / "version.py").write_text(f"__version__ = {release!r}\ncuda = {torch!r}")
+        if triton:
+            (tmp_path / "triton.py").write_text(f"__version__ = {triton!r}")
+        monkeypatch.setenv("CC", compiler)
         monkeypatch.setattr(sys, "path", [str(tmp_path), *(at for at in sys.path if not Path(at, "torch").exists())])
         monkeypatch.setitem(sys.modules, "torch", None)  # as the `outlast` command does
-        monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__spec__=object()) if triton else None)
 
     caplog.set_level(logging.INFO, "outlast")
     return make
@@ -57,6 +58,9 @@ def machine(driver, tmp_path, monkeypatch, caplog):
         ({"torch": None}, "needs a PyTorch that was built with CUDA"),
         ({"torch": "13.0"}, "the driver has CUDA 12 and PyTorch needs 13.0"),
         ({"triton": False}, "needs Triton"),
+        ({"triton": "3.5.1"}, "needs Triton 3.6 or later, and 3.5 is installed"),
+        ({"release": "2.9.1"}, "needs PyTorch 2.11 or later, and 2.9 is installed"),
+        ({"compiler": "no-such-cc"}, "needs a C compiler for Triton"),
     ],
 )
 def test_the_cpu_is_used_with_the_reason_unless_a_gpu_was_asked_for(machine, caplog, state, reason):

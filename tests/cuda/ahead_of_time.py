@@ -17,16 +17,21 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from outlast.backends.cuda.checks.kernels import KernelCheck
 from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels.packing import Layout
+from outlast.backends.cuda.sampling import sample
+from outlast.backends.protocol import SamplingRow
 from outlast.backends.weights import Matrix, Segment
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.models.loading.dummy import DummyWeights
+from outlast.worker.gpu import self_check
 from tests.cuda.worker import answer, build_worker
 from tests.support.formats import random_matrix
 
@@ -36,8 +41,12 @@ class AbsentGpu(Gpu):
         super().__init__("meta")
         self.sm_count = {80: 108, 86: 82, 89: 128, 90: 132}[capability]
 
-    def memory_bytes(self, share):
+    def memory_bytes(self, share, held_bytes):
         return 22 << 30
+
+    def peak_bytes(self, work):
+        work()
+        return 1 << 30
 
     def download(self, *tensors):
         return lambda: [np.ones(tensor.shape, int).tolist() for tensor in tensors]
@@ -88,20 +97,39 @@ def main(folder, capability, args):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    kernels, run = {}, JITFunction.run
+    kernels, checked, run = {}, set(), JITFunction.run
 
     def compile_only(self, *args, **kwargs):
         kernel = run(self, *args, **kwargs | {"warmup": True})
         kernels[kernel.hash] = kernel
+        return kernel
 
-    weights = in_formats(args.pop("formats")) if "formats" in args else contextlib.nullcontext()
-    with mock.patch.object(JITFunction, "run", compile_only), weights:
+    def compile_and_note(self, *args, **kwargs):
+        checked.add(compile_only(self, *args, **kwargs).hash)
+
+    def as_if_compared(check, part, method, ops, arguments):
+        """There are no values to compare, so this only notes which compiled kernels the self-check reaches."""
+        with mock.patch.object(JITFunction, "run", compile_and_note):
+            return method(ops, **arguments)
+
+    def as_if_sampled(gpu, parts, vocab, dtype):
+        logits, token_ids = torch.empty(1, vocab, dtype=dtype, device="meta"), torch.empty(1, device="meta").int()
+        with mock.patch.object(JITFunction, "run", compile_and_note):
+            sample(gpu, logits, [SamplingRow(Sampling())], token_ids)
+
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.multiple(KernelCheck, _compare=as_if_compared, _randomize=mock.DEFAULT),
+        mock.patch.object(self_check, "check_sampler", as_if_sampled),
+        in_formats(args.pop("formats")) if "formats" in args else contextlib.nullcontext(),
+    ):
         worker = build_worker(AbsentGpu(capability), folder, load_format="dummy", **args)
         at_start = set(kernels)
         for adds in traffic():
             answer(worker, adds)
     facts = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in at_start, "hash": key}
+        | {"checked": key in checked}
         | form_of(kernel)
         for key, kernel in kernels.items()
     ]

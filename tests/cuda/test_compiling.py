@@ -36,7 +36,7 @@ TARGETS = [
 
 
 def compiled(tmp_path, capability, name, shape, args):
-    """Checks that every kernel compiles at the start and fits, and returns them."""
+    """Checks that every kernel compiles at the start, is in the self-check and fits, and returns them."""
     config = CONFIGS[name]().to_dict() | {"num_hidden_layers": 2, "layer_types": None} | shape
     (tmp_path / "config.json").write_text(json.dumps(config))
     words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
@@ -44,6 +44,7 @@ def compiled(tmp_path, capability, name, shape, args):
     kernels = json.loads(printed)
     assert {"_attend", "_merge", "_add_norm", "_sample"} <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["late"] or kernel["shared"] > SHARED_BYTES[capability]] == []
+    assert [kernel for kernel in kernels if not kernel["checked"]] == []
     return kernels
 
 

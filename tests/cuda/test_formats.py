@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from outlast.backends.cuda.backend import CudaBackend
-from outlast.backends.cuda.kernels import quantized as kernels
+from outlast.backends.cuda import plain
+from outlast.backends.cuda.kernels.plain_unpacking import floats_of
 from outlast.backends.protocol import Experts
 from outlast.backends.weights import Matrix
 from outlast.models.loading.gguf.blocks import BLOCK_TYPES
@@ -36,12 +36,6 @@ def check_linear(rig, matrix, weights, dtype, rows):
     assert_close(rig.run(lambda ops, x: ops.linear(x, matrix), x), x @ weights.T, dtype)
 
 
-@pytest.fixture(autouse=True)
-def no_warm_up(monkeypatch):
-    """It would take most of these tests' time."""
-    monkeypatch.setattr(CudaBackend, "_warm_up_matmuls", lambda self: None)
-
-
 @pytest.mark.parametrize("name", cases(NAMES, ("Q3_K", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4", "FP8 in blocks")))
 def test_matmuls_and_embeddings(triton_rig, dtype, on_gpu, name):
     matrix, reader = Matrix.of({"m": 70}, width_of(name)), Formats({"m": name})
@@ -56,6 +50,13 @@ def test_matmuls_and_embeddings(triton_rig, dtype, on_gpu, name):
     assert_close(got, rounded, dtype)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_plain_twin_unpacks_every_format(triton_rig, name):
+    matrix, reader = Matrix.of({"m": 70}, width_of(name)), Formats({"m": name})
+    [part] = loaded(triton_rig(), reader, matrix).backend._on_gpu.packed[matrix]
+    np.testing.assert_allclose(floats_of(part.weights).cpu(), reader.floats(matrix), rtol=2e-7, atol=1e-7)
+
+
 @pytest.mark.parametrize("name", cases(("Q2_K", "Q5_1", "IQ4_XS", "NVFP4", "FP8 in blocks"), ("Q5_1",)))
 def test_permuted_inputs(triton_rig, dtype, name):
     matrix, reader = Matrix.of({"m": 20}, width_of(name)), Formats({"m": name}, permuted=["m"])
@@ -66,7 +67,7 @@ def test_permuted_inputs(triton_rig, dtype, name):
 
 
 def test_a_large_matrix_is_dequantized_in_pieces(triton_rig, monkeypatch):
-    monkeypatch.setattr(kernels, "_MAX_DEQUANTIZED", 64 * 64)
+    monkeypatch.setattr(plain, "_MAX_DEQUANTIZED", 64 * 64)
     matrix, reader = Matrix.of({"q": 5, "k": 150}, 64), Formats({"q": "Q4_0", "k": "Q8_0"})
     check_linear(loaded(triton_rig(), reader, matrix), matrix, reader.floats(matrix), "float32", 300)
 

@@ -3,16 +3,13 @@
 import numpy as np
 import pytest
 
-from outlast.common.ipc.messages import Add
-from outlast.common.ipc.sequence_params import SequenceParams
 from tests.backends.scenes import LatentScene, StateScene
 from tests.cuda.test_kernels import ERROR
-from tests.cuda.worker import answer, build_worker
+from tests.cuda.worker import assert_matches, build_worker
 from tests.models import qwen4
 from tests.models.layer_kinds import save
 from tests.models.test_layer_kinds import FORMATS, save_wide
-from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs, reference_model
-from tests.support.divergence import FLOAT32_LIMIT, PROMPT
+from tests.support.checkpoints import reference_model
 
 pytestmark = pytest.mark.slow
 
@@ -59,15 +56,5 @@ def test_qwen4_runs_without_graphs(gpu, tmp_path, monkeypatch, quantized):
 
 
 def check_decoding(gpu, tmp_path, reference):
-    prompts = {1 + at: PROMPT[at : at + size] for at, size in enumerate([1, 3, 17])}
-    adds = [
-        Add(key, prompt, SequenceParams(prompt_length=len(prompt), max_length=len(prompt) + 3, logprobs=VOCAB_SIZE))
-        for key, prompt in prompts.items()
-    ]
     worker = build_worker(gpu, tmp_path, max_num_seqs=4, max_model_len=32, dtype="float32")
-    for update in (updates := answer(worker, adds)):
-        [token_id], [score], history = update.token_ids, update.scores, prompts[update.sequence_id]
-        expected = reference_logprobs(reference, history)[-1].numpy()
-        assert abs(expected[score.top_ids] - score.top_logprobs).max() < FLOAT32_LIMIT
-        prompts[update.sequence_id] = [*history, token_id]
-    assert len(updates) == 9
+    assert_matches(worker, reference, lengths=(1, 3, 17))

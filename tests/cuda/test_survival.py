@@ -24,8 +24,8 @@ def expected(engine):
 
 
 @pytest.fixture
-def start(new_engine, faults):
-    return lambda: new_engine(device="cuda", dtype="float32", max_num_seqs=4, stall_timeout=10)
+def start(new_engine, faults, refuse):
+    return lambda: new_engine(device="cuda", dtype="float32", max_num_seqs=4, max_model_len=48, stall_timeout=10)
 
 
 @pytest.mark.parametrize(

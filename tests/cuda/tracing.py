@@ -34,8 +34,9 @@ class _Trace(TorchDispatchMode):
 class TracingGpu(Gpu):
     def __init__(self):
         super().__init__("cpu")
+        self.has_graphs = True
 
-    def capture(self, work):
+    def capture(self, work, pool=None):
         from triton.runtime.interpreter import GridExecutor
 
         trace, launch = _Trace(), GridExecutor.__call__

@@ -5,6 +5,9 @@ It runs in a subprocess, because the forked children of a process that has initi
 
 import ctypes
 import json
+import os
+import shutil
+import sysconfig
 
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -33,7 +36,17 @@ def probe() -> dict[str, object]:
         "capability": [major.value, minor.value],
         "cuda": version.value // 1000,
         "memory_bytes": memory.value,
+        "lacks": _missing_for_triton(),
     }
+
+
+def _missing_for_triton() -> str | None:
+    """Triton builds each kernel's launcher as a C extension, and looks for its tools in these places."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "a C compiler for Triton: install gcc, or set CC"
+    if not os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h")):
+        return "Python's headers for Triton: install them (on Debian: python3-dev)"
+    return None
 
 
 if __name__ == "__main__":

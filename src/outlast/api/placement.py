@@ -1,8 +1,8 @@
 """Chooses the device, the backend and the dtype, without importing PyTorch."""
 
 import importlib.machinery
-import importlib.util
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -22,6 +22,7 @@ ONLINE_QUANTIZATIONS = ("int8", "int4")  # applied to float weights as they load
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("auto", "float16", "bfloat16", "float32")}
 _COMPRESSED_CACHES = ("int8", "fp8", "int4_", "nvfp4", "mxfp4_", "turboquant_", "octave_", "ultraquant_")  # by prefix
 _OLDEST_CAPABILITY = [8, 0]  # the first with bfloat16
+_OLDEST_VERSIONS = {"PyTorch": (2, 11), "Triton": (3, 6)}
 _PROBE_TIMEOUT_S = 60
 
 
@@ -112,6 +113,10 @@ def find_gpu() -> Gpu | str:
         return f"{needs} a PyTorch that was built with CUDA, and the installed one was not"
     if int(built_for.partition(".")[0]) > (driver := gpu["cuda"]):
         return f"the driver has CUDA {driver} and PyTorch needs {built_for}: install its build for CUDA {driver}"
-    if not importlib.util.find_spec("triton"):
+    if not ((triton := importlib.machinery.PathFinder.find_spec("triton")) and triton.origin):
         return f"{needs} Triton: install Outlast's `cuda` extra"
-    return Gpu(gpu["name"], gpu["memory_bytes"])
+    for name, source in (("PyTorch", Path(torch.origin).with_name("version.py")), ("Triton", Path(triton.origin))):
+        found = re.search(r"__version__ = ['\"](\d+)\.(\d+)", source.read_text())
+        if found and tuple(map(int, found.groups())) < (oldest := _OLDEST_VERSIONS[name]):
+            return "{} {} {}.{} or later, and {}.{} is installed".format(needs, name, *oldest, *found.groups())
+    return f"{needs} {gpu['lacks']}" if gpu["lacks"] else Gpu(gpu["name"], gpu["memory_bytes"])

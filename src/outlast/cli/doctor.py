@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
+import select
 import subprocess
 import sys
+import time
 
 import msgspec
 import psutil
@@ -11,11 +13,15 @@ import psutil
 from outlast import _native
 from outlast.api import placement, settings
 from outlast.api.args import EngineArgs
-from outlast.common import environment, machine
-from outlast.common.errors import EngineDeadError
+from outlast.common import environment, gpu_verdict, machine
+from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.messages import ModelProfile
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
+from outlast.engine.executors.local_worker import LocalWorker
+from outlast.engine.stats import StatsCollector
+from outlast.frontend.settings import Settings
 
 
 def doctor(args: EngineArgs) -> None:
@@ -28,18 +34,25 @@ def doctor(args: EngineArgs) -> None:
     gpu = placement.find_gpu()
     _report("GPU", f"none, since {gpu}" if isinstance(gpu, str) else f"{gpu.name}, with {gib(gpu.memory_bytes)}")
     if not args.model:
+        for path, verdict in gpu_verdict.stored().items():
+            print()
+            _report_verdict(verdict)
+            _report("", f"Delete {path} to check again.")
         print("\n`outlast doctor MODEL` also says whether a model fits, and about how fast it runs.")
         return
     print()
     _report("Model", str(args.model))
-    config = settings.resolve(dataclasses.replace(args, load_format="dummy")).worker
+    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy"))
+    if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
+        _report_verdict(verdict)
+        config = msgspec.structs.replace(config, verdict=verdict)
     if isinstance(profiles := _profiles(config), str):
         _report("Fits", f"no. {profiles}")
         sys.exit(1)
     found, *drafts = profiles
     _report("Runs on", found.description)
     _report("Weights", f"{gib(found.weight_bytes)} for {found.parameters / 1e6:,.0f} million parameters")
-    _report("KV cache", f"{gib(found.cache_bytes)} for {found.cache_tokens:,} tokens")
+    _report("KV cache", f"{gib(found.cache_bytes)} for {found.cache_tokens:,} tokens" if found.cache_bytes else "none")
     for draft in drafts:
         _report("Draft", f"{gib(draft.weight_bytes)} of weights, and {gib(draft.cache_bytes)} of KV cache")
     _report("Fits", f"yes, with requests of up to {found.longest_request:,} tokens")
@@ -47,6 +60,9 @@ def doctor(args: EngineArgs) -> None:
         _report("Speed", "not estimated on transformers' model code, where a last check also waits for the weights")
         return
     decode, prefill = _rounded(found.decode_rate), _rounded(found.prefill_rate)
+    if config.model.pooler:
+        _report("Speed", f"about {prefill} tokens/s")
+        return
     _report(
         "Speed", f"about {decode} tokens/s for one stream, {prefill} for prompts" + ", without drafts" * bool(drafts)
     )
@@ -54,6 +70,32 @@ def doctor(args: EngineArgs) -> None:
 
 def _report(subject: str, finding: str) -> None:
     print(f"{subject:10}{finding}", flush=True)
+
+
+def _report_verdict(verdict: Verdict) -> None:
+    """In a form that can be pasted into a bug report."""
+    _report("Checked", verdict.model)
+    _report("", f"on {verdict.machine}")
+    for part in gpu_verdict.PARTS:
+        if part in verdict.failed:
+            _report("", f"  {part:18}replaced, since {verdict.failed[part]}")
+        elif part in verdict.passed:
+            _report("", f"  {part:18}passed, with a relative error of {verdict.passed[part]:.1g}")
+
+
+def _self_check(resolved: Settings) -> Verdict:
+    """Starts a worker as an engine would, so that a kernel may crash it. A refused model has an empty verdict."""
+    worker = LocalWorker(resolved, StatsCollector(logs=False), lambda call: call())
+    try:
+        while not (worker.has_served or worker.error):
+            deadline = worker.watch(poller := select.poll()) or 0
+            poller.poll(1000 * max(deadline - time.monotonic(), 0))
+            worker.receive()
+    finally:
+        worker.close()
+    if worker.error and not isinstance(worker.error, InvalidInputError):
+        raise worker.error
+    return worker.supervisor.config.verdict
 
 
 def _rounded(estimate: float) -> str:

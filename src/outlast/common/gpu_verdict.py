@@ -4,20 +4,39 @@ import contextlib
 import os
 import tempfile
 from pathlib import Path
+from typing import Literal, TypeAlias, get_args
 
 import msgspec
 
 _FOLDER = "outlast/gpu-checks-v1"  # another format gets another folder
 
+Kernel: TypeAlias = Literal[
+    "add_norm",
+    "activate",
+    "soft_cap",
+    "rotate_and_store",
+    "store_latents",
+    "attention",
+    "experts",
+    "convolve",
+    "selective_scan",
+    "delta_rule",
+    "quantized_matmul",
+    "dequantize",
+    "sample",
+]
+Part: TypeAlias = Literal[Kernel, "graphs", "pdl", "kept_memory"]
+"""What is checked: a Triton kernel, or a mechanism such as CUDA graphs. Each has a plain path that can replace it."""
+
+PARTS: tuple[Part, ...] = get_args(Part)
+
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
-    """A part is a Triton kernel, or a mechanism such as CUDA graphs. Each has a plain path that can replace it."""
-
-    failed: dict[str, str] = {}  # by part: what it did, as in "it crashed"
-    passed: dict[str, float] = {}  # by part: its largest relative error
+    failed: dict[Part, str] = {}  # why, as a clause
+    passed: dict[Part, float] = {}  # the largest relative error
     machine: str = ""  # the GPU, the driver and the libraries; empty until the check has ended
     model: str = ""
-    working_bytes: int = 0  # the peak of the largest step, or 0 if it was not measured
+    step_bytes: int = 0  # the peak of the largest step, or 0 if it was not measured
 
 
 def path_of(key: str) -> Path:

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use, under cgroup v1 or v2."""
 
+import errno
 import os
 import sys
 import tempfile
@@ -86,3 +87,9 @@ def oom_kill_count(root: Path = Path("/")) -> int:
         if (count := _counts(source).get("oom_kill")) is not None:
             return count
     return 0
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Recognizes an OOM, which PyTorch, the CUDA runtime and cuBLAS each word differently."""
+    said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

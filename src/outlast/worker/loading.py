@@ -1,8 +1,9 @@
 """Loads one model onto a backend, reusing the packed weights and KV cache of earlier workers."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from outlast.backends.rounding import Int4Reader
 from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
+from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
@@ -32,6 +34,9 @@ from outlast.worker.execution.pooling_runner import PoolingRunner
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
 
+if TYPE_CHECKING:
+    from outlast.backends.cuda.backend import CudaBackend
+
 
 class Loaded(NamedTuple):
     model: Decoder
@@ -39,6 +44,7 @@ class Loaded(NamedTuple):
     cache: KvCache
     sizes: sizing.Sizes
     identity: bytes
+    verdict: Verdict
 
 
 def load_model(
@@ -56,15 +62,21 @@ def load_model(
     if isinstance(model, TracedDecoder):
         from outlast.fallback.loading import load
 
-        sizes = traced_sizes(model, config, backend)
+        sizes = (size := functools.partial(traced_sizes, model, config, backend))()
         model, weights_digest = load(config, model, backend, progress, on_loaded)
         identity = config_digest + weights_digest
     else:
         checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
-        sizes = sizing.sizes_of(model, config, backend, checkpoint)
+        sizes = (size := functools.partial(sizing.sizes_of, model, config, backend, checkpoint))()
         backend.load_weights(model.weights(), checkpoint)
-        identity = (config.backend == "native" and packed_identity(fds[0])) or checkpoint.identity()
+        identity = _kept_identity(config, backend, fds[0]) or checkpoint.identity()
     check_weights(config, identity)
+    verdict = Verdict()
+    if config.backend == "cuda":
+        from outlast.worker.gpu.self_check import inherited_sizes, self_check
+
+        verdict = self_check(on_gpu := cast("CudaBackend", backend), model, config)
+        sizes = inherited_sizes(on_gpu, size())  # now by the measured step
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None
     pool, states = _pool(sizes.blocks, memory, sizes.max_idle_blocks), None
@@ -73,7 +85,14 @@ def load_model(
         states = States(_pool(sizes.state_slots, memory))
     runner = (PoolingRunner if model.pooler else ModelRunner)(backend, model, config, progress)
     _probe(runner, probe_blocks)
-    return Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity)
+    return Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity, verdict)
+
+
+def _kept_identity(config: WorkerConfig, backend: Backend[Any], weights_fd: int) -> bytes:
+    """The identity of weights that outlive the worker, and so may not have been read by this one."""
+    if config.backend == "cuda":
+        return cast("CudaBackend", backend).kept_identity
+    return packed_identity(weights_fd) if config.backend == "native" else b""
 
 
 def set_aside(taken_bytes: int, config: WorkerConfig, backend: Backend[Any]) -> WorkerConfig:
@@ -139,6 +158,8 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
             quantization=config.quantization,
             memory_share=config.gpu_share,
             graphs=config.uses_graphs,
+            verdict=config.verdict,
+            shelves=config.shelves,
         )
     from outlast.backends.torch.backend import TorchBackend
 

@@ -1,6 +1,5 @@
 """The worker's main loop: load the model, report ready, then step until the engine disconnects."""
 
-import errno
 import gc
 import mmap
 import select
@@ -17,6 +16,7 @@ from outlast.common.ipc.channel import Channel
 from outlast.common.ipc.messages import Commands, Failed, Loading, Report, Step, Vocabulary
 from outlast.common.ipc.progress import FAULT_SIGNALS, ProgressPage
 from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.machine import is_out_of_memory
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 
@@ -79,8 +79,9 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int, *draft
     except InvalidInputError as error:
         link.send(Failed(str(error), "input"))
     except Exception as error:
-        traceback.print_exc()
-        link.send(Failed(f"{type(error).__name__}: {error}", "memory" if _is_out_of_memory(error) else "other"))
+        if not progress.on_trial:  # the engine then says it in one line
+            traceback.print_exc()
+        link.send(Failed(f"{type(error).__name__}: {error}", "memory" if is_out_of_memory(error) else "other"))
 
 
 def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> None:
@@ -105,9 +106,3 @@ def _step_forever(parts: startup.Parts, link: _Link, progress: ProgressPage) -> 
             progress.advance()
             commands = link.receive(_COMMANDS, wait=False)
         stepper.step()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Recognizes an OOM, which PyTorch, the CUDA runtime and cuBLAS each word differently."""
-    said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
-    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

@@ -44,11 +44,14 @@ def build(
         os.sched_setaffinity(0, config.cpus)
     draft = _load_draft(config, progress, draft_fds)
     taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
-    model, runner, cache, sizes, identity = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
+    loaded = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
+    model, runner, cache, sizes, identity, verdict = loaded
+    if draft:  # later workers check neither model
+        verdict = replace(verdict, failed=draft.verdict.failed | verdict.failed)
     if model.is_encoder:
         turns = EncoderScheduler(max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
         description = f"{runner.backend.description}; weights: {gib(sizes.weight_bytes)}; no KV cache"
-        return Parts(turns, runner, None, Ready(0, description, (), identity))
+        return Parts(turns, runner, None, Ready(0, description, (), identity, verdict))
     scheduler = Scheduler(
         cache,
         max_sequences=config.max_sequences,
@@ -76,7 +79,8 @@ def build(
     if config.max_draft_tokens:
         rows = min(_SPECULATIVE_ROWS, config.max_step_tokens)
         speculator = Speculator(runner.matcher_of, guesser, max_rows=rows, max_tokens=config.max_draft_tokens)
-    return Parts(scheduler, runner, speculator, Ready(sizes.blocks, description, sizes.geometry.windows, identity))
+    ready = Ready(sizes.blocks, description, sizes.geometry.windows, identity, verdict)
+    return Parts(scheduler, runner, speculator, ready)
 
 
 def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...]) -> Loaded | None:
@@ -85,6 +89,7 @@ def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ..
     # A draft cannot change an answer, so only the first worker cares whether its files have changed, or load at all.
     source = replace(config.draft.model, versions={}) if config.identity else config.draft.model
     draft = replace(config.draft, model=source, weight_files=config.weight_files, state_share=config.state_share)
+    draft = replace(draft, verdict=replace(config.verdict, step_bytes=0))
     try:
         return load_model(draft, progress, fds, lambda share: progress.advance())
     except InvalidInputError as error:

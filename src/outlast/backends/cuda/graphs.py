@@ -7,8 +7,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from outlast.backends.batch import Batch
+from outlast.backends.cuda.checks.parts import Parts
 from outlast.backends.cuda.gpu import Gpu
+from outlast.backends.cuda.kernels.pdl import uses_pdl
 from outlast.backends.cuda.step import StepBuffers
+from outlast.common.gpu_verdict import Part
 
 _MAX_GRAPH_ROWS = 512
 
@@ -19,35 +22,41 @@ def graph_sizes(largest: int) -> list[int]:
 
 
 class GraphedRecording:
-    """The constructor warms up on padding with every kind of step, which compiles all kernels, and captures graphs."""
+    """A forward pass. Until `warm_up` has run, every step is eager and has no padding."""
 
     output: Tensor
 
-    def __init__(self, compute: Callable[[StepBuffers, int], Tensor], batch: Batch, gpu: Gpu, *, graphs: bool) -> None:
-        self._compute, self._batch, self._step = compute, batch, StepBuffers(batch, gpu)
-        self._sizes = graph_sizes(min(len(batch.context_lengths), len(batch.token_ids)))
-        self._replays: dict[int, Callable[[], object]] = {}
-        if len(batch.token_ids) > 1:
-            self._step.upload_dummy_prefill()
-            compute(self._step, 2)
-        for size in reversed(self._sizes):  # smaller graphs reuse the memory of the largest
-            self._step.upload(0, padding=size)
-            hidden = compute(self._step, size)
-            if size == self._sizes[-1]:
-                self._decoded = hidden
-            if graphs and self.allows_graphs:
-                self._replays[size] = gpu.capture(functools.partial(self._decode, size))
-        if not self.allows_graphs:
-            self._sizes = []  # so no step is padded either
+    def __init__(self, compute: Callable[[StepBuffers, int], Tensor], batch: Batch, gpu: Gpu) -> None:
+        self._compute, self._batch, self._gpu, self._step = compute, batch, gpu, StepBuffers(batch, gpu)
+        self._sizes: list[int] = []
+        self.replays: dict[int, Callable[[], object]] = {}
+        self.after_run: Callable[[int], None] = lambda rows: None
 
-    @property
-    def allows_graphs(self) -> bool:
-        return self._step.allows_graphs
+    def warm_up(self, parts: Parts, *, graphs: bool) -> None:
+        """Runs every kind of step on padding, which compiles all kernels, and captures the graphs."""
+        sizes = graph_sizes(min(len(self._batch.context_lengths), len(self._batch.token_ids)))
+        pool = self._gpu.graph_pool()
+        if len(self._batch.token_ids) > 1:
+            self._step.upload_dummy_prefill()
+            self._compute(self._step, 2)
+        for size in reversed(sizes):  # smaller graphs reuse the memory of the largest
+            self._step.upload(0, padding=size)
+            hidden = self._compute(self._step, size)
+            if size == sizes[-1]:
+                self._decoded = hidden
+            if graphs and self._step.allows_graphs:
+                with parts.blaming(newest_mechanism()):  # a failed capture leaves PyTorch in no state to go on
+                    self.replays[size] = self._gpu.capture(functools.partial(self._decode, size), pool)
+        self._sizes = sizes if self._step.allows_graphs else []
 
     def _decode(self, size: int) -> None:
         self._decoded[:size] = self._compute(self._step, size)
 
     def run(self, rows: int) -> None:
+        self.run_with(rows, self.replays)
+        self.after_run(rows)
+
+    def run_with(self, rows: int, replays: dict[int, Callable[[], object]]) -> None:
         batch, place = self._batch, bisect.bisect_left(self._sizes, rows)
         # Python code decides which rows take an image or a LoRA adapter, and a graph would skip that code.
         is_plain = not (batch.is_image[:rows].any() or batch.adapter_slots[:rows].any())
@@ -57,9 +66,14 @@ class GraphedRecording:
             return
         size = self._sizes[place]
         self._step.upload(rows, padding=size - rows)
-        if self._replays:
-            self._replays[size]()
+        if replays:
+            replays[size]()
         else:  # padded anyway, so that the bits match a graph's
             batch.is_image[rows:size] = batch.adapter_slots[rows:size] = 0
             self._decode(size)
         self.output = self._decoded[:rows]
+
+
+def newest_mechanism() -> Part:
+    """What to go without first if a graph fails. PDL's races show in a graph, where no host paces the kernels."""
+    return "pdl" if uses_pdl() else "graphs"

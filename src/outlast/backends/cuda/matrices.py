@@ -1,5 +1,6 @@
 """Loads and multiplies matrices that are at least partly quantized on the GPU."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import quantized
 from outlast.backends.cuda.kernels.packing import Packed, Terms
-from outlast.backends.torch.device import as_tensor
+from outlast.backends.torch.device import Allocate, allocator, as_tensor
 from outlast.backends.weights import Quantized, Segment, WeightReader
 
 INT8 = Quantized(bits=8, group=64, permuted=False)  # for floats that are quantized as they load
@@ -30,23 +31,36 @@ class Part(NamedTuple):
         return self.outputs.start, self.outputs.stop, layout, self.order is None, self.input_scales is None
 
 
-def _empty_packed(segment: Segment, device: torch.device) -> Packed:
-    return Packed.empty(segment.matrix.outputs, segment.matrix.inputs, segment.quantized or INT8, device)
+def place_packed(segment: Segment, zeros: Allocate) -> Part:
+    matrix, first_output, form, has_input_scales = segment
+    return Part(
+        slice(first_output, first_output + matrix.outputs),
+        Packed.empty(matrix.outputs, matrix.inputs, form or INT8, zeros),
+        zeros([matrix.inputs], torch.int32) if form and form.permuted else None,
+        zeros([matrix.inputs], torch.float32) if has_input_scales else None,
+    )
 
 
 def packed_bytes(segment: Segment) -> int:
-    """The size of what `load_packed` returns."""
     vectors = bool(segment.quantized and segment.quantized.permuted) + segment.has_input_scales
-    return _empty_packed(segment, torch.device("meta")).nbytes + 4 * vectors * segment.matrix.inputs
+    matrix = segment.matrix
+    return _packed_bytes(matrix.outputs, matrix.inputs, segment.quantized or INT8) + 4 * vectors * matrix.inputs
 
 
-def load_packed(segment: Segment, reader: WeightReader, gpu: Gpu) -> tuple[Packed, Tensor | None, Tensor | None]:
-    packed, order = _empty_packed(segment, gpu.place), None
-    if segment.quantized and segment.quantized.permuted:
-        order = gpu.upload(reader.input_order(segment.matrix))
+@functools.cache
+def _packed_bytes(outputs: int, inputs: int, form: Quantized) -> int:
+    return Packed.empty(outputs, inputs, form, allocator(torch.device("meta"))).nbytes
+
+
+def fill_packed(part: Part, segment: Segment, reader: WeightReader, gpu: Gpu) -> None:
+    _, packed, order, input_scales = part
+    assert isinstance(packed, Packed)
+    if order is not None:
+        gpu.upload(reader.input_order(segment.matrix), order)
     for first_row, values, terms in _integers(segment, reader, gpu):
         packed.write(first_row, values if order is None else values.index_select(1, order), terms)
-    return packed, order, gpu.upload(reader.input_scales(segment.matrix)) if segment.has_input_scales else None
+    if input_scales is not None:
+        gpu.upload(reader.input_scales(segment.matrix), input_scales)
 
 
 def _upload(array: NDArray[Any], gpu: Gpu) -> Tensor:
@@ -77,11 +91,3 @@ def matmul(x: Tensor, parts: list[Part], gpu: Gpu) -> Tensor:
         else:
             torch.mm(x, weights.T, out=out[:, outputs])
     return out
-
-
-def rows_of(parts: list[Part], ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """Looks up and dequantizes rows of an embedding table, which has a single part."""
-    [(_, weights, order, _)] = parts
-    assert isinstance(weights, Packed)
-    rows = quantized.dequantize(weights, dtype, ids)
-    return rows if order is None else torch.empty_like(rows).index_copy_(1, order.long(), rows)

@@ -1,50 +1,63 @@
 """The PyTorch ops, with the hot ones replaced by Triton kernels."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from outlast.backends.batch import Batch, CacheLayer, Indices
 from outlast.backends.cuda import matrices
-from outlast.backends.cuda.gpu import Gpu
-from outlast.backends.cuda.kernels import attention, recurrence, rowwise
+from outlast.backends.cuda.kernels import attention, quantized, recurrence, rowwise
 from outlast.backends.cuda.kernels.experts import Stack, grouped_matmul, sort_pairs
+from outlast.backends.cuda.kernels.packing import Packed
+from outlast.backends.cuda.plain import GpuState, PlainOps
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Activation, Experts, Scan
-from outlast.backends.torch.ops import LoadedModel, TorchOps
+from outlast.backends.torch.ops import LoadedModel
 from outlast.backends.weights import Matrix, Norm, Vector
-from outlast.common.errors import InvalidInputError
+from outlast.common.gpu_verdict import Kernel
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-@dataclass
-class GpuState:
-    """The GPU, and what it holds beside the unquantized weights: quantized matrices and experts' address tables."""
+def _kernel(part: Kernel) -> Callable[[_Method], _Method]:
+    """Marks an op that launches kernels. If the self-check has failed it, the method that it overrides runs instead."""
 
-    gpu: Gpu
-    packed: dict[Matrix, list[matrices.Part]] = field(default_factory=dict)
-    stacks: dict[Experts, list[list[Stack]]] = field(default_factory=dict)  # up, and down
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def dispatch(ops: "PackedOps", *args: Any, **kwargs: Any) -> Any:
+            if part in ops._on_gpu.parts.failed:
+                return getattr(ops._twin, method.__name__)(*args, **kwargs)
+            if intercept := ops._on_gpu.intercept:
+                return intercept(part, method, ops, *args, **kwargs)
+            return method(ops, *args, **kwargs)
+
+        return cast(_Method, dispatch)
+
+    return decorate
 
 
-class PackedOps(TorchOps):
+class PackedOps(PlainOps):
     """Replaces only the quantized matmuls. Vision encoders use these ops, since warm-up cannot know image shapes."""
 
-    def __init__(
-        self, loaded: LoadedModel, on_gpu: GpuState, rows: int | None = None, adapter_slots: Indices | None = None
-    ) -> None:
-        super().__init__(loaded, rows, adapter_slots)
-        self._gpu, self._packed, self._stacks = on_gpu.gpu, on_gpu.packed, on_gpu.stacks
+    @functools.cached_property
+    def _twin(self) -> PlainOps:
+        return PlainOps(self._loaded, self._on_gpu, self._rows)
 
-    def _matmul(self, x: Tensor, weights: Matrix) -> Tensor:
-        if weights not in self._packed:
-            return super()._matmul(x, weights)
-        out, bias = matrices.matmul(x, self._packed[weights], self._gpu), self._optional(weights.bias)
-        return out if bias is None else out.add_(bias)
+    def _packed_matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if len(x) <= quantized.MAX_ROWS and self._on_gpu.parts.works("quantized_matmul"):
+            return self._fused_matmul(x, matrix)
+        return super()._packed_matmul(x, matrix)
 
-    def _rows_of(self, table: Matrix, ids: Tensor) -> Tensor:
-        if table not in self._packed:
-            return super()._rows_of(table, ids)
-        return matrices.rows_of(self._packed[table], ids, self._loaded.dtype)
+    @_kernel("quantized_matmul")
+    def _fused_matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrices.matmul(x, self._packed[matrix], self._gpu)
+
+    @_kernel("dequantize")
+    def _dequantize(self, weights: Packed, chosen: Tensor | None = None) -> Tensor:
+        return quantized.dequantize(weights, self._loaded.dtype, chosen)
 
 
 class TritonOps(PackedOps):
@@ -53,11 +66,17 @@ class TritonOps(PackedOps):
     ) -> None:
         """`step` is given for the forward pass through the layers."""
         super().__init__(loaded, on_gpu, rows, adapter_slots)
-        self._step = step
+        self._step, self._stacks = step, on_gpu.stacks
+
+    @functools.cached_property
+    def _twin(self) -> PlainOps:
+        """Not this object, since one plain op may call another on a view that its kernel cannot take."""
+        return PackedOps(self._loaded, self._on_gpu, self._rows)
 
     def indices(self, buffer: Indices) -> Tensor:
         return self._step.on_device(buffer)[: self._rows] if self._step else super().indices(buffer)
 
+    @_kernel("experts")
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
         if experts not in self._stacks:
             self._stacks[experts] = [self._stacks_of(experts.up), self._stacks_of(experts.down)]
@@ -72,36 +91,40 @@ class TritonOps(PackedOps):
             for matrix in stacked
         ]
         if any([part.form for part in own] != [part.form for part in parts[0]] for own in parts):
-            name = stacked[0].parts[0][0]
-            raise InvalidInputError(f"On a GPU, all experts of a layer must be quantized as {name} is.", "model")
+            raise NotImplementedError(f"not all experts are quantized as {stacked[0].parts[0][0]} is")
         biases = [self._optional(matrix.bias) for matrix in stacked]
         return [
             Stack.of(alike[0].outputs, [(*part[1:], bias) for part, bias in zip(alike, biases, strict=True)])
             for alike in zip(*parts, strict=True)
         ]
 
+    @_kernel("add_norm")
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         weight, bias = self._weights[norm.weight], self._optional(norm.bias)
         return rowwise.add_norm(residual, update, weight, bias, norm.eps, centered=norm.centered, groups=norm.groups)
 
+    @_kernel("activate")
     def activate(self, x: Tensor, kind: Activation, *, gated: bool = False) -> Tensor:
         return rowwise.activate(x, kind, gated=gated)
 
+    @_kernel("soft_cap")
     def soft_cap(self, x: Tensor, cap: float) -> None:
         rowwise.soft_cap(x, cap)
 
+    @_kernel("rotate_and_store")
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: CacheLayer, batch: Batch, norms: tuple[Norm, ...] = ()
     ) -> Tensor:
         spec, cache = self._loaded.caches[layer.group]
         if any(norm.centered or norm.bias or norm.eps != norms[0].eps for norm in norms):
             for part, norm in zip(self._heads_of(qkv, layer), norms, strict=False):
-                part.copy_(super().add_norm(part, None, norm))
+                part.copy_(PlainOps.add_norm(self, part, None, norm))
             norms = ()
         gains, eps = [self._weights[norm.weight] for norm in norms], norms[0].eps if norms else 0
         slots, kv_heads = self.indices(batch.slots[layer.group]), 0 if layer.is_borrowed else spec.kv_heads
         return rowwise.rotate_and_store(qkv, angles, gains, eps, slots, cache[layer.index], kv_heads)
 
+    @_kernel("attention")
     def attention(
         self,
         queries: Tensor,
@@ -123,7 +146,6 @@ class TritonOps(PackedOps):
             rotated_dim=spec.rotated_dim,
             sinks=self._optional(sinks),
             visible_ends=self.indices(batch.visible_ends) if is_bidirectional else None,
-            sm_count=self._gpu.sm_count,
         )
 
     def _windows(self, x: Tensor, layer: CacheLayer, batch: Batch) -> Tensor:
@@ -134,10 +156,12 @@ class TritonOps(PackedOps):
             return super()._windows(x, layer, batch)
         return x[:, None].repeat(1, self._loaded.states[layer.history].spec.taps, 1)  # warm-up, on padding alone
 
+    @_kernel("store_latents")
     def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
         cache = self._loaded.caches[layer.group][1][layer.index]
         rowwise.store_latents(latents, self.indices(batch.slots[layer.group]), cache)
 
+    @_kernel("convolve")
     def _convolve(
         self,
         x: Tensor,
@@ -152,11 +176,13 @@ class TritonOps(PackedOps):
         inputs, slots = (x, self._weights[weights], self._optional(bias)), self._loaded.states[layer.index].inputs
         return recurrence.convolve(inputs, slots, *self._step_states(batch), activates=activates, dilation=dilation)
 
+    @_kernel("selective_scan")
     def selective_scan(self, xbc: Tensor, projected: Tensor, rule: Scan, layer: CacheLayer, batch: Batch) -> Tensor:
         spec, _, slots = self._loaded.states[layer.index]
         inputs = xbc, projected, self._weights[rule.a_log], self._weights[rule.dt_bias], self._weights[rule.skips]
         return recurrence.selective_scan(inputs, rule.step_range, spec, slots, *self._step_states(batch))
 
+    @_kernel("delta_rule")
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, a_log: Vector, dt_bias: Vector, layer: CacheLayer, batch: Batch
     ) -> Tensor:

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from outlast.backends.batch import Batch, Indices
-from outlast.backends.cuda.kernels.attention import Sequences
-from outlast.backends.torch.device import Device
+from outlast.backends.cuda.gpu import Gpu
+from outlast.backends.cuda.kernels.attention import Sequences, count_splits
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.sizes import round_up
 
@@ -18,13 +18,16 @@ class StepBuffers:
 
     sequences: Sequences
 
-    def __init__(self, batch: Batch, device: Device) -> None:
+    def __init__(self, batch: Batch, device: Gpu) -> None:
         self._batch, self._device = batch, device
         self.allows_graphs = True  # until an op finds otherwise, during warm-up
         self._order = np.zeros_like(batch.context_lengths)
+        self._split_starts = np.zeros_like(batch.row_starts)
+        self._split_owners = np.zeros(len(self._order) + device.sm_count, np.int32)
         self._slot_buffers = [*batch.slots, batch.state_sources, batch.state_saves]  # padded with -1, which is no slot
         self._by_row = [batch.token_ids, batch.positions, batch.rotary_positions, batch.is_long, batch.visible_ends]
         buffers = [*self._slot_buffers, *self._by_row, batch.row_starts, batch.context_lengths, self._order]
+        buffers += self._split_starts, self._split_owners
         self._staged = np.zeros(sum(round_up(buffer.size, _ALIGNMENT) for buffer in buffers), np.int32)
         self._whole = torch.zeros(len(self._staged), dtype=torch.int32, device=device.place)
         self._copies: dict[int, tuple[Indices, Tensor]] = {}  # by the address of the batch's buffer
@@ -68,11 +71,23 @@ class StepBuffers:
 
     def _send(self, chunks: Indices) -> None:
         """`chunks` has each sequence's number of rows."""
-        self._staged_for(self._order)[: len(chunks)] = np.argsort(chunks > 1, kind="stable")
+        order, decodes, spare = np.argsort(chunks > 1, kind="stable"), int((chunks == 1).sum()), self._device.sm_count
+        splits = count_splits(self._staged_for(self._batch.context_lengths)[order[:decodes]], spare)
+        self._staged_for(self._order)[: len(chunks)] = order
+        self._staged_for(self._split_starts)[1 : decodes + 1] = np.cumsum(splits)
+        owners, total = self._staged_for(self._split_owners), splits.sum()
+        owners[:total], owners[total:] = np.repeat(np.arange(decodes), splits), -1
         self._device.upload(self._staged, self._whole)
-        starts, lengths, order = map(self.on_device, (self._batch.row_starts, self._batch.context_lengths, self._order))
-        decodes = int((chunks == 1).sum())
-        self.sequences = Sequences(starts, lengths, order, decodes, len(chunks) - decodes, int(chunks.max()))
+        self.sequences = Sequences(
+            self.on_device(self._batch.row_starts),
+            self.on_device(self._batch.context_lengths),
+            self.on_device(self._order),
+            decodes,
+            len(chunks) - decodes,
+            int(chunks.max()),
+            self.on_device(self._split_starts),
+            self.on_device(self._split_owners)[: decodes + spare],
+        )
 
     def _staged_for(self, buffer: Indices) -> Indices:
         return self._copies[buffer.ctypes.data][0]

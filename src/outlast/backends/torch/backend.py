@@ -1,8 +1,8 @@
-"""The PyTorch `Backend`. Its weights and KV cache do not outlive the worker."""
+"""The PyTorch `Backend`. On a CPU, its weights and KV cache do not outlive the worker."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast.backends.batch import Batch, CacheGroup, Indices, StateSpec
-from outlast.backends.protocol import Ops, Recording, Sampled, SamplingFailure, SamplingRow, Traits
-from outlast.backends.torch.device import Device, as_tensor
+from outlast.backends.protocol import CacheMemory, Ops, Recording, Sampled, SamplingFailure, SamplingRow, Traits
+from outlast.backends.torch.device import Allocate, Device, allocator, as_tensor
 from outlast.backends.torch.ops import MAX_SAMPLED_ROWS, LayerStates, LoadedModel, TorchOps
 from outlast.backends.torch.sampling import sample_row
 from outlast.backends.weights import LoraWeights, Matrix, Segment, Weight, WeightReader
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
+from outlast.common.sizes import round_up
+
+_Field: TypeAlias = tuple[tuple[int, ...], torch.dtype]  # of a KV block, or of a slot of recurrent states
+_ALIGNMENT = 16
 
 
 def _block_shape(group: CacheGroup) -> tuple[int, ...]:
@@ -28,8 +32,22 @@ def _index_shape(group: CacheGroup) -> tuple[int, ...]:
     return (group.layers, BLOCK_TOKENS // index.group_tokens, index.dim) if index else (group.layers, 0, 0)
 
 
-def _state_shapes(spec: StateSpec) -> tuple[tuple[int, ...], ...]:
-    return (spec.taps - 1, spec.channels), (spec.value_heads, spec.key_dim, spec.value_dim)
+def _state_fields(spec: StateSpec) -> list[_Field]:
+    shapes = (spec.taps - 1, spec.channels), (spec.value_heads, spec.key_dim, spec.value_dim)
+    return [(shape, torch.float32) for shape in shapes]
+
+
+def _row_bytes(fields: Sequence[_Field]) -> int:
+    return sum(round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for shape, dtype in fields)
+
+
+def _views(pool: Tensor, fields: Sequence[_Field]) -> list[Tensor]:
+    """Cuts each row of bytes into the fields, and returns each field as [rows, *shape]."""
+    views, start = [], 0
+    for shape, dtype in fields:
+        views.append(pool.view(dtype).narrow(1, start // dtype.itemsize, math.prod(shape)).view(len(pool), *shape))
+        start += _row_bytes([(shape, dtype)])
+    return views
 
 
 def _float_rows(reader: WeightReader, segment: Segment) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -72,26 +90,38 @@ class TorchBackend:
         return sum(weight.size * (self._dtype.itemsize if isinstance(weight, Matrix) else 4) for weight in weights)
 
     def load_weights(self, weights: Sequence[Weight], reader: WeightReader) -> None:
+        self._place(weights, reader, allocator(self._device.place))
+        self._fill(weights, reader)
+
+    def _place(self, weights: Sequence[Weight], reader: WeightReader, allocate: Allocate) -> None:
         """Keeps norm weights in float32, since 16 bits would round away most of 1 + weight."""
         biases = {weight.bias for weight in weights if isinstance(weight, Matrix)}
         for weight in weights:
             if isinstance(weight, Matrix):
-                self._load_matrix(weight, reader)
+                self._place_matrix(weight, reader, allocate)
             else:
-                values = as_tensor(np.concatenate([part for _, part in reader.read(weight)]))
-                dtype = self._dtype if weight in biases else torch.float32
-                self._loaded.weights[weight] = values.to(self._device.place, dtype)
+                self._loaded.weights[weight] = allocate(
+                    [weight.size], self._dtype if weight in biases else torch.float32
+                )
 
-    def _load_matrix(self, matrix: Matrix, reader: WeightReader) -> None:
-        self._loaded.weights[matrix] = self._dense(matrix, reader)
+    def _fill(self, weights: Sequence[Weight], reader: WeightReader) -> None:
+        for weight in weights:
+            if isinstance(weight, Matrix):
+                self._fill_matrix(weight, reader)
+            else:
+                self._loaded.weights[weight].copy_(as_tensor(np.concatenate([part for _, part in reader.read(weight)])))
 
-    def _dense(self, matrix: Matrix, reader: WeightReader) -> Tensor:
-        """Loads the matrix as one float tensor, dequantizing it if needed."""
-        tensor = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device=self._device.place)
+    def _place_matrix(self, matrix: Matrix, reader: WeightReader, allocate: Allocate) -> None:
+        self._loaded.weights[matrix] = allocate([matrix.outputs, matrix.inputs], self._dtype)
+
+    def _fill_matrix(self, matrix: Matrix, reader: WeightReader) -> None:
         for segment in reader.segments(matrix):
-            for first_row, rows in _float_rows(reader, segment):
-                tensor.narrow(0, segment.first_output + first_row, len(rows)).copy_(as_tensor(rows).to(tensor.device))
-        return tensor
+            self._fill_floats(self._loaded.weights[matrix][segment.first_output :], segment, reader)
+
+    def _fill_floats(self, tensor: Tensor, segment: Segment, reader: WeightReader) -> None:
+        """Dequantizes the segment if needed."""
+        for first_row, rows in _float_rows(reader, segment):
+            tensor.narrow(0, first_row, len(rows)).copy_(as_tensor(rows).to(tensor.device))
 
     def load_adapter(self, slot: int, terms: Sequence[LoraWeights]) -> None:
         adapter = self._loaded.adapters[slot] = {}
@@ -100,25 +130,33 @@ class TorchBackend:
             adapter.setdefault((matrix, is_lookup), []).append((first_output, down, up))
 
     def cache_block_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        values = max(math.prod(_block_shape(group)) + math.prod(_index_shape(group)) for group in groups)
-        return values * self._dtype.itemsize
+        return max(_row_bytes(self._block_fields(group)) for group in groups)
 
-    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> None:
-        width = self.cache_block_bytes(groups) // self._dtype.itemsize
-        pool = torch.empty(blocks, width, dtype=self._dtype, device=self._device.place)
+    def _block_fields(self, group: CacheGroup) -> list[_Field]:
+        return [(_block_shape(group), self._dtype), (_index_shape(group), self._dtype)]
+
+    def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory | None:
+        pool, memory = self._pool("blocks", blocks, self.cache_block_bytes(groups))
         for group in groups:
-            shape = _block_shape(group)
-            self._loaded.caches.append((group.spec, pool[:, : math.prod(shape)].view(blocks, *shape).movedim(0, 2)))
-            pooled = pool.narrow(1, math.prod(shape), math.prod(_index_shape(group)))
-            self._loaded.pooled_keys.append(pooled.view(blocks, *_index_shape(group)).movedim(0, 1))
+            cache, pooled = _views(pool, self._block_fields(group))
+            self._loaded.caches.append((group.spec, cache.movedim(0, 2)))
+            self._loaded.pooled_keys.append(pooled.movedim(0, 1))
+        return memory
 
     def state_bytes(self, spec: StateSpec) -> int:
-        return 4 * sum(map(math.prod, _state_shapes(spec)))
+        return _row_bytes(_state_fields(spec))
 
-    def allocate_states(self, specs: Sequence[StateSpec], counts: Sequence[int], slots: int) -> None:
-        for spec in (spec for spec, count in zip(specs, counts, strict=True) for _ in range(count)):
-            parts = (torch.empty(slots, *shape, device=self._device.place) for shape in _state_shapes(spec))
-            self._loaded.states.append(LayerStates(spec, *parts))
+    def allocate_states(self, specs: Sequence[StateSpec], counts: Sequence[int], slots: int) -> CacheMemory | None:
+        each = [spec for spec, count in zip(specs, counts, strict=True) for _ in range(count)]
+        fields = [field for spec in each for field in _state_fields(spec)]
+        pool, memory = self._pool("states", slots, _row_bytes(fields))
+        views = _views(pool, fields)
+        self._loaded.states += map(LayerStates, each, views[::2], views[1::2])
+        return memory
+
+    def _pool(self, use: Literal["blocks", "states"], count: int, each_bytes: int) -> tuple[Tensor, CacheMemory | None]:
+        """Allocates a row of bytes for each block or slot."""
+        return torch.empty(count, each_bytes, dtype=torch.uint8, device=self._device.place), None
 
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None

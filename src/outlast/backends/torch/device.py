@@ -1,12 +1,18 @@
 """Moves arrays between NumPy and a PyTorch device, without making the host wait for the device's queue."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+Allocate: TypeAlias = Callable[[Sequence[int], torch.dtype], Tensor]
+
+
+def allocator(place: torch.device) -> Allocate:
+    return lambda shape, dtype: torch.empty(*shape, dtype=dtype, device=place)
 
 
 def as_tensor(values: NDArray[Any]) -> Tensor:
@@ -30,17 +36,24 @@ class Device:
         into = torch.empty_like(host, device=self.place) if into is None else into
         return into.copy_(host.pin_memory() if self._pins else host, non_blocking=self._pins)
 
+    def fence(self) -> Callable[[], object]:
+        """Returns a function that waits for the work that is queued now, and raises if any of it has faulted."""
+        if not self.is_gpu:
+            return lambda: None
+        reached = torch.cuda.Event()
+        reached.record()
+        return reached.synchronize
+
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
         """Returns a function that gives the tensors as lists. It waits only for the work that is queued now."""
         if not self.is_gpu:
             return lambda: [tensor.tolist() for tensor in tensors]
-        computed = torch.cuda.Event()
         if self._pins:
             copies = [torch.empty_like(each, device="cpu", pin_memory=True).copy_(each, True) for each in tensors]
-        computed.record()
+        await_copies = self.fence()
 
         def finish() -> list[Any]:
-            computed.synchronize()
+            await_copies()
             with torch.cuda.stream(self._reading):
                 return [tensor.tolist() for tensor in (copies if self._pins else tensors)]
 

@@ -10,7 +10,9 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_COUNTER, _FAULT_ORIGIN, _SPAN_COUNT, _SPANS = range(4)
+from outlast.common.gpu_verdict import PARTS, Part
+
+_COUNTER, _FAULT_ORIGIN, _MAY_SPIN, _ON_TRIAL, _SPAN_COUNT, _SPANS = range(6)
 
 FAULT_SIGNALS = frozenset(signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT", "TRAP", "SYS"))
 
@@ -43,7 +45,8 @@ class ProgressPage:
         self._memory.close()
 
     def reset(self) -> None:
-        self._cells[_FAULT_ORIGIN] = self._cells[_SPAN_COUNT] = 0
+        for cell in (_FAULT_ORIGIN, _MAY_SPIN, _ON_TRIAL, _SPAN_COUNT):
+            self._cells[cell] = 0
 
     @property
     def counter(self) -> memoryview:
@@ -54,6 +57,25 @@ class ProgressPage:
     def fault_origin(self) -> memoryview:
         """The cell in which a native signal handler stores a `FaultOrigin`."""
         return self._cells[_FAULT_ORIGIN : _FAULT_ORIGIN + 1]
+
+    @property
+    def may_spin(self) -> bool:
+        """Whether the worker may be waiting for a GPU. That burns CPU time, which then is no sign of progress."""
+        return bool(self._cells[_MAY_SPIN])
+
+    @may_spin.setter
+    def may_spin(self, value: bool) -> None:
+        self._cells[_MAY_SPIN] = value
+
+    @property
+    def on_trial(self) -> Part | None:
+        """The part that a GPU's self-check is running. If the worker dies now, the next one goes without that part."""
+        return (None, *PARTS)[self._cells[_ON_TRIAL]]
+
+    @on_trial.setter
+    def on_trial(self, part: Part | None) -> None:
+        self._cells[_ON_TRIAL] = (None, *PARTS).index(part)
+        self.advance()
 
     def advance(self) -> None:
         self._cells[_COUNTER] += 1

@@ -15,19 +15,29 @@ from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.settings import Settings
 
 _LOADING_LOG_S = 3.0
+_STUCK_POLL_S = 0.5
+
+
+def new_journal(settings: Settings) -> Journal:
+    return Journal(max_sent=max_sent_sequences(settings.worker.max_sequences), budget_bytes=settings.journal_bytes)
 
 
 class LocalWorker:
-    def __init__(self, settings: Settings, collector: StatsCollector, post: Post) -> None:
+    def __init__(
+        self, settings: Settings, collector: StatsCollector, post: Post, journal: Journal | None = None
+    ) -> None:
         self.max_sequences = settings.worker.max_sequences
-        self.journal = Journal(max_sent=max_sent_sequences(self.max_sequences), budget_bytes=settings.journal_bytes)
+        self.journal = journal or new_journal(settings)
         self.supervisor = Supervisor(self.journal, settings.worker)
         self.grammars: Grammars | None = None
         self._collector = collector
         self._watchdog = Watchdog(settings.stall_timeout_s)
         draft_paths = settings.worker.draft.model.versions if settings.worker.draft else {}
-        self._memory = PersistentMemory(self.max_sequences, settings.worker.model.versions | draft_paths)
+        paths, on_gpu = settings.worker.model.versions | draft_paths, settings.worker.backend == "cuda"
+        self._memory = PersistentMemory(self.max_sequences, paths, on_gpu=on_gpu)
         self._worker: WorkerProcess | None = None
+        self._stuck: WorkerProcess | None = None  # killed, and not yet gone
+        self._logged_parts: set[str] = set()
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S
 
     @property
@@ -50,7 +60,7 @@ class LocalWorker:
 
     def watch(self, poller: "select.poll") -> float | None:
         if not self._worker:
-            return self.supervisor.start_at
+            return time.monotonic() + _STUCK_POLL_S if self._stuck else self.supervisor.start_at
         channel = self._worker.channel
         poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
         return time.monotonic() + self._watchdog.interval_s if self.supervisor.work_is_pending else None
@@ -58,6 +68,8 @@ class LocalWorker:
     def receive(self) -> None:
         if self._worker:
             self._poll_worker(self._worker)
+        elif self._stuck:
+            self._stuck = None if self._stuck.has_ended else self._stuck
         elif (start_at := self.supervisor.start_at) is not None and start_at <= time.monotonic():
             self._start_worker()
         if self.supervisor.error:
@@ -124,7 +136,11 @@ class LocalWorker:
             self._log_loading_at = now + _LOADING_LOG_S
 
     def _on_ready(self, ready: Ready) -> None:
-        if self.supervisor.error:
+        for part in sorted(ready.verdict.failed.keys() - self._logged_parts):
+            self._logged_parts.add(part)
+            message = "The GPU runs without `%s`, on a slower plain path, since %s. `outlast doctor` has the details."
+            logger.warning(message, part, ready.verdict.failed[part])
+        if self.error:
             logger.info("A worker is running again.")
         elif not self.supervisor.has_served:
             logger.info("Ready: %s.", ready.description)
@@ -142,7 +158,13 @@ class LocalWorker:
 
     def _on_death(self, death: Death) -> None:
         stats, now = self._collector.stats, time.monotonic()
+        if self._worker and not self._worker.has_ended:
+            self._stuck = self._worker
+            self.supervisor.on_stuck(self._worker.pid)
+            logger.error("%s", self.supervisor.health_error)
         pid, stats.worker_pid, self._worker = stats.worker_pid, None, None
+        if self.supervisor.condemn(death, now):
+            return
         self._collector.on_load(Load(), 0)
         self.supervisor.on_death(death, now)
         if death.cause is Cause.OUT_OF_MEMORY:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.gpu_verdict import Part
 from outlast.common.ipc.messages import Commands, Ready, Step
 from outlast.common.ipc.progress import Span
 from outlast.common.ipc.worker_config import WorkerConfig
@@ -34,6 +35,7 @@ class Death:
     running_spans: list[Span] = field(default_factory=list)
     input_at_fault: bool = False
     is_transient: bool = False  # out of file descriptors, until other clients disconnect
+    on_trial: Part | None = None  # what a GPU's self-check was running
 
 
 class Watchdog:
@@ -90,7 +92,7 @@ class Supervisor:
         self.start_at = None
 
     def on_ready(self, ready: Ready, now: float) -> None:
-        self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity)
+        self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity, verdict=ready.verdict)
         self._resize(self.config.max_step_tokens, ready.cache_blocks)
         self.ready_at, self._awaits_report = now, False
         self.error = self.health_error = None
@@ -101,6 +103,20 @@ class Supervisor:
             self._failures = 0
         if any(update.token_ids or update.pooled for update in step.updates):
             self._backoff_s = 0.0
+
+    def condemn(self, death: Death, now: float) -> bool:
+        """If a part of the GPU's path killed the worker during its self-check, starts again without that part."""
+        verdict = self.config.verdict
+        if not death.on_trial or death.on_trial in verdict.failed or death.cause not in (Cause.CRASHED, Cause.STALLED):
+            return False
+        failed = verdict.failed | {death.on_trial: f"it ended a worker ({death.detail.splitlines()[0]})"}
+        self.config, self.start_at = replace(self.config, verdict=replace(verdict, failed=failed)), now
+        return True
+
+    def on_stuck(self, pid: int) -> None:
+        """No other worker can start while the last one may still hold the GPU, or write to the cache."""
+        message = f"Worker {pid} was killed and has not ended, so it is probably stuck in the GPU's driver."
+        self.health_error = EngineDeadError(message)
 
     def on_death(self, death: Death, now: float) -> None:
         ready_at, self.ready_at = self.ready_at, None

@@ -1,7 +1,9 @@
 """Starts, watches and reaps workers, and holds the memory that outlives them."""
 
 import contextlib
+import dataclasses
 import fcntl
+import itertools
 import os
 import signal
 import socket
@@ -20,6 +22,7 @@ from outlast.common import environment
 from outlast.common.ipc.channel import Channel
 from outlast.common.ipc.messages import Failed, Loading, Ready, Report, Step
 from outlast.common.ipc.progress import FAULT_SIGNALS, FaultOrigin, ProgressPage
+from outlast.common.ipc.shelf import Shelf
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.machine import memory_file, oom_kill_count
 from outlast.engine.executors.supervisor import Cause, Death
@@ -28,6 +31,7 @@ _REPORTS = msgspec.msgpack.Decoder(Report)
 _MEMORY_FILES = ("progress", "weights", "cache", "draft-weights", "draft-cache")
 _SPARE_DESCRIPTORS = 12
 _OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
+_EXIT_S, _EXIT_POLL_S = 20.0, 0.001  # a process that is inside a driver may never end
 
 # A child forked during a worker's spawn would keep its pipe and socket open, and so hide its exec and its exit.
 _spawning = threading.Lock()
@@ -55,9 +59,10 @@ def _inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
 class PersistentMemory:
     """The shared memory and open files that every worker inherits. The engine never reads the weights or the cache."""
 
-    def __init__(self, max_sequences: int, weight_paths: Iterable[str]) -> None:
+    def __init__(self, max_sequences: int, weight_paths: Iterable[str], *, on_gpu: bool) -> None:
         self._files = {name: _inheritable(memory_file(name)) for name in _MEMORY_FILES}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
+        self._shelf_ends = [list(map(_inheritable, Shelf.create())) for _ in range(3 * on_gpu)]
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
         self.environment = environment.for_children()
         # Held open, so that a later worker reads the same files although they have been replaced or deleted.
@@ -73,6 +78,11 @@ class PersistentMemory:
         return [file.fileno() for file in self._files.values()]
 
     @property
+    def shelves(self) -> tuple[Shelf, ...]:
+        """These hold a GPU's memory: the weights, the KV blocks and the recurrent states."""
+        return tuple(Shelf(inlet.fileno(), outlet.fileno()) for inlet, outlet in self._shelf_ends)
+
+    @property
     def weight_files(self) -> dict[str, int]:
         return {path: file.fileno() for path, file in self._weight_files.items()}
 
@@ -83,6 +93,8 @@ class PersistentMemory:
     def drop_cache(self) -> None:
         self._files["cache"].truncate(0)
         self._files["draft-cache"].truncate(0)
+        for shelf in self.shelves[1:]:
+            shelf.clear()
 
     def keep_spares(self) -> None:
         """Holds descriptors in reserve, so that a flood of connections cannot prevent a restart."""
@@ -106,7 +118,7 @@ class PersistentMemory:
         self.free_spares()
         self.close_weight_files()
         self.progress.close()
-        for file in self._files.values():
+        for file in itertools.chain(self._files.values(), *self._shelf_ends):
             file.close()
 
 
@@ -128,7 +140,7 @@ class WorkerProcess:
                 # multiprocessing would rerun the caller's script. A new process group keeps Ctrl-C from the worker.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
-                    pass_fds=[*descriptors, *memory.weight_files.values()],
+                    pass_fds=[*descriptors, *memory.weight_files.values(), *itertools.chain(*memory.shelves)],
                     env=memory.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -137,7 +149,7 @@ class WorkerProcess:
             on_failure.pop_all()
         self.pid = self._process.pid
         self.channel = Channel(ours)
-        self.channel.send(msgspec.structs.replace(config, weight_files=memory.weight_files))
+        self.channel.send(msgspec.structs.replace(config, weight_files=memory.weight_files, shelves=memory.shelves))
 
     def reports(self) -> Iterator[Step | Loading | Ready]:
         while (report := self.channel.take(_REPORTS)) is not None:
@@ -147,29 +159,43 @@ class WorkerProcess:
                 yield report
 
     def heartbeat(self, *, starting: bool) -> tuple[int, float]:
-        """Returns a value that changes while the worker progresses: its counter, and during startup its CPU time."""
+        """Returns a value that changes while the worker progresses: its counter, and its CPU time while it starts."""
         if time.monotonic() - self._sampled_at > _OOM_SAMPLE_S:  # so that an old kill of another process is forgotten
             self._oom_kills.append(max(oom_kill_count(), self._oom_kills[-1]))  # it reads 0 without a free descriptor
             self._sampled_at = time.monotonic()
         cpu_s = 0.0
-        if starting:
+        if starting and not self._memory.progress.may_spin:
             with contextlib.suppress(psutil.Error, OSError):
                 cpu_s = sum(psutil.Process(self.pid).cpu_times()[:2])
         return self._memory.progress.counter[0], cpu_s
 
-    def kill(self) -> int:
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def kill(self) -> None:
+        """Waits for the process to end, but not for ever."""
         self._process.kill()
-        status = self._process.wait()
+        deadline = time.monotonic() + _EXIT_S
+        while not self.has_ended and time.monotonic() < deadline:  # `Popen.wait` would oversleep by up to 50 ms
+            time.sleep(_EXIT_POLL_S)
         self.channel.socket.close()
-        return status
 
     def reap(self) -> Death:
         """Reaps a worker whose socket has closed, and works out why it died."""
-        status, running_spans = self.kill(), self._memory.progress.spans()
+        self.kill()
+        return dataclasses.replace(self._death(self._process.returncode), on_trial=self._memory.progress.on_trial)
+
+    def _death(self, status: int | None) -> Death:
+        running_spans = self._memory.progress.spans()
         if failure := self._failure:
             cause = Cause.OUT_OF_MEMORY if failure.kind == "memory" else Cause.CRASHED
             return Death(cause, failure.message, running_spans, input_at_fault=failure.kind == "input")
         origin = self._memory.progress.fault_origin[0]
+        if status is None:
+            return Death(
+                Cause.CRASHED if origin == FaultOrigin.INSIDE else Cause.KILLED, "it is exiting", running_spans
+            )
         if status == 0 and origin != FaultOrigin.INSIDE:  # a host that ignores SIGCHLD never learns the status
             return Death(Cause.KILLED, "it exited without reporting an error")
         if status >= 0:
@@ -189,4 +215,5 @@ class WorkerProcess:
         self.kill()
         if stopped:
             return Death(Cause.STOPPED, f"another process kept it stopped for {timeout_s:g} s")
-        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", self._memory.progress.spans())
+        page = self._memory.progress
+        return Death(Cause.STALLED, f"it made no progress for {timeout_s:g} s", page.spans(), on_trial=page.on_trial)

@@ -1,24 +1,24 @@
 """Paged attention, with an online softmax.
 
 Each program takes one KV head and a tile of the queries that share it: their heads side by side, for one token in
-decode and for many in prefill. In a small decode batch, each sequence's keys are also split among programs (as in
-FlashDecoding), and a second kernel merges the parts.
+decode and for many in prefill. A decode's keys are also split among programs (as in FlashDecoding), and a second kernel
+merges the parts. The host deals out the splits by the sequences' lengths, so that a long context gets many.
 """
 
-import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from outlast.backends.batch import Indices
 from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.cuda.kernels.rowwise import tanh
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
-_MAX_SPLITS = 32
-_PROGRAMS_PER_SM = 2  # with fewer programs than this, decode splits the keys
+_LEAST_SPLIT_KEYS, _MERGED_AT_ONCE = 64, 16
 
 
 class Sequences(NamedTuple):
@@ -30,9 +30,18 @@ class Sequences(NamedTuple):
     decodes: int  # the number of sequences with one row
     prefills: int  # the number with more
     longest_chunk: int
+    split_starts: Tensor  # each decode's first split, and then their end
+    split_owners: Tensor  # each split's place in `order`, or -1. Its length depends only on the number of decodes
 
 
-@triton.jit(do_not_specialize=["first_in_order", "splits"])
+def count_splits(lengths: Indices, spare: int) -> Indices:
+    """Gives each decode one split, and deals out at most `spare` more, so that all have about as many keys."""
+    keys = max(-(-int(lengths.sum()) // spare), _LEAST_SPLIT_KEYS)
+    counts: Indices = np.maximum(-(-lengths // keys), 1)
+    return counts
+
+
+@triton.jit(do_not_specialize=["first_in_order"])
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -45,7 +54,8 @@ def _attend(
     sinks: tl.tensor,
     visible_ends: tl.tensor,
     first_in_order: tl.tensor,
-    splits: tl.tensor,
+    split_starts: tl.tensor,
+    split_owners: tl.tensor,
     scale: tl.tensor,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -65,10 +75,17 @@ def _attend(
 
     With ROTATED the cache is latent: a query and a key have that many more dimensions, and a value is the key's others.
     """
-    kv_head, split, tile = tl.program_id(0), tl.program_id(1) % splits, tl.program_id(1) // splits
-    sequence = tl.load(order + first_in_order + tl.program_id(2))
+    kv_head, tile, place, split = tl.program_id(0), tl.program_id(1), tl.program_id(2), 0
+    if log_sums is not None:
+        owner = tl.load(split_owners + place)
+        place = tl.maximum(owner, 0)
+        first_split = tl.load(split_starts + place)
+        split, splits = tl.program_id(2) - first_split, tl.load(split_starts + place + 1) - first_split
+    sequence = tl.load(order + first_in_order + place)
     first_row = tl.load(row_starts + sequence)
     rows, length = tl.load(row_starts + sequence + 1) - first_row, tl.load(context_lengths + sequence)
+    if log_sums is not None:
+        rows = tl.where(owner < 0, 0, rows)
     await_inputs()  # the sequences were uploaded before the first kernel
     if tile * TILE_QUERIES >= rows * GROUP:
         return
@@ -127,33 +144,39 @@ def _attend(
 
     total = tl.where(total == 0, 1.0, total)  # padding, or a split with no keys
     if log_sums is not None:
-        heads = ((tl.program_id(2) * KV_HEADS + kv_head) * GROUP + members).to(tl.int64) * splits + split
+        heads = ((tl.program_id(2) * KV_HEADS + kv_head) * GROUP + members).to(tl.int64)
         tl.store(log_sums + heads, best + tl.log(total), tokens < rows)
     tl.store(out + heads[:, None] * DIM + dims[None, :], mixed / total[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _merge(
     parts: tl.tensor,
     log_sums: tl.tensor,
     row_starts: tl.tensor,
     order: tl.tensor,
+    split_starts: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    decode, head = tl.program_id(0), tl.program_id(1)
-    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
-    at = (decode * HEADS + head).to(tl.int64) * splits + split
+    decode, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)
+    first, end = tl.load(split_starts + decode), tl.load(split_starts + decode + 1)
     row = tl.load(row_starts + tl.load(order + decode)).to(tl.int64)
     await_inputs()
-    log_sum = tl.load(log_sums + at, split < splits, -float("inf"))
-    weights = tl.exp(log_sum - tl.max(log_sum))
-    part = tl.load(parts + at[:, None] * DIM + dims[None, :], (split < splits)[:, None] & (dims < DIM)[None, :], 0.0)
-    tl.store(out + (row * HEADS + head) * DIM + dims, tl.sum(part * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+    best, total, mixed = tl.full([], -1e30, tl.float32), tl.full([], 0, tl.float32), tl.zeros([PADDED_DIM], tl.float32)
+    for start in range(first, end, AT_ONCE):
+        splits = start + tl.arange(0, AT_ONCE)
+        at, inside = splits.to(tl.int64) * HEADS + head, splits < end
+        log_sum = tl.load(log_sums + at, inside, -float("inf"))
+        part = tl.load(parts + at[:, None] * DIM + dims[None, :], inside[:, None] & (dims < DIM)[None, :], 0.0)
+        new_best = tl.maximum(best, tl.max(log_sum))
+        weights, rescale = tl.exp(log_sum - new_best), tl.exp(best - new_best)
+        best, total = new_best, total * rescale + tl.sum(weights)
+        mixed = mixed * rescale + tl.sum(part * weights[:, None], 0)
+    tl.store(out + (row * HEADS + head) * DIM + dims, mixed / total, dims < DIM)
 
 
 def _tiling(head_bytes: int, group: int, *, decode: bool) -> dict[str, int]:
@@ -183,19 +206,18 @@ def attention(
     rotated_dim: int,
     sinks: Tensor | None,
     visible_ends: Tensor | None,
-    sm_count: int,
 ) -> Tensor:
     """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
     kv_heads, dim = cache.shape[-2], cache.shape[-1] - rotated_dim
     heads, padded = queries.shape[1] // cache.shape[-1], max(triton.next_power_of_2(dim), 16)
-    row_starts, lengths, order, decodes, prefills, longest_chunk = sequences
+    row_starts, lengths, order, decodes, prefills, longest_chunk, split_starts, split_owners = sequences
     out, group = queries.new_empty(len(queries), heads * dim), heads // kv_heads
 
-    def launch(first: int, count: int, rows: int, splits: int, target: Tensor, log_sums: Tensor | None) -> None:
+    def launch(first: int, count: int, rows: int, target: Tensor, log_sums: Tensor | None) -> None:
         tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
-        _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]) * splits, count](
+        _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]), count](
             *(queries, cache, tables, row_starts, lengths, order, target, log_sums, sinks, visible_ends),
-            *(first, splits, float(scale)),
+            *(first, split_starts, split_owners, float(scale)),
             SOFT_CAP=float(soft_cap),
             WINDOW=window,
             KV_HEADS=kv_heads,
@@ -212,16 +234,12 @@ def attention(
         )
 
     if prefills:
-        launch(decodes, prefills, longest_chunk, 1, out, None)
-    if not decodes:
-        return out
-    splits = min(math.ceil(_PROGRAMS_PER_SM * sm_count / (decodes * kv_heads)), _MAX_SPLITS)
-    if splits == 1:
-        launch(0, decodes, 1, 1, out, None)
-        return out
-    parts = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
-    launch(0, decodes, 1, splits, parts, log_sums := parts.new_empty(decodes, heads, splits))
-    _merge[decodes, heads](
-        parts, log_sums, row_starts, order, out, splits, heads, dim, padded, _MAX_SPLITS, launch_pdl=uses_pdl()
-    )
+        launch(decodes, prefills, longest_chunk, out, None)
+    if decodes:
+        parts = queries.new_empty(len(split_owners), heads, dim, dtype=torch.float32)
+        launch(0, len(parts), 1, parts, log_sums := parts.new_empty(len(parts), heads))
+        _merge[decodes, heads](
+            *(parts, log_sums, row_starts, order, split_starts, out, heads, dim, padded, _MERGED_AT_ONCE),
+            launch_pdl=uses_pdl(),
+        )
     return out

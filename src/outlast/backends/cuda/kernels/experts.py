@@ -15,7 +15,7 @@ from torch import Tensor
 from outlast.backends.cuda.kernels.packing import TILE_OUTPUTS, Packed
 from outlast.backends.cuda.kernels.quantized import tile_matmul
 
-_TILE_PAIRS, _TILE_INPUTS = 16, 64
+_NARROW_PAIRS, _WIDE_PAIRS, _TILE_INPUTS = 16, 64, 64
 
 
 class Sorted(NamedTuple):
@@ -44,6 +44,11 @@ class Stack(NamedTuple):
         assert isinstance(sample, Tensor)
         addresses = torch.tensor(numbers, device=sample.device).T.contiguous()
         return cls(outputs, first, addresses, tuple(each is not None for each in experts[0][1:]))
+
+
+def rows_for_wide_tiles(experts: int, top_k: int) -> int:
+    """From this many rows on, an expert's pairs overflow a narrow tile on average. Each tile reads the weights anew."""
+    return _NARROW_PAIRS * experts // top_k + 1
 
 
 def sort_pairs(chosen: Tensor, experts: int) -> Sorted:
@@ -119,15 +124,17 @@ def grouped_matmul(x: Tensor, stacks: Sequence[Stack], by_expert: Sorted) -> Ten
     """Returns one row per (row, expert) pair. `x` has either one row per pair or one per token."""
     pairs, experts = len(by_expert.pairs), len(by_expert.starts) - 1
     out = x.new_empty(pairs, stacks[-1].outputs.stop)
+    tile_pairs = _WIDE_PAIRS if pairs > _NARROW_PAIRS * experts else _NARROW_PAIRS
     for outputs, first, addresses, has in stacks:
         width = outputs.stop - outputs.start
-        _grouped_matmul[pairs // _TILE_PAIRS + min(experts, pairs), triton.cdiv(width, TILE_OUTPUTS)](
+        _grouped_matmul[pairs // tile_pairs + min(experts, pairs), triton.cdiv(width, TILE_OUTPUTS)](
             *(x, *by_expert, addresses, out, experts, triton.next_power_of_2(experts), pairs // len(x)),
             INPUTS=x.shape[1],
             OUTPUTS=width,
             FIRST_OUTPUT=outputs.start,
             OUT_STRIDE=out.shape[1],
-            TILE_PAIRS=_TILE_PAIRS,
+            TILE_PAIRS=tile_pairs,
+            num_stages=3 if x.itemsize == 2 else 2,
             TILE_OUTPUTS=TILE_OUTPUTS,
             TILE_INPUTS=_TILE_INPUTS,
             **dict(zip(("HAS_ORDER", "HAS_SCALES", "HAS_BIAS"), has, strict=True)),

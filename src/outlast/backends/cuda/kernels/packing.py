@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from outlast.backends.torch.device import Allocate
 from outlast.backends.weights import E4M3, SUPER_BLOCK, Quantized
 from outlast.common.sizes import ceil_div
 
@@ -122,10 +123,10 @@ class Packed:
     layout: Layout
 
     @classmethod
-    def empty(cls, outputs: int, inputs: int, quantized: Quantized, device: torch.device) -> "Packed":
+    def empty(cls, outputs: int, inputs: int, quantized: Quantized, zeros: Allocate) -> "Packed":
         layout, output_tiles = Layout.of(inputs, quantized), ceil_div(outputs, TILE_OUTPUTS)
-        words = torch.zeros(output_tiles, layout.tiles, layout.tile_words, dtype=torch.int16, device=device)
-        groups = words.new_zeros(output_tiles, layout.group_words, TILE_OUTPUTS, dtype=torch.int32)
+        words = zeros([output_tiles, layout.tiles, layout.tile_words], torch.int16)
+        groups = zeros([output_tiles, layout.group_words, TILE_OUTPUTS], torch.int32)
         return cls(words, groups, outputs, layout)
 
     @property

@@ -1,6 +1,7 @@
 """Programmatic dependent launch (PDL): from Hopper on, a decode's hundreds of tiny kernels can overlap."""
 
 import functools
+from types import SimpleNamespace
 
 import triton
 import triton.language as tl
@@ -14,10 +15,17 @@ def compiles_for(capability: int) -> bool:
     return not triton.knobs.runtime.interpret and cuda_capability_geq(*divmod(capability, 10))
 
 
+switch = SimpleNamespace(is_on=True)  # the self-check's. In an ordinary launch, `await_inputs` has nothing to wait for
+
+
 @functools.cache
+def _has_pdl() -> bool:
+    return bool(compiles_for(90))
+
+
 def uses_pdl() -> bool:
     """The value for `launch_pdl`. Every program of such a kernel must call `await_inputs` before using activations."""
-    return bool(compiles_for(90))
+    return bool(switch.is_on) and _has_pdl()
 
 
 @triton.jit

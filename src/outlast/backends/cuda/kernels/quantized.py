@@ -16,7 +16,6 @@ from outlast.backends.cuda.kernels.unpacking import concat_columns, levels_of, l
 
 MAX_ROWS = 256  # above this a matmul is compute-bound, so dequantizing for cuBLAS costs little
 ROW_TILES = (16, 32, 64)
-_MAX_DEQUANTIZED = 1 << 27  # weights at once. An embedding table can take gigabytes as floats
 _COLUMNS = 512  # per program, in the row-wise kernels
 _PROGRAMS_PER_SM, _MAX_SPLITS = 4, 8  # split-K until there are this many programs
 _STAGES, _PREFETCHED_TILES = 4, 4
@@ -126,12 +125,6 @@ def _add_splits(
 def matmul(x: Tensor, weights: Packed, out: Tensor, sm_count: int) -> None:
     """Writes x @ weights.T to `out`, which may be a slice of a wider tensor's columns."""
     rows, outputs, (output_tiles, tiles) = len(x), weights.outputs, weights.words.shape[:2]
-    if rows > MAX_ROWS:
-        step = max(_MAX_DEQUANTIZED // (TILE_OUTPUTS * x.shape[1]), 1) * TILE_OUTPUTS
-        for first in range(0, outputs, step):
-            part = weights.narrow(first, min(step, outputs - first))
-            torch.mm(x, dequantize(part, x.dtype).T, out=out[:, first : first + step])
-        return
     tile_rows = next(size for size in ROW_TILES if size >= min(rows, ROW_TILES[-1]))
     split_tiles = triton.cdiv(tiles, min(max(_PROGRAMS_PER_SM * sm_count // output_tiles, 1), _MAX_SPLITS))
     splits = triton.cdiv(tiles, split_tiles)

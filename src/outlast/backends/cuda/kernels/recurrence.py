@@ -43,10 +43,11 @@ def _convolve(
     STRIDE: tl.constexpr,
     ACTIVATES: tl.constexpr,
     DILATION: tl.constexpr,
+    SLOT: tl.constexpr,
 ) -> None:
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
     channels, source = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.load(sources + first).to(tl.int64)
-    inside, state = channels < CHANNELS, slots + source * ((TAPS - 1) * CHANNELS)
+    inside, state = channels < CHANNELS, slots + source * SLOT
     for index in range(end - first):
         row, total = first + index, tl.zeros([TILE], tl.float32)
         for tap in tl.static_range(0, TAPS, DILATION):
@@ -62,7 +63,7 @@ def _convolve(
             for kept in tl.static_range(TAPS - 1):
                 value = _input(x, state, channels, row + 2 - TAPS + kept, first, source, CHANNELS, TAPS, STRIDE)
                 tl.debug_barrier()  # the slot may be the source
-                tl.store(slots + (save * (TAPS - 1) + kept) * CHANNELS + channels, value, inside)
+                tl.store(slots + save * SLOT + kept * CHANNELS + channels, value, inside)
 
 
 def convolve(
@@ -78,7 +79,7 @@ def convolve(
     x = inputs[0]
     out, channels, span = x.new_empty(x.shape), x.shape[1], slots.shape[1] + 1
     _convolve[sequences, triton.cdiv(channels, _CHANNELS)](
-        *inputs, slots, *step, out, channels, span, _CHANNELS, x.stride(0), activates, dilation
+        *inputs, slots, *step, out, channels, span, _CHANNELS, x.stride(0), activates, dilation, slots.stride(0)
     )
     return out
 
@@ -113,6 +114,7 @@ def _delta_rule(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    SLOT: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
@@ -122,7 +124,7 @@ def _delta_rule(
     source = tl.load(sources + first).to(tl.int64)
     state = tl.zeros([PADDED_KEY_DIM, STRIP], tl.float32)
     if source >= 0:
-        state = tl.load(strip + source * (HEADS * KEY_DIM * VALUE_DIM), inside, 0.0)
+        state = tl.load(strip + source * SLOT, inside, 0.0)
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     for index in range(end - first):
         row = (first + index).to(tl.int64)
@@ -139,7 +141,7 @@ def _delta_rule(
         tl.store(out + (row * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
         save = tl.load(saves + row).to(tl.int64)
         if save >= 0:
-            tl.store(strip + save * (HEADS * KEY_DIM * VALUE_DIM), state, inside)
+            tl.store(strip + save * SLOT, state, inside)
 
 
 def delta_rule(
@@ -149,6 +151,7 @@ def delta_rule(
     out = inputs[0].new_empty(len(inputs[0]), spec.value_heads * spec.value_dim)
     _delta_rule[sequences, spec.value_heads, triton.cdiv(spec.value_dim, _STRIP)](
         *(*inputs, slots, *step, out, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim),
+        SLOT=slots.stride(0),
         PADDED_KEY_DIM=triton.next_power_of_2(spec.key_dim),
         STRIP=_STRIP,
     )
@@ -175,6 +178,7 @@ def _selective_scan(
     HEAD_DIM: tl.constexpr,
     PROJECTED: tl.constexpr,
     PADDED_STATE_DIM: tl.constexpr,
+    SLOT: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
@@ -185,7 +189,7 @@ def _selective_scan(
     source = tl.load(sources + first).to(tl.int64)
     state = tl.zeros([PADDED_STATE_DIM, STRIP], tl.float32)
     if source >= 0:
-        state = tl.load(strip + source * (HEADS * STATE_DIM * HEAD_DIM), inside, 0.0)
+        state = tl.load(strip + source * SLOT, inside, 0.0)
     rate, bias, skip = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(skips + head)
     for index in range(end - first):
         row, at = (first + index).to(tl.int64), head * HEAD_DIM + columns
@@ -202,7 +206,7 @@ def _selective_scan(
         tl.store(out + row * (HEADS * HEAD_DIM) + at, result, columns < HEAD_DIM)
         save = tl.load(saves + row).to(tl.int64)
         if save >= 0:
-            tl.store(strip + save * (HEADS * STATE_DIM * HEAD_DIM), state, inside)
+            tl.store(strip + save * SLOT, state, inside)
 
 
 def selective_scan(
@@ -218,6 +222,7 @@ def selective_scan(
     _selective_scan[sequences, spec.value_heads, triton.cdiv(spec.value_dim, _STRIP)](
         *(*inputs, slots, *step, out, *step_range, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim),
         PROJECTED=inputs[1].shape[1],
+        SLOT=slots.stride(0),
         PADDED_STATE_DIM=triton.next_power_of_2(spec.key_dim),
         STRIP=_STRIP,
     )

@@ -1,0 +1,55 @@
+"""Compares the sampling kernel with the plain sampler, at the model's vocabulary size."""
+
+import random
+from array import array
+
+import numpy as np
+import torch
+
+from outlast.backends.cuda.checks.parts import Parts
+from outlast.backends.cuda.gpu import Gpu
+from outlast.backends.cuda.sampling import sample
+from outlast.backends.protocol import Sampled, SamplingFailure, SamplingRow
+from outlast.backends.torch.sampling import sample_row
+from outlast.common.ipc.sequence_params import Sampling
+
+_LOGPROB_LIMIT = 1e-3
+
+
+def check_sampler(gpu: Gpu, parts: Parts, vocab: int, dtype: torch.dtype) -> None:
+    """The logits are far apart, so that float32's rounding does not move a random number to another token."""
+    rng, settings = random.Random(0), _settings(vocab)
+    logits = torch.from_numpy(np.random.default_rng(0).normal(0, 5, (2 * len(settings) + 1, vocab))).to(dtype)
+    likely = logits.float().topk(min(vocab, 2)).indices.tolist()
+    rows = [
+        SamplingRow(each, rng.random(), array("i", history), logprobs=min(vocab, 2))
+        for each, history in zip(2 * settings, likely, strict=False)
+    ]
+    rows[-1].mask = b"\x55" * (vocab // 8 + 1)
+    rows.append(SamplingRow(Sampling()))
+    logits[-1, -1] = torch.nan
+    expected = list(map(sample_row, logits, rows))
+    with parts.trying("sample"):
+        token_ids = torch.zeros(len(rows), dtype=torch.int32, device=gpu.place)
+        for pair in zip(sample(gpu, logits.to(gpu.place), rows, token_ids), expected, strict=True):
+            parts.judge("sample", _error(*pair), _LOGPROB_LIMIT)
+
+
+def _settings(vocab: int) -> list[Sampling]:
+    return [
+        Sampling(),
+        Sampling(temperature=1),
+        Sampling(temperature=0.7, top_k=20),
+        Sampling(temperature=1, top_p=0.9),
+        Sampling(temperature=1, min_p=0.05),
+        Sampling(temperature=1, repetition_penalty=2, frequency_penalty=1, logit_bias={vocab - 1: 15}),
+    ]
+
+
+def _error(got: Sampled, expected: Sampled) -> float:
+    if isinstance(got, SamplingFailure) or isinstance(expected, SamplingFailure):
+        return float(got != expected)
+    (token_id, score), (expected_id, expected_score) = got, expected
+    if not (score and expected_score and token_id == expected_id and score.top_ids == expected_score.top_ids):
+        return 1.0
+    return abs(score.logprob - expected_score.logprob)

@@ -1,0 +1,1 @@
+"""GPU memory that outlives the worker."""
