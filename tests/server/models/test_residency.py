@@ -5,6 +5,7 @@ import itertools
 import math
 from functools import partial
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -127,6 +128,7 @@ def test_every_request_ends_within_the_budget_and_no_held_model_leaves(sizes, re
         assert outcome != ("served" if number in broken else "failed")
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(SIZES, st.lists(st.tuples(st.integers(1, 4), st.integers(1, 6)), min_size=5, max_size=5))
 def test_steady_traffic_starves_no_model(sizes, traffic):
