@@ -49,7 +49,7 @@ def load(*headers):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "mamba"}, "architecture 'mamba'.* pick one of deepseek2, gemma2"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'.* pick one of bert, deepseek2"),
         ({"general.architecture": None}, "lacks general.architecture"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"split.count": 3, "split.no": 1}, "is part 2 of 3"),

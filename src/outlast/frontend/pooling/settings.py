@@ -165,7 +165,8 @@ def pools(wanted: Wanted, files: ModelFiles) -> bool:
 
 
 def _architectures(config: Mapping[str, Any]) -> list[str]:
-    return list(map(str, checks.listed("architectures in config.json", config.get("architectures") or ())))
+    named = config.get("architectures")
+    return list(map(str, named if isinstance(named, list | tuple) else [named]))
 
 
 def _has_classifier(config: Mapping[str, Any]) -> bool:
