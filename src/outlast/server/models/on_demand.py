@@ -10,9 +10,7 @@ from outlast.common.errors import EngineDeadError
 from outlast.common.ipc.messages import Load
 from outlast.common.logs import logger
 from outlast.engine.executors.base import Post
-from outlast.engine.executors.local_worker import LocalWorker
-from outlast.engine.executors.supervisor import Supervisor
-from outlast.engine.journal import Journal, max_sent_sequences
+from outlast.engine.executors.local_worker import LocalWorker, new_journal
 from outlast.engine.stats import StatsCollector
 from outlast.frontend.grammar.grammars import Grammars
 from outlast.frontend.settings import Settings
@@ -36,7 +34,7 @@ class OnDemandWorker:
 
     def __init__(self, name: str, settings: Settings, collector: StatsCollector, post: Post) -> None:
         self.max_sequences = settings.worker.max_sequences
-        self.journal = Journal(max_sent=max_sent_sequences(self.max_sequences), budget_bytes=settings.journal_bytes)
+        self.journal = new_journal(settings)
         self.grammars: Grammars | None = None
         self.has_served = True  # so that the engine does not wait for a worker
         self._settings, self._collector, self._post = settings, collector, post
@@ -102,11 +100,7 @@ class OnDemandWorker:
         logger.info("Loading.")
         self._loading = done
         try:
-            self._worker = LocalWorker(self._settings, self._collector, self._post)
-            self._worker.journal, self._worker.supervisor = (
-                self.journal,
-                Supervisor(self.journal, self._settings.worker),
-            )
+            self._worker = LocalWorker(self._settings, self._collector, self._post, self.journal)
         except OSError as error:
             self._stop(EngineDeadError(f"Its memory cannot be opened: {error}"))
 
