@@ -97,7 +97,7 @@ def test_the_kv_caches_type(tiny, name, bits, log):
     assert (f"kv_cache_dtype={name} runs as int{bits}" in log.text) == (name not in ("auto", "int8"))
 
 
-@pytest.mark.parametrize(("name", "backend"), [("fp8", "cuda"), ("int8", "torch"), ("q8", "native")])
+@pytest.mark.parametrize(("name", "backend"), [("q8", "cuda"), ("q8", "native")])
 def test_a_kv_cache_that_does_not_exist_is_refused(tiny, name, backend):
     with pytest.raises(InvalidInputError, match="kv_cache_dtype"):
         settings.resolve(EngineArgs(tiny, kv_cache_dtype=name), backend)

@@ -21,6 +21,7 @@ CASES = {
     "heads of 512, int8": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float16", "quantization": "int8"}),
     "heads of 64": ("llama", NARROW | {"head_dim": 64, "num_attention_heads": 56}, {}),
     "heads of 512, float32": ("llama", NARROW | {"head_dim": 512}, {"dtype": "float32"}),
+    "an 8-bit cache": ("gemma", {"quantization_config": None}, {"kv_cache_dtype": "int8"}),
     "gpt-oss": ("gpt-oss", {}, {}),
     "qwen3.5 with experts": ("qwen3.5", EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
     "latent attention": ("glm-flash", {"mlp_layer_types": None, "n_routed_experts": 8}, {}),
@@ -35,10 +36,14 @@ TARGETS = [
 ]
 
 
+def save_config(folder, name, shape):
+    config = CONFIGS[name]().to_dict() | {"num_hidden_layers": 2, "layer_types": None} | shape
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def compiled(tmp_path, capability, name, shape, args):
     """Checks that every kernel compiles at the start, is in the self-check and fits, and returns them."""
-    config = CONFIGS[name]().to_dict() | {"num_hidden_layers": 2, "layer_types": None} | shape
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_config(tmp_path, name, shape)
     words = [sys.executable, "-m", "tests.cuda.ahead_of_time", tmp_path, str(capability), json.dumps(args)]
     printed = subprocess.check_output(words, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = json.loads(printed)

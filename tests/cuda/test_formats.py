@@ -66,6 +66,16 @@ def test_permuted_inputs(triton_rig, dtype, name):
     assert_close(rig.run(lambda ops: ops.embed(matrix, np.array([7], np.int32)), rows=1), weights[[7]], dtype)
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_modules_with_one_permutation_run_as_one(triton_rig, is_shared):
+    matrix, reader = Matrix.of({"q": 128, "k": 64}, 64), Formats({"q": "Q4_0", "k": "Q4_0"}, permuted=["q", "k"])
+    if is_shared:
+        reader.input_order = lambda matrix: np.roll(np.arange(64, dtype=np.int32), 5)
+    rig = loaded(triton_rig(), reader, matrix)
+    assert len(rig.backend._on_gpu.packed[matrix]) == (1 if is_shared else 2)
+    check_linear(rig, matrix, reader.floats(matrix), "float32", 3)
+
+
 def test_a_large_matrix_is_dequantized_in_pieces(triton_rig, monkeypatch):
     monkeypatch.setattr(plain, "_MAX_DEQUANTIZED", 64 * 64)
     matrix, reader = Matrix.of({"q": 5, "k": 150}, 64), Formats({"q": "Q4_0", "k": "Q8_0"})

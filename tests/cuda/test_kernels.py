@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from outlast.backends.batch import Batch, CacheGroup, CacheLayer, CacheSpec
+from outlast.backends.cuda.kernels import attention
+from outlast.backends.cuda.kernels.attention import count_splits
 from outlast.backends.cuda.ops import TritonOps
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Rotary
@@ -53,13 +55,14 @@ def test_a_soft_cap_hides_no_infinity(triton_rig):
     np.testing.assert_allclose(got[0], [*30 * np.tanh(x[0, :-1] / 30), np.nan], rtol=3e-6)
 
 
-def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None, **growth):
+def attend(rig, shape, steps, *, outlier=0, window=0, soft_cap=0, pairs=None, norm=None, **growth):
     """Sequences on scattered blocks, in a pool whose unused slots hold NaN. A step's chunks are (start, end)."""
     (heads, kv_heads, dim), rng = shape, np.random.default_rng(0)
     norms = (norm("q", dim, 1e-3), norm("k", dim, 1e-3)) if norm else ()
     rig.load({vector: rng.normal(size=dim) for each in norms for vector in (each.weight, each.bias) if vector})
     rig.backend.allocate_cache([CacheGroup(CacheSpec(1, 2), 1), CacheGroup(CacheSpec(kv_heads, dim, window), 2)], 100)
-    rig.backend._loaded.caches[1][1].fill_(torch.nan)
+    cache = rig.backend._loaded.caches[1][1]
+    getattr(cache, "scales", cache).fill_(torch.nan)
     tables, pairs = rng.permutation(100).reshape(4, -1), dim // 2 if pairs is None else pairs
     rotary, layer, results = Rotary(tuple(np.logspace(0, -4, pairs)), (0,) * pairs, **growth), CacheLayer(1, 1), []
     for chunks in steps:
@@ -81,7 +84,9 @@ def attend(rig, shape, steps, *, window=0, soft_cap=0, pairs=None, norm=None, **
             queries = ops.rotate_and_store(qkv, angles, layer, batch, norms)
             return ops.attention(queries, layer, batch, dim**-0.5, soft_cap)
 
-        results.append(rig.run(function, rng.normal(size=(rows[-1] + 1, (heads + 2 * kv_heads) * dim))))
+        qkv = rng.normal(size=(rows[-1] + 1, heads + 2 * kv_heads, dim))
+        qkv[:, heads : heads + kv_heads, -1] += outlier
+        results.append(rig.run(function, qkv.reshape(len(qkv), -1)))
     return np.concatenate(results)
 
 
@@ -109,6 +114,20 @@ STEPS = [
 def test_rotation_and_paged_attention(triton_rig, plain, dtype, shape, rule):
     got, expected = (attend(rig, shape, STEPS, **rule) for rig in (triton_rig(dtype), plain))
     assert_close(got, expected, dtype)
+
+
+def test_a_long_context_among_short_ones_gets_most_of_the_splits():
+    lengths = np.array([100_000, *[200] * 255, 0], np.int32)
+    splits = count_splits(lengths, 132)
+    assert (splits[1:].tolist(), splits.sum() <= len(lengths) + 132) == ([1] * 256, True)
+    assert lengths[0] / splits[0] <= lengths.sum() / 132 + 1
+
+
+def test_more_splits_than_are_merged_at_once(triton_rig, plain, gpu, monkeypatch):
+    monkeypatch.setattr(attention, "_LEAST_SPLIT_KEYS", 1)
+    monkeypatch.setattr(gpu, "sm_count", 21)
+    steps = [[(0, 70), (0, 2)], [(70, 71), (2, 3)]]
+    assert_close(*(attend(rig, (2, 1, 16), steps, window=66) for rig in (triton_rig(), plain)), "float32")
 
 
 @pytest.mark.parametrize(

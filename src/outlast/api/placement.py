@@ -62,10 +62,10 @@ def cache_bits(args: EngineArgs, backend: BackendName) -> int:
     name = checks.text("kv_cache_dtype", args.kv_cache_dtype or "auto")
     if not (name in ("auto", "float16", "bfloat16") or name.startswith(_COMPRESSED_CACHES)):
         checks.refuse("kv_cache_dtype", "auto or int8", name)
-    if name != "auto" and backend != "native":
-        checks.unsupported(f"kv_cache_dtype={name}", "such KV cache outside its native backend. Leave it out")
     bits = 8 if name.startswith(_COMPRESSED_CACHES) else 16
-    if name not in ("auto", "int8", "int8_per_token_head"):
+    if bits == 16 and name != "auto" and backend != "native":
+        warn_once(f"kv_cache_dtype={name} is ignored: the KV cache has the type that `dtype` gives the model.")
+    elif name not in ("auto", "int8", "int8_per_token_head"):
         warn_once(f"kv_cache_dtype={name} runs as int{bits}, with a scale for each token and head.")
     return bits
 

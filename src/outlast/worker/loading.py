@@ -158,12 +158,13 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
             quantization=config.quantization,
             memory_share=config.gpu_share,
             graphs=config.uses_graphs,
+            cache_bits=config.cache_bits,
             verdict=config.verdict,
             shelves=config.shelves,
         )
     from outlast.backends.torch.backend import TorchBackend
 
-    return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress)
+    return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress, cache_bits=config.cache_bits)
 
 
 def _pool(blocks: int, memory: CacheMemory | None, max_idle: int | None = None) -> BlockPool:

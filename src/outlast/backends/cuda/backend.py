@@ -49,10 +49,11 @@ class CudaBackend(TorchBackend):
         quantization: str | None = None,
         memory_share: float = 1.0,
         graphs: bool = True,
+        cache_bits: int = 16,
         verdict: Verdict = Verdict(),  # noqa: B008
         shelves: Sequence[tuple[int, int]] = (),
     ) -> None:
-        super().__init__(dtype=dtype, threads=threads, progress=progress, device=gpu)
+        super().__init__(dtype=dtype, threads=threads, progress=progress, device=gpu, cache_bits=cache_bits)
         self.gpu, self._packs_floats, self._graphs = gpu, bool(quantization), graphs
         self.parts = Parts(gpu, progress, verdict.failed)
         pdl.switch.is_on = self.parts.works("pdl")
@@ -61,12 +62,13 @@ class CudaBackend(TorchBackend):
         progress.may_spin = False
         self._on_gpu = GpuState(gpu, self.parts)
         self.form_of = self._on_gpu.form_of
+        self._wholes: dict[Matrix, matrices.Part] = {}
         self._kept_pools: dict[str, pools.KeptPool] = {}
         self._is_on_scratch = False
         memory_bytes = gpu.memory_bytes(memory_share, self.keeper.held_bytes)
         self.traits = Traits(_LOGIT_ROWS, overlaps=True, gpu_memory_bytes=memory_bytes, fence=gpu.fence)
         self.traits = self.traits._replace(step_bytes=verdict.step_bytes)
-        self.description = f"{gpu.name} in {dtype}, with Triton kernels"
+        self.description = f"{gpu.name} in {self._precision}, with Triton kernels"
 
     @property
     def may_use_graphs(self) -> bool:
@@ -101,6 +103,11 @@ class CudaBackend(TorchBackend):
         if not memory.identity:
             self._fill(weights, reader)
             memory.seal(reader.identity() if memory.is_kept else b"")
+        if all(
+            matrices.have_one_order(self._on_gpu.packed[matrix]) for matrix in self._wholes
+        ):  # so experts stay alike
+            self._on_gpu.packed |= {matrix: [whole] for matrix, whole in self._wholes.items()}
+        self._wholes.clear()
 
     def check_weights(self) -> None:
         if not self._weight_memory.is_intact:
@@ -113,7 +120,9 @@ class CudaBackend(TorchBackend):
             outputs = slice(segment.first_output, segment.first_output + segment.matrix.outputs)
             return matrices.Part(outputs, allocate([segment.matrix.outputs, matrix.inputs], self._dtype))
 
-        if any(map(self._packs, segments := reader.segments(matrix))):
+        if matrices.may_share_order(segments := reader.segments(matrix)) and not matrix.absorbed:
+            self._wholes[matrix], self._on_gpu.packed[matrix] = matrices.place_side_by_side(matrix, segments, allocate)
+        elif any(map(self._packs, segments)):
             self._on_gpu.packed[matrix] = list(map(part_of, segments))
         else:
             super()._place_matrix(matrix, reader, allocate)
@@ -160,7 +169,7 @@ class CudaBackend(TorchBackend):
         torch.cuda.empty_cache()
 
     def randomize_caches(self) -> None:
-        caches = [layer for _, cache in self._loaded.caches for layer in cache]
+        caches = [cache[layer] for _, cache in self._loaded.caches for layer in range(len(cache))]
         for stored in (
             *caches,
             *self._loaded.pooled_keys,

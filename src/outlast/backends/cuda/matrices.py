@@ -11,9 +11,9 @@ from torch import Tensor
 
 from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.cuda.kernels import quantized
-from outlast.backends.cuda.kernels.packing import Packed, Terms
+from outlast.backends.cuda.kernels.packing import TILE_OUTPUTS, Packed, Terms
 from outlast.backends.torch.device import Allocate, allocator, as_tensor
-from outlast.backends.weights import Quantized, Segment, WeightReader
+from outlast.backends.weights import Matrix, Quantized, Segment, WeightReader
 
 INT8 = Quantized(bits=8, group=64, permuted=False)  # for floats that are quantized as they load
 
@@ -39,6 +39,30 @@ def place_packed(segment: Segment, zeros: Allocate) -> Part:
         zeros([matrix.inputs], torch.int32) if form and form.permuted else None,
         zeros([matrix.inputs], torch.float32) if has_input_scales else None,
     )
+
+
+def may_share_order(segments: list[Segment]) -> bool:
+    """Whether the segments differ only in their permutations. In GPTQ, modules with the same input get the same one."""
+    form = segments[0].quantized
+    is_alike = (each.quantized == form and each.matrix.outputs % TILE_OUTPUTS == 0 for each in segments)
+    return bool(segments[1:] and form and form.permuted and all(is_alike)) and not any(
+        each.has_input_scales for each in segments
+    )
+
+
+def place_side_by_side(matrix: Matrix, segments: list[Segment], zeros: Allocate) -> tuple[Part, list[Part]]:
+    """Returns the whole matrix with its first segment's order, and the segments, which are views of it."""
+    whole, parts = place_packed(Segment(matrix, 0, segments[0].quantized), zeros), list[Part]()
+    assert isinstance(whole.weights, Packed)
+    for own, first, _, _ in segments:
+        order = zeros([matrix.inputs], torch.int32) if parts else whole.order
+        parts.append(Part(slice(first, first + own.outputs), whole.weights.narrow(first, own.outputs), order))
+    return whole, parts
+
+
+def have_one_order(parts: list[Part]) -> bool:
+    orders = [part.order for part in parts if part.order is not None]
+    return all(torch.equal(orders[0], each) for each in orders[1:])
 
 
 def packed_bytes(segment: Segment) -> int:

@@ -15,6 +15,7 @@ from outlast.backends.cuda.kernels.packing import Packed
 from outlast.backends.cuda.plain import GpuState, PlainOps
 from outlast.backends.cuda.step import StepBuffers
 from outlast.backends.protocol import Activation, Experts, Scan
+from outlast.backends.torch.int8_cache import stored_parts
 from outlast.backends.torch.ops import LoadedModel
 from outlast.backends.weights import Matrix, Norm, Vector
 from outlast.common.gpu_verdict import Kernel
@@ -158,7 +159,7 @@ class TritonOps(PackedOps):
 
     @_kernel("store_latents")
     def _store_latents(self, latents: Tensor, layer: CacheLayer, batch: Batch) -> None:
-        cache = self._loaded.caches[layer.group][1][layer.index]
+        cache, _ = stored_parts(self._loaded.caches[layer.group][1][layer.index])
         rowwise.store_latents(latents, self.indices(batch.slots[layer.group]), cache)
 
     @_kernel("convolve")

@@ -12,9 +12,11 @@ from torch import Tensor
 from outlast.backends.batch import Batch, CacheGroup, Indices, StateSpec
 from outlast.backends.protocol import CacheMemory, Ops, Recording, Sampled, SamplingFailure, SamplingRow, Traits
 from outlast.backends.torch.device import Allocate, Device, allocator, as_tensor
+from outlast.backends.torch.int8_cache import Int8Cache
 from outlast.backends.torch.ops import MAX_SAMPLED_ROWS, LayerStates, LoadedModel, TorchOps
 from outlast.backends.torch.sampling import sample_row
 from outlast.backends.weights import LoraWeights, Matrix, Segment, Weight, WeightReader
+from outlast.common import checks
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.sizes import round_up
@@ -78,13 +80,16 @@ class TorchBackend:
 
     traits = Traits(overlaps=True)
 
-    def __init__(self, *, dtype: str, threads: int, progress: ProgressPage, device: Device | None = None) -> None:
+    def __init__(
+        self, *, dtype: str, threads: int, progress: ProgressPage, device: Device | None = None, cache_bits: int = 16
+    ) -> None:
         torch.set_num_threads(threads)
         self._device = device or Device("cpu")
         self._dtype: torch.dtype = getattr(torch, dtype)
         sampled_ids = torch.zeros(MAX_SAMPLED_ROWS, dtype=torch.int32, device=self._device.place)
         self._loaded = LoadedModel(self._device, self._dtype, progress, sampled_ids)
-        self.description = f"PyTorch in {dtype}, threads: {threads}"
+        self._has_int8_cache, self._precision = cache_bits == 8, dtype + ", KV cache in int8" * (cache_bits == 8)
+        self.description = f"PyTorch in {self._precision}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
         return sum(weight.size * (self._dtype.itemsize if isinstance(weight, Matrix) else 4) for weight in weights)
@@ -133,13 +138,19 @@ class TorchBackend:
         return max(_row_bytes(self._block_fields(group)) for group in groups)
 
     def _block_fields(self, group: CacheGroup) -> list[_Field]:
-        return [(_block_shape(group), self._dtype), (_index_shape(group), self._dtype)]
+        shape, pooled = _block_shape(group), (_index_shape(group), self._dtype)
+        if not self._has_int8_cache:
+            return [pooled, (shape, self._dtype)]
+        if group.spec.rotated_dim:
+            checks.unsupported("kv_cache_dtype", "8-bit cache for latent attention outside its native backend")
+        return [pooled, (shape, torch.int8), ((*shape[:-1], 1), torch.float32)]
 
     def allocate_cache(self, groups: Sequence[CacheGroup], blocks: int) -> CacheMemory | None:
         pool, memory = self._pool("blocks", blocks, self.cache_block_bytes(groups))
         for group in groups:
-            cache, pooled = _views(pool, self._block_fields(group))
-            self._loaded.caches.append((group.spec, cache.movedim(0, 2)))
+            pooled, *parts = _views(pool, self._block_fields(group))
+            numbers, *scales = (each.movedim(0, 2) for each in parts)
+            self._loaded.caches.append((group.spec, Int8Cache(numbers, scales[0], self._dtype) if scales else numbers))
             self._loaded.pooled_keys.append(pooled.movedim(0, 1))
         return memory
 

@@ -25,6 +25,7 @@ from outlast.backends.protocol import (
 )
 from outlast.backends.torch import recurrence, sparse
 from outlast.backends.torch.device import Device
+from outlast.backends.torch.int8_cache import Cache
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -63,7 +64,7 @@ class LoadedModel:
     progress: ProgressPage
     sampled_ids: Tensor  # the token ids that the last step sampled
     weights: dict[Weight, Tensor] = field(default_factory=dict)
-    caches: list[tuple[CacheSpec, Tensor]] = field(default_factory=list)
+    caches: list[tuple[CacheSpec, Cache]] = field(default_factory=list)
     pooled_keys: list[Tensor] = field(default_factory=list)  # by cache group, as [layers, blocks, groups, dim]
     states: list[LayerStates] = field(default_factory=list)
     # LoRA weights by slot, then by (matrix, whether it is used as an embedding).

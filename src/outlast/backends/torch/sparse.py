@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outlast.backends.batch import IndexSpec
+from outlast.backends.torch.int8_cache import Cache
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
 SLICE_ROWS = 32  # each row gets a copy of its keys and values, so only this many attend at a time
@@ -26,7 +27,7 @@ def chosen_tokens(queries: Tensor, keys: Tensor, ends: Tensor, spec: IndexSpec) 
     return positions * is_visible, is_visible
 
 
-def attend(queries: Tensor, cache: Tensor, blocks: Tensor, chosen: tuple[Tensor, Tensor], scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Cache, blocks: Tensor, chosen: tuple[Tensor, Tensor], scale: float) -> Tensor:
     """`cache` is one layer's, and `blocks` is the sequence's block table."""
     positions, is_visible = chosen
     keys, values = cache[:, blocks[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS].transpose(2, 3)

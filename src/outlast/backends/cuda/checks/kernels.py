@@ -13,11 +13,13 @@ from outlast.backends.batch import Batch, CacheLayer
 from outlast.backends.cuda.kernels.packing import Packed
 from outlast.backends.cuda.plain import GpuState, PlainOps
 from outlast.backends.protocol import Experts, Scan
+from outlast.backends.torch.int8_cache import Int8Cache
 from outlast.backends.torch.ops import LayerStates, LoadedModel
 from outlast.backends.weights import Matrix, Norm, Vector, Weight
 from outlast.common.gpu_verdict import Kernel
 
 LIMITS = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-4}  # several times what rounding explains
+_INT8_LIMIT = 2.5e-2  # the twin's cache is not rounded
 _MEANINGFUL = ("angles", "routes")  # the arguments that random numbers cannot stand in for
 _CHANGED_IN_PLACE = {"add_norm": "residual", "soft_cap": "x"}
 _ON_THE_CACHE = ("rotate_and_store", "store_latents", "attention")
@@ -80,11 +82,15 @@ class KernelCheck:
             with self._parts.trying(part):
                 got = _outputs(part, method(ops, **arguments), self._loaded, arguments)
                 for pair in zip(got, _outputs(part, result, exact, copies), strict=True):
-                    self._parts.judge(part, relative_error(*pair), LIMITS[self._loaded.dtype])
+                    self._parts.judge(part, relative_error(*pair), self._limit(part))
         if not self._parts.works(part):
             with self._parts.blaming(part):
                 self._check_weights()  # it may have written anywhere
         return None if result is None else expected[0]
+
+    def _limit(self, part: Kernel) -> float:
+        rounds = part == "rotate_and_store" and isinstance(self._loaded.caches[0][1], Int8Cache)
+        return LIMITS[self._loaded.dtype] + _INT8_LIMIT * rounds
 
     def _randomize(self, part: Kernel, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():

@@ -14,8 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from outlast.backends.batch import Indices
+from outlast.backends.cuda.kernels.int8 import hadamard
 from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.cuda.kernels.rowwise import tanh
+from outlast.backends.torch.int8_cache import Cache, hadamard_block, stored_parts
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
 _LEAST_SPLIT_KEYS, _MERGED_AT_ONCE = 64, 16
@@ -45,6 +47,7 @@ def count_splits(lengths: Indices, spare: int) -> Indices:
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     tables: tl.tensor,
     row_starts: tl.tensor,
     context_lengths: tl.tensor,
@@ -65,6 +68,7 @@ def _attend(
     PADDED_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
     PADDED_ROTATED: tl.constexpr,
+    HADAMARD: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -96,6 +100,8 @@ def _attend(
     inside = (tokens < rows)[:, None] & (dims < DIM)[None, :]
     query_at = queries + heads[:, None] * (DIM + ROTATED)
     query = tl.load(query_at + dims[None, :], inside, 0.0)
+    if scales is not None:
+        query = hadamard(query.to(tl.float32), HADAMARD).to(query.dtype)
     if ROTATED:
         more = tl.arange(0, PADDED_ROTATED)[None, :]
         rotated = tl.load(query_at + DIM + more, (tokens < rows)[:, None] & (more < ROTATED), 0.0)
@@ -124,8 +130,11 @@ def _attend(
         blocks = tl.load(tables + sequence.to(tl.int64) * TABLE_STRIDE + places // BLOCK_TOKENS, places < end, 0)
         token_at = blocks.to(tl.int64) * BLOCK_STRIDE + (places % BLOCK_TOKENS * KV_HEADS + kv_head) * (DIM + ROTATED)
         key_at, held = cache + token_at[:, None] + dims[None, :], (places < end)[:, None] & (dims < DIM)[None, :]
-        keys = tl.load(key_at, held, 0.0)
+        keys = tl.load(key_at, held, 0).to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if scales is not None:
+            scale_at = scales + blocks.to(tl.int64) * (BLOCK_STRIDE // 4) + places % BLOCK_TOKENS * KV_HEADS + kv_head
+            scores *= tl.load(scale_at, places < end, 0.0)[None, :]
         if ROTATED:
             rest = tl.load(cache + token_at[:, None] + DIM + more, (places < end)[:, None] & (more < ROTATED), 0.0)
             scores = tl.dot(rotated, tl.trans(rest), scores, input_precision="ieee")
@@ -138,7 +147,9 @@ def _attend(
         scores = tl.where(visible, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-        values = keys if ROTATED else tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0.0)
+        values = keys if ROTATED else tl.load(key_at + BLOCK_TOKENS * KV_HEADS * DIM, held, 0)
+        if scales is not None:
+            values = (values * tl.load(scale_at + BLOCK_TOKENS * KV_HEADS, places < end, 0.0)[:, None]).to(query.dtype)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
         best, total = new_best, total * rescale + tl.sum(weights, 1)
 
@@ -196,7 +207,7 @@ def _tiling(head_bytes: int, group: int, *, decode: bool) -> dict[str, int]:
 
 def attention(
     queries: Tensor,
-    cache: Tensor,
+    stored: Cache,
     tables: Tensor,
     sequences: Sequences,
     *,
@@ -207,16 +218,17 @@ def attention(
     sinks: Tensor | None,
     visible_ends: Tensor | None,
 ) -> Tensor:
-    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
+    """`stored` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]."""
+    cache, scales = stored_parts(stored)
     kv_heads, dim = cache.shape[-2], cache.shape[-1] - rotated_dim
     heads, padded = queries.shape[1] // cache.shape[-1], max(triton.next_power_of_2(dim), 16)
     row_starts, lengths, order, decodes, prefills, longest_chunk, split_starts, split_owners = sequences
     out, group = queries.new_empty(len(queries), heads * dim), heads // kv_heads
 
     def launch(first: int, count: int, rows: int, target: Tensor, log_sums: Tensor | None) -> None:
-        tiling = _tiling(padded * cache.itemsize, group, decode=rows == 1)
+        tiling = _tiling(padded * queries.itemsize, group, decode=rows == 1)
         _attend[kv_heads, triton.cdiv(rows * group, tiling["TILE_QUERIES"]), count](
-            *(queries, cache, tables, row_starts, lengths, order, target, log_sums, sinks, visible_ends),
+            *(queries, cache, scales, tables, row_starts, lengths, order, target, log_sums, sinks, visible_ends),
             *(first, split_starts, split_owners, float(scale)),
             SOFT_CAP=float(soft_cap),
             WINDOW=window,
@@ -226,6 +238,7 @@ def attention(
             PADDED_DIM=padded,
             ROTATED=rotated_dim,
             PADDED_ROTATED=max(triton.next_power_of_2(rotated_dim), 16),
+            HADAMARD=hadamard_block(dim),
             BLOCK_STRIDE=cache.stride(1),
             TABLE_STRIDE=tables.stride(0),
             BLOCK_TOKENS=BLOCK_TOKENS,

@@ -135,8 +135,8 @@ class Packed:
 
     def narrow(self, first_output: int, outputs: int) -> "Packed":
         """A view of some outputs, from the start of a tile."""
-        first_tile = first_output // TILE_OUTPUTS
-        return Packed(self.words[first_tile:], self.groups[first_tile:], outputs, self.layout)
+        tiles = slice(first_output // TILE_OUTPUTS, ceil_div(first_output + outputs, TILE_OUTPUTS))
+        return Packed(self.words[tiles], self.groups[tiles], outputs, self.layout)
 
     def write(self, first_output: int, values: Tensor, terms: Terms) -> None:
         """Packs some outputs. `values` and the terms each have one row per output."""

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outlast.backends.cuda.kernels.int8 import hadamard, quantize
 from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.protocol import Activation
+from outlast.backends.torch.int8_cache import Cache, hadamard_block, stored_parts
 from outlast.common.ipc.messages import BLOCK_TOKENS
 
 _COLUMNS = 1024  # per program
@@ -135,6 +137,7 @@ def _rotate_and_store(
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -143,6 +146,7 @@ def _rotate_and_store(
     PAIRS: tl.constexpr,
     SCALES_QUERIES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
+    HADAMARD: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
@@ -173,13 +177,19 @@ def _rotate_and_store(
     slot = tl.load(slots + row)  # negative in a row of padding
     token_at = cache + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_TOKENS * (KV_HEADS * DIM)
     kv_heads = tl.where(is_value, heads - (HEADS + KV_HEADS) + BLOCK_TOKENS * KV_HEADS, heads - HEADS)
-    tl.store(token_at + kv_heads * DIM + dims, x, inside & (tl.where(is_query, -1, slot) >= 0))
+    is_stored = tl.where(is_query, -1, slot) >= 0
+    if scales is not None:
+        x, row_scales = quantize(tl.where(is_value, x, hadamard(x, HADAMARD)))
+        scales += (slot // BLOCK_TOKENS).to(tl.int64) * (BLOCK_STRIDE // 4) + slot % BLOCK_TOKENS * KV_HEADS
+        tl.store(scales + kv_heads, row_scales, is_stored & (heads < HEADS + 2 * KV_HEADS))
+    tl.store(token_at + kv_heads * DIM + dims, x, inside & is_stored)
 
 
 def rotate_and_store(
-    qkv: Tensor, angles: Tensor | None, gains: list[Tensor], eps: float, slots: Tensor, cache: Tensor, kv_heads: int
+    qkv: Tensor, angles: Tensor | None, gains: list[Tensor], eps: float, slots: Tensor, stored: Cache, kv_heads: int
 ) -> Tensor:
-    """`cache` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are RMSNorm weights."""
+    """`stored` is one layer's [keys and values, blocks, tokens, kv_heads, head_dim]. `gains` are RMSNorm weights."""
+    cache, scales = stored_parts(stored)
     dim = cache.shape[-1]
     all_heads, padded = qkv.shape[1] // dim, triton.next_power_of_2(dim)
     heads, tile_heads = all_heads - 2 * kv_heads, max(_COLUMNS // padded, 1)
@@ -187,7 +197,7 @@ def rotate_and_store(
     qkv_gains = (3 * gains)[:3] or (None, None, None)  # a missing norm borrows a pointer, and its heads are skipped
     normed_heads = heads + (len(gains) - 1) * kv_heads
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, tile_heads)](
-        *(qkv, angles, *qkv_gains, normed_heads, slots, queries, cache, float(eps)),
+        *(qkv, angles, *qkv_gains, normed_heads, slots, queries, cache, scales, float(eps)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -195,6 +205,7 @@ def rotate_and_store(
         PAIRS=0 if angles is None else angles.shape[1] // 2,
         SCALES_QUERIES=0 if angles is None else angles.shape[1] % 2,
         TILE_HEADS=tile_heads,
+        HADAMARD=hadamard_block(dim),
         BLOCK_STRIDE=cache.stride(1),
         BLOCK_TOKENS=BLOCK_TOKENS,
         launch_pdl=uses_pdl(),
