@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -72,6 +73,12 @@ class EngineArgs:
     )
     kv_cache_dtype: str = option("auto", str, "int8 halves the native backend's KV cache. fp8 means the same.")
     enable_prefix_caching: bool | None = option(True, bool, "Reuse the KV cache of earlier requests.")
+    state_dir: str | os.PathLike[str] | None = option(
+        None, nonblank, "A folder for the requests, prefix cache and packed weights that survive a restart."
+    )
+    disk_cache_bytes: int | None = option(
+        None, count, "The most that the caches in --state-dir may take; 0 turns them off. Default: 64G."
+    )
     speculation: bool | None = option(
         None, bool, "Speculative decoding. Default: on for the native backend, where answers stay the same."
     )

@@ -17,6 +17,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.fallback import Fallback
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
+from outlast.common.state_folder import StateFolder, open_state_folder
 from outlast.frontend import thinking
 from outlast.frontend.adapters import Adapters
 from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer, resolve_model
@@ -79,7 +80,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     stall_timeout_s = _stall_timeout_s(args)
     max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
     max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
-    max_images, media = _max_images(args), _media(args)
+    max_images, media, state_folder = _max_images(args), _media(args), _state_folder(args)
     drafting, wanted, tokenizer = speculation.read_options(args), pooling.read_options(args), None
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
@@ -172,6 +173,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         media=media,
         adapters=Adapters(model, repository, enabled=bool(args.enable_lora), max_rank=max_rank),
         worker=worker,
+        state_folder=state_folder,
         journal_bytes=journal_bytes,
         stall_timeout_s=stall_timeout_s,
         seed=None if args.seed is None else checks.integer("seed", args.seed),
@@ -260,6 +262,14 @@ def _stall_timeout_s(args: EngineArgs) -> float:
     if args.stall_timeout is not None:
         return checks.number("stall_timeout", args.stall_timeout, 0, low_allowed=False)
     return environment.positive_number("VLLM_ENGINE_ITERATION_TIMEOUT_S") or 60.0
+
+
+def _state_folder(args: EngineArgs) -> StateFolder | None:
+    if args.state_dir is None:
+        return None
+    if not (isinstance(args.state_dir, str | os.PathLike) and os.fspath(args.state_dir).strip()):
+        checks.refuse("state_dir", "the path of a folder", args.state_dir)
+    return open_state_folder(args.state_dir)
 
 
 def _max_images(args: EngineArgs) -> int:

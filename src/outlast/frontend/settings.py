@@ -6,6 +6,7 @@ from typing import Any
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.state_folder import StateFolder
 from outlast.frontend.adapters import Adapters
 from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer
 from outlast.frontend.hub.repository import Repository
@@ -29,6 +30,7 @@ class Settings:
     media: Media
     adapters: Adapters
     worker: WorkerConfig
+    state_folder: StateFolder | None
     journal_bytes: int
     stall_timeout_s: float
     seed: int | None
