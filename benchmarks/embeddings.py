@@ -34,6 +34,11 @@ def mixed_texts(count: int) -> list[str]:
     return [" ".join(words[start : start + round(5 * 36 ** rng.random())]) for start in starts]
 
 
+def embed(llm: LLM, texts: list[str]) -> np.ndarray:
+    outputs = llm.embed(texts, truncate_prompt_tokens=-1, use_tqdm=False)
+    return np.array([output.outputs.embedding for output in outputs])
+
+
 class _Pooled(torch.nn.Module):
     def __init__(self, model: SentenceTransformer) -> None:
         super().__init__()
@@ -94,13 +99,12 @@ def main() -> None:
     args = parser.parse_args()
     texts, reference = mixed_texts(args.texts), SentenceTransformer(args.model)
     expected, rates, cosines = reference.encode(texts, normalize_embeddings=True), dict[str, float](), {}
-    with LLM(args.model) as llm, tempfile.TemporaryDirectory() as folder:
-
-        def ours(texts: list[str]) -> np.ndarray:
-            outputs = llm.embed(texts, truncate_prompt_tokens=-1, use_tqdm=False)
-            return np.array([output.outputs.embedding for output in outputs])
-
-        engines = [("Outlast, 12-bit", ours), *peers(args.model, reference, Path(folder))]
+    with LLM(args.model) as llm, LLM(args.model, quantization="int8") as int8, tempfile.TemporaryDirectory() as folder:
+        engines = [
+            ("Outlast, 12-bit", functools.partial(embed, llm)),
+            ("Outlast, int8", functools.partial(embed, int8)),
+        ]
+        engines += peers(args.model, reference, Path(folder))
         for label, encode in engines * args.rounds:
             time.sleep(0.3)  # the last engine's threads stop spinning
             start = time.perf_counter()
