@@ -18,8 +18,8 @@ def expected():
     [
         ({}, 1e-4),
         ({"quantization": "int8"}, 7e-3),
-        ({"quantization": "int4"}, 0.09),
-        ({"kv_cache_dtype": "int8"}, 1e-3),
+        pytest.param({"quantization": "int4"}, 0.09, marks=pytest.mark.exhaustive),
+        pytest.param({"kv_cache_dtype": "int8"}, 1e-3, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_default_model_is_close_to_float32(expected, args, limit):

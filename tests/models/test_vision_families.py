@@ -60,7 +60,14 @@ RARELY = ("qwen3_vl_moe", "gemma4_unified")
 )
 def test_each_family_matches_transformers(tmp_path, model_type):
     assert divergence(save_vision_model(tmp_path, model_type), model_type) < 2e-5
-    assert divergence(tmp_path, model_type, measure=largest_error, backend="torch") < float32_limit(model_type)
+
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=() if name == "qwen3_vl" else pytest.mark.exhaustive) for name in FAMILIES]
+)
+def test_each_family_matches_transformers_in_float32(tmp_path, model_type):
+    folder = save_vision_model(tmp_path, model_type)
+    assert divergence(folder, model_type, measure=largest_error, backend="torch") < float32_limit(model_type)
 
 
 @pytest.mark.parametrize(
