@@ -85,9 +85,12 @@ def report_acceptance(server: Server, before: Counter[str]) -> None:
 
 def report_load(on: Server, off: Server, streams: int, rounds: int) -> None:
     """The prompts are random tokens, so drafts are seldom right and this shows what they cost."""
-    workload = replace(WORKLOADS["chat"], streams=streams, requests=streams)
-    rates = [[asyncio.run(tokens_per_second(each.url, workload)) for each in (on, off)] for _ in range(rounds)]
-    ratios = [ours / plain for ours, plain in rates]
+    ratios = []
+    for at in range(rounds):
+        workload = replace(WORKLOADS["chat"], streams=streams, requests=streams, seed=1000 * streams + at)
+        urls = (on.url, off.url) if at % 2 else (off.url, on.url)
+        rates = {url: asyncio.run(tokens_per_second(url, workload, seed=at)) for url in urls}
+        ratios.append(rates[on.url] / rates[off.url])
     listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     print(f"{streams} streams of random prompts: the ratio is {statistics.median(ratios):.2f} ({listed})", flush=True)
 

@@ -18,6 +18,7 @@ class Workload:
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
     counts: Literal["output", "prompt", "both"] = "output"  # "both" times prefill and decode apart
+    seed: int | None = None  # with None, each run has new prompts, which no prefix cache knows
 
     def jobs(self, fresh: random.Random) -> list[tuple[list[int], int]]:
         """Returns (prompt, max_tokens) pairs with fixed lengths and new tokens, so only the shared part is cached."""
@@ -63,7 +64,7 @@ async def tokens_per_second(url: str, workload: Workload, **fields: object) -> f
 
 async def rates(url: str, workload: Workload, **fields: object) -> dict[str, float]:
     """Tokens a second, under "prompt", "output" or both."""
-    jobs = workload.jobs(random.Random())
+    jobs = workload.jobs(random.Random(workload.seed))
     limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
