@@ -13,7 +13,7 @@ from outlast.frontend.request import OutputParams
 from outlast.frontend.thinking import THINK, Thinking
 from outlast.protocols.generation import Generation
 from outlast.protocols.openai.chat import _ChatWriter
-from outlast.protocols.openai.responses import _ResponsesWriter
+from outlast.protocols.openai.responses import ResponsesWriter
 from outlast.protocols.openai.responses_input import ResponsesBody
 from outlast.protocols.openai.responses_tools import ResponsesTools
 from outlast.protocols.schemas import ChatBody
@@ -39,7 +39,7 @@ def events(kind, body, reply, *pieces):
 def test_an_item_is_complete_although_the_next_has_not_begun():
     pieces = (0, "Hm.</think>", None), (0, "Dry", None), (0, ", and", "length")
     sent = events(
-        partial(_ResponsesWriter, tools=ResponsesTools()), ResponsesBody(), ReplyFormat(Thinking.BEGUN), *pieces
+        partial(ResponsesWriter, tools=ResponsesTools()), ResponsesBody(), ReplyFormat(Thinking.BEGUN), *pieces
     )
     statuses = [each["item"]["status"] for each in sent if each["type"] == "response.output_item.done"]
     assert statuses == ["completed", "incomplete"]

@@ -107,6 +107,7 @@ def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
         served_model_name=args.served_model_name or args.model,
         device="cuda" if on_gpu else "cpu",
         disable_log_stats=True,
+        state_dir=None,  # one process uses a state folder, and that is the server's
     )
     for name in _PATHS + _DRAFT_PATHS:
         setattr(args, name, _absolute(getattr(args, name)))

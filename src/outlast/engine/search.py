@@ -66,6 +66,10 @@ class Samples(Search):
             prompt_logprobs = None if index else params.prompt_logprobs  # the first sequence scores the prompt
             branch = Branch(replace(params, seed=(params.seed + index) % 2**64, prompt_logprobs=prompt_logprobs))
             self._choice_of[branch] = Choice(self._detokenizer.fork(), request.sequence)
+            if request.answer_so_far:
+                room = params.max_length - params.prompt_length
+                branch.token_ids = list(request.answer_so_far[:room])
+                self.take(branch, Update(0, branch.token_ids, finished=len(branch.token_ids) == room))
         # With best_of, nothing is streamed: the best choices are known only at the end.
         self.choices = list(self._choice_of.values()) if width == self._n else []
 

@@ -85,3 +85,4 @@ class PreparedRequest(Struct, frozen=True, kw_only=True):
     # Files are smaller than pixels, so a queued request may hold these and empty tiles. See `Processor.load_pixels`.
     image_files: tuple[bytes, ...] = ()
     image_options: Mapping[str, Any] | None = None
+    answer_so_far: tuple[int, ...] = ()  # from an earlier server, for a request with one sequence to go on from

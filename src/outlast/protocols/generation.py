@@ -20,7 +20,7 @@ from outlast.frontend.request import OutputParams
 ResponseBody: TypeAlias = bytes | AsyncIterator[bytes]
 """One JSON document, or a stream of events."""
 
-_KEEP_ALIVE_S = 1.0
+KEEP_ALIVE_S = 1.0
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
 
@@ -68,7 +68,7 @@ class Generation:
         self.id, self.model, self.created, self.params = request_id, model, int(time.time()), params
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.keeps_reasoning = True
-        self._streams, self._is_echo_only = streams, is_echo_only
+        self.streams, self._is_echo_only = streams, is_echo_only
         self._replies: dict[int, Reply] = {}
         self._counted: set[int] = set()
 
@@ -82,7 +82,7 @@ class Generation:
         """`keep_alive` is what a stream sends while it has nothing to say."""
         if stream:
             return self._events(writer, keep_alive)
-        results = [await each.next() for each in self._streams]
+        results = [await each.next() for each in self.streams]
         pieces = (piece for item in enumerate(results) for piece in self.pieces(*item))
         return await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(list(pieces))))
 
@@ -102,7 +102,7 @@ class Generation:
             yield Piece(index, result, output, events)
 
     async def _events(self, writer: Writer, keep_alive: bytes) -> AsyncIterator[bytes]:
-        waiting, failure = dict(enumerate(self._streams)), None
+        waiting, failure = dict(enumerate(self.streams)), None
         try:
             while waiting:
                 pieces = (piece for item in await _poll(waiting) for piece in self.pieces(*item))
@@ -115,7 +115,7 @@ class Generation:
 async def _poll(streams: dict[int, Stream]) -> list[tuple[int, RequestOutput]]:
     """Waits for new outputs, or returns none when a keep-alive is due. Removes finished streams from `streams`."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_KEEP_ALIVE_S):
+        async with asyncio.timeout(KEEP_ALIVE_S):
             outputs = await next_outputs(streams.values())
             ready = [(number, outputs[stream]) for number, stream in streams.items() if stream in outputs]
             for number, output in ready:

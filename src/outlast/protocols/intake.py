@@ -15,6 +15,7 @@ from outlast.frontend.replies.tools import ToolUse
 from outlast.frontend.request import Prompt
 from outlast.frontend.sampling_params import RequestOutputKind, SamplingParams
 from outlast.frontend.structured import constraint_in
+from outlast.protocols.checkpoint import Checkpoint
 from outlast.protocols.custom_tools import as_function
 from outlast.protocols.generation import Generation
 from outlast.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields, TokenizeBody
@@ -32,11 +33,12 @@ async def start(
     body: GenerationBody,
     id_prefix: str,
     make_prompts: Callable[[], Sequence[Prompt]],
+    checkpoint: Checkpoint | None = None,
     **own: Any,
 ) -> Generation:
     """Validates and submits a request, so errors precede any response. `own` holds route-specific sampling fields."""
     engine, model = service.engine, service.model_name(body.model)
-    adapter, share = service.adapters.get(model), engine.processor.new_share(caller.tenant)
+    adapter, share = service.adapters.get(model), service.share_of(caller)
     request_id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
 
     def translate() -> tuple[Sequence[Prompt], SamplingParams, str]:
@@ -47,6 +49,8 @@ async def start(
         for prompt in prompts:
             prompt.request_id, prompt.share, prompt.priority = request_id, share, body.priority or 0
             prompt.cache_salt, prompt.lora_request = body.cache_salt, adapter
+        if checkpoint:
+            checkpoint.restore_prompt(engine.processor.render(prompts[0]))
         return prompts, params, field
 
     prompts, params, field = await asyncio.to_thread(translate)
@@ -54,8 +58,12 @@ async def start(
     requests = await engine.processor.prepare_call(
         prompts, params, caller.on_fetched, constraint_field=field, needs_room=not is_echo_only
     )
+    if checkpoint:
+        requests = [checkpoint.restore_request(requests[0], engine.model_config.vocab_size)]
     service.check_health()
     streams = [caller.cleanup.enter_context(contextlib.closing(engine.submit(request))) for request in requests]
+    if checkpoint:
+        checkpoint.note(prompts[0], streams[0])
     return Generation(request_id, model, streams, requests[0].output, is_echo_only=is_echo_only)
 
 
@@ -66,6 +74,7 @@ async def start_chat(
     id_prefix: str,
     *,
     loaded_tools: Sequence[dict[str, Any]] = (),
+    checkpoint: Checkpoint | None = None,
     **own: Any,
 ) -> Generation:
     """`loaded_tools` may be called too. A message defines them, so the prompt does not list them."""
@@ -80,7 +89,7 @@ async def start_chat(
         chat.parses_reply, chat.tool_use, chat.tool_parser = True, use, options.tool_call_parser
         return [chat]
 
-    return await start(service, caller, body, id_prefix, make_prompts, **own)
+    return await start(service, caller, body, id_prefix, make_prompts, checkpoint, **own)
 
 
 def chat_of(service: Service, fields: ChatBody | TokenizeBody) -> Chat:

@@ -1,13 +1,17 @@
 """The context that each protocol is given: the engine with its model's names, and the caller of one request."""
 
 import contextlib
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
+from outlast.common.fair_queue import Share
 from outlast.engine.core import Engine
 from outlast.frontend.adapters import LoRARequest
 from outlast.protocols.errors import StatusError
 from outlast.protocols.options import RouteOptions
+
+Job: TypeAlias = Literal["generate", "embed", "score", "classify"]
 
 
 @dataclass
@@ -18,6 +22,7 @@ class Caller:
     request_id: str | None = None
     on_fetched: Callable[[int], None] = lambda size: None  # counts bytes fetched from image URLs, and may raise
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closing it aborts the request
+    call: int = 0  # set on requests that together get one call's share of the engine
 
 
 class Service:
@@ -27,6 +32,9 @@ class Service:
         self.engine, self.options, self.reports_cache = engine, options, reports_cache
         self.names = [names] if isinstance(names, str) else names or [engine.model_config.model]
         self.adapters: dict[str, LoRARequest] = {}
+
+    def share_of(self, caller: Caller) -> Share:
+        return Share(caller.tenant, caller.call) if caller.call else self.engine.processor.new_share(caller.tenant)
 
     def check_health(self) -> None:
         if error := self.engine.error:
@@ -41,6 +49,10 @@ class Service:
             message = f"The model `{str(asked)[:200]}` does not exist. This server has `{self.names[0]}`."
             raise StatusError(404, message, "model")
         return name
+
+
+Hold: TypeAlias = Callable[[str | None, Job, Caller], Awaitable[Service]]
+"""Finds a model by its name, and keeps it loaded until the caller's `cleanup` is closed."""
 
 
 def name_among(asked: str, names: Container[str]) -> str | None:

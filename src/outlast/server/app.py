@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import outlast
 from outlast.common.errors import OutlastError
-from outlast.server import ollama, page, pooling, routes
+from outlast.server import ollama, page, pooling, routes, stored
 from outlast.server.http.admission import Admission
 from outlast.server.http.bodies import error_response
 from outlast.server.http.cross_site import RefuseOtherSites
@@ -26,9 +26,10 @@ def create_app(server: ServerState) -> FastAPI:
         title="Outlast",
         version=outlast.__version__,
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
+        lifespan=lambda _: server.store.running(),
     )
     app.state.server, app.state.metrics = server, metrics.Metrics(server)
-    for module in (info, metrics, routes, pooling, ollama, adapters):
+    for module in (info, metrics, routes, stored, pooling, ollama, adapters):
         app.include_router(module.router)
     if not options.disable_page:
         app.include_router(page.router)

@@ -36,6 +36,7 @@ class DrainingServer(uvicorn.Server):
             state.is_draining = True
             grace_s = state.options.shutdown_timeout
             logger.info("Shutting down. %d open requests have %g s to finish.", open_requests, grace_s)
+            await state.store.hand_over()
         if open_requests and time.monotonic() < self._deadline:
             return False
         await state.shut_down()

@@ -65,6 +65,11 @@ class ServerOptions(ModelOptions):
     )
     max_load_wait: float = option(300, float, "Seconds that a request waits for its model's turn. Default: 300.")
 
+    max_stored_bytes: int | None = option(
+        None, count, "The size of stored responses, files and batches. Default: 10G in --state-dir, or 256M of memory."
+    )
+    retention_days: float = option(30, float, "How long stored responses, files and batches are kept. Default: 30.")
+
     max_waiting_requests: int = option(2048, count, "Open requests beyond --max-num-seqs. More get 503.")
     max_num_queued_reqs: int | None = option(None, count, "Total open requests, in place of --max-waiting-requests.")
     max_waiting_bytes: int = option(128 << 20, count, "Total bytes of open requests. More get 503. Default: 128M.")
@@ -76,6 +81,10 @@ class ServerOptions(ModelOptions):
     disable_access_log_for_endpoints: str = option("", str, "Paths not to log, such as /health,/metrics.")
     disable_page: bool = option(False, bool, "Do not serve the chat page at /.")
     disable_fastapi_docs: bool = option(False, bool, "Do not serve /docs and /openapi.json.")
+
+    @property
+    def body_limit(self) -> int:
+        return min(self.max_body_bytes, self.max_waiting_bytes)
 
 
 class Listed(NamedTuple):

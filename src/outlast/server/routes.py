@@ -2,12 +2,9 @@
 
 from fastapi import APIRouter, Response
 
-from outlast.common import checks
 from outlast.protocols.anthropic import messages
 from outlast.protocols.anthropic.messages_input import MessagesBody
-from outlast.protocols.openai import chat, completions, responses
-from outlast.protocols.openai.responses_input import ResponsesBody
-from outlast.protocols.openai.responses_items import NO_STATE
+from outlast.protocols.openai import chat, completions
 from outlast.protocols.schemas import ChatBody, CompletionBody
 from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
 from outlast.server.state import CallerOf, ServerOf
@@ -25,17 +22,6 @@ async def create_chat_completion(body: ChatBody, caller: CallerOf, server: Serve
 async def create_completion(body: CompletionBody, caller: CallerOf, server: ServerOf) -> Response:
     model = await server.hold(body.model, "generate", caller)
     return response_of(await completions.create(model, caller, body))
-
-
-@router.post("/v1/responses")
-async def create_response(body: ResponsesBody, caller: CallerOf, server: ServerOf) -> Response:
-    model = await server.hold(body.model, "generate", caller)
-    return response_of(await responses.create(model, caller, body))
-
-
-@router.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
-async def refuse_stored_response() -> Response:
-    checks.unsupported("/v1/responses/{id}", NO_STATE)
 
 
 @router.post("/v1/messages")

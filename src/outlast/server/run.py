@@ -24,6 +24,7 @@ from outlast.api.options import account_for_unused
 from outlast.common import allocator, checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
+from outlast.common.state_folder import open_state_folder
 from outlast.engine.core import Engine
 from outlast.frontend.chat.template import read_chat_template
 from outlast.frontend.replies import formats
@@ -31,7 +32,8 @@ from outlast.server.app import create_app
 from outlast.server.draining import DrainingServer
 from outlast.server.models import startup
 from outlast.server.options import Listed, ServerOptions
-from outlast.server.state import ServerState
+from outlast.server.state import ServerState, open_database
+from outlast.stored.database import Database
 
 StartEngine: TypeAlias = Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]]
 
@@ -57,7 +59,11 @@ def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngin
     _raise_descriptor_limit()
     # Bound before the models load, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
-    with bound as listener, _started(models, options, start_engine, _server_id(listener)) as state:
+    with (
+        bound as listener,
+        _database(models[0].args, options) as database,
+        _started(models, options, database, start_engine, _server_id(listener)) as state,
+    ):
         server = DrainingServer(_uvicorn_config(state), state)
         try:
             listener.listen(_BACKLOG)
@@ -73,11 +79,18 @@ def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngin
 
 
 @contextlib.contextmanager
+def _database(args: EngineArgs, options: ServerOptions) -> Iterator[Database]:
+    folder = open_state_folder(args.state_dir) if args.state_dir else None  # which is locked while this name lives
+    with contextlib.closing(open_database(folder.room("requests") if folder else None, options)) as database:
+        yield database
+
+
+@contextlib.contextmanager
 def _started(
-    models: list[Listed], options: ServerOptions, start_engine: StartEngine | None, server_id: int
+    models: list[Listed], options: ServerOptions, database: Database, start_engine: StartEngine | None, server_id: int
 ) -> Iterator[ServerState]:
     if len(models) > 1:
-        with startup.several_models(models, options) as state:
+        with startup.several_models(models, options, database) as state:
             yield state
         return
     [listed] = models
@@ -86,7 +99,7 @@ def _started(
             "memory_budget_bytes is for several models. --kv-cache-memory-bytes bounds one.", "memory_budget_bytes"
         )
     with start_engine(server_id, listed.args) if start_engine else Engine(settings.resolve(listed.args)) as engine:
-        yield ServerState([startup.model_of(engine, listed)], options)
+        yield ServerState([startup.model_of(engine, listed)], options, database=database)
 
 
 def checked_model(listed: Listed) -> Listed:
@@ -107,6 +120,9 @@ def checked(options: ServerOptions) -> ServerOptions:
         checks.integer("max_num_queued_reqs", options.max_num_queued_reqs, 1)
     checks.one_of("uvicorn_log_level", options.uvicorn_log_level, tuple(uvicorn.config.LOG_LEVELS))
     checks.number("max_load_wait", options.max_load_wait, 0, low_allowed=False)
+    checks.number("retention_days", options.retention_days, 0, 36500, low_allowed=False)
+    if options.max_stored_bytes is not None:
+        checks.integer("max_stored_bytes", options.max_stored_bytes, 1, 1 << 60)
     if options.memory_budget_bytes is not None:
         checks.integer("memory_budget_bytes", options.memory_budget_bytes, 1, 1 << 60)
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):

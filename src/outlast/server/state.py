@@ -2,19 +2,27 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.protocols.errors import StatusError
-from outlast.protocols.service import Caller, name_among
+from outlast.protocols.service import Caller, Job, name_among
 from outlast.server.models.loader import Loader, Slot
-from outlast.server.models.model import Job, Model
+from outlast.server.models.model import Model
 from outlast.server.options import ServerOptions
+from outlast.stored.batches.runner import Window
+from outlast.stored.database import Database
+from outlast.stored.store import Store
+from outlast.stored.tables import Limits
 
 CALLER = "outlast.caller"  # the key of a POST request's `Caller` in its ASGI scope
+TENANT = "outlast.tenant"  # and of the number of any request's API key, from 1
+_STORED_ON_DISK, _STORED_IN_MEMORY = 10 << 30, 256 << 20
 _JOBS = {
     "generate": "generate text",
     "embed": "make embeddings",
@@ -32,9 +40,15 @@ class ServerState:
         options: ServerOptions,
         loader: Loader | None = None,
         failures: Mapping[str, str] = {},
+        database: Database | None = None,
     ) -> None:
         self.models, self.options, self.loader, self.failures = models, options, loader, failures
         self.created, self.is_draining = int(time.time()), False
+        self.max_sequences = sum(model.engine.executor.max_sequences for model in models)
+        self.open_requests: Counter[int] = Counter()  # by tenant
+        window = Window(self.max_sequences, is_busy=lambda: self.open_requests.total() > 0)
+        database = database or open_database(None, options)
+        self.store = Store(database, self.hold, window, options.api_key or (), options.body_limit)
 
     def find(self, name: str | None, job: Job | None = None) -> Model:
         """Returns the named model, or else the first that can do the job. It may not be loaded."""
@@ -81,6 +95,7 @@ class ServerState:
 
     async def shut_down(self) -> None:
         """Ends each request that is still open with an error."""
+        await self.store.stop()
         if self.loader:
             self.loader.fail_waiting(_shutting_down())
         await asyncio.gather(*(asyncio.to_thread(model.engine.shutdown) for model in self.models))
@@ -92,6 +107,16 @@ class ServerState:
             raise EngineDeadError(self.failures[failed])
         message = f"The model `{name[:200]}` does not exist. This server has {_some(self.models, 'and')}."
         raise StatusError(404, message, "model")
+
+
+def open_database(folder: Path | None, options: ServerOptions) -> Database:
+    limits = Limits(
+        max_bytes=options.max_stored_bytes or (_STORED_ON_DISK if folder else _STORED_IN_MEMORY),
+        retention_s=options.retention_days * 86400,
+        keys=len(options.api_key or ()) or 1,
+        evicts=not folder,
+    )
+    return Database(folder and folder / "requests.sqlite", limits)
 
 
 def _some(models: list[Model], conjunction: str = "or") -> str:
@@ -111,5 +136,10 @@ async def _caller(request: Request) -> Caller:
     return cast(Caller, request.scope[CALLER])
 
 
+async def _tenant(request: Request) -> int:
+    return int(request.scope.get(TENANT, 0))
+
+
 ServerOf = Annotated[ServerState, Depends(_state)]
 CallerOf = Annotated[Caller, Depends(_caller)]
+TenantOf = Annotated[int, Depends(_tenant)]

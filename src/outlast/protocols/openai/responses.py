@@ -1,19 +1,23 @@
-"""POST /v1/responses, without stored state."""
+"""POST /v1/responses: runs a request, and writes its response and its events. outlast.stored keeps them."""
 
 import asyncio
-import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
+from outlast.common import checks
 from outlast.common.errors import OutlastError
 from outlast.frontend.replies.transcript import Block, Change, Event
 from outlast.protocols import intake
+from outlast.protocols.checkpoint import Checkpoint
 from outlast.protocols.custom_tools import custom_input
 from outlast.protocols.errors import error_body
 from outlast.protocols.generation import Generation, Piece, ResponseBody, arguments_object, named_event
 from outlast.protocols.openai.responses_input import ResponsesBody, as_chat
+from outlast.protocols.openai.responses_items import NO_STATE
 from outlast.protocols.openai.responses_tools import SEARCH, ResponsesTools
 from outlast.protocols.service import Caller, Service
+
+Json: TypeAlias = dict[str, Any]
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -21,6 +25,7 @@ _ECHOED = (
     "instructions",
     "max_output_tokens",
     "metadata",
+    "previous_response_id",
     "reasoning",
     "temperature",
     "text",
@@ -31,7 +36,6 @@ _ECHOED = (
 )
 _NULL_FIELDS = (
     "max_tool_calls",
-    "previous_response_id",
     "prompt",
     "prompt_cache_options",
     "prompt_cache_key",
@@ -46,38 +50,57 @@ _NULL_FIELDS = (
 )
 
 
-class _ResponsesWriter:
+def framed(event: Json) -> bytes:
+    return named_event(event["type"], **event)
+
+
+def error_of(error: Exception) -> Json:
+    """The `error` of a failed response."""
+    fields = error_body(error)["error"]
+    return {"code": "invalid_prompt" if fields["code"] == 400 else "server_error", "message": fields["message"]}
+
+
+class ResponsesWriter:
     def __init__(self, service: Service, generation: Generation, body: ResponsesBody, tools: ResponsesTools) -> None:
-        self._tokenizer, self._generation, self._body = service.engine.tokenizer, generation, body
+        self._tokenizer, self.generation, self._body = service.engine.tokenizer, generation, body
         generation.keeps_reasoning = body.include_reasoning is not False
         self._reply, self._tools = generation.reply(), tools
         self._token_ids: list[int] = []
         self._status = "queued"
-        self._numbers = itertools.count()
+        self.sequence_number = 0  # of the next event
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         self._read(pieces[0])
         return self._response()
 
     def events(self, piece: Piece) -> Iterable[bytes]:
+        return map(framed, self.progress(piece))
+
+    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+        return map(framed, self.ending(error))
+
+    def queued(self) -> list[Json]:
+        """The first events of a background response."""
+        return [self._event(kind, response=self._response() | {"usage": None}) for kind in ("created", "queued")]
+
+    def progress(self, piece: Piece) -> Iterable[Json]:
         yield from self._opening()
         self._read(piece)
         for change in piece.events:
             yield from self._events_of(change)
 
-    def last_events(self, error: OutlastError | None) -> Iterable[bytes]:
+    def ending(self, error: OutlastError | None) -> Iterable[Json]:
         yield from self._opening()
         response = self._response()
         if error:
-            fields = error_body(error)["error"]
-            code = "invalid_prompt" if fields["code"] == 400 else "server_error"
-            response |= {"status": "failed", "error": {"code": code, "message": fields["message"]}}
+            response |= {"status": "failed", "error": error_of(error)}
         yield self._event(response["status"], response=response)
 
-    def _opening(self) -> Iterable[bytes]:
+    def _opening(self) -> Iterable[Json]:
         if self._status == "queued":
             self._status = "in_progress"
-            for kind in ("created", "in_progress"):  # the first piece has been parsed, but its events are yet to come
+            for kind in ("in_progress",) if self._body.background else ("created", "in_progress"):
+                # The first piece has been parsed, but its events are yet to come.
                 yield self._event(kind, response=self._response() | {"output": [], "usage": None})
 
     def _read(self, piece: Piece) -> None:
@@ -86,7 +109,7 @@ class _ResponsesWriter:
         if output.finished():
             self._status = "completed" if output.finish_reason == "stop" else "incomplete"
 
-    def _events_of(self, event: Event) -> Iterable[bytes]:
+    def _events_of(self, event: Event) -> Iterable[Json]:
         change, block, text = event
         kind, is_call = _TEXT_EVENTS[block.kind], block.kind == "call"
         place: dict[str, Any] = {"item_id": self._item_id(block), "output_index": block.index}
@@ -113,11 +136,12 @@ class _ResponsesWriter:
                 yield self._event("content_part.done", **place, part=_part(block, block.text))
             yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def _event(self, kind: str, **fields: Any) -> bytes:
-        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+    def _event(self, kind: str, **fields: Any) -> Json:
+        self.sequence_number += 1
+        return {"type": f"response.{kind}", "sequence_number": self.sequence_number - 1, **fields}
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._generation.id.removeprefix('resp_')}_{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self.generation.id.removeprefix('resp_')}_{block.index}"
 
     def _item(self, block: Block, *, is_new: bool = False) -> dict[str, Any]:
         status = "in_progress" if is_new else "completed" if block in self._reply.complete else "incomplete"
@@ -137,7 +161,7 @@ class _ResponsesWriter:
         return {"type": "function_call", "arguments": arguments} | names
 
     def _response(self) -> dict[str, Any]:
-        body, counts = self._body, self._generation
+        body, counts = self._body, self.generation
         return {name: getattr(body, name) for name in _ECHOED} | {
             **dict.fromkeys(_NULL_FIELDS),
             "id": counts.id,
@@ -151,8 +175,8 @@ class _ResponsesWriter:
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "store": False,
-            "background": False,
+            "store": bool(body.store),
+            "background": bool(body.background),
             "service_tier": "auto",
             "truncation": "disabled",
             "usage": {
@@ -178,7 +202,21 @@ def _part(block: Block, text: str) -> dict[str, Any]:
     return {"type": _TEXT_EVENTS[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-async def create(service: Service, caller: Caller, body: ResponsesBody) -> ResponseBody:
+async def start(
+    service: Service, caller: Caller, body: ResponsesBody, checkpoint: Checkpoint | None = None
+) -> ResponsesWriter:
+    """The body's input must hold the whole conversation."""
     chat = await asyncio.to_thread(as_chat, body, tools := ResponsesTools())
-    generation = await intake.start_chat(service, caller, chat, "resp_", loaded_tools=tools.loaded)
-    return await generation.respond(_ResponsesWriter(service, generation, body, tools), stream=body.stream)
+    generation = await intake.start_chat(
+        service, caller, chat, "resp_", loaded_tools=tools.loaded, checkpoint=checkpoint
+    )
+    return ResponsesWriter(service, generation, body, tools)
+
+
+async def create(service: Service, caller: Caller, body: ResponsesBody) -> ResponseBody:
+    """Answers a request where nothing is stored, as in a batch."""
+    for name in ("previous_response_id", "store", "background"):
+        if getattr(body, name):
+            checks.unsupported(name, NO_STATE)
+    writer = await start(service, caller, body)
+    return await writer.generation.respond(writer, stream=body.stream)

@@ -8,8 +8,6 @@ from outlast.protocols.openai.responses_items import NO_STATE, Conversation
 from outlast.protocols.openai.responses_tools import ResponsesTools
 from outlast.protocols.schemas import ChatBody, Objects, TranslatedBody
 
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "store", "background")
-
 
 class ResponsesBody(TranslatedBody):
     input: str | Objects | None = None
@@ -25,16 +23,20 @@ class ResponsesBody(TranslatedBody):
     include: list[str] | None = None
     include_reasoning: bool | None = None
     top_logprobs: int | None = None
-    previous_response_id: Any = None
+    previous_response_id: str | None = None
     conversation: Any = None
     prompt: Any = None
     store: bool | None = None
     background: bool | None = None
 
+    def items(self) -> list[dict[str, Any]]:
+        given = [{"role": "user", "content": self.input}] if self.input and isinstance(self.input, str) else self.input
+        return checks.listed("input", given or (), MAX_MESSAGES)
+
 
 def as_chat(body: ResponsesBody, tools: ResponsesTools) -> ChatBody:
     """Also fills `tools`."""
-    for name in _STATEFUL:
+    for name in ("conversation", "prompt"):
         if getattr(body, name):
             checks.unsupported(name, NO_STATE)
     if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
@@ -43,9 +45,8 @@ def as_chat(body: ResponsesBody, tools: ResponsesTools) -> ChatBody:
     form, effort = checks.mapping("text.format", (body.text or {}).get("format")), (body.reasoning or {}).get("effort")
     if not body.input:
         checks.refuse("input", "a text or a list of items", body.input)
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     tools.declare(body.tools)
-    messages = Conversation(body.instructions, tools).read(checks.listed("input", items, MAX_MESSAGES))
+    messages = Conversation(body.instructions, tools).read(body.items())
     most, tool_choice = body.max_output_tokens, tools.choice(body.tool_choice)
     return body.as_chat(
         messages=messages,

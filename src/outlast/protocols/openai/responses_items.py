@@ -7,7 +7,7 @@ from outlast.common import checks
 from outlast.frontend.chat.messages import CUSTOM_INPUT, MAX_MESSAGES, Message
 from outlast.protocols.openai.responses_tools import SEARCH, ResponsesTools, function_name
 
-NO_STATE = "stored responses. Send the whole conversation as input"
+NO_STATE = "stored state of this kind here. Send the whole conversation as input"
 _BOOKKEEPING = ("type", "id", "call_id", "status", "execution", "caller", "fingerprint")
 _OUTCOMES = ("results", "result", "outputs", "output", "error")  # which a hosted tool's call holds itself
 _NOTICES = ("current_time_reminder", "reasoning_deadline")
@@ -122,5 +122,5 @@ def _readable(part: Any) -> Any:
 def _parts(content: Any) -> list[Any]:
     parts = [content] if isinstance(content, str) else checks.listed("content", content or (), MAX_MESSAGES)
     if any(isinstance(part, dict) and part.get("file_id") for part in parts):
-        checks.unsupported("file_id", "stored files. Send an image as image_url, and a text file as file_data")
+        checks.unsupported("file_id", "files in a prompt by their id. Send an image as image_url, and a text file as file_data")
     return parts

@@ -29,7 +29,7 @@ class PoolingCall:
         self.processor, self._service, self._body = service.engine.processor, service, body
         self.params = PoolingParams(**{name: getattr(body, name, None) for name in _PARAMS.split()})
         self._id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
-        self._model, self._share = service.model_name(body.model), self.processor.new_share(caller.tenant)
+        self._model, self._share = service.model_name(body.model), service.share_of(caller)
         self._prompt_tokens = 0
 
     def prompts(self, field: str, given: Any) -> list[Prompt]:

@@ -53,12 +53,16 @@ def response_of(body: ResponseBody, stream_type: str = "text/event-stream") -> R
     return _EventStream(body, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=stream_type)
 
 
+def path_of(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
 def is_anthropic(scope: Scope) -> bool:
     return "/v1/messages" in scope["path"]
 
 
 def is_ollama(scope: Scope) -> bool:
-    return str(scope["path"]).removeprefix(scope.get("root_path", "")).startswith("/api/")
+    return path_of(scope).startswith("/api/")
 
 
 def error_response(error: Exception, scope: Scope) -> Json:

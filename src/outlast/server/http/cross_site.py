@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outlast.protocols.errors import StatusError
 from outlast.server.http.bodies import error_response
-from outlast.server.http.guards import TENANT
 from outlast.server.options import ServerOptions
+from outlast.server.state import TENANT
 
 _PRIVATE_SUFFIXES = (".localhost", ".localdomain", ".local", ".internal")  # nobody can register these
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")

@@ -8,14 +8,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.protocols.errors import StatusError, anthropic_error_body
 from outlast.server import page
-from outlast.server.http.bodies import Json, is_anthropic
+from outlast.server.http.bodies import Json, is_anthropic, path_of
+from outlast.server.state import TENANT
 
 OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/ready", "/version", "/metrics", *page.PATHS})
-TENANT = "outlast.tenant"  # holds the number of a request's API key, from 1, in its ASGI scope
 
 
 def is_open_path(scope: Scope) -> bool:
-    return scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS
+    return path_of(scope) in OPEN_PATHS
 
 
 class RootPath:

@@ -1,14 +1,10 @@
 """One model of a server."""
 
-from typing import Literal, TypeAlias
-
 from outlast.common import checks
 from outlast.engine.core import Engine
 from outlast.frontend.adapters import LoRARequest
 from outlast.protocols.service import Service
 from outlast.server.options import ModelOptions
-
-Job: TypeAlias = Literal["generate", "embed", "score", "classify"]
 
 
 class Model(Service):

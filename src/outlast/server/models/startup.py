@@ -21,6 +21,7 @@ from outlast.server.models.model import Model
 from outlast.server.models.on_demand import OnDemandWorker
 from outlast.server.options import Listed, ServerOptions
 from outlast.server.state import ServerState
+from outlast.stored.database import Database
 
 _DEFAULT_BUDGET = 0.8  # of the available memory. The rest is for the tokenizers, open requests and other programs
 
@@ -52,7 +53,7 @@ class _Sized:
 
 
 @contextlib.contextmanager
-def several_models(models: list[Listed], options: ServerOptions) -> Iterator[ServerState]:
+def several_models(models: list[Listed], options: ServerOptions, database: Database) -> Iterator[ServerState]:
     """Downloads and sizes every model, and loads those that fit. It fails only if no model can be served."""
     configure_logging()
     budget = options.memory_budget_bytes or int(_DEFAULT_BUDGET * machine.available_memory_bytes())
@@ -78,7 +79,7 @@ def several_models(models: list[Listed], options: ServerOptions) -> Iterator[Ser
         loader.preload()
         if all(slot.failure for slot in slots):
             raise EngineDeadError("None of the models can be served. The log says why.")
-        yield ServerState(served, options, loader, failures)
+        yield ServerState(served, options, loader, failures, database)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,91 @@
+"""Answers the rows of the server's batches, in the room that other requests leave."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from outlast.jobs.routes import Router
+from outlast.protocols.errors import error_body
+from outlast.protocols.schemas import read_json
+from outlast.protocols.service import Caller, Hold
+from outlast.stored.batches import records, rows
+from outlast.stored.database import Database
+from outlast.stored.tasks import Tasks, patiently
+
+# A key's rows are one call with the least urgency, so any other request may take their slots.
+_CALL, _PRIORITY = 2**62, 2**62
+_BATCHES_AT_ONCE = 4  # of each key
+_ROWS_BESIDE_OTHERS = 4  # each row in a step slows the other requests in it
+_MAX_BYTES = 128 << 20
+
+
+class Window:
+    """The rows in flight, of all batches together. Batches take turns at it."""
+
+    def __init__(self, max_rows: int, is_busy: Callable[[], bool]) -> None:
+        self._max_rows, self._is_busy = max_rows, is_busy
+        self._rows = self._bytes = 0
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    async def enter(self, size: int) -> None:
+        async with self._turn:
+            while self._rows >= (_ROWS_BESIDE_OTHERS if self._is_busy() else self._max_rows) or self._bytes > _MAX_BYTES:
+                self._freed.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):  # after which the others may have left
+                        await self._freed.wait()
+            self._rows, self._bytes = self._rows + 1, self._bytes + size
+
+    def leave(self, size: int, _: object) -> None:
+        self._rows, self._bytes = self._rows - 1, self._bytes - size
+        self._freed.set()
+
+
+class Runner:
+    def __init__(self, db: Database, hold: Hold, window: Window) -> None:
+        self._db, self._router, self._window, self.tasks = db, Router(hold), window, Tasks()
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_BATCHES_AT_ONCE))
+
+    def resume(self, entry: str, owner: str, tenant: int) -> None:
+        self.tasks.start(entry, self._run(entry, owner, tenant))
+
+    async def _run(self, entry: str, owner: str, tenant: int) -> None:
+        batch = await self._store(records.described, entry, owner)
+        status, cause = "completed", None
+        try:
+            async with asyncio.timeout(batch["expires_at"] - time.time()), self._turns[owner]:
+                await self._answer_all(entry, owner, tenant)
+        except TimeoutError:
+            status = "expired"
+        except Exception as error:
+            status, cause = "failed", error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        await self._store(records.end, entry, owner, status, cause)
+
+    async def _answer_all(self, entry: str, owner: str, tenant: int) -> None:
+        answered, next_row = await self._store(records.answered, entry, owner), 0
+        async with asyncio.TaskGroup() as running:
+            while block := await self._store(records.next_block, entry, next_row):
+                for row, line in rows.numbered(block[1], block[0]):
+                    if row not in answered:
+                        await self._window.enter(len(line))
+                        task = running.create_task(self._answer(entry, owner, tenant, row, line))
+                        task.add_done_callback(functools.partial(self._window.leave, len(line)))
+                next_row = block[0] + 1
+
+    async def _answer(self, entry: str, owner: str, tenant: int, row: int, line: bytes) -> None:
+        given, seed = read_json(line), rows.seed_of(entry, row)
+        request, status = given["body"] | {"priority": _PRIORITY}, 200
+        try:
+            body = await patiently(lambda: self._router.reply(given["url"], request, seed, Caller(tenant, call=_CALL)))
+        except Exception as error:
+            body = {"error": error_body(error)["error"]}
+            status = body["error"]["code"]
+        reply = rows.reply_line(seed, given["custom_id"], status, body)
+        await self._store(records.add_line, entry, owner, row, reply, body.get("usage"))
+
+    async def _store(self, operation: Callable[..., Any], *arguments: object) -> Any:
+        return await patiently(lambda: self._db.run(operation, *arguments))

@@ -1,0 +1,1 @@
+"""Stored responses, and those that run in the background."""
