@@ -21,7 +21,8 @@ _WEIGHT_FORMATS = {".safetensors": "safetensors", ".bin": "pytorch", ".onnx": "o
 def pull(models: list[Listed]) -> None:
     """Downloads what serving these models with these options needs, and checks that Outlast can read it."""
     for listed in models:
-        resolved = settings.resolve(listed.args, "native")  # which any machine has, such as one that builds an image
+        args = dataclasses.replace(listed.args, state_dir=None, disk_cache_bytes=None)  # a server may be using it
+        resolved = settings.resolve(args, "native")  # which any machine has, such as one that builds an image
         resolved.tokenizer_path()
         for name, path in listed.adapters:
             resolved.adapters.resolve(LoRARequest(name, 1, path))

@@ -8,7 +8,8 @@ from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.server.options import ModelOptions
 
-_OWN_OPTIONS = {field.name for kind in (EngineArgs, ModelOptions) for field in dataclasses.fields(kind)} - {"state_dir"}
+_OWN_OPTIONS = {field.name for kind in (EngineArgs, ModelOptions) for field in dataclasses.fields(kind)}
+_OWN_OPTIONS -= {"state_dir", "disk_cache_bytes"}
 # These belong to one model, and would clash or give the others wrong answers.
 _NEVER_SHARED = ("served_model_name", "lora_modules", "tokenizer", "chat_template")
 

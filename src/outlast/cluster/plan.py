@@ -108,6 +108,7 @@ def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
         device="cuda" if on_gpu else "cpu",
         disable_log_stats=True,
         state_dir=None,  # one process uses a state folder, and that is the server's
+        disk_cache_bytes=None,
     )
     for name in _PATHS + _DRAFT_PATHS:
         setattr(args, name, _absolute(getattr(args, name)))

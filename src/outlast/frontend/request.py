@@ -35,6 +35,8 @@ class Prompt:
     share: Share = Share()
     cuts: Sequence[int] = ()  # sorted offsets in the text, inside control tokens that are to stay plain text
     token_type_ids: Sequence[int] | None = None  # for an encoder, beside `token_ids`
+    # The stored entry whose deletion drops this prompt's blocks from the disk cache. None keeps them off the disk.
+    cache_owner: str | None = ""
 
 
 class OutputParams(Struct, frozen=True, kw_only=True):

@@ -48,7 +48,7 @@ async def start(
             checks.refuse("prompt", f"at most {MAX_SEQUENCES:,} sequences, counting each of n", sequences)
         for prompt in prompts:
             prompt.request_id, prompt.share, prompt.priority = request_id, share, body.priority or 0
-            prompt.cache_salt, prompt.lora_request = body.cache_salt, adapter
+            prompt.cache_salt, prompt.cache_owner, prompt.lora_request = body.cache_salt, caller.cache_owner, adapter
         if checkpoint:
             checkpoint.restore_prompt(engine.processor.render(prompts[0]))
         return prompts, params, field

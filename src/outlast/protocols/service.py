@@ -23,6 +23,7 @@ class Caller:
     on_fetched: Callable[[int], None] = lambda size: None  # counts bytes fetched from image URLs, and may raise
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closing it aborts the request
     call: int = 0  # set on requests that together get one call's share of the engine
+    cache_owner: str | None = ""  # as a `Prompt` has it
 
 
 class Service:

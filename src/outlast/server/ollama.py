@@ -13,9 +13,9 @@ from outlast.protocols.errors import StatusError
 from outlast.protocols.ollama import catalog, chat, embed, generate
 from outlast.protocols.ollama.bodies import EmbedBody, GenerateBody, OlderEmbedBody, OllamaChatBody, RunBody, ShowBody
 from outlast.protocols.ollama.replies import Stopwatch, head
-from outlast.protocols.service import Caller
+from outlast.protocols.service import Caller, Job
 from outlast.server.http.bodies import BoundedJsonRoute, Json, response_of
-from outlast.server.models.model import Job, Model
+from outlast.server.models.model import Model
 from outlast.server.models.residency import State
 from outlast.server.state import CallerOf, ServerOf, ServerState
 

@@ -57,11 +57,12 @@ def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngin
     options, models = checked(options), list(map(checked_model, models))
     startup.check_names(models)
     _raise_descriptor_limit()
+    folder = open_state_folder(state_dir) if (state_dir := models[0].args.state_dir) else None
     # Bound before the models load, so that a port in use is reported at once.
     bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
     with (
         bound as listener,
-        _database(models[0].args, options) as database,
+        contextlib.closing(open_database(folder, options)) as database,
         _started(models, options, database, start_engine, _server_id(listener)) as state,
     ):
         server = DrainingServer(_uvicorn_config(state), state)
@@ -76,13 +77,6 @@ def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngin
         server.run(sockets=[listener])
     if server.was_interrupted:
         raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _database(args: EngineArgs, options: ServerOptions) -> Iterator[Database]:
-    folder = open_state_folder(args.state_dir) if args.state_dir else None  # which is locked while this name lives
-    with contextlib.closing(open_database(folder.room("requests") if folder else None, options)) as database:
-        yield database
 
 
 @contextlib.contextmanager

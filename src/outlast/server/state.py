@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
 from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.state_folder import StateFolder
 from outlast.protocols.errors import StatusError
 from outlast.protocols.service import Caller, Job, name_among
 from outlast.server.models.loader import Loader, Slot
@@ -109,14 +109,14 @@ class ServerState:
         raise StatusError(404, message, "model")
 
 
-def open_database(folder: Path | None, options: ServerOptions) -> Database:
+def open_database(folder: StateFolder | None, options: ServerOptions) -> Database:
     limits = Limits(
         max_bytes=options.max_stored_bytes or (_STORED_ON_DISK if folder else _STORED_IN_MEMORY),
         retention_s=options.retention_days * 86400,
         keys=len(options.api_key or ()) or 1,
         evicts=not folder,
     )
-    return Database(folder and folder / "requests.sqlite", limits)
+    return Database(folder, limits)
 
 
 def _some(models: list[Model], conjunction: str = "or") -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from outlast.common.errors import InvalidInputError
+from outlast.common.state_folder import StateFolder
 from outlast.stored.errors import DamagedError, DiskError
 from outlast.stored.tables import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, Limits, Tables
 
@@ -19,9 +20,8 @@ _Pending: TypeAlias = tuple[Callable[[], Any], Future[Any]]
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _HEADER = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-_SETTINGS = f"""
-PRAGMA page_size = {PAGE_BYTES};
-PRAGMA auto_vacuum = FULL;
+_LAYOUT = f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL;"
+_SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA wal_autocheckpoint = 4096;
@@ -31,10 +31,11 @@ PRAGMA temp_store = MEMORY;
 
 
 class Database:
-    """With no path it lives in memory. An operation is atomic, and its result is given only once it is durable."""
+    """With no folder it lives in memory. An operation is atomic, and its result is given only once it is durable."""
 
-    def __init__(self, path: Path | None, limits: Limits) -> None:
-        self.is_durable, self._db = bool(path), connect(path)
+    def __init__(self, folder: StateFolder | None, limits: Limits) -> None:
+        self.is_durable, self._folder = bool(folder), folder
+        self._db = connect(folder.room("requests") / "requests.sqlite" if folder else None)
         self._tables = Tables(self._db, limits)
         self._pending: deque[_Pending] = deque()
         self._thread = ThreadPoolExecutor(1, "outlast-store")
@@ -53,11 +54,13 @@ class Database:
         return asyncio.wrap_future(future)
 
     async def scrub(self) -> None:
-        """Empties the write-ahead log, which still holds the text of deleted entries."""
+        """Removes what is left of deleted entries: their text in the write-ahead log, and their cached blocks."""
         try:
             await asyncio.wrap_future(self._thread.submit(self._db.executescript, "PRAGMA wal_checkpoint(TRUNCATE)"))
         except sqlite3.Error as error:
             raise _explained(error) from None
+        if forgotten := await self.run(Tables.forgotten):
+            await self.run(Tables.unlist_forgotten, forgotten)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -110,7 +113,7 @@ def connect(path: Path | None) -> sqlite3.Connection:
         elif version > FORMAT_VERSION:
             problem = f"has format {version}, from a later Outlast than this one, which reads {FORMAT_VERSION}"
         else:
-            db.executescript(_SETTINGS if tables else f"{_SETTINGS} BEGIN; {SCHEMA} COMMIT")
+            db.executescript(_SETTINGS if tables else f"{_LAYOUT} {_SETTINGS} BEGIN; {SCHEMA} COMMIT")
             return db
     except (OSError, sqlite3.Error) as error:
         problem = "is damaged. Move it away to start without it" if _is_damage(error) else f"cannot be used: {error}"

@@ -20,8 +20,6 @@ Kind: TypeAlias = Literal["response", "file", "batch"]
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"OUTS")
 PAGE_BYTES = 1024
-# When SQLite moves rows between pages it may leave copies behind, even with secure_delete. A page's worth of padding
-# pushes all data into overflow pages, which belong to one row and are zeroed with it.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -30,12 +28,16 @@ CREATE TABLE entries (
 ) WITHOUT ROWID;
 CREATE INDEX by_owner ON entries (owner, kind, is_open, expires_at);
 CREATE INDEX by_expiry ON entries (expires_at);
+-- When SQLite moves rows between pages it may leave copies behind, even with secure_delete. A page's worth of padding
+-- pushes all data into overflow pages, which belong to one row and are zeroed with it. The digest is XXH3-64.
 CREATE TABLE parts (
     entry TEXT NOT NULL, name TEXT NOT NULL, number INTEGER NOT NULL,
     digest BLOB NOT NULL, padding BLOB NOT NULL, data BLOB NOT NULL,
     PRIMARY KEY (entry, name, number)
 );
 CREATE TABLE owners (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+-- Deleted responses, until their blocks have left the disk cache.
+CREATE TABLE forgotten (entry TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TRIGGER charge AFTER INSERT ON parts BEGIN
     UPDATE owners SET bytes = bytes + length(new.data) + {PAGE_BYTES}
     WHERE owner = (SELECT owner FROM entries WHERE id = new.entry);
@@ -91,8 +93,15 @@ class Tables:
         self._db.execute("UPDATE entries SET is_open = 0, expires_at = ? WHERE id = ?", [expires_at, entry])
 
     def delete(self, entry: str) -> None:
+        self._db.execute("INSERT INTO forgotten SELECT id FROM entries WHERE id = ? AND kind = 'response'", [entry])
         self._db.execute("DELETE FROM parts WHERE entry = ?", [entry])
         self._db.execute("DELETE FROM entries WHERE id = ?", [entry])
+
+    def forgotten(self) -> list[str]:
+        return [entry for [entry] in self._db.execute("SELECT entry FROM forgotten")]
+
+    def unlist_forgotten(self, entries: list[str]) -> None:
+        self._db.executemany("DELETE FROM forgotten WHERE entry = ?", [[entry] for entry in entries])
 
     def listed(self, kind: Kind, owner: str, after: str | None, *, descending: bool) -> Iterator[tuple[str, bool]]:
         """Yields ids in the order of their creation, each with whether its entry is open."""

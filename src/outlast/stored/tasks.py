@@ -48,9 +48,12 @@ async def patiently(attempt: Callable[[], Awaitable[Result]], patience_s: float 
     """Tries again while the disk fails, and for `patience_s` from the first time that the model cannot serve."""
     pause_s, give_up_at = _FIRST_PAUSE_S, math.inf
     while True:
+        began_at = time.monotonic()
         try:
             return await attempt()
         except Exception as error:
+            if time.monotonic() - began_at > _LONGEST_PAUSE_S:  # it had got somewhere, so this is a new outage
+                pause_s, give_up_at = _FIRST_PAUSE_S, math.inf
             give_up_at = math.inf if isinstance(error, DiskError) else min(give_up_at, time.monotonic() + patience_s)
             if not may_pass(error) or time.monotonic() >= give_up_at:
                 raise

@@ -210,11 +210,9 @@ def test_an_agent_librarys_loop_finds_each_turn_in_the_prefix_cache(client, say,
         assert after.input_tokens_details.cached_tokens >= before.total_tokens - 17  # a block, and the end token
 
 
-@pytest.mark.parametrize(
-    "fields", [{"store": True}, {"previous_response_id": "resp_1"}, {"conversation": "c"}], ids=str
-)
-def test_stored_state_is_refused_by_name(client, fields):
-    with pytest.raises(openai.BadRequestError, match="stored responses") as caught:
+@pytest.mark.parametrize("fields", [{"prompt": {"id": "p"}}, {"conversation": "c"}], ids=str)
+def test_stored_prompts_and_conversations_are_refused_by_name(client, fields):
+    with pytest.raises(openai.BadRequestError, match="stored state") as caught:
         client.responses.create(model="m", input="A", **fields)
     assert [caught.value.param] == list(fields)
 

@@ -122,5 +122,5 @@ def _readable(part: Any) -> Any:
 def _parts(content: Any) -> list[Any]:
     parts = [content] if isinstance(content, str) else checks.listed("content", content or (), MAX_MESSAGES)
     if any(isinstance(part, dict) and part.get("file_id") for part in parts):
-        checks.unsupported("file_id", "files in a prompt by their id. Send an image as image_url, and a text file as file_data")
+        checks.unsupported("file_id", "files in prompts by id. Send an image as image_url, and text as file_data")
     return parts

@@ -30,7 +30,7 @@ class PoolingCall:
         self.params = PoolingParams(**{name: getattr(body, name, None) for name in _PARAMS.split()})
         self._id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
         self._model, self._share = service.model_name(body.model), service.share_of(caller)
-        self._prompt_tokens = 0
+        self._prompt_tokens, self._cache_owner = 0, caller.cache_owner
 
     def prompts(self, field: str, given: Any) -> list[Prompt]:
         """`given` is a text or its token ids, or a list of either."""
@@ -43,7 +43,7 @@ class PoolingCall:
         for prompt in prompts:
             prompt.request_id, prompt.share, prompt.priority = self._id, self._share, body.priority or 0
             prompt.add_special_tokens, prompt.cache_salt = body.add_special_tokens is not False, body.cache_salt
-            prompt.lora_request = self._service.adapters.get(self._model)
+            prompt.lora_request, prompt.cache_owner = self._service.adapters.get(self._model), self._cache_owner
         return prompts
 
     async def run(self, requests: Sequence[PreparedRequest]) -> list[PoolingRequestOutput]:

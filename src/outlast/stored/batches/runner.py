@@ -33,7 +33,7 @@ class Window:
 
     async def enter(self, size: int) -> None:
         async with self._turn:
-            while self._rows >= (_ROWS_BESIDE_OTHERS if self._is_busy() else self._max_rows) or self._bytes > _MAX_BYTES:
+            while self._is_full():
                 self._freed.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(1):  # after which the others may have left
@@ -43,6 +43,10 @@ class Window:
     def leave(self, size: int, _: object) -> None:
         self._rows, self._bytes = self._rows - 1, self._bytes - size
         self._freed.set()
+
+    def _is_full(self) -> bool:
+        most = min(self._max_rows, _ROWS_BESIDE_OTHERS) if self._is_busy() else self._max_rows
+        return self._rows >= most or self._bytes > _MAX_BYTES
 
 
 class Runner:
@@ -79,8 +83,9 @@ class Runner:
     async def _answer(self, entry: str, owner: str, tenant: int, row: int, line: bytes) -> None:
         given, seed = read_json(line), rows.seed_of(entry, row)
         request, status = given["body"] | {"priority": _PRIORITY}, 200
+        caller = functools.partial(Caller, tenant, call=_CALL, cache_owner=None)
         try:
-            body = await patiently(lambda: self._router.reply(given["url"], request, seed, Caller(tenant, call=_CALL)))
+            body = await patiently(lambda: self._router.reply(given["url"], request, seed, caller()))
         except Exception as error:
             body = {"error": error_body(error)["error"]}
             status = body["error"]["code"]

@@ -33,6 +33,7 @@ class Responses:
         body, turn = await self._with_history(body, self._owners[caller.tenant])
         if body.store:
             caller.request_id = turn.id.removeprefix("resp_")  # an id of the client's own could be guessed
+            caller.cache_owner = turn.id
         if body.background:
             queued = await self.background.start(caller, body, turn)
             return self.background.follow(turn.id, turn.owner, -1) if body.stream else msgspec.json.encode(queued)

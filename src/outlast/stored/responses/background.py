@@ -112,7 +112,8 @@ class Background:
 
     async def _resume(self, run: _Run) -> None:
         fields, checkpoint, steps = await self._db.run(records.unfinished, run.id, run.owner)
-        body, caller = ResponsesBody.model_validate(fields), Caller(run.tenant, run.id.removeprefix("resp_"))
+        body = ResponsesBody.model_validate(fields)
+        caller = Caller(run.tenant, run.id.removeprefix("resp_"), cache_owner=run.id)
         with caller.cleanup:
             writer = await responses.start(await self._hold(body.model, "generate", caller), caller, body, checkpoint)
             writer.generation.created = steps[0].events[0]["response"]["created_at"]
@@ -121,7 +122,7 @@ class Background:
             await self._record(run, writer, recorder)
 
     async def _record(self, run: _Run, writer: ResponsesWriter, recorder: Recorder) -> None:
-        """The engine runs on while a step is committed, so a slow disk makes the steps larger and not the answer later."""
+        """The engine runs on while a step is committed, so a slow disk only makes the steps larger."""
         [stream] = writer.generation.streams
         while not stream.ended:
             if not (step := recorder.next(await stream.next())):

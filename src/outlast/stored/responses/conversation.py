@@ -74,10 +74,14 @@ def _in_full(item: Json) -> Json:
     if item["type"] != "message":
         return item
     content = item.get("content") or []
-    return item | {"content": [_part(each, item["role"]) for each in ([content] if isinstance(content, str) else content)]}
+    return item | {
+        "content": [_part(each, item["role"]) for each in ([content] if isinstance(content, str) else content)]
+    }
 
 
 def _part(part: Any, role: str) -> Any:
     if not isinstance(part, str):
         return part
-    return {"text": part} | ({"type": "output_text", "annotations": []} if role == "assistant" else {"type": "input_text"})
+    return {"text": part} | (
+        {"type": "output_text", "annotations": []} if role == "assistant" else {"type": "input_text"}
+    )

@@ -114,7 +114,9 @@ def response_so_far(events: list[Json]) -> Json:
 def cut_short(events: list[Json], error: Exception | None) -> Json:
     """The last event of a response that has failed, or with no error of one that is cancelled."""
     response = response_so_far(events)
-    output = [item | {"status": "incomplete"} if item["status"] == "in_progress" else item for item in response["output"]]
+    output = [
+        item | {"status": "incomplete"} if item["status"] == "in_progress" else item for item in response["output"]
+    ]
     ending = {"status": "failed", "error": error_of(error)} if error else {"status": "cancelled"}
     kind = "response.failed" if error else "response.incomplete"  # the protocol has no event for a cancellation
     return {"type": kind, "sequence_number": len(events), "response": response | ending | {"output": output}}
