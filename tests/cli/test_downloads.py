@@ -77,6 +77,36 @@ def test_gguf_files_come_and_go_by_their_tags(tiny, pull, command, cache, tmp_pa
     assert not (cache / "models--org--model").exists()
 
 
+def store(cache, repository, *names):
+    """Writes a repository as another program would have downloaded it, and returns its snapshot."""
+    root, commit = cache / f"models--{repository.replace('/', '--')}", 40 * "a"
+    (snapshot := root / "snapshots" / commit).mkdir(parents=True)
+    (root / "blobs").mkdir()
+    for name in names:
+        (root / "blobs" / name).write_text(name)
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    return snapshot
+
+
+def test_only_what_is_named_is_deleted(command, cache, tmp_path):
+    mixed = store(cache, "o/mixed", "m-Q4_0.gguf", "consolidated.pth")
+    (own := tmp_path / "m-Q4_0.gguf").write_text("mine")
+    (store(cache, "o/linked", "m-Q8_0.gguf") / own.name).symlink_to(own)
+    store(cache, "o/vision", "m-Q4_0.gguf", "mmproj-F16.gguf")
+    for name in ("o/Case", "o/case"):
+        store(cache, name, "model.safetensors")
+    command("rm", "o/mixed:Q4_0", "o/linked:Q4_0", "o/vision:Q4_0", "o/Case")
+    assert command("list") == [("o/case", "safetensors"), ("o/linked:Q8_0", "gguf"), ("o/mixed", "other")]
+    assert (own.read_text(), [path.read_text() for path in mixed.iterdir()]) == ("mine", ["consolidated.pth"])
+
+
+def test_an_interrupted_download_can_be_deleted(command, cache):
+    (store(cache, NAME).parents[1] / "blobs" / "0123.incomplete").write_text("part")
+    assert command("list") == [(NAME, "other")]
+    command("rm", NAME)
+    assert stored_bytes(cache) == 0
+
+
 def test_a_folder_is_never_deleted_and_a_missing_cache_is_empty(tiny, command):
     assert command("list") == []
     with pytest.raises(SystemExit, match="The download cache has no"):

@@ -43,7 +43,8 @@ class _Download:
 def list_downloads(download_dir: str | None) -> None:
     rows = [("NAME", "FORMAT", "SIZE", "DOWNLOADED")]
     for each in _downloads(download_dir):
-        modified = datetime.fromtimestamp(max(file.blob_last_modified for file in each.files))
+        times = [file.blob_last_modified for file in each.files] or [each.repository.last_modified]
+        modified = datetime.fromtimestamp(max(times))
         rows.append((each.name, each.form, gib(_size_bytes(each.files)), f"{modified:%Y-%m-%d}"))
     width = max(len(name) for name, *_ in rows)
     for name, form, size, day in rows:
@@ -53,15 +54,18 @@ def list_downloads(download_dir: str | None) -> None:
 def remove(names: list[str], download_dir: str | None) -> None:
     """Deletes repositories, or single GGUF models. If a name is unknown, nothing is deleted."""
     downloads = list(_downloads(download_dir))
-    chosen = [each for name in names for each in _named(name, downloads)]
+    named = [(_without_host(name).lower(), each) for name in names for each in _named(name, downloads)]
+    chosen = [each for _, each in named]
     for repository in dict.fromkeys(each.repository for each in chosen):
-        own = [each for each in downloads if each.repository is repository]
-        if all(each in chosen for each in own):
+        own = [each for each in downloads if each.repository is repository and each in chosen]
+        left = _files_of(repository).keys() - {file for each in own for file in each.files}
+        is_named_whole = (repository.repo_id.lower(), own[0]) in named
+        if is_named_whole or all(gguf_names.is_projector(file.file_name) for file in left):
             deletion = own[0].cache.delete_revisions(*(revision.commit_hash for revision in repository.revisions))
             deletion.execute()
             print(f"Deleted {repository.repo_id}, {gib(deletion.expected_freed_size)}.")
             continue
-        for each in filter(chosen.__contains__, own):
+        for each in own:
             _delete_files(each)
             print(f"Deleted {each.name}, {gib(_size_bytes(each.files))}.")
 
@@ -88,8 +92,8 @@ def _downloads(download_dir: str | None) -> Iterator[_Download]:
         rest = list(files.keys() - claimed)
         suffixes = {file.file_path.suffix for file in rest}
         form = next((name for suffix, name in _WEIGHT_FORMATS.items() if suffix in suffixes), None)
-        if rest and (form or not models):
-            yield _Download(repository.repo_id, form or "no weights", cache, repository, rest)
+        if repository.revisions and (form or not models):  # an interrupted download may have no file yet
+            yield _Download(repository.repo_id, form or "other", cache, repository, rest)
 
 
 def _files_of(repository: CachedRepoInfo) -> dict[CachedFileInfo, str]:
@@ -101,19 +105,29 @@ def _files_of(repository: CachedRepoInfo) -> dict[CachedFileInfo, str]:
     }
 
 
+def _without_host(name: str) -> str:
+    return name.removeprefix("hf.co/").removeprefix("huggingface.co/")
+
+
 def _named(name: str, downloads: list[_Download]) -> list[_Download]:
-    wanted = name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/")
-    if found := [each for each in downloads if wanted in (each.name.lower(), each.repository.repo_id.lower())]:
-        return found
-    raise InvalidInputError(f"The download cache has no {name}. `outlast list` shows what it has.", "model")
+    """Case matters only if the cache has the repository under two spellings."""
+    wanted = _without_host(name)
+    found = [each for each in downloads if wanted.lower() in (each.name.lower(), each.repository.repo_id.lower())]
+    if len({each.repository.repo_id for each in found}) > 1:
+        found = [each for each in found if wanted.startswith(each.repository.repo_id)]
+    if not found:
+        raise InvalidInputError(f"The download cache has no {name}. `outlast list` shows what it has.", "model")
+    return found
 
 
 def _delete_files(download: _Download) -> None:
     """Deletes a part of a revision. Files with the same content share one blob."""
     others = (file for file in _files_of(download.repository) if file not in download.files)
     blobs = {file.blob_path for file in download.files} - {file.blob_path for file in others if file.file_path.exists()}
-    for path in {file.file_path for file in download.files} - blobs:
-        path.unlink()
+    store = (download.repository.repo_path / "blobs").resolve()
+    blobs = {path for path in blobs if path.parent.resolve() == store}  # a link may lead to the user's own file
+    for file in download.files:
+        file.file_path.unlink()
     dataclasses.replace(download.cache.delete_revisions(), blobs=frozenset(blobs)).execute()
 
 
