@@ -10,7 +10,7 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.frontend.request import Prompt
 from outlast.frontend.tokenization.tokenizer import Tokenizer
-from outlast.frontend.tokenization.truncation import enough_text
+from outlast.frontend.tokenization.truncation import enough_text, short_head
 
 Render: TypeAlias = Callable[[Sequence[str]], str]  # puts one text or two into a template
 
@@ -18,7 +18,7 @@ _BATCH_TEXTS = 64  # tokenized in one call
 
 
 class Tokens(NamedTuple):
-    """A text's tokens, without special ones. Of a huge text they are only enough to exceed the limit."""
+    """A text's tokens, without special ones. Of a long text they are only enough to exceed the limit."""
 
     ids: list[int]
     is_whole: bool = True
@@ -68,8 +68,9 @@ class Fitting:
             if prompt.token_ids is not None:
                 return replace(prompt, token_ids=self._ids_of(prompt, index, field)[:most])
             text = self.text_of(prompt, index, field)
-            _, end, _ = enough_text(text, self.tokenizer, min(most, self.max_length), from_start=True)
-            return replace(prompt, text=self.tokenizer.head(text[:end], most))
+            if not (head := short_head(text, self.tokenizer, most)):
+                head = text[: enough_text(text, self.tokenizer, min(most, self.max_length), from_start=True)[1]]
+            return replace(prompt, text=self.tokenizer.head(head, most))
 
         return [cut(*each) for each in enumerate(prompts)]
 
@@ -120,6 +121,9 @@ class Fitting:
             raise InvalidInputError(str(error), field or self.field) from None
 
     def _enough(self, text: str) -> str:
+        """Tokenizing all of a document can take many times as long as running the model on its start."""
+        if not self.cuts_left and (head := short_head(text, self.tokenizer, self._limit)):
+            return head
         start, end, _ = enough_text(text, self.tokenizer, self._limit, from_start=not self.cuts_left)
         return text[start:end]
 

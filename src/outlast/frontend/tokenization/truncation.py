@@ -9,6 +9,7 @@ from outlast.frontend.tokenization.tokenizer import Tokenizer
 
 _CUT_MARGIN = 64  # tokens that may differ where a text was cut
 _SHORT_TEXT = 200_000  # characters that take a fraction of a second
+_TOKEN_SIZE = 8  # characters, which few texts exceed on average
 _CHUNK = 1 << 15  # characters. The tokenizer needs about 200 bytes for each.
 
 
@@ -65,6 +66,16 @@ def enough_text(text: str, tokenizer: Tokenizer, limit: int, *, from_start: bool
         if at_least > limit:
             return (0, size, at_least) if from_start else (start, len(text), at_least)
     return 0, len(text), at_least
+
+
+def short_head(text: str, tokenizer: Tokenizer, limit: int) -> str | None:
+    """Returns a small part of a long text that begins with the same `limit` tokens and has more, if it finds one."""
+    wanted = limit + 2 * _CUT_MARGIN  # WordPiece reads a word of over 100 letters as one token, but not its start
+    size = _TOKEN_SIZE * wanted
+    is_worth_it = 2 * size < len(text) and size < _SHORT_TEXT
+    return (
+        text[:size] if is_worth_it and len(tokenizer.encode(text[:size], add_special_tokens=False)) > wanted else None
+    )
 
 
 def _frame(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
