@@ -57,9 +57,19 @@ def test_pairs_in_a_table_and_in_openais_format(tmp_path):
     assert [each["relevance_score"] for each in row["response"]["body"]["results"]] == scores[::-1]
 
 
+def test_a_reranker_does_not_score_half_of_a_pair(tmp_path):
+    source = jobs.write_rows(tmp_path / "in.jsonl", [{"query": "Where do penguins live?", "answer": "In Antarctica."}])
+    with pytest.raises(ValueError, match="A reranker needs the columns"):
+        run_batch(source, tmp_path / "out", RERANKER)
+    run_batch(source, tmp_path / "out", RERANKER, prompt_column="answer")
+    assert jobs.read_rows(tmp_path / "out")[0].keys() == {"query", "answer", "score", "prompt_tokens"}
+
+
 def test_options_of_the_other_kind_of_model_are_refused(tiny, tmp_path):
     source = jobs.write_rows(tmp_path / "in.jsonl", [{"prompt": "A"}])
     with pytest.raises(ValueError, match="temperature applies to a model that generates"):
         run_batch(source, tmp_path / "out", EMBEDDER, temperature=0)
+    with pytest.raises(ValueError, match="chat_template applies to a reranker"):
+        run_batch(source, tmp_path / "out", EMBEDDER, chat_template="{{ messages }}")
     with pytest.raises(ValueError, match="dimensions applies to a model that embeds"):
         run_batch(source, tmp_path / "out", tiny, dimensions=8)

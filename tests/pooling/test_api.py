@@ -17,6 +17,7 @@ from outlast import (
     SamplingParams,
 )
 from outlast.api import settings
+from outlast.frontend.pooling import preparer
 from outlast.frontend.request import Prompt
 from outlast.worker import profiling
 from tests.support import PROSE, collect
@@ -59,6 +60,24 @@ def test_an_overlong_text_is_refused_with_its_index_or_cut_within_its_special_to
     ):
         assert embedder.embed(text, use_tqdm=False, **options)[0].prompt_token_ids == kept
     assert embedder.embed(ids, truncate_prompt_tokens=9, use_tqdm=False)[0].prompt_token_ids == [*ids[:8], EOS]
+
+
+def test_only_the_start_of_a_long_text_is_tokenized(reranker, monkeypatch):
+    processor, text, sizes = reranker._engine.processor, (200 * PROSE)[:150_000], []
+    whole, encode_each = processor.tokenizer.encode(text, add_special_tokens=True), processor.tokenizer.encode_each
+    monkeypatch.setattr(processor.tokenizer, "encode_each", lambda xs: sizes.extend(map(len, xs)) or encode_each(xs))
+    [request] = processor.prepare_pooling("classify", [Prompt(text)], PoolingParams(truncate_prompt_tokens=100))
+    assert np.frombuffer(request.token_ids, np.int32).tolist() == [*whole[:99], EOS]
+    assert sum(sizes) < 2000
+
+
+def test_options_that_a_pair_cannot_use_are_logged(embedder, reranker, monkeypatch):
+    monkeypatch.setattr(preparer, "warn_once", (said := []).append)
+    reranker.score("A", "B", use_tqdm=False)
+    for llm in (embedder, reranker):
+        llm.score("A", "B", chat_template_kwargs={"instruction": "C"}, use_tqdm=False)
+    reranker.score("A", "B", tokenization_kwargs={"add_special_tokens": False}, use_tqdm=False)
+    assert [line.split()[0] for line in said] == ["instruction", "instruction", "add_special_tokens"]
 
 
 def test_an_embedder_scores_by_cosine(embedder):

@@ -81,7 +81,8 @@ def test_scores_and_ranks(stack, client):
     assert (reply["model"], order[0]) == (RERANKER, 1)
     found = [(each["index"], each["document"]["text"], each["relevance_score"]) for each in reply["results"]]
     assert found == [(at, TEXTS[at], scores[at]) for at in order]
-    bare = post(stack, "/v2/rerank", query=QUERY, documents=[{"text": text} for text in TEXTS], return_documents=False)
+    objects = [{"id": at, "text": text} for at, text in enumerate(TEXTS)]
+    bare = post(stack, "/v2/rerank", query=QUERY, documents=objects, return_documents=False)
     assert bare["results"][0] == {"index": 1, "relevance_score": scores[1]}
     cut = post(stack, "/rerank", query=QUERY, documents=["A bridge spans the river."], max_tokens_per_doc=2)
     assert (
@@ -122,6 +123,7 @@ def test_classes():
         ("/rerank", {"query": "A", "documents": ["B", PROSE]}, "documents", "documents[1] has"),
         ("/rerank", {"query": "A", "documents": [{}]}, "documents", "a string"),
         ("/rerank", {"query": "A", "documents": ["B"], "top_n": -1}, "top_n", "at least 0"),
+        ("/rerank", {"query": "A", "documents": ["B"], "rank_fields": ["title"]}, "rank_fields", "not supported"),
         ("/pooling", {"input": "A"}, "/pooling", "each token"),
     ],
 )

@@ -22,6 +22,14 @@ class PoolingHandler:
         self._params, self._template = PoolingParams(**options.pooling()), options.chat_template
         self._names = {name: dataset.free_name(name) for name in POOLED_COLUMNS}
         self._share, self._columns = engine.processor.new_share(), _text_columns(dataset, engine.settings.tasks)
+        if engine.settings.tasks == ("classify", "score") and len(self._columns) == 1 and not options.prompt_column:
+            raise InvalidInputError(
+                "A reranker needs the columns text_1 and text_2, or query beside a text, and the file has no such "
+                "pair. Name the text's column with --prompt-column. Without a query, each text is then scored alone.",
+                "prompt_column",
+            )
+        if options.chat_template and len(self._columns) == 1:
+            raise InvalidInputError("chat_template applies to a reranker's pairs of texts.", "chat_template")
         engine.processor.prepare_pooling(self._pooling.task, [], self._params)  # a bad flag fails the start
         logger.info("The model reads each row's %s.", " and ".join(self._columns))
 

@@ -140,6 +140,11 @@ def test_the_last_message_is_continued_if_it_is_the_assistants(client, http):
     assert client.chat("m", messages, options=GREEDY).message.content == expected
 
 
+def test_an_empty_last_message_of_the_assistant_is_no_turn(client):
+    plain, padded = (client.chat("m", ASK + more, options=GREEDY) for more in ([], [{"role": "assistant"}]))
+    assert (padded.prompt_eval_count, padded.message) == (plain.prompt_eval_count, plain.message)
+
+
 def test_format(client):
     answer = json.loads(client.chat("m", ASK, format=WEATHER, think=False, options={"seed": 1}).message.content)
     assert (answer["city"] in ("Zürich", "007"), 1 <= answer["days"] <= 9) == (True, True)

@@ -109,9 +109,12 @@ class PoolingPreparer:
         if self._settings.task == "embed":
             if template:
                 raise InvalidInputError("chat_template is for a reranker, and this model embeds.", "chat_template")
+            _ignore_options(template_kwargs)
             return Scoring(self.texts(queries, fields[0]) + self.texts(documents, fields[1]), len(queries))
         for query in queries:
             _check_plain(query)
+            if not query.add_special_tokens:
+                warn_once("add_special_tokens is ignored: a reranker needs them to tell the query from the document.")
         fitting, requests = dataclasses.replace(self._fitting, field=fields[1]), []
         render = self._pair_renderer(template, template_kwargs)
         if render or self._settings.joins_pairs:
@@ -145,11 +148,11 @@ class PoolingPreparer:
 
     def _pair_renderer(self, template: str | None, options: Mapping[str, Any]) -> Render | None:
         own = self._tokenizer.public.chat_template
-        if not template and isinstance(own, dict) and "rerank" in own:
-            return plain_renderer(own["rerank"])
-        if template or self._pipeline.template_options is not None:
+        plain = own.get("rerank") if isinstance(own, dict) else None
+        if template or (not plain and self._pipeline.template_options is not None):
             return self._chat_renderer(template, options)
-        return None
+        _ignore_options(options)
+        return plain_renderer(plain) if plain else None
 
     def _chat_renderer(self, template: str | None, options: Mapping[str, Any]) -> Render:
         template = self._tokenizer.chat_template(template, with_tools=False)
@@ -176,6 +179,11 @@ class PoolingPreparer:
             output=self._output,
             footprint=pooling_footprint(len(ids), self._settings.size),
         )
+
+
+def _ignore_options(template_kwargs: Mapping[str, Any]) -> None:
+    if template_kwargs:
+        warn_once("instruction and chat_template_kwargs are ignored: no chat template reads them for this model.")
 
 
 def _check_plain(prompt: Prompt) -> None:

@@ -25,7 +25,9 @@ class _ChatWriter(AnswerWriter):
 
 async def create(service: Service, caller: Caller, body: OllamaChatBody, stopwatch: Stopwatch) -> ResponseBody:
     messages, logprobs = checks.listed("messages", body.messages, MAX_MESSAGES), logprobs_of(service, body)
-    continues = messages[-1].role.lower() == "assistant" and bool(messages[-1].content) and not messages[-1].tool_calls
+    continues = messages[-1].role.lower() == "assistant" and not messages[-1].tool_calls
+    if continues and not messages[-1].content:  # a placeholder for the answer, and no turn of its own
+        messages, continues = messages[:-1], False
     chat = await asyncio.to_thread(as_chat, service, body, messages, tools=body.tools, continue_final_message=continues)
     try:
         generation = await intake.start_chat(service, caller, chat, "chat-", logprobs=logprobs)

@@ -47,6 +47,6 @@ class ScoreBody(PairFields):
 
 class RerankBody(PairFields):
     query: str
-    documents: str | ListOf[str | dict[Literal["text"], str]]  # the objects are Cohere's and Jina's form
+    documents: str | ListOf[str | dict[str, Any]]  # objects with a `text` are Cohere's and Jina's form
     top_n: int | None = None
     return_documents: bool | None = None

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from outlast.common import checks
+from outlast.common.logs import warn_once
 from outlast.protocols.pooling.bodies import PairFields, RerankBody, ScoreBody
 from outlast.protocols.pooling.call import PoolingCall
 from outlast.protocols.service import Caller, Service
@@ -19,6 +20,10 @@ async def rerank(service: Service, caller: Caller, body: RerankBody) -> bytes:
     call, top_n = PoolingCall(service, caller, body, "rerank-"), checks.integer("top_n", body.top_n or 0, 0)
     given = [body.documents] if isinstance(body.documents, str) else body.documents
     texts = [each if isinstance(each, str) else checks.text("documents", each.get("text")) for each in given]
+    if any(isinstance(each, dict) and len(each) > 1 for each in given):
+        warn_once("Only a document's text is ranked, and its other fields are ignored.")
+    if (body.model_extra or {}).get("rank_fields") not in (None, ["text"]):
+        checks.unsupported("rank_fields", "way to rank other fields than a document's text")
     scores = await _scores(service, call, body, query=body.query, documents=texts)
     results: list[dict[str, Any]] = []
     for index in sorted(range(len(texts)), key=lambda index: -scores[index])[: top_n or None]:

@@ -16,7 +16,9 @@ from outlast.common.ipc.worker_config import WorkerConfig
 def measure(config: WorkerConfig) -> Footprint:
     """Sizes a model as its worker will, without loading it. Raises if it cannot fit even alone."""
     command, message = [sys.executable, "-P", "-m", "outlast.worker.footprint"], msgspec.msgpack.encode(config)
-    done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
+    variables = environment.for_children()
+    # In a group of its own, since Ctrl-C would make it print a traceback.
+    done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=variables, process_group=0)
     if done.returncode:
         raise EngineDeadError(f"Sizing the model ended with status {done.returncode}.")
     answer: Footprint | str = msgspec.msgpack.decode(done.stdout, type=Footprint | str)
