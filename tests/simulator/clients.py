@@ -62,6 +62,7 @@ class Client:
         params = SequenceParams(
             adapter=self.adapter,
             cache_salt=self.adapter.digest if self.adapter else b"",
+            cache_owner="",
             grammar="any" if self.seed % 16 < 2 else None,
             prompt_length=len(self.prompt),
             max_length=len(self.prompt) + (self.params.max_tokens or 4095),

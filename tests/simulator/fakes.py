@@ -13,11 +13,12 @@ from outlast.common.ipc.progress import Span
 from outlast.common.ipc.sequence_params import Score
 from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.disk_tier import DiskTier
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
 from outlast.worker.execution import sampling
 from outlast.worker.execution.sampling import SequenceState
-from outlast.worker.plan import UNKNOWN_TOKEN, ChunkResult, EncodeImage, LoadAdapter, StepPlan
+from outlast.worker.plan import UNKNOWN_TOKEN, ChunkResult, EncodeImage, LoadAdapter, ReadBlocks, StepPlan
 from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.stepper import Stepper
 
@@ -74,16 +75,22 @@ class Fault(Exception):
 class FakeWorker:
     """With `overlaps` it acts like a GPU worker: it inherits no blocks, and sees a fault only in `collect`."""
 
-    def __init__(self, config, windows, memory, state_memory, *, overlaps, whole_tiles, inject_fault, speculator=None):
-        self.states, self.whole_tiles = None, whole_tiles
+    def __init__(
+        self, config, windows, memory, state_memory, *, overlaps, whole_tiles, inject_fault, speculator=None, disk=None
+    ):
+        self.states, self.whole_tiles, self.disk, tier = None, whole_tiles, disk, disk and DiskTier(disk)
+        if disk:
+            disk.connect(BlockIndex(memory), state_memory and BlockIndex(state_memory))
         if state_memory:
             self.state_slots = state_memory.blocks.view(np.int64)
-            self.states = States(BlockPool(len(self.state_slots), None if overlaps else BlockIndex(state_memory)), 32)
+            self.states = States(
+                BlockPool(len(self.state_slots), None if overlaps else BlockIndex(state_memory)), 32, tier
+            )
         self.slots, self.windows = memory.blocks.view(np.int64), windows
         self.pool = BlockPool(len(memory.blocks), None if overlaps else BlockIndex(memory))
         self.geometry = CacheGeometry(windows, config.max_step_tokens)
         self.scheduler = Scheduler(
-            KvCache(self.pool, self.geometry, self.states),
+            KvCache(self.pool, self.geometry, self.states, tier),
             max_sequences=config.max_sequences,
             max_step_tokens=config.max_step_tokens,
             max_adapters=2,
@@ -113,7 +120,7 @@ class FakeWorker:
         while self.inbox:
             self.scheduler.apply_commands(self.inbox.popleft())
         before, was_pending = self.computed, self.stepper._pending
-        self.oldest = self.scheduler.running[:1]
+        self.oldest = [each for each in self.scheduler.running[:1] if not each.reading]  # a failed read requeues it
         self.stepper.step()
         worked = self.computed is not before
         assert worked or was_pending or self.scheduler.is_idle or self.plan.tasks, "work waits and nothing runs"
@@ -127,7 +134,10 @@ class FakeWorker:
             self.sequences.pop(sequence_id, None)
         for new in plan.admitted:
             self.sequences[new.sequence_id] = SequenceState(new.sequence_id, new.params, array("i", new.token_ids))
-        return list(map(self.run_task, plan.tasks))
+        reads = [task for task in plan.tasks if isinstance(task, ReadBlocks)]
+        results = list(map(self.run_task, plan.tasks[: len(plan.tasks) - len(reads)]))
+        self.marks["computed during a read"] += bool(reads and plan.chunks)
+        return results + (self.disk.read(reads) if self.disk else [])
 
     def run_task(self, task):
         """Some tasks take two steps, as if an encoder ran for them."""
@@ -158,6 +168,8 @@ class FakeWorker:
             self.marks["window freed"] += any(-1 in array("i", table) for table in chunk.block_tables)
         self.forward_fault, reached = (None, 0) if self.sampled_fault else self.inject_fault(chunks)
         self.computed = [(chunk, self.compute(chunk)) for chunk in chunks[:reached]]
+        if self.disk:
+            self.disk.act()
 
     def check_prepared(self, chunk, params):
         assert self.adapters.get(chunk.adapter_slot) == params.adapter, "the slot holds another adapter"

@@ -9,6 +9,7 @@ from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.engine.executors.supervisor import Cause, Death, Supervisor, Watchdog
 from outlast.engine.journal import Journal
 from tests.simulator.clients import TILE_TOKENS, random_client
+from tests.simulator.disk import FakeDisk
 from tests.simulator.drafts import FakeDraft
 from tests.simulator.fakes import CRASHES, HANGS, VOCAB_SIZE, FakeWorker, Fault, new_memory
 
@@ -47,6 +48,7 @@ class World:
         self.worker = self.memory = None
         self.now, self.failing_starts = 0.0, 0
         self.marks, self.smallest_pool = Counter(), math.inf
+        self.disk, self.abort_rate = None, 0.02
 
     def run(self):
         for tick in range(MAX_TICKS):
@@ -79,7 +81,7 @@ class World:
         if self.storm and rng.random() < 0.08:
             for _ in range(rng.choice([1, 1, 3])):
                 self.submit(random_client(rng, self.stems, self.journal.abort, self.whole_tiles))
-        if self.storm and self.clients and rng.random() < 0.02:
+        if self.storm and self.clients and rng.random() < self.abort_rate:
             client = rng.choice(list(self.clients.values()))
             client.aborted = True
             self.journal.abort(client.request)
@@ -139,6 +141,7 @@ class World:
             whole_tiles=self.whole_tiles,
             speculator=self.draft and self.draft.new_speculator(self.marks),
             inject_fault=self.inject_fault,
+            disk=self.disk,
         )
         self.worker.marks = self.marks
         self.smallest_pool = min(self.smallest_pool, self.worker.scheduler.cache.capacity_tokens)
@@ -175,7 +178,7 @@ class World:
         self.marks[death.cause.value] += 1
         self.worker = None
         self.supervisor.on_death(death, self.now)
-        if death.cause is Cause.OUT_OF_MEMORY:
+        if death.cause is Cause.OUT_OF_MEMORY or (self.disk and self.disk.rng.random() < 0.5):
             self.memory = None
         elif self.rng.random() < 0.5:
             table = self.rng.choice([table for memory in self.memory for table in memory or ()])
@@ -185,10 +188,25 @@ class World:
             self.failing_starts = self.rng.randint(1, 4)
 
 
-def simulate(seed):
+def one_server(seed):
+    return World(seed).run()
+
+
+def servers_on_one_disk(seed):
+    """Each has other requests, which begin as those of the last one did."""
+    disk = FakeDisk(seed, Counter())
+    for number in range(3):
+        world = World(seed)
+        world.rng.seed(f"{seed} {number}")
+        world.disk, world.overlaps, world.abort_rate = disk, False, 0.1
+        disk.marks += world.run()
+    return disk.marks
+
+
+def simulate(seed, run=one_server):
     """Counts of the rare events that the run reached."""
     try:
-        return World(seed).run()
+        return run(seed)
     except Exception as error:
         error.add_note(f"The simulator's seed was {seed}.")
         raise

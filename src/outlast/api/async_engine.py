@@ -106,8 +106,7 @@ class AsyncLLMEngine(EngineHandle):
             raise error
 
     async def reset_prefix_cache(self) -> bool:
-        self._engine.processor.reset_prefix_cache()
-        return True
+        return self._engine.processor.reset_prefix_cache()
 
     async def add_lora(self, lora_request: object) -> bool:
         """Checks the adapter now. It is loaded when a request needs it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import model_impl, placement, pooling, speculation
+from outlast.api import model_impl, placement, pooling, speculation, state
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
@@ -17,7 +17,6 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.fallback import Fallback
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
-from outlast.common.state_folder import StateFolder, open_state_folder
 from outlast.frontend import thinking
 from outlast.frontend.adapters import Adapters
 from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer, resolve_model
@@ -53,6 +52,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     configure_logging()
     if args.log_level:
         logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
+    is_local = backend is None
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
     prefers_gguf = "gguf" in (args.load_format, args.quantization)
     account_for_unused(_without_config_path(args, prefers_gguf), on_gpu=backend == "cuda")
@@ -80,7 +80,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     stall_timeout_s = _stall_timeout_s(args)
     max_adapters = _positive("max_loras", args.max_loras, 1024) or 8
     max_rank = _positive("max_lora_rank", args.max_lora_rank, 1 << 16)
-    max_images, media, state_folder = _max_images(args), _media(args), _state_folder(args)
+    max_images, media = _max_images(args), _media(args)
+    state_folder, disk_cache = state.open_state(args)
     drafting, wanted, tokenizer = speculation.read_options(args), pooling.read_options(args), None
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = _repository(args, args.tokenizer or args.model, args.tokenizer_revision)
@@ -153,6 +154,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         uses_graphs=not (args.enforce_eager or fallback),  # transformers' code may branch on values
         max_draft_tokens=max_draft_tokens,
         cache_bytes=cache_bytes,
+        disk_cache=state.for_worker(disk_cache, backend, is_local=is_local),
     )
     draft = None
     if drafting.draft and worker.max_draft_tokens:
@@ -262,14 +264,6 @@ def _stall_timeout_s(args: EngineArgs) -> float:
     if args.stall_timeout is not None:
         return checks.number("stall_timeout", args.stall_timeout, 0, low_allowed=False)
     return environment.positive_number("VLLM_ENGINE_ITERATION_TIMEOUT_S") or 60.0
-
-
-def _state_folder(args: EngineArgs) -> StateFolder | None:
-    if args.state_dir is None:
-        return None
-    if not (isinstance(args.state_dir, str | os.PathLike) and os.fspath(args.state_dir).strip()):
-        checks.refuse("state_dir", "the path of a folder", args.state_dir)
-    return open_state_folder(args.state_dir)
 
 
 def _max_images(args: EngineArgs) -> int:

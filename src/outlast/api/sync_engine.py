@@ -105,8 +105,7 @@ class LLMEngine(EngineHandle):
         return self.model_config
 
     def reset_prefix_cache(self) -> bool:
-        self._engine.processor.reset_prefix_cache()
-        return True
+        return self._engine.processor.reset_prefix_cache()
 
     def _forget(self, stream: Stream) -> None:
         streams = self._by_id.get(stream.request.input.request_id, set())

@@ -18,6 +18,7 @@ from outlast.common.fair_queue import Share
 from outlast.common.ipc.sequence_params import Tile
 from outlast.common.ipc.worker_config import Adapter
 from outlast.common.logs import logger, warn_ignored
+from outlast.frontend.cache_scopes import CacheScopes
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.grammar.constraints import Enforcement, Enforcer
 from outlast.frontend.grammar.grammars import Grammars, UncheckedGrammar
@@ -59,7 +60,7 @@ class Processor:
         if options and not family:
             warn_ignored("mm_processor_kwargs, for a model that takes text only,")
         self._calls = itertools.count(1)
-        self._cache_epochs: dict[int, bytes] = {}  # by tenant
+        self._scopes = CacheScopes(settings.state_folder)
         # Slow work has its own pools, so text never waits behind it. Decoded images are large, so threads are few.
         self._image_threads = ThreadPoolExecutor(2, "outlast-images")
         self._grammar_threads = ThreadPoolExecutor(2, "outlast-grammars")
@@ -81,9 +82,16 @@ class Processor:
         """Returns a fair-queue share for one call, whose prompts together weigh as much as a single prompt."""
         return Share(tenant, next(self._calls))
 
-    def reset_prefix_cache(self, tenant: int = 0) -> None:
-        """Changes the tenant's cache salt, so that its later requests find none of its earlier blocks."""
-        self._cache_epochs[tenant] = os.urandom(16)
+    def name_tenants(self, names: Sequence[bytes | str]) -> None:
+        """Says who tenants 1, 2 and so on are, so that each finds its own blocks on disk after a restart."""
+        self._scopes.name_tenants(names)
+
+    def reset_prefix_cache(self, tenant: int = 0) -> bool:
+        """Changes the tenant's cache salt, so that its later requests find none of its earlier blocks.
+
+        Returns False if the state folder cannot be changed, so that a restart would undo this.
+        """
+        return self._scopes.reset(tenant)
 
     def register_arrival(self, prompt: Prompt) -> None:
         """Settles the priority and the share, which the queue needs even before the prompt is prepared."""
@@ -226,7 +234,7 @@ class Processor:
         self._settings.require("generate")
         token_ids, tiles = self._tokenize(prompt, params), tuple[Tile, ...]()
         adapter = None if prompt.lora_request is None else self._settings.adapters.resolve(prompt.lora_request)
-        salt = self._cache_salt(prompt, adapter, is_private=bool(params.skip_reading_prefix_cache))
+        salt = self._cache_salt(prompt, adapter, is_private=(is_private := bool(params.skip_reading_prefix_cache)))
         if self.images and opens_images:
             token_ids, tiles = self._expand(prompt, token_ids, salt)
             if len(token_ids) > self._max_model_len:
@@ -244,6 +252,7 @@ class Processor:
             seed=NO_SEED if seed is None else seed % 2**64,
             priority=prompt.priority,
             cache_salt=salt,
+            cache_owner=prompt.cache_owner if self._settings.shares_prefixes and not is_private else None,
             adapter=adapter,
             grammar=grammar,
             tiles=tiles,
@@ -288,7 +297,7 @@ class Processor:
         tenant, digest = prompt.share.tenant, adapter.digest if adapter else b""
         # A random ending keeps the blocks private. The request still finds its own after a restart.
         ending = os.urandom(16) if is_private or not self._settings.shares_prefixes else digest
-        return _salt(tenant, self._cache_epochs.get(tenant, bytes(16)), given, ending)
+        return _salt(self._scopes.of(tenant), given, ending)
 
     def _enforcement(
         self, prompt: Prompt, params: SamplingParams, field: str = "structured_outputs", *, only_known: bool = False
@@ -336,8 +345,8 @@ class Processor:
 
 
 @functools.lru_cache(64)  # so that waiting requests share one object
-def _salt(tenant: int, epoch: bytes, given: str, ending: bytes) -> bytes:
-    return hashlib.sha256(tenant.to_bytes(8) + epoch + given.encode()).digest() + ending
+def _salt(scope: bytes, given: str, ending: bytes) -> bytes:
+    return hashlib.sha256(len(scope).to_bytes(1) + scope + given.encode()).digest() + ending
 
 
 def _with_image_files(request: PreparedRequest, prompt: Prompt) -> PreparedRequest:

@@ -26,10 +26,15 @@ from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
 from outlast.models.traced import TracedDecoder
 from outlast.worker import sizing
+from outlast.worker.cache.block_hashes import STATE_GROUP
 from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.disk_tier import DiskTier
 from outlast.worker.cache.kv_cache import KvCache
 from outlast.worker.cache.states import States
+from outlast.worker.disk.block_files import GroupMemory
+from outlast.worker.disk.block_reader import BlockReader
+from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.execution.pooling_runner import PoolingRunner
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.identity import check_weights, config_digest_of
@@ -45,6 +50,7 @@ class Loaded(NamedTuple):
     sizes: sizing.Sizes
     identity: bytes
     verdict: Verdict
+    is_from_disk: bool  # its packed weights are
 
 
 def load_model(
@@ -53,12 +59,16 @@ def load_model(
     fds: tuple[int, ...],
     on_loaded: Callable[[float], None],
     taken_bytes: int = 0,
+    disk: DiskCaches | None = None,
+    *,
+    is_draft: bool = False,
 ) -> Loaded:
     """`fds` are the memory files for the weights and the cache. Another model has `taken_bytes` of the memory."""
     _, model = describe(config.model)
     backend = create_backend(config, progress, *fds)
     config = set_aside(taken_bytes, config, backend)
     config_digest, layout = config_digest_of(config, model, backend.description), model.cache_layout
+    is_from_disk = False
     if isinstance(model, TracedDecoder):
         from outlast.fallback.loading import load
 
@@ -68,7 +78,11 @@ def load_model(
     else:
         checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
         sizes = (size := functools.partial(sizing.sizes_of, model, config, backend, checkpoint))()
-        backend.load_weights(model.weights(), checkpoint)
+        pack = functools.partial(backend.load_weights, model.weights(), checkpoint)
+        if disk:
+            is_from_disk = disk.load_weights(config, config_digest, (fds[0], sizes.weight_bytes), pack, on_loaded)
+        else:
+            pack()
         identity = _kept_identity(config, backend, fds[0]) or checkpoint.identity()
     check_weights(config, identity)
     verdict = Verdict()
@@ -79,13 +93,20 @@ def load_model(
         sizes = inherited_sizes(on_gpu, size())  # now by the measured step
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None
-    pool, states = _pool(sizes.blocks, memory, sizes.max_idle_blocks), None
-    if layout.state:
-        memory = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots)
-        states = States(_pool(sizes.state_slots, memory))
+    slots = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots) if layout.state else None
+    blocks, snapshots = _index(sizes.blocks, memory), _index(sizes.state_slots, slots)
     runner = (PoolingRunner if model.pooler else ModelRunner)(backend, model, config, progress)
     _probe(runner, probe_blocks)
-    return Loaded(model, runner, KvCache(pool, sizes.geometry, states), sizes, identity, verdict)
+    tier = None
+    if disk and blocks and not (is_draft or model.pooler):
+        used_bytes = (backend.cache_block_bytes([group]) for group in layout.groups)
+        groups = {number: GroupMemory(blocks, size) for number, size in enumerate(used_bytes)}
+        groups |= {STATE_GROUP: GroupMemory(snapshots, snapshots.block_bytes)} if snapshots else {}
+        tier = DiskTier(files := disk.open_blocks(config, identity, groups))
+        runner.block_reader = BlockReader(files, config.threads, cast(CpuBackend, backend).place_blocks)
+    states = States(BlockPool(sizes.state_slots, snapshots), disk=tier) if layout.state else None
+    cache = KvCache(BlockPool(sizes.blocks, blocks, sizes.max_idle_blocks), sizes.geometry, states, tier)
+    return Loaded(model, runner, cache, sizes, identity, verdict, is_from_disk)
 
 
 def _kept_identity(config: WorkerConfig, backend: Backend[Any], weights_fd: int) -> bytes:
@@ -167,10 +188,8 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
     return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress, cache_bits=config.cache_bits)
 
 
-def _pool(blocks: int, memory: CacheMemory | None, max_idle: int | None = None) -> BlockPool:
-    if memory is None:
-        return BlockPool(blocks, None, max_idle)
-    return BlockPool(blocks, BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])), max_idle)
+def _index(blocks: int, memory: CacheMemory | None) -> BlockIndex | None:
+    return BlockIndex(CacheMemory(memory.blocks[:blocks], memory.records[:blocks])) if memory else None
 
 
 def _probe(runner: ModelRunner[Any], blocks: range) -> None:

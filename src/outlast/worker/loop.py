@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import os
 import select
 import signal
 import socket
@@ -18,10 +19,15 @@ from outlast.common.ipc.progress import FAULT_SIGNALS, ProgressPage
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.machine import is_out_of_memory
 from outlast.worker import startup
+from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.stepper import Stepper
 
 _CONFIG = msgspec.msgpack.Decoder(WorkerConfig)
 _COMMANDS = msgspec.msgpack.Decoder(Commands | Vocabulary)
+
+
+class _Disconnected(BaseException):
+    """The engine has no more to say."""
 
 
 class _Link:
@@ -54,7 +60,7 @@ class _Link:
 
     def _read(self) -> None:
         if not self._channel.fill():
-            raise SystemExit
+            raise _Disconnected
         self._progress.advance()
 
     def _await(self, events: int, *, wait: bool) -> bool:
@@ -69,13 +75,20 @@ def run(socket_fd: int, progress_fd: int, weights_fd: int, cache_fd: int, *draft
     for number in FAULT_SIGNALS:
         _native.record_signal_origin(number, progress.fault_origin)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FAULT_SIGNALS)
-    link = _Link(socket_fd, progress)
+    link, disk = _Link(socket_fd, progress), None
     try:
         config = link.receive(_CONFIG, wait=True)
-        parts = startup.build(config, progress, weights_fd, cache_fd, link.on_loaded, draft_fds)
+        disk = DiskCaches(config.disk_cache) if config.disk_cache else None
+        parts = startup.build(config, progress, weights_fd, cache_fd, link.on_loaded, draft_fds, disk)
         gc.freeze()
         link.send(parts.ready)
+        if disk:
+            disk.start_writing()
         _step_forever(parts, link, progress)
+    except _Disconnected:
+        if disk:
+            disk.finish_writing()
+        os._exit(0)
     except InvalidInputError as error:
         link.send(Failed(str(error), "input"))
     except Exception as error:

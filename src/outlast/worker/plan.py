@@ -57,10 +57,22 @@ class EncodeImage(Struct, frozen=True, tag=True):
     queue: tuple[int, int | None]  # each prefill queue has its own encoder budget
 
 
-Task: TypeAlias = LoadAdapter | CompileGrammar | EncodeImage
-"""Work that a waiting sequence needs before it can be admitted."""
+class ReadBlocks(Struct, frozen=True, tag=True):
+    """Fills an admitted sequence's blocks from disk. A plan without the task cancels it."""
 
-TaskResult: TypeAlias = bool | str
+    sequence_id: int
+    number: int  # differs if the sequence is admitted again
+    blocks: tuple[tuple[bytes, int], ...]  # each hash, with the block or state slot that it goes to
+
+
+class BlocksRead(Struct, frozen=True):
+    missed: frozenset[bytes]  # the hashes whose files were gone or damaged
+
+
+Task: TypeAlias = LoadAdapter | CompileGrammar | EncodeImage | ReadBlocks
+"""Work that a sequence needs before it can be computed."""
+
+TaskResult: TypeAlias = bool | str | BlocksRead
 """Whether the task is done, or the error that fails its sequence. An unfinished task is in the next plan again."""
 
 

@@ -7,7 +7,7 @@ from outlast.backends.batch import NO_STATE
 from outlast.common.ipc.messages import BLOCK_TOKENS, Add
 from outlast.common.ipc.sequence_params import Score, Tile
 from outlast.worker.cache.block_hashes import BlockHashes
-from outlast.worker.plan import UNKNOWN_TOKEN
+from outlast.worker.plan import UNKNOWN_TOKEN, ReadBlocks
 
 NO_BLOCK = -1  # a block table entry that was freed behind a sliding window
 
@@ -51,6 +51,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # found in the prefix cache at its first admission
         self.block_tables: list[array[int]] = []  # one for each cache group, while it runs
         self.state: StateSlots | None = None  # while it runs, if the model has recurrent layers
+        self.reading: ReadBlocks | None = None  # from its admission until its prefix has come from disk
         self.adapter_slot = 0
         self.lacks_grammar = bool(add.params.grammar)  # until the runner has compiled it
         self.encoded_tiles: set[int] = set()  # the starts of the tiles whose features the runner holds

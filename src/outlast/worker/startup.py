@@ -12,6 +12,7 @@ from outlast.common.ipc.messages import Ready
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib, warn_once
+from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.loading import Loaded, load_model
 from outlast.worker.scheduling.encoder_scheduler import EncoderScheduler
@@ -38,19 +39,20 @@ def build(
     cache_fd: int,
     on_loaded: Callable[[float], None],
     draft_fds: tuple[int, ...] = (),
+    disk: DiskCaches | None = None,
 ) -> Parts:
     """Loads the models and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
-    draft = _load_draft(config, progress, draft_fds)
+    draft = _load_draft(config, progress, draft_fds, disk)
     taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
-    loaded = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes)
-    model, runner, cache, sizes, identity, verdict = loaded
+    loaded = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes, disk)
+    model, runner, cache, sizes, identity, verdict, _ = loaded
     if draft:  # later workers check neither model
         verdict = replace(verdict, failed=draft.verdict.failed | verdict.failed)
     if model.is_encoder:
         turns = EncoderScheduler(max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
-        description = f"{runner.backend.description}; weights: {gib(sizes.weight_bytes)}; no KV cache"
+        description = f"{runner.backend.description}; weights: {_weights(loaded)}; no KV cache"
         return Parts(turns, runner, None, Ready(0, description, (), identity, verdict))
     scheduler = Scheduler(
         cache,
@@ -62,7 +64,7 @@ def build(
         short_context=model.short_context,
     )
     description = (
-        f"{runner.backend.description}; weights: {gib(sizes.weight_bytes)}; "
+        f"{runner.backend.description}; weights: {_weights(loaded)}; "
         f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
     )
     if cache.states:
@@ -70,7 +72,7 @@ def build(
     guesser: Guesser | None = None
     speculator = None
     if draft and config.draft:
-        description += f"; draft model: {gib(draft.sizes.weight_bytes)}"
+        description += f"; draft model: {_weights(draft)}"
         vocab_sizes = draft.model.vocab_size, model.vocab_size
         guesser = DraftModel(draft.runner.model_pass.compute, draft.cache, config.draft, draft.identity, vocab_sizes)
     elif model.predictor:
@@ -83,7 +85,13 @@ def build(
     return Parts(scheduler, runner, speculator, ready)
 
 
-def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...]) -> Loaded | None:
+def _weights(loaded: Loaded) -> str:
+    return gib(loaded.sizes.weight_bytes) + " from state_dir" * loaded.is_from_disk
+
+
+def _load_draft(
+    config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ...], disk: DiskCaches | None
+) -> Loaded | None:
     if not config.draft:
         return None
     # A draft cannot change an answer, so only the first worker cares whether its files have changed, or load at all.
@@ -91,7 +99,7 @@ def _load_draft(config: WorkerConfig, progress: ProgressPage, fds: tuple[int, ..
     draft = replace(config.draft, model=source, weight_files=config.weight_files, state_share=config.state_share)
     draft = replace(draft, verdict=replace(config.verdict, step_bytes=0))
     try:
-        return load_model(draft, progress, fds, lambda share: progress.advance())
+        return load_model(draft, progress, fds, lambda share: progress.advance(), disk=disk, is_draft=True)
     except InvalidInputError as error:
         if not config.identity:
             raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None

@@ -105,6 +105,10 @@ class CpuBackend:
             self._loaded.pooled_keys.append(np.hsplit(pooled, group.layers))
         return memory
 
+    def place_blocks(self, blocks: list[int]) -> None:
+        """Allocates the pages of KV blocks that something other than a step is about to fill."""
+        self._block_pages.place(np.array(blocks, np.int32))
+
     def state_bytes(self, spec: StateSpec) -> int:
         return 4 * sum(_state_floats(spec))
 

@@ -23,7 +23,7 @@ from outlast.common.sizes import round_up
 
 FULL_BITS = 12  # per weight when `quantization` is off, plus one scale per 64 weights
 _IDENTITY_BYTES = 32
-_ALIGNMENT = 64  # also the size of the header
+HEADER_BYTES = _ALIGNMENT = 64
 
 
 def packed_identity(fd: int) -> bytes:
@@ -56,7 +56,7 @@ class WeightLayout:
     def __init__(self, device: _native.Device, weights: Sequence[Weight], reader: WeightReader, bits: int) -> None:
         """Float weights are packed to `bits`. Quantized checkpoints keep their own bit width."""
         self._device, self._reader, self._bits = device, reader, bits
-        self.size = _ALIGNMENT
+        self.size = HEADER_BYTES
         self.vectors = {weight: self._reserve(4 * weight.size) for weight in weights if isinstance(weight, Vector)}
         self.matrices = {
             weight: list(map(self._place, reader.segments(weight))) for weight in weights if isinstance(weight, Matrix)
@@ -64,7 +64,7 @@ class WeightLayout:
         self.size = round_up(self.size, _native.HUGE_PAGE_BYTES)
 
     def open(self, fd: int) -> "PackedWeights":
-        if os.pread(fd, _ALIGNMENT, 0) != self._header(packed_identity(fd)):
+        if os.pread(fd, HEADER_BYTES, 0) != self._header(packed_identity(fd)):
             self._pack(fd)
             os.pwrite(fd, self._header(self._reader.identity()), 0)
         if sys.platform == "linux":

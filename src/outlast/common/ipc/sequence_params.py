@@ -73,6 +73,7 @@ class SequenceParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     priority: int = 0
     cache_salt: bytes = b""  # covers the adapter too
+    cache_owner: str | None = None  # whose deletion drops its blocks from disk; None keeps them off the disk
     adapter: Adapter | None = None
     tiles: tuple[Tile, ...] = ()
     pooling: Pooling | None = None

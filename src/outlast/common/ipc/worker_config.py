@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from outlast.common.disk_cache import DiskCache
 from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.fallback import Fallback
 
@@ -97,6 +98,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     draft: "WorkerConfig | None" = None  # the draft model's
     cache_bytes: int | None  # as the user asked
     cache_blocks: int | None = None  # chosen by the first worker, and kept across restarts
+    disk_cache: DiskCache | None = None  # for packed weights, and for the prefix cache below the one in memory
     identity: bytes = b""  # the model's identity, also from the first worker
     weight_files: dict[str, int] = {}  # by path: inherited descriptors, which stay valid if a file is replaced
     shelves: tuple[tuple[int, int], ...] = ()  # inherited socket pairs that hold a GPU's weights and its cache

@@ -91,6 +91,8 @@ class LocalWorker:
 
     def close(self) -> None:
         if self._worker:
+            if self.supervisor.config.disk_cache and self.supervisor.ready_at is not None:
+                self._worker.dismiss()
             self._worker.kill()
         self._collector.stats.worker_pid = None
         self._memory.close()

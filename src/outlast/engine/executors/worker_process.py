@@ -31,6 +31,7 @@ _REPORTS = msgspec.msgpack.Decoder(Report)
 _MEMORY_FILES = ("progress", "weights", "cache", "draft-weights", "draft-cache")
 _SPARE_DESCRIPTORS = 12
 _OOM_SAMPLE_S = 5.0  # longer than a large process takes from the kill to its end
+_LAST_WRITES_S = 5.0
 _EXIT_S, _EXIT_POLL_S = 20.0, 0.001  # a process that is inside a driver may never end
 
 # A child forked during a worker's spawn would keep its pipe and socket open, and so hide its exec and its exit.
@@ -173,13 +174,22 @@ class WorkerProcess:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    def dismiss(self) -> None:
+        """Gives the worker a little time to finish writing its caches, and to end by itself."""
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+            self._await_end(_LAST_WRITES_S)
+
     def kill(self) -> None:
         """Waits for the process to end, but not for ever."""
         self._process.kill()
-        deadline = time.monotonic() + _EXIT_S
+        self._await_end(_EXIT_S)
+        self.channel.socket.close()
+
+    def _await_end(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         while not self.has_ended and time.monotonic() < deadline:  # `Popen.wait` would oversleep by up to 50 ms
             time.sleep(_EXIT_POLL_S)
-        self.channel.socket.close()
 
     def reap(self) -> Death:
         """Reaps a worker whose socket has closed, and works out why it died."""

@@ -9,13 +9,21 @@ import numpy as np
 from outlast.common.ipc.messages import BLOCK_TOKENS
 from outlast.common.ipc.sequence_params import Tile
 
+STATE_GROUP = 255  # the cache group number in the hashes of recurrent states
+
+
+def group_of(block_hash: bytes) -> int:
+    return block_hash[-1]
+
 
 class BlockHashes:
     """A SHA-256 chain over a salt and every token and image up to a block's end. `token_ids` may grow in place."""
 
     def __init__(self, token_ids: "array[int]", tiles: Iterable[Tile], salt: bytes) -> None:
         self._token_ids = token_ids
-        self._tiles = [(tile.start, tile.end, tile.digest) for tile in tiles]
+        self._tiles = [
+            (tile.start, tile.end, tile.digest + repr((tile.scales, tile.offsets)).encode()) for tile in tiles
+        ]
         self._chain = [hashlib.sha256(salt).digest()]
         self._by_group: dict[int, list[bytes]] = {}
 

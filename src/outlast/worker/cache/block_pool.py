@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from outlast.worker.cache.block_index import BlockIndex
+from outlast.worker.sequence import NO_BLOCK
 
 
 class BlockPool:
@@ -42,11 +43,11 @@ class BlockPool:
         """Returns one byte per hash: 1 if the pool contains it, else 0."""
         return bytes(map(self._copies.__contains__, block_hashes))
 
-    def find_each(self, block_hashes: list[bytes]) -> list[int] | None:
-        """Returns the blocks for hashes that the pool contains, or None if a block turns out to be corrupt."""
-        if self._unverified and None in list(map(self.find, block_hashes)):
-            return None
-        return [copies[-1] for copies in map(self._copies.__getitem__, block_hashes)]
+    def find_each(self, block_hashes: list[bytes]) -> list[int]:
+        """Returns each hash's block, or NO_BLOCK if the pool has none or it turns out to be corrupt."""
+        if self._unverified:
+            return [NO_BLOCK if block is None else block for block in map(self.find, block_hashes)]
+        return [copies[-1] if copies else NO_BLOCK for copies in map(self._copies.get, block_hashes)]
 
     def find(self, block_hash: bytes) -> int | None:
         while copies := self._copies.get(block_hash):

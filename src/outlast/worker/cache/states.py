@@ -6,13 +6,15 @@ and periodically saves a snapshot, which is looked up by the hash of the block a
 
 from outlast.backends.batch import NO_STATE
 from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.worker.cache.block_hashes import STATE_GROUP
 from outlast.worker.cache.block_pool import BlockPool
+from outlast.worker.cache.disk_tier import DiskTier
 from outlast.worker.sequence import Sequence, StateSlots
 
 MIN_SLOTS = 4
+ON_DISK = NO_STATE - 1  # in place of the slot of a snapshot that is yet to be read
 SNAPSHOT_INTERVAL = 256  # tokens. After a crash the engine may be just short of the last snapshot, so keep two
 _GENERATION_PROMPT_TOKENS = 8  # a prompt's last tokens, which a chat template may render differently in the next turn
-_GROUP = 255  # the cache group number in snapshots' hashes
 
 
 def slots_for(sequences: int) -> int:
@@ -21,24 +23,26 @@ def slots_for(sequences: int) -> int:
 
 
 class States:
-    def __init__(self, pool: BlockPool, interval: int = SNAPSHOT_INTERVAL) -> None:
-        self.pool, self._interval = pool, interval
+    def __init__(self, pool: BlockPool, interval: int = SNAPSHOT_INTERVAL, disk: DiskTier | None = None) -> None:
+        self.pool, self._interval, self._disk = pool, interval, disk
         self.max_sequences = max((pool.size - 1) * 4 // 9, 1)
         self._planned: set[bytes] = set()
 
     def contains(self, sequence: Sequence, blocks: int) -> bool:
         """Whether there is a snapshot after that many blocks, or will be after this step."""
-        block_hash = _snapshot_hash(sequence, blocks * BLOCK_TOKENS)
+        block_hash = snapshot_hash(sequence, blocks * BLOCK_TOKENS)
         return self.pool.contains(block_hash) or block_hash in self._planned
 
     def find(self, sequence: Sequence, position: int) -> int | None:
-        return self.pool.find(_snapshot_hash(sequence, position)) if position else NO_STATE
+        return self.pool.find(snapshot_hash(sequence, position)) if position else NO_STATE
 
     def admit(self, sequence: Sequence, position: int, slot: int, fork: int) -> bool:
         """Allocates the state slot. `fork` is where the KV cache hit ends: a shared prefix, and so worth a snapshot."""
-        if 1 + (slot != NO_STATE and not self.pool.is_held(slot)) > self.pool.free:
+        if 1 + (slot == ON_DISK or (slot != NO_STATE and not self.pool.is_held(slot))) > self.pool.free:
             return False
-        if slot != NO_STATE:
+        if slot == ON_DISK:
+            slot = self.pool.allocate()
+        elif slot != NO_STATE:
             self.pool.hold(slot)
         prompt_end = (sequence.params.prompt_length - _GENERATION_PROMPT_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS
         sequence.state = StateSlots(self.pool.allocate(), slot, position, reuse_positions=(position, fork, prompt_end))
@@ -64,7 +68,7 @@ class States:
                     state.saves[position] = self.pool.allocate()
                 state.snapshots.append(position)
                 if position <= sequence.known_tokens:
-                    self._planned.add(_snapshot_hash(sequence, position))
+                    self._planned.add(snapshot_hash(sequence, position))
         state.saves.setdefault(end, state.own)
 
     def commit(self, sequence: Sequence) -> None:
@@ -76,8 +80,12 @@ class States:
         before, is_routine = state.held(), state.snapshot_position not in state.reuse_positions
         for position, slot in sorted(state.saves.items()):
             if position in state.snapshots and position <= sequence.computed:
-                self.pool.publish(slot, _snapshot_hash(sequence, position))
+                self.pool.publish(slot, snapshot_hash(sequence, position))
                 self.pool.record(slot)
+                if self._disk:
+                    self._disk.offer(
+                        sequence, position // BLOCK_TOKENS - 1, [snapshot_hash(sequence, position)], [slot]
+                    )
                 state.snapshot, state.snapshot_position = slot, position
             elif position == sequence.computed:
                 state.own = slot
@@ -100,5 +108,5 @@ class States:
         sequence.state = None
 
 
-def _snapshot_hash(sequence: Sequence, position: int) -> bytes:
-    return sequence.hashes.at(_GROUP, position // BLOCK_TOKENS - 1)
+def snapshot_hash(sequence: Sequence, position: int) -> bytes:
+    return sequence.hashes.at(STATE_GROUP, position // BLOCK_TOKENS - 1)

@@ -16,6 +16,7 @@ from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.models.loading.lora import AdapterFiles
+from outlast.worker.disk.block_reader import BlockReader
 from outlast.worker.execution import sampling
 from outlast.worker.execution.encoder_cache import EncoderCache, ImageFeatures
 from outlast.worker.execution.forward import ForwardPass
@@ -28,8 +29,9 @@ from outlast.worker.plan import (
     ChunkResult,
     CompileGrammar,
     EncodeImage,
+    LoadAdapter,
+    ReadBlocks,
     StepPlan,
-    Task,
     TaskResult,
 )
 
@@ -39,6 +41,7 @@ class ModelRunner(Generic[Array]):
         self.backend, self._model, self._progress = backend, model, progress
         self.model_pass = ForwardPass(backend, model, config)
         self.grammars, self._encoder = GrammarCompiler(), EncoderCache(backend, model, config.max_step_tokens)
+        self.block_reader: BlockReader | None = None  # if there is a prefix cache on disk
         self._checked_adapters: set[bytes] = set()  # known to have been trained over this model's embeddings
         # By sequence id:
         self._states: dict[int, SequenceState] = {}
@@ -80,9 +83,13 @@ class ModelRunner(Generic[Array]):
             self._states[new.sequence_id] = SequenceState(new.sequence_id, new.params, token_ids, matcher)
         self._encoder.begin_step()
         self.grammars.begin_step()
-        return list(map(self._run_task, plan.tasks))
+        results = [self._run_task(task) for task in plan.tasks if not isinstance(task, ReadBlocks)]
+        if self.block_reader:  # its tasks come last
+            reads = [task for task in plan.tasks if isinstance(task, ReadBlocks)]
+            results += self.block_reader.run(reads, is_idle=not (plan.chunks or results))
+        return results
 
-    def _run_task(self, task: Task) -> TaskResult:
+    def _run_task(self, task: LoadAdapter | CompileGrammar | EncodeImage) -> TaskResult:
         try:
             if isinstance(task, CompileGrammar):
                 if matcher := self.grammars.matcher(task.grammar, task.tenant):

@@ -37,11 +37,22 @@ class Admission:
             self._cache.release(sequence, tainted=tainted)
 
     def preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.preempted.add(sequence)
+        sequence.preemptions += 1
+
+    def finish_read(self, sequence: Sequence, missed: frozenset[bytes]) -> None:
+        """If some of the prefix did not come from disk, the sequence is admitted again, to a shorter one."""
+        self._cache.finish_read(sequence, missed)
+        if missed:
+            self._requeue(sequence)
+        elif sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+
+    def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._cache.release(sequence)
         self._queue.revoke(sequence)
-        self.preempted.add(sequence)
-        sequence.preemptions += 1
         sequence.length_class = None
 
     def begin_step(self) -> None:
@@ -107,7 +118,7 @@ class Admission:
                 yield from islice(filterfalse(self._with_prerequisites.__contains__, self._queue.call_of(first)), 1)
 
     def _prefilling(self) -> list[Sequence]:
-        return [each for each in self.running if each.is_prefilling or each.unscored]
+        return [each for each in self.running if (each.is_prefilling or each.unscored) and not each.reading]
 
     def _waits(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether the sequence should wait for a running prefill to finish.
@@ -159,11 +170,13 @@ class Admission:
         return passed + needed(sequence) + needed(blocked) <= self._cache.pool.size
 
     def _ready_prefix(self, sequence: Sequence) -> Prefix | None:
-        """Returns the sequence's cached prefix, or None if its adapter, grammar or remaining images are not ready."""
+        """Returns the sequence's cached prefix, or None if that or its adapter, grammar or images are not ready."""
         if not self._prerequisites.are_met(sequence, len(sequence.token_ids)):
             return None
         self._scores.reuse(sequence)
         prefix = self._cache.find_prefix(sequence)
+        if self._cache.awaits_read(sequence, prefix):
+            return None
         return prefix if self._prerequisites.are_met(sequence, prefix.tokens) else None
 
     def _start(self, sequence: Sequence, prefix: Prefix, *, may_preempt: bool) -> bool:
@@ -179,7 +192,7 @@ class Admission:
         self.admitted.append(sequence)
         self.running.append(sequence)
         sequence.length_class = self._length_class(len(sequence.token_ids) - sequence.computed)
-        if sequence.cached_tokens is None:
+        if sequence.cached_tokens is None and not sequence.reading:
             sequence.cached_tokens = sequence.computed
         return True
 

@@ -13,7 +13,7 @@ from outlast.common.fair_queue import MAX_OVERTAKES, Share
 from outlast.common.ipc.messages import Abort, Add, Commands, Load, Step, Update
 from outlast.worker.cache.block_hashes import BlockHashes
 from outlast.worker.cache.kv_cache import KvCache
-from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, Chunk, ChunkResult, StepPlan, TaskResult
+from outlast.worker.plan import UNKNOWN_TOKEN, Admitted, BlocksRead, Chunk, ChunkResult, StepPlan, TaskResult
 from outlast.worker.scheduling.admission import Admission
 from outlast.worker.scheduling.prerequisites import Prerequisites
 from outlast.worker.scheduling.prompt_scores import PromptScores
@@ -82,7 +82,9 @@ class Scheduler:
 
     def decoding(self) -> list[tuple[Sequence, int]]:
         """The sequences that may get draft tokens in the next step, each with the most that it has room for."""
-        ready = (each for each in self.running if each.computed == len(each.token_ids) - 1 and not each.is_suspect)
+        ready = (
+            each for each in self._unfinished() if each.computed == len(each.token_ids) - 1 and not each.is_suspect
+        )
         return [(sequence, self._lookahead(sequence) if sequence.may_draft else 0) for sequence in ready]
 
     def plan(self, drafts: Mapping[int, list[int]] | None = None) -> StepPlan:
@@ -93,6 +95,7 @@ class Scheduler:
         chunks = sorted(self._fill_step(drafts or {}), key=lambda chunk: chunk.adapter_slot)  # to share LoRA matmuls
         admitted = (Admitted(each.id, each.params, each.token_ids.tobytes()) for each in self._admission.admitted)
         tasks = self._prerequisites.tasks(upcoming := list(self._admission.upcoming()), self.running)
+        tasks += (sequence.reading for sequence in self.running if sequence.reading)
         self._load.preemptions += len(self._admission.preempted)
         self._load.deferred = sum(not self._prerequisites.are_met(*each) for each in upcoming)
         finished_ids, self._finished_ids = self._finished_ids, []
@@ -105,8 +108,14 @@ class Scheduler:
             if isinstance(result, str):
                 self._remove(sequence)
                 self._updates.append(Update(sequence.id, error=result, input_at_fault=True))
+            elif isinstance(result, BlocksRead):
+                self._admission.finish_read(sequence, result.missed)
             else:
                 self._prerequisites.on_done(task, sequence)
+
+    def _unfinished(self) -> list[Sequence]:
+        """The running sequences that have tokens to compute, and their prefix in memory."""
+        return [each for each in self.running if each.computed < len(each.token_ids) and not each.reading]
 
     def _fill_step(self, drafts: Mapping[int, list[int]]) -> list[Chunk]:
         admission, budget = self._admission, self._max_step_tokens
@@ -115,7 +124,7 @@ class Scheduler:
             return [self._chunk(self.running[-1], budget)]
         while admission.admit(may_preempt=True):
             pass
-        unfinished = [sequence for sequence in self.running if sequence.computed < len(sequence.token_ids)]
+        unfinished = self._unfinished()
         if alone := self._needs_own_step(unfinished):
             return [self._chunk(alone, budget)]
         prefills = [sequence for sequence in unfinished if sequence.is_prefilling]
@@ -130,7 +139,7 @@ class Scheduler:
                 chunks.append(self._chunk(sequence, budget))
                 budget -= len(chunks[-1].token_ids)
             while budget and (admitted := admission.admit(may_preempt=False)):
-                prefills.append(admitted)
+                prefills += [] if admitted.reading else [admitted]
         if len(chunks) > decodes:
             first, self._turns = self._sequences[chunks[decodes].sequence_id], self._turns + 1
             self._last_turns[first.share.tenant] = self._last_turns[first.queue_key] = self._turns
