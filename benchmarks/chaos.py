@@ -2,6 +2,7 @@
 
 The KV cache is too small for the load, so faults coincide with preemptions. A pause is measured from the signal until
 every stream that was generating has its next token. After SIGSTOP, that includes the stall timeout.
+Then it kills whole servers, as server_kills.py describes.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from collections import Counter, defaultdict
 
 import httpx
 
+from benchmarks import server_kills
 from benchmarks.launch import Server, launch
 
 SIGNALS = [signal.SIGKILL] * 5 + [signal.SIGSEGV] * 2 + [signal.SIGTERM, signal.SIGABRT, signal.SIGSTOP]
@@ -123,11 +125,18 @@ async def run(server: Server, faults: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=200, help="signals to the worker")
+    parser.add_argument("--server-kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with launch("HuggingFaceTB/SmolLM2-135M-Instruct", "--stall-timeout=2", "--kv-cache-memory-bytes=16M") as server:
-        sys.exit(not asyncio.run(run(server, options.faults, options.seed)))
+    passed = []
+    if options.faults:
+        flags = "--stall-timeout=2", "--kv-cache-memory-bytes=16M"
+        with launch("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
+            passed.append(asyncio.run(run(server, options.faults, options.seed)))
+    if options.server_kills:
+        passed.append(asyncio.run(server_kills.run(options.server_kills, options.seed)))
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

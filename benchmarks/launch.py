@@ -55,6 +55,10 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def serve_command(port: int, *arguments: object, command: tuple[str, ...] = ("serve",)) -> list[str]:
+    return [sys.executable, "-m", "outlast", *command, *map(str, arguments), "--host=127.0.0.1", f"--port={port}"]
+
+
 @contextlib.contextmanager
 def launch(
     *arguments: object,
@@ -64,7 +68,7 @@ def launch(
     **popen: Any,
 ) -> Iterator[Server]:
     port = free_port()
-    words = [sys.executable, "-m", "outlast", *command, *map(str, arguments), "--host=127.0.0.1", f"--port={port}"]
+    words = serve_command(port, *arguments, command=command)
     process = psutil.Popen([*under, *words], stderr=log, **popen)
     try:
         while not _listens(port):

@@ -43,6 +43,14 @@ cache:
   # Keeps the cache in an existing claim. Set accessMode to match that claim.
   existingClaim: ""
 
+# The state folder, in a PersistentVolumeClaim: stored responses, batches and caches that outlast the pod. It takes one pod.
+state:
+  enabled: false
+  size: 50Gi
+  storageClassName: ""
+  # In place of the claim that the chart would create, and delete when it is uninstalled.
+  existingClaim: ""
+
 # The seconds that open requests get to finish when a pod is told to end.
 shutdownTimeout: 120
 

@@ -47,7 +47,8 @@ def pod_of(objects):
 
 
 @pytest.mark.parametrize(
-    "values", [{}, EVERYTHING, {"autoscaling": {"enabled": True}}, {"cache": {"persistent": True}}]
+    "values",
+    [{}, EVERYTHING, {"autoscaling": {"enabled": True}}, {"cache": {"persistent": True}}, {"state": {"enabled": True}}],
 )
 def test_it_lints_and_fits_the_schemas(values):
     assert (linted := helm("lint", "--strict", values=values)).returncode == 0, linted.stdout
@@ -83,11 +84,22 @@ def test_every_option_arrives():
         ({"args": ["--port", 9000]}, "service.port"),
         ({"args": ["--ssl-certfile=/cache/cert.pem"]}, "plain HTTP"),
         ({"apiKey": {"secret": ""}}, "apiKey.secret is empty"),
+        ({"replicas": 2, "state": {"existingClaim": "mine"}}, "share a state folder"),
         ({"model": ""}, "Set model"),
     ],
 )
 def test_values_that_cannot_work_are_refused(values, cause):
     assert cause in helm("template", "demo", values=values).stderr
+
+
+def test_the_state_folder_is_on_a_claim_that_one_pod_has_at_a_time():
+    objects = rendered(state={"enabled": True})
+    pod, container = pod_of(objects)
+    mount, claim = container["volumeMounts"][-1], objects["PersistentVolumeClaim"]["metadata"]["name"]
+    assert f"--state-dir={mount['mountPath']}" in container["args"]
+    assert {"name": mount["name"], "persistentVolumeClaim": {"claimName": claim}} in pod["volumes"]
+    assert objects["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
+    assert "PersistentVolumeClaim" not in rendered(state={"enabled": True, "existingClaim": "mine"})
 
 
 def test_its_arguments_start_a_server_that_only_readiness_gives_up_on(tiny, faults, monkeypatch):

@@ -3,6 +3,10 @@
 {{- if and $claimIsForOne (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
 {{- fail "Several pods cannot share a ReadWriteOnce cache. Set cache.accessMode=ReadWriteMany, or use no claim." }}
 {{- end }}
+{{- $state := .Values.state.existingClaim | default (ternary (print (include "outlast.name" .) "-state") "" .Values.state.enabled) }}
+{{- if and $state (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
+{{- fail "Several pods cannot share a state folder. Use one pod, or no state." }}
+{{- end }}
 {{- if and (kindIs "string" .Values.apiKey.secret) (not (trim .Values.apiKey.secret)) }}
 {{- fail "apiKey.secret is empty. Name a Secret, or set it to null to serve anyone." }}
 {{- end }}
@@ -31,7 +35,7 @@ spec:
   {{- end }}
   progressDeadlineSeconds: 7200
   strategy:
-    {{- if $claimIsForOne }}
+    {{- if or $claimIsForOne $state }}
     type: Recreate
     {{- else }}
     type: RollingUpdate
@@ -67,6 +71,9 @@ spec:
             {{- end }}
             - --shutdown-timeout={{ int .Values.shutdownTimeout }}
             - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
+            {{- if $state }}
+            - --state-dir=/state
+            {{- end }}
             {{- range .Values.args }}
             - {{ toString . | quote }}
             {{- end }}
@@ -109,6 +116,9 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
+            {{- if $state }}
+            - { name: state, mountPath: /state }
+            {{- end }}
             {{- if .Values.models }}
             - { name: models, mountPath: /etc/outlast, readOnly: true }
             {{- end }}
@@ -120,6 +130,9 @@ spec:
           emptyDir: {}
           {{- end }}
         - { name: tmp, emptyDir: {} }
+        {{- if $state }}
+        - { name: state, persistentVolumeClaim: { claimName: {{ $state | quote }} } }
+        {{- end }}
         {{- if .Values.models }}
         - { name: models, configMap: { name: {{ include "outlast.name" . }} } }
         {{- end }}

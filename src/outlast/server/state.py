@@ -55,6 +55,9 @@ class ServerState:
         able = [model for model in self.models if job is None or job in model.jobs]
         if job == "score":  # an embedder scores by cosine, which is a last resort
             able.sort(key=lambda model: "embed" in model.jobs)
+        is_last_resort = not able or (job == "score" and "embed" in able[0].jobs)
+        if not name and is_last_resort and self.failures:  # a model that failed may be the one for this job
+            raise EngineDeadError(next(iter(self.failures.values())))
         found = self._named(name) if name else next(iter(able), self.models[0])
         if job and found not in able:
             others = f"Use {_some(able)}" if able else "This server has no model that can"

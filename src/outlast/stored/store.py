@@ -30,7 +30,7 @@ class Store:
         self._tenants = {owner: tenant for tenant, owner in enumerate(owners) if owner or not keys}
         self.responses = Responses(db, hold, owners, max_body_bytes)
         self.files = Files(db, owners)
-        self.batches = Batches(db, Runner(db, hold, window), owners, max_body_bytes)
+        self.batches = Batches(db, Runner(db, hold, window, max_body_bytes), owners, max_body_bytes)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

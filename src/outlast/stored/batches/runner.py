@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from outlast.common.errors import InvalidInputError
 from outlast.jobs.routes import Router
 from outlast.protocols.errors import error_body
 from outlast.protocols.schemas import read_json
@@ -50,8 +51,9 @@ class Window:
 
 
 class Runner:
-    def __init__(self, db: Database, hold: Hold, window: Window) -> None:
+    def __init__(self, db: Database, hold: Hold, window: Window, max_row_bytes: int) -> None:
         self._db, self._router, self._window, self.tasks = db, Router(hold), window, Tasks()
+        self._max_row_bytes = max_row_bytes
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_BATCHES_AT_ONCE))
 
     def resume(self, entry: str, owner: str, tenant: int) -> None:
@@ -83,14 +85,23 @@ class Runner:
     async def _answer(self, entry: str, owner: str, tenant: int, row: int, line: bytes) -> None:
         given, seed = read_json(line), rows.seed_of(entry, row)
         request, status = given["body"] | {"priority": _PRIORITY}, 200
-        caller = functools.partial(Caller, tenant, call=_CALL, cache_owner=None)
         try:
-            body = await patiently(lambda: self._router.reply(given["url"], request, seed, caller()))
+            body = await patiently(lambda: self._router.reply(given["url"], request, seed, self._caller(tenant)))
         except Exception as error:
             body = {"error": error_body(error)["error"]}
             status = body["error"]["code"]
         reply = rows.reply_line(seed, given["custom_id"], status, body)
         await self._store(records.add_line, entry, owner, row, reply, body.get("usage"))
+
+    def _caller(self, tenant: int) -> Caller:
+        fetched = 0
+
+        def on_fetched(size: int) -> None:
+            nonlocal fetched
+            if (fetched := fetched + size) > self._max_row_bytes:
+                raise InvalidInputError(f"The row's images are larger than the limit of {self._max_row_bytes:,} bytes.")
+
+        return Caller(tenant, on_fetched=on_fetched, call=_CALL, cache_owner=None)
 
     async def _store(self, operation: Callable[..., Any], *arguments: object) -> Any:
         return await patiently(lambda: self._db.run(operation, *arguments))

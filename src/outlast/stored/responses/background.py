@@ -73,27 +73,25 @@ class Background:
             while step is not None:
                 changed.clear()
                 events, step = await self._db.run(records.events, entry, owner, step, after)
-                if events:
-                    yield b"".join(map(framed, events))
-                    after = events[-1]["sequence_number"]
-                if step is not None and not await self._changes(run, changed):
-                    yield KEEP_ALIVE
+                yield b"".join(map(framed, events)) or KEEP_ALIVE
+                after = events[-1]["sequence_number"] if events else after
+                if step is not None:
+                    await self._wait(run, changed)
         except OutlastError as error:
             fields = error_body(error)["error"]
             yield named_event("error", error=fields, code="server_error", message=fields["message"], param=None)
         finally:
             run.readers.remove(changed)
 
-    async def _changes(self, run: _Run, changed: asyncio.Event) -> bool:
+    async def _wait(self, run: _Run, changed: asyncio.Event) -> None:
         if self.tasks.is_stopped:
             advice = " The next one goes on with this response: ask it with starting_after." * self._db.is_durable
             raise StatusError(503, f"The server is shutting down.{advice}")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_S):
-                return await changed.wait()
-        if run.trouble:
+                await changed.wait()
+        if run.trouble and not changed.is_set():
             raise StatusError(507, f"{run.trouble} The response waits: ask again with starting_after.")
-        return False
 
     def _launch(self, run: _Run, first_attempt: Callable[[], Awaitable[None]] | None = None) -> asyncio.Task[None]:
         self._runs[run.id] = run

@@ -9,7 +9,6 @@ from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.protocols.openai.responses import Json
 from outlast.stored.errors import MissingError
-from outlast.stored.responses import records
 from outlast.stored.tables import Tables
 
 _PREVIOUS = "previous_response_id"
@@ -22,12 +21,13 @@ def history(tables: Tables, last: str | None, owner: str, max_bytes: int) -> tup
     while last:
         if tables.is_open("response", last, owner, _PREVIOUS):
             raise InvalidInputError(f"The response {last} is still running. Wait for it, or cancel it.", _PREVIOUS)
-        given, response = tables.get(last, "input"), tables.load(last, "response")
-        if (size := size + len(given) + len(msgspec.json.encode(response["output"]))) > max_bytes:
+        given, output = tables.get(last, "input"), tables.get(last, "output")
+        if (size := size + len(given) + len(output)) > max_bytes:
             raise InvalidInputError(f"The conversation is larger than the limit of {max_bytes:,} bytes.", _PREVIOUS)
         ids.append(last)
-        turns.append(_named(last, msgspec.json.decode(given)) + response["output"])
-        last = response[_PREVIOUS]
+        turn = msgspec.json.decode(given)
+        turns.append(_named(last, turn["items"]) + msgspec.json.decode(output))
+        last = turn["previous"]
     return ids, [item for turn in reversed(turns) for item in turn]
 
 
@@ -42,8 +42,8 @@ def resolved(tables: Tables, items: list[Json], owner: str, max_bytes: int) -> l
         if is_reference(item):
             item_id = checks.text("input", item.get("id"))
             if item_id not in known and (match := _ITEM_ID.fullmatch(item_id)):
-                output = records.response(tables, entry := f"resp_{match[1]}", owner)["output"]
-                known |= {str(each["id"]): each for each in _named(entry, tables.load(entry, "input")) + output}
+                own = _items_of(tables, f"resp_{match[1]}", owner, of_input=bool(match[2]))
+                known |= {str(each["id"]): each for each in own}
             if item_id not in known:
                 raise MissingError("item", item_id, "input")
             item = known[item_id]
@@ -53,11 +53,19 @@ def resolved(tables: Tables, items: list[Json], owner: str, max_bytes: int) -> l
     return found
 
 
+def _items_of(tables: Tables, entry: str, owner: str, *, of_input: bool) -> list[Json]:
+    is_running = tables.is_open("response", entry, owner, "input")
+    if of_input:
+        return _named(entry, tables.load(entry, "input")["items"])
+    return [] if is_running else tables.load(entry, "output")
+
+
 def input_items(tables: Tables, entry: str, owner: str, max_bytes: int) -> list[Json]:
     """Returns all that a response was given, the earlier turns included, in the form in which OpenAI lists it."""
-    _, earlier = history(tables, records.response(tables, entry, owner)[_PREVIOUS], owner, max_bytes)
+    own = _items_of(tables, entry, owner, of_input=True)
+    _, earlier = history(tables, tables.load(entry, "input")["previous"], owner, max_bytes)
     # A client pages by id, so an item that was sent twice is listed once.
-    items = {str(item["id"]): item for item in earlier + _named(entry, tables.load(entry, "input"))}
+    items = {str(item["id"]): item for item in earlier + own}
     return [_in_full(item) for item in items.values()]
 
 

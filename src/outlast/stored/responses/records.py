@@ -18,12 +18,13 @@ class Turn(NamedTuple):
     id: str
     owner: str
     items: list[Json]  # its own input, without the earlier turns
-    earlier: list[str]  # the ids of the responses that it continues
+    earlier: list[str]  # the ids of the responses that it continues, the latest first
 
 
 def add_finished(tables: Tables, turn: Turn, response: bytes) -> None:
     _add(tables, turn)
     tables.put(turn.id, "response", response)
+    tables.save(turn.id, "output", msgspec.json.decode(response)["output"])
     tables.keep_within_limit(turn.owner)
     tables.close(turn.id)
 
@@ -41,7 +42,7 @@ def add_running(tables: Tables, turn: Turn, body: Json, checkpoint: Checkpoint, 
 
 def _add(tables: Tables, turn: Turn) -> None:
     tables.add("response", turn.id, turn.owner, is_open=True)
-    tables.save(turn.id, "input", turn.items)
+    tables.save(turn.id, "input", {"previous": next(iter(turn.earlier), None), "items": turn.items})
     for each in turn.earlier:  # a conversation expires as a whole
         tables.close(each)
 
@@ -71,6 +72,7 @@ def _close(tables: Tables, entry: str, events: list[Json]) -> None:
     tables.drop(entry, "request", "image", "step")
     tables.save(entry, "events", events)
     tables.save(entry, "response", events[-1]["response"])
+    tables.save(entry, "output", events[-1]["response"]["output"])  # for later turns, which need nothing else of it
     tables.close(entry)
 
 
