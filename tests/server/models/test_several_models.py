@@ -167,6 +167,12 @@ def test_only_listed_models_can_be_loaded(swapping, other):
     assert [swapping.get(f"/ready?model={name}").status_code for name in ("b", "missing", "c")] == [200, 503, 404]
 
 
+def test_a_job_that_only_the_failed_model_might_do_gets_its_cause(swapping):
+    refusal = swapping.post("/v1/embeddings", json={"input": "A"})
+    assert (refusal.status_code, "check the path" in refusal.json()["message"]) == (503, True)
+    assert swapping.post("/v1/embeddings", json={"input": "A", "model": "a"}).status_code == 400
+
+
 def test_a_wait_is_bounded_and_a_failed_load_or_a_shutdown_is_reported(tiny, other, tmp_path):
     shutil.copytree(other, tmp_path / "copy")
     gone = str(tmp_path / "copy")
