@@ -3,6 +3,7 @@ PYTHON ?= python3
 MODEL ?=
 ARGS ?=
 DEV := .venv-dev/bin
+WHEELS := build/gpu-wheels
 # Two processes: each test's engine has threads of its own, and a file's tests share their fixtures.
 PYTEST := $(DEV)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
@@ -10,7 +11,7 @@ CPP := $(wildcard csrc/*.* csrc/*/*.* benchmarks/*.cpp tests/*/*.cpp)
 # The tests start hundreds of processes, which would each compile their imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve chat test test-quick test-all lint format simulate bench chaos gpu clean
+.PHONY: serve chat test test-quick test-all lint format simulate bench chaos gpu gpu-wheels clean
 
 serve: .venv/.installed
 	.venv/bin/outlast serve $(MODEL) $(ARGS)
@@ -51,12 +52,23 @@ bench: .venv-dev/.installed
 chaos: .venv-dev/.installed
 	$(DEV)/python -m benchmarks.chaos $(ARGS)
 
-# Every check and benchmark that needs a GPU. It uses PYTHON's own PyTorch, since that must match the driver.
-gpu:
-	$(PYTHON) -m venv --system-site-packages build/gpu
-	build/gpu/bin/pip install '.[cuda]' compressed-tensors hypothesis peft pytest pytest-timeout
-	build/gpu/bin/pytest --gpu tests/cuda --ignore tests/cuda/test_compiling.py
-	build/gpu/bin/python -m benchmarks.gpu $(ARGS)
+# Every check and benchmark that needs a GPU. It runs on PYTHON as it is, since its PyTorch must match the driver, with
+# the wheels and this tree's sources laid over it. Once `make gpu-wheels` has run, it needs no network and no build.
+gpu: | $(WHEELS)
+	rm -rf build/gpu
+	for wheel in $(WHEELS)/*.whl; do $(PYTHON) -m zipfile --extract $$wheel build/gpu; done
+	cp -R src/outlast build/gpu
+	[ -e build/published ] || cp -R $(WHEELS)/published build
+	PYTHONPATH="$(CURDIR)/build/gpu:$$PYTHONPATH" HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What a stock image with PyTorch, transformers and peft lacks. PYTHON must be of the same version as on that image.
+gpu-wheels $(WHEELS):
+	rm -rf $(WHEELS) $(WHEELS).part
+	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS).part --no-deps . compressed-tensors gguf
+	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS).part cachetools fastapi hypothesis jsonschema-rs llguidance \
+		loguru msgspec prometheus-client psutil pytest-timeout pytest-xdist python-calamine unearth uvicorn xxhash
+	PYTHONPATH="$$(printf '%s:' $(WHEELS).part/*-none-any.whl)" $(PYTHON) -m benchmarks.gpu.carry $(WHEELS).part/published
+	mv $(WHEELS).part $(WHEELS)
 
 clean:
 	rm -rf .venv .venv-dev build
