@@ -39,6 +39,7 @@ from tests.support.formats import random_matrix
 class AbsentGpu(Gpu):
     def __init__(self, capability):
         super().__init__("meta")
+        self.max_mixed_rows = 64
         self.sm_count = {80: 108, 86: 82, 89: 128, 90: 132}[capability]
 
     def memory_bytes(self, share, held_bytes):

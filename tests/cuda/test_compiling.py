@@ -29,10 +29,11 @@ CASES = {
     "experts in int4": ("qwen3.5", EXPERTS | {"full_attention_interval": 2}, {"quantization": "int4"}),
 }
 # Llama and Gemma between them use every kernel. The other shapes target the GPU with the least shared memory.
+ON_HOPPER_TOO = ("an 8-bit cache", "qwen3.5 with experts")
 TARGETS = [
     pytest.param(case, each, marks=() if (case, each) == ("gemma in 4 bits", 86) else pytest.mark.exhaustive)
     for case in CASES
-    for each in (SHARED_BYTES if case in ("llama", "gemma in 4 bits") else [86])
+    for each in (SHARED_BYTES if case in ("llama", "gemma in 4 bits") else [86, 90] if case in ON_HOPPER_TOO else [86])
 ]
 
 

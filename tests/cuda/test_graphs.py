@@ -14,7 +14,7 @@ pytestmark = pytest.mark.exhaustive
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "qwen3_5_moe_text"])
 def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(gpu, on_gpu, tmp_path, model_type):
-    """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1."""
+    """The batch shrinks from 6 to 1, through graphs of 6, 4, 2 and 1. Then two short prompts share a graph."""
     if model_type == "gemma2":
         as_gptq(save_model(tmp_path, model_type, **SHAPE, sliding_window=20), desc_act=True)
     elif model_type != "gpt2":
@@ -32,10 +32,15 @@ def test_a_replay_equals_an_eager_pass_at_the_same_padded_batch(gpu, on_gpu, tmp
         for n, size in enumerate([1, 3, 14, 2, 5, 29])
     ]
     args = {"max_num_seqs": 6, "max_model_len": 64, "dtype": "bfloat16" if on_gpu else "float32"}
-    eager = answer(build_worker(gpu, tmp_path, enforce_eager=True, **args), adds)
+    short = [
+        Add(7 + n, [n] * size, SequenceParams(prompt_length=size, max_length=9, logprobs=3))
+        for n, size in enumerate([8, 7])
+    ]
+    eager = build_worker(gpu, tmp_path, enforce_eager=True, **args)
+    expected = answer(eager, adds), answer(eager, short)
     graphed = build_worker(gpu, tmp_path, **args)
     with mock.patch.object(
         graphed.runner.model_pass.body, "_compute", wraps=graphed.runner.model_pass.body._compute
     ) as in_python:
-        assert answer(graphed, adds) == eager
-    assert in_python.call_count == 1, "only the prefill step is launched from Python"
+        assert (answer(graphed, adds), answer(graphed, short)) == expected
+    assert in_python.call_count == (not on_gpu), "only a prefill that no graph holds is launched from Python"

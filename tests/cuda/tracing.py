@@ -34,7 +34,7 @@ class _Trace(TorchDispatchMode):
 class TracingGpu(Gpu):
     def __init__(self):
         super().__init__("cpu")
-        self.has_graphs = True
+        self.has_graphs, self.max_mixed_rows = True, 16
 
     def capture(self, work, pool=None):
         from triton.runtime.interpreter import GridExecutor

@@ -1,6 +1,7 @@
 """What only a real GPU has: memory limits and CUDA graphs. On other devices the same kernels run without them."""
 
 import functools
+import gc
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from outlast.common.ipc.progress import ProgressPage
 
 _LEFT_FREE_BYTES = 256 << 20  # libraries load their kernels lazily
 _CONTEXT_BYTES = 512 << 20  # roughly the CUDA context, which this process holds before its first tensor
+_MAX_MIXED_ROWS = 256  # in a graph with prefills. A larger step keeps the GPU busy while the host launches the next
 _SM_COUNT_WITHOUT_GPU = 4
 _DRIVER_RELEASE = Path("/sys/module/nvidia/version")  # which WSL2 lacks
 
@@ -26,6 +28,7 @@ class Gpu(Device):
             raise InvalidInputError("PyTorch cannot use the GPU. device='cpu' runs without it.", "device")
         super().__init__(name)
         self.name, self.sm_count, self.has_graphs = name, _SM_COUNT_WITHOUT_GPU, self.is_gpu
+        self.max_mixed_rows = _MAX_MIXED_ROWS if self.is_gpu else 0
         if self.is_gpu:
             properties = torch.cuda.get_device_properties(self.place)
             self.name, self.sm_count = properties.name, properties.multi_processor_count
@@ -68,8 +71,12 @@ class Gpu(Device):
         if not self.is_gpu:
             return work
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, self._stream):
-            work()
+        gc.disable()  # collecting an older graph would free memory, which ruins a capture
+        try:
+            with torch.cuda.graph(graph, pool, self._stream):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
 

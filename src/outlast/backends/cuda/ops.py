@@ -10,6 +10,7 @@ from torch import Tensor
 from outlast.backends.batch import Batch, CacheLayer, Indices
 from outlast.backends.cuda import matrices
 from outlast.backends.cuda.kernels import attention, quantized, recurrence, rowwise
+from outlast.backends.cuda.kernels.delta_chunks import delta_rule_in_chunks
 from outlast.backends.cuda.kernels.experts import Stack, grouped_matmul, sort_pairs
 from outlast.backends.cuda.kernels.packing import Packed
 from outlast.backends.cuda.plain import GpuState, PlainOps
@@ -175,7 +176,9 @@ class TritonOps(PackedOps):
         dilation: int = 1,
     ) -> Tensor:
         inputs, slots = (x, self._weights[weights], self._optional(bias)), self._loaded.states[layer.index].inputs
-        return recurrence.convolve(inputs, slots, *self._step_states(batch), activates=activates, dilation=dilation)
+        assert self._step
+        step, longest = self._step_states(batch), self._step.sequences.longest_chunk
+        return recurrence.convolve(inputs, slots, *step, activates=activates, dilation=dilation, longest_chunk=longest)
 
     @_kernel("selective_scan")
     def selective_scan(self, xbc: Tensor, projected: Tensor, rule: Scan, layer: CacheLayer, batch: Batch) -> Tensor:
@@ -189,7 +192,9 @@ class TritonOps(PackedOps):
     ) -> Tensor:
         spec, _, slots = self._loaded.states[layer.index]
         inputs = qkv, gates, self._weights[a_log], self._weights[dt_bias]
-        return recurrence.delta_rule(inputs, spec, slots, *self._step_states(batch))
+        assert self._step
+        rule = delta_rule_in_chunks if self._step.sequences.prefills else recurrence.delta_rule
+        return rule(inputs, spec, slots, *self._step_states(batch))
 
     def _step_states(self, batch: Batch) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
         assert self._step

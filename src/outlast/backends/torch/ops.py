@@ -492,5 +492,10 @@ class TorchOps:
     def dense_attention(self, qkv: Tensor, angles: Tensor | None, heads: int, spans: Sequence[int]) -> Tensor:
         queries, keys, values = qkv.view(len(qkv), 3, heads, -1).unbind(1)
         queries, keys, scale = _rotated(queries, angles), _rotated(keys, angles), keys.shape[-1] ** -0.5
-        parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(spans, initial=0)))
-        return torch.cat([_attend(queries[part], keys[part], values[part], None, scale) for part in parts])
+        outputs, start = [], 0
+        for span, equal in itertools.groupby(spans):  # an image's windows attend in one call, and not in hundreds
+            rows = slice(start, start := start + span * len(list(equal)))
+            q, k, v = (torch.unflatten(each[rows], 0, (-1, span)).transpose(1, 2) for each in (queries, keys, values))
+            mixed = functional.scaled_dot_product_attention(q, k, v, scale=scale)
+            outputs.append(mixed.transpose(1, 2).flatten(2).flatten(0, 1))
+        return torch.cat(outputs)

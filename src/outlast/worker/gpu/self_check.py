@@ -50,7 +50,8 @@ def self_check(backend: CudaBackend, model: Decoder, config: WorkerConfig) -> Ve
     backend.traits = backend.traits._replace(step_bytes=verdict.step_bytes)
     for matrix in backend.packed_forms() if backend.gpu.place.type != "cpu" else ():  # the interpreter compiles nothing
         backend.run_matmuls(matrix)
-    return msgspec.structs.replace(verdict, failed=dict(parts.failed), passed=passed)
+    # Not a copy, since the driver may yet refuse to keep the cache.
+    return msgspec.structs.replace(verdict, failed=parts.failed, passed=passed)
 
 
 def inherited_sizes(backend: CudaBackend, sizes: Sizes) -> Sizes:
@@ -92,8 +93,9 @@ class _Check:
                 backend.allocate_cache(layout.groups, self._steps.blocks)
             if layout.state:
                 backend.allocate_states(layout.state, layout.state_layers, STATE_SLOTS)
-            self._check_kernels()
             backend.randomize_caches()
+            self._check_kernels()
+            backend.randomize_caches()  # a faulty kernel may have left anything there
             while backend.may_use_graphs and not self._check_graphs():
                 pdl.switch.is_on = False
             pdl.switch.is_on = "pdl" in self._parts.passed
@@ -125,13 +127,13 @@ class _Check:
         model_pass, part = ForwardPass(self._backend, self._model, self._config), newest_mechanism()
         if not (isinstance(body := model_pass.body, GraphedRecording) and body.replays):
             return True
-        for count in (1, 3, max(body.replays)):
-            model_pass.write(chunks := self._steps.decodes(count))
+        for chunks in (*map(self._steps.decodes, (1, 3, self._config.max_sequences)), self._steps.mixed(11)):
+            model_pass.write(chunks)
             with self._parts.blaming(part):
                 model_pass.run()
                 replayed = body.output.clone()
             with self._backend.intercepting(self._alone):
-                body.run_with(len(chunks), {})
+                body.run_with(len(replayed), {})
             self._parts.judge(part, relative_error(replayed, body.output), LIMITS[self._dtype])
             self.is_conclusive &= bool(body.output.isfinite().all())
         if self._parts.works(part):

@@ -17,7 +17,7 @@ _PAST_WINDOW, _PREFILL_ROWS = 300, 70
 
 
 class Steps:
-    """Each step is a list of chunks. Within a step, no two rows write to one slot unless `largest` says so."""
+    """Each step is a list of chunks. Except in `filled`, no two of its rows write to one slot."""
 
     def __init__(self, model: Decoder, config: WorkerConfig) -> None:
         self._groups, self._vocab, self._random = model.cache_layout.groups, model.embedding.outputs, random.Random(0)
@@ -45,11 +45,15 @@ class Steps:
             )
         return chunks
 
-    def mixed(self) -> list[Chunk]:
-        """A prefill that continues a long context and saves its state twice, then a decode, then a new prompt."""
-        rows = min(self._prefill_rows, self._long)
+    def mixed(self, rows: int = 0) -> list[Chunk]:
+        """A prefill that continues a long context, then a decode, then a new prompt.
+
+        With `rows`, the prefill is that short, and running the step twice gives the same result. Without, the prefill
+        also overwrites its state.
+        """
+        in_place, rows = {} if rows else {self._long: 0}, min(rows or self._prefill_rows, self._rows, self._long)
         start, free = self._long - rows, blocks_for(rows) + 1
-        chunks = [self._chunk(start, rows, 0, 0, {start + (rows + 1) // 2: 2} | {self._long: 0})]
+        chunks = [self._chunk(start, rows, 0, 0, {start + (rows + 1) // 2: 2} | in_place)]
         chunks += self._chunk(self._long // 2, 1, free, 1, {}), self._chunk(0, 2, free + 1, NO_STATE, {2: 3})
         while len(chunks) > self._sequences or sum(len(chunk.token_ids) for chunk in chunks) > self._rows:
             chunks.pop()

@@ -30,7 +30,7 @@ class Sequences(NamedTuple):
     context_lengths: Tensor
     order: Tensor  # the sequences' indices, decodes first
     decodes: int  # the number of sequences with one row
-    prefills: int  # the number with more
+    prefills: int  # the number with more. In a graph, both also count sequences without rows
     longest_chunk: int
     split_starts: Tensor  # each decode's first split, and then their end
     split_owners: Tensor  # each split's place in `order`, or -1. Its length depends only on the number of decodes
@@ -187,7 +187,7 @@ def _merge(
         weights, rescale = tl.exp(log_sum - new_best), tl.exp(best - new_best)
         best, total = new_best, total * rescale + tl.sum(weights)
         mixed = mixed * rescale + tl.sum(part * weights[:, None], 0)
-    tl.store(out + (row * HEADS + head) * DIM + dims, mixed / total, dims < DIM)
+    tl.store(out + (row * HEADS + head) * DIM + dims, mixed / total, dims < tl.where(first < end, DIM, 0))
 
 
 def _tiling(head_bytes: int, group: int, *, decode: bool) -> dict[str, int]:

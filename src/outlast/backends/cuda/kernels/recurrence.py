@@ -6,7 +6,7 @@ from torch import Tensor
 
 from outlast.backends.batch import StateSpec
 
-_CHANNELS, _STRIP = 256, 32
+_CHANNELS, _ROWS, _STRIP = 256, 32, 32
 
 
 @triton.jit
@@ -28,6 +28,30 @@ def _input(
 
 
 @triton.jit
+def _save(
+    x: tl.tensor,
+    state: tl.tensor,
+    channels: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    source: tl.tensor,
+    slots: tl.tensor,
+    saves: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SLOT: tl.constexpr,
+) -> None:
+    """Saves the inputs up to `row`, if that row has a slot to save them in."""
+    save = tl.load(saves + row).to(tl.int64)
+    if save >= 0:
+        for kept in tl.static_range(TAPS - 1):
+            value = _input(x, state, channels, row + 2 - TAPS + kept, first, source, CHANNELS, TAPS, STRIDE)
+            tl.debug_barrier()  # the slot may be the source
+            tl.store(slots + save * SLOT + kept * CHANNELS + channels, value, channels < CHANNELS)
+
+
+@triton.jit
 def _convolve(
     x: tl.tensor,
     weights: tl.tensor,
@@ -44,12 +68,18 @@ def _convolve(
     ACTIVATES: tl.constexpr,
     DILATION: tl.constexpr,
     SLOT: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
+    """A program takes ROWS rows. Only a sequence's first program reads its state, so that one overwrites it too."""
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
-    channels, source = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.load(sources + first).to(tl.int64)
+    channels, source = (
+        tl.program_id(1) * TILE + tl.arange(0, TILE),
+        tl.load(sources + first, first < end, -1).to(tl.int64),
+    )
     inside, state = channels < CHANNELS, slots + source * SLOT
-    for index in range(end - first):
-        row, total = first + index, tl.zeros([TILE], tl.float32)
+    start = first + tl.program_id(2) * ROWS
+    for index in range(tl.minimum(end - start, ROWS)):
+        row, total = start + index, tl.zeros([TILE], tl.float32)
         for tap in tl.static_range(0, TAPS, DILATION):
             value = _input(x, state, channels, row + 1 - TAPS + tap, first, source, CHANNELS, TAPS, STRIDE)
             total += value * tl.load(weights + tap // DILATION * CHANNELS + channels, inside, 0.0)
@@ -58,12 +88,10 @@ def _convolve(
         if ACTIVATES:
             total *= tl.sigmoid(total)
         tl.store(out + row.to(tl.int64) * CHANNELS + channels, total, inside)
-        save = tl.load(saves + row).to(tl.int64)
-        if save >= 0:
-            for kept in tl.static_range(TAPS - 1):
-                value = _input(x, state, channels, row + 2 - TAPS + kept, first, source, CHANNELS, TAPS, STRIDE)
-                tl.debug_barrier()  # the slot may be the source
-                tl.store(slots + save * SLOT + kept * CHANNELS + channels, value, inside)
+        if row < end - 1:
+            _save(x, state, channels, row, first, source, slots, saves, CHANNELS, TAPS, STRIDE, SLOT)
+    if (start == first) & (first < end):
+        _save(x, state, channels, end - 1, first, source, slots, saves, CHANNELS, TAPS, STRIDE, SLOT)
 
 
 def convolve(
@@ -74,18 +102,20 @@ def convolve(
     *,
     activates: bool,
     dilation: int,
+    longest_chunk: int,
 ) -> Tensor:
     """`inputs` is (x, weights, bias), and `step` is the batch's (row_starts, state_sources, state_saves)."""
     x = inputs[0]
     out, channels, span = x.new_empty(x.shape), x.shape[1], slots.shape[1] + 1
-    _convolve[sequences, triton.cdiv(channels, _CHANNELS)](
-        *inputs, slots, *step, out, channels, span, _CHANNELS, x.stride(0), activates, dilation, slots.stride(0)
+    rows = max(_ROWS, span)
+    _convolve[sequences, triton.cdiv(channels, _CHANNELS), triton.cdiv(longest_chunk, rows)](
+        *inputs, slots, *step, out, channels, span, _CHANNELS, x.stride(0), activates, dilation, slots.stride(0), rows
     )
     return out
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     """Uses the logarithm's series for small steps, whose digits adding 1 would round away."""
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
@@ -121,7 +151,7 @@ def _delta_rule(
     head, dims, columns = tl.program_id(1), tl.arange(0, PADDED_KEY_DIM), tl.program_id(2) * STRIP + tl.arange(0, STRIP)
     inside = (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
     strip = slots + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
-    source = tl.load(sources + first).to(tl.int64)
+    source = tl.load(sources + first, first < end, -1).to(tl.int64)
     state = tl.zeros([PADDED_KEY_DIM, STRIP], tl.float32)
     if source >= 0:
         state = tl.load(strip + source * SLOT, inside, 0.0)
@@ -135,7 +165,7 @@ def _delta_rule(
         value = tl.load(start + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
         beta = tl.sigmoid(tl.load(gates + 2 * row * HEADS + head).to(tl.float32))
         dt = tl.load(gates + (2 * row + 1) * HEADS + head).to(tl.float32) + bias
-        state *= tl.exp(-rate * _softplus(dt))
+        state *= tl.exp(-rate * softplus(dt))
         state += key * (beta * (value.to(tl.float32) - tl.sum(state * key, 0)))[None, :]
         result = tl.sum(state * query, 0) * KEY_DIM**-0.5
         tl.store(out + (row * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
@@ -186,7 +216,7 @@ def _selective_scan(
     columns = tl.program_id(2) * STRIP + tl.arange(0, STRIP)
     inside = (dims < STATE_DIM)[:, None] & (columns < HEAD_DIM)[None, :]
     strip = slots + (head * STATE_DIM + dims[:, None]) * HEAD_DIM + columns[None, :]
-    source = tl.load(sources + first).to(tl.int64)
+    source = tl.load(sources + first, first < end, -1).to(tl.int64)
     state = tl.zeros([PADDED_STATE_DIM, STRIP], tl.float32)
     if source >= 0:
         state = tl.load(strip + source * SLOT, inside, 0.0)
@@ -198,7 +228,7 @@ def _selective_scan(
         b_at = start + HEADS * HEAD_DIM + head // (HEADS // GROUPS) * STATE_DIM + dims
         written = tl.load(b_at, dims < STATE_DIM, 0.0).to(tl.float32)
         read = tl.load(b_at + GROUPS * STATE_DIM, dims < STATE_DIM, 0.0).to(tl.float32)
-        step = _softplus(tl.load(projected + (row + 1) * PROJECTED - HEADS + head).to(tl.float32) + bias)
+        step = softplus(tl.load(projected + (row + 1) * PROJECTED - HEADS + head).to(tl.float32) + bias)
         step = tl.where(step < least_step, least_step, tl.where(step > largest_step, largest_step, step))
         state = state * tl.exp(-rate * step) + written[:, None] * (step * x)[None, :]
         gate = tl.load(projected + row * PROJECTED + at, columns < HEAD_DIM, 0.0).to(tl.float32)
