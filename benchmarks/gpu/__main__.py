@@ -54,7 +54,7 @@ def commands(part: str, *, rehearsal: bool) -> list[list[str]]:
             tests("kept_memory self_check", *at_once, "-k", f"not ({_DISTURBING})"),
         ],
         # A GGUF file is written by llama.cpp's converter, which is not carried along. `kernels` has every block type.
-        "models": [tests("models fallback", *at_once, "-k", "not gguf")],
+        "models": [tests("models fallback", *at_once, "-k", "not gguf", "tests/pooling/test_gpu.py")],
     }[part]
 
 

@@ -34,6 +34,7 @@ from outlast.models.loading.dummy import DummyWeights
 from outlast.worker.gpu import self_check
 from tests.cuda.worker import answer, build_worker
 from tests.support.formats import random_matrix
+from tests.support.rig import new_progress
 
 
 class AbsentGpu(Gpu):
@@ -98,6 +99,8 @@ def main(folder, capability, args):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    progress, may_spin = new_progress(), set()
+    triton.knobs.compilation.listener = lambda **_: may_spin.add(progress.may_spin)
     kernels, checked, run = {}, set(), JITFunction.run
 
     def compile_only(self, *args, **kwargs):
@@ -124,10 +127,11 @@ def main(folder, capability, args):
         mock.patch.object(self_check, "check_sampler", as_if_sampled),
         in_formats(args.pop("formats")) if "formats" in args else contextlib.nullcontext(),
     ):
-        worker = build_worker(AbsentGpu(capability), folder, load_format="dummy", **args)
+        worker = build_worker(AbsentGpu(capability), folder, progress=progress, load_format="dummy", **args)
         at_start = set(kernels)
         for adds in traffic():
             answer(worker, adds)
+    assert (may_spin, progress.may_spin) == ({False}, True), "CPU time is to count as progress only in the compiler"
     facts = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in at_start, "hash": key}
         | {"checked": key in checked}

@@ -1,6 +1,5 @@
 """A worker's parts in this process, on a real or fake GPU of the test's choice."""
 
-import mmap
 from unittest import mock
 
 from msgspec.structs import replace
@@ -8,23 +7,23 @@ from msgspec.structs import replace
 from outlast import EngineArgs
 from outlast.api import settings
 from outlast.common.ipc.messages import Add
-from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
 from outlast.worker.stepper import Stepper
 from tests.support.checkpoints import VOCAB_SIZE, reference_logprobs
 from tests.support.divergence import FLOAT32_LIMIT, PROMPT
+from tests.support.rig import new_progress
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def build_worker(gpu, model, changes=None, **args):
+def build_worker(gpu, model, changes=None, progress=None, **args):
     """`changes` are to the worker's config, as an engine would make them."""
     with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
         config = settings.resolve(EngineArgs(model, **args)).worker
     config = replace(config, **changes or {})
     with mock.patch("outlast.backends.cuda.gpu.Gpu", return_value=gpu):
-        return startup.build(config, ProgressPage(mmap.mmap(-1, 64)), -1, -1, lambda share: None)
+        return startup.build(config, progress or new_progress(), -1, -1, lambda share: None)
 
 
 def answer(parts, adds):

@@ -42,7 +42,7 @@ def doctor(args: EngineArgs) -> None:
         return
     print()
     _report("Model", str(args.model))
-    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy"))
+    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy", state_dir=None))
     if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
         _report_verdict(verdict)
         config = msgspec.structs.replace(config, verdict=verdict)
