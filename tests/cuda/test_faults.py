@@ -15,6 +15,7 @@ from outlast import EngineArgs, EngineDeadError, SamplingParams
 from outlast.api import settings
 from outlast.backends.cuda.backend import CudaBackend
 from outlast.backends.cuda.gpu import Gpu
+from outlast.common.fair_queue import Share
 from outlast.common.gpu_verdict import Verdict
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import SequenceParams
@@ -65,7 +66,10 @@ def test_a_request_is_a_suspect_for_as_long_as_the_gpu_works_for_it(tiny):
     runner.backend.load_adapter = lambda *_: gpu.queue([9])
     stepper = Stepper(scheduler, runner, overlaps=True, set_spans=set_spans, send=lambda step: None)
     scheduler.apply_commands(
-        [Add(n, [n] * 30 * n, SequenceParams(prompt_length=30 * n, max_length=99)) for n in (1, 2)]
+        [
+            Add(n, [n] * size, SequenceParams(prompt_length=size, max_length=300), share=Share(n))
+            for n, size in ((1, 50), (2, 250))
+        ]
     )
     for step in range(9):
         stepper.step()
@@ -74,6 +78,7 @@ def test_a_request_is_a_suspect_for_as_long_as_the_gpu_works_for_it(tiny):
             with mock.patch("outlast.worker.execution.runner.AdapterFiles"):
                 runner.prepare(StepPlan(tasks=(LoadAdapter(9, mock.Mock(), 1),)))
     assert {1} in noted
+    assert {2} in noted, "the two prompts were meant to take turns"
     assert {9} in noted
 
 
