@@ -7,7 +7,7 @@ import pytest
 
 from outlast import LLM
 from outlast.frontend.tokenization.tokenizer import Tokenizer
-from tests.support import wait_until
+from tests.support import PROSE, wait_until
 from tests.support.stored import SAMPLED, bytes_in, finished, text_of, until_text
 from tests.support.vision import noise, saved
 from tests.support.web import serving
@@ -191,6 +191,23 @@ def test_deleted_and_expired_text_leaves_the_disk(serve, held_at, folder):
             client.responses.retrieve(brief.id)
     with serve():
         wait_until(lambda: b"secret" not in bytes_in(folder))
+
+
+def test_cached_blocks_stay_with_their_key_and_leave_with_their_response(serve, tiny, folder):
+    def blocks():
+        return list((folder / "caches/blocks").glob("*/*"))
+
+    ask = {"model": "m", "input": PROSE[:400], "max_output_tokens": 1}
+    with LLM(tiny, state_dir=folder) as first, serve(engine=first._engine, api_key=["a", "b"]) as client:
+        entries = {"a": client.responses.create(**ask).id}
+    assert blocks()
+    with LLM(tiny, state_dir=folder) as second, serve(engine=second._engine, api_key=["b", "a"]) as client:
+        for key in "ab":
+            response = client.with_options(api_key=key).responses.create(**ask, store=key == "b")
+            assert bool(response.usage.input_tokens_details.cached_tokens) == (key == "a")
+        for key, entry in (entries | {"b": response.id}).items():
+            client.with_options(api_key=key).responses.delete(entry)
+    assert not blocks()
 
 
 @pytest.mark.parametrize("on_disk", [True, False])

@@ -47,6 +47,8 @@ class ServerState:
         self.max_sequences = sum(model.engine.executor.max_sequences for model in models)
         self.open_requests: Counter[int] = Counter()  # by tenant
         window = Window(self.max_sequences, is_busy=lambda: self.open_requests.total() > 0)
+        for model in models:
+            model.engine.processor.name_tenants(options.api_key or ())
         database = database or open_database(None, options)
         self.store = Store(database, self.hold, window, options.api_key or (), options.body_limit)
 

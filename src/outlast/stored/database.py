@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from outlast.common.disk_cache import drop_blocks
 from outlast.common.errors import InvalidInputError
 from outlast.common.state_folder import StateFolder
 from outlast.stored.errors import DamagedError, DiskError
@@ -60,11 +61,20 @@ class Database:
         except sqlite3.Error as error:
             raise _explained(error) from None
         if forgotten := await self.run(Tables.forgotten):
+            await asyncio.to_thread(self._drop_blocks, forgotten)
             await self.run(Tables.unlist_forgotten, forgotten)
 
     def close(self) -> None:
         self._thread.shutdown()
         self._db.close()
+
+    def _drop_blocks(self, entries: list[str]) -> None:
+        if self._folder:
+            try:
+                for entry in entries:
+                    drop_blocks(self._folder, entry)
+            except OSError as error:
+                raise DiskError(error) from None
 
     def _run_pending(self) -> None:
         if group := [self._pending.popleft() for _ in range(len(self._pending))]:

@@ -121,8 +121,9 @@ async def tokenizer_info(server: ServerOf, model: str | None = None) -> Response
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(caller: CallerOf, server: ServerOf) -> Response:
     """Resets the prefix cache of the caller's API key. Running requests and other keys are unaffected."""
-    for model in server.models:
-        model.engine.processor.reset_prefix_cache(caller.tenant)
+    resets = [asyncio.to_thread(model.engine.processor.reset_prefix_cache, caller.tenant) for model in server.models]
+    if not all(await asyncio.gather(*resets)):
+        raise StatusError(500, "The reset holds only until a restart: the state folder cannot be changed.")
     return Json({"success": True})
 
 
