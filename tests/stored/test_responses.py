@@ -199,13 +199,14 @@ def test_cached_blocks_stay_with_their_key_and_leave_with_their_response(serve, 
 
     ask = {"model": "m", "input": PROSE[:400], "max_output_tokens": 1}
     with LLM(tiny, state_dir=folder) as first, serve(engine=first._engine, api_key=["a", "b"]) as client:
-        entries = {"a": client.responses.create(**ask).id}
+        entries = [("a", client.responses.create(**ask).id)]
     assert blocks()
     with LLM(tiny, state_dir=folder) as second, serve(engine=second._engine, api_key=["b", "a"]) as client:
         for key in "ab":
-            response = client.with_options(api_key=key).responses.create(**ask, store=key == "b")
+            response = client.with_options(api_key=key).responses.create(**ask)
             assert bool(response.usage.input_tokens_details.cached_tokens) == (key == "a")
-        for key, entry in (entries | {"b": response.id}).items():
+            entries.append((key, response.id))
+        for key, entry in entries:
             client.with_options(api_key=key).responses.delete(entry)
     assert not blocks()
 

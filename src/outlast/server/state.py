@@ -64,6 +64,8 @@ class ServerState:
         if job and found not in able:
             others = f"Use {_some(able)}" if able else "This server has no model that can"
             raise InvalidInputError(f"The model `{found.name}` cannot {_JOBS[job]}. {others}.", "model")
+        if not name and job not in (None, "generate") and found.displaces:  # two models' numbers cannot be compared
+            raise EngineDeadError(f"{found.displaces} Name a model.")
         return found
 
     async def hold(self, name: str | None, job: Job | None, caller: Caller) -> Model:

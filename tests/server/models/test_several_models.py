@@ -8,6 +8,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 import psutil
 import pytest
 import yaml
@@ -17,6 +18,7 @@ from benchmarks.launch import launch
 from tests.support import jobs, wait_until
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_model
+from tests.support.stored import finished, lines_of, rows_in, start_batch
 
 pytestmark = pytest.mark.slow
 
@@ -171,6 +173,25 @@ def test_a_job_that_only_the_failed_model_might_do_gets_its_cause(swapping):
     refusal = swapping.post("/v1/embeddings", json={"input": "A"})
     assert (refusal.status_code, "check the path" in refusal.json()["message"]) == (503, True)
     assert swapping.post("/v1/embeddings", json={"input": "A", "model": "a"}).status_code == 400
+
+
+def test_no_embedder_stands_in_for_an_earlier_one_that_failed(tiny, tmp_path):
+    with launch(configured(tmp_path, str(tmp_path), {"model": tiny, "runner": "pooling"})) as server:
+        nameless, named = (
+            Client(server).post("/v1/embeddings", json={"input": "A", "model": each}) for each in (None, tiny)
+        )
+    assert (nameless.status_code, "Name a model" in nameless.text, named.status_code) == (503, True, 200)
+
+
+def test_a_batch_and_a_background_response_take_turns_at_the_models(swapping):
+    names = ["a", "b"] * 2
+    with openai.OpenAI(base_url=f"{swapping.server.url}/v1", api_key="-") as client:
+        rows = lines_of("/v1/completions", [GREEDY | {"model": name} for name in names])
+        batch = start_batch(client, "/v1/completions", rows)
+        response = client.responses.create(model=names[0], input="A", max_output_tokens=3, background=True)
+        assert finished(client.responses.retrieve, response.id).usage.output_tokens
+        answers = rows_in(client, finished(client.batches.retrieve, batch.id).output_file_id)
+    assert [row["response"]["body"]["choices"] for row in answers] == [swapping.answer(name) for name in names[:2]] * 2
 
 
 def test_a_wait_is_bounded_and_a_failed_load_or_a_shutdown_is_reported(tiny, other, tmp_path):

@@ -13,6 +13,7 @@ class Model(Service):
     def __init__(self, engine: Engine, options: ModelOptions, names: str | list[str] | None) -> None:
         super().__init__(engine, options, names, reports_cache=options.enable_prompt_tokens_details)
         self.name, self.jobs = self.names[0], engine.settings.tasks
+        self.displaces: str | None = None  # why a model that is listed before it is not served
 
     def add_adapter(self, name: str, path: str) -> None:
         adapter = LoRARequest(checks.text("lora_name", name, 1024), 1, checks.text("lora_path", path, 4096))

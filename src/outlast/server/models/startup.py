@@ -75,6 +75,11 @@ def several_models(models: list[Listed], options: ServerOptions, database: Datab
                 slots.append(Slot(needs.device, needs.total_bytes, name=name, worker=worker))
                 logger.info("%s takes up to %s of %s.", name, gib(needs.total_bytes), gib(budgets[needs.device]))
                 engines.push(on_failure.pop_all())
+        names = [listed.names[0] for listed in models]
+        for model in served:
+            model.displaces = next(
+                (failures[name] for name in names[: names.index(model.name)] if name in failures), None
+            )
         loader = Loader(slots, budgets, options.max_load_wait)
         loader.preload()
         if all(slot.failure for slot in slots):
