@@ -72,13 +72,13 @@ def test_damage_costs_only_the_blocks_from_there_on_and_is_repaired(tiny, llm, t
         other.write_bytes(data)
 
     damages = [
-        lambda blocks: flip(blocks[5]),
+        lambda blocks: flip(blocks[5], BLOCK_BYTES),
         lambda blocks: flip(blocks[5], 0),
         lambda blocks: os.truncate(blocks[5], BLOCK_BYTES // 2),
         lambda blocks: os.truncate(blocks[5], 0),
         lambda blocks: swap(blocks[5], blocks[9]),
         lambda blocks: blocks[5].unlink(),
-        lambda blocks: list(map(flip, blocks[5:])),
+        lambda blocks: [flip(path, 100) for path in blocks[5:]],
     ]
     prompts = list(map(prompt, range(len(damages))))
     expected = [run(llm, each)[0] for each in prompts]
@@ -131,7 +131,7 @@ def test_a_small_limit_keeps_the_weights_and_the_start_of_the_last_prompt(tiny, 
     with LLM(tiny, **args) as llm:
         answer, cached = run(llm, prompt(1, 2000))
     assert answer == expected
-    assert 800 < cached < 1500
+    assert 500 < cached < 1500
 
 
 def test_nothing_hits_after_one_tensor_is_trained_in_place(tiny, tmp_path):

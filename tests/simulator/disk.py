@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from outlast.worker.cache.block_hashes import STATE_GROUP, group_of
 from outlast.worker.plan import BlocksRead
 
@@ -30,7 +32,8 @@ class FakeDisk:
         while self.offers and self.rng.random() < 0.9:
             block_hash, block = self.offers.pop(0)
             if block >= 0 and block_hash not in self.stored:
-                copy = self.pool_of(block_hash).copy_out(block, block_hash)
+                pool = self.pool_of(block_hash)
+                copy = pool.copy_out(block, block_hash, np.empty(pool.block_bytes, np.uint8))
                 self.marks["overwritten before it was written"] += not copy
                 if copy:
                     self.files[block_hash] = copy

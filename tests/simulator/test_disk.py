@@ -18,9 +18,9 @@ def test_a_slow_and_faulty_disk_changes_no_token():
 
 
 def store_a_block_that_was_reused(patch):
-    def copy_out(self, block, block_hash):
-        contents = self._blocks[block].copy()
-        return BlockCopy(block_hash, checksum_of(block_hash, contents), contents)
+    def copy_out(self, block, block_hash, out):
+        out[:] = self._blocks[block]
+        return BlockCopy(block_hash, checksum_of(block_hash, out), out)
 
     patch.setattr(BlockIndex, "copy_out", copy_out)
 

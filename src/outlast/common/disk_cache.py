@@ -16,7 +16,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -26,14 +26,15 @@ from outlast.common.sizes import round_up
 from outlast.common.state_folder import StateFolder
 
 Kind: TypeAlias = Literal["blocks", "weights"]
+Parts: TypeAlias = Sequence[bytes | memoryview]
 
 DEFAULT_LIMIT_BYTES = 64 << 30
 SWEEP_INTERVAL_S = 3600.0
+PAGE_BYTES = 4096
 _LIFETIME_NS = 7 * 24 * 3600 * 10**9  # since the last use
 _TOMBSTONE_NS = 3600 * 10**9  # see `drop_blocks`
 _SPARED_BYTES, _SPARED_SHARE = 8 << 30, 0.1  # the smaller of these stays free on the disk
 _AFTER_EVICTION = 0.9  # of the room, since a sweep looks at every file
-_PAGE_BYTES = 4096
 _ROOM, _UNFINISHED = "caches", "unfinished"
 _GROUP_NAME = re.compile("[0-9a-f]{32}")
 
@@ -62,10 +63,12 @@ class DiskCache(Struct, frozen=True):
             used = _read_count(usage)
             return size_bytes <= _AFTER_EVICTION * self._room(self._sweep(usage) if used is None else used)
 
-    def put(self, path: str, parts: Iterable[bytes | memoryview], used_at_ns: int) -> None:
-        """Adds a file in one step, and evicts others to make room. Raises NotADirectoryError in a dropped group."""
-        parts, group = list(parts), os.path.dirname(path)
-        size = round_up(sum(map(len, parts)), _PAGE_BYTES)
+    def put(self, path: str, parts: Parts, used_at_ns: int, *, is_direct: bool = False) -> None:
+        """Adds a file in one step, and evicts others to make room. Raises NotADirectoryError in a dropped group.
+
+        With `is_direct`, parts that are whole pages of memory go past the page cache.
+        """
+        group, size = os.path.dirname(path), round_up(sum(map(len, parts)), PAGE_BYTES)
         with self._locked() as usage:
             used = _read_count(usage)
             if used is None or used + size > self._room(used):
@@ -78,8 +81,9 @@ class DiskCache(Struct, frozen=True):
                     Path(folder).mkdir(0o700, exist_ok=True)
             unfinished = f"{group}/{_UNFINISHED}"
             try:
-                with open(unfinished, "wb", opener=_open_private) as file:
-                    file.writelines(parts)
+                with open(unfinished, "wb", 0, opener=_open_private) as file:
+                    for part in parts:
+                        _write(file.fileno(), part, is_direct=is_direct)
                 os.utime(unfinished, ns=(used_at_ns, used_at_ns))
                 os.replace(unfinished, path)
             except OSError:
@@ -103,7 +107,7 @@ class DiskCache(Struct, frozen=True):
                     if file.name == _UNFINISHED or abs(now - found.st_mtime_ns) > lifetime_ns:
                         discard(file.path)
                     elif file is not group:
-                        kept.append((found.st_mtime_ns, round_up(found.st_size, _PAGE_BYTES), file.path))
+                        kept.append((found.st_mtime_ns, round_up(found.st_size, PAGE_BYTES), file.path))
         used = sum(size for _, size, _ in kept)
         if wanted_bytes > (room := self._room(used)):
             wanted_bytes = 0  # evicting for it would be in vain
@@ -209,6 +213,17 @@ def _entries(path: str) -> list[os.DirEntry[str]]:
 
 def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _write(fd: int, data: bytes | memoryview, *, is_direct: bool) -> None:
+    written = 0
+    if is_direct:
+        with contextlib.suppress(OSError):  # not every file system can, and any other error comes again below
+            fcntl.fcntl(fd, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+            written = os.write(fd, data)
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+    while written < len(data):
+        written += os.write(fd, data[written:])
 
 
 def _read_count(usage: int) -> int | None:

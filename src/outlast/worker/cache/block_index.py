@@ -53,12 +53,13 @@ class BlockIndex:
         record: bytes = self._records[block].tobytes()
         return record[_CHECKSUM] == checksum_of(record[_HASH], self._blocks[block])
 
-    def copy_out(self, block: int, block_hash: bytes) -> BlockCopy | None:
+    def copy_out(self, block: int, block_hash: bytes, out: NDArray[np.uint8]) -> BlockCopy | None:
         """Copies a block if it has this hash. Any thread may, since a copy that a step has torn fails the check."""
         record = self._records[block].tobytes()
         if record[_HASH] != block_hash:
             return None
-        copy = BlockCopy(block_hash, record[_CHECKSUM], self._blocks[block].copy())
+        out[:] = self._blocks[block]
+        copy = BlockCopy(block_hash, record[_CHECKSUM], out)
         return copy if copy.is_intact() else None
 
     def copy_in(self, block: int, copy: BlockCopy) -> None:

@@ -1,6 +1,7 @@
-"""One model's KV blocks and recurrent states on disk. Each is a file: its checksum, and then its contents."""
+"""One model's KV blocks and recurrent states on disk. Each is a file: a checksum, the contents and zeros."""
 
 import contextlib
+import mmap
 import os
 import re
 import time
@@ -10,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outlast.common.disk_cache import DiskCache, discard, touch
+from outlast.common.disk_cache import PAGE_BYTES, DiskCache, discard, touch
 from outlast.common.logs import warn_once
+from outlast.common.sizes import round_up
 from outlast.worker.cache.block_hashes import group_of
 from outlast.worker.cache.block_index import CHECKSUM_BYTES, BlockCopy, BlockIndex, checksum_of
 from outlast.worker.cache.disk_tier import Offer
@@ -38,6 +40,8 @@ class BlockFiles:
         self.stored: dict[bytes, str] = {}  # the folder that has each
         self._offers: deque[Offer] = deque(maxlen=_MOST_OFFERS)
         self._dropped: deque[str] = deque()
+        largest = max(group.pool.block_bytes for group in groups.values())
+        self._buffer = np.frombuffer(mmap.mmap(-1, CHECKSUM_BYTES + largest + PAGE_BYTES), np.uint8)  # on a page
 
     @property
     def has_work(self) -> bool:
@@ -109,13 +113,16 @@ class BlockFiles:
 
     def _write(self, block_hash: bytes, block: int, folder: str, used_at_ns: int) -> None:
         pool, used_bytes = self.groups[group_of(block_hash)]
-        if block == NO_BLOCK or not (copy := pool.copy_out(block, block_hash)):
+        contents = self._buffer[CHECKSUM_BYTES:][: pool.block_bytes]
+        if block == NO_BLOCK or not (copy := pool.copy_out(block, block_hash, contents)):
             return
-        _, checksum, contents = copy
-        if used_bytes < len(contents):
-            contents[used_bytes:] = 0
-            checksum = checksum_of(block_hash, contents)
-        self._cache.put(self._path(folder, block_hash), [checksum, contents[:used_bytes].data], used_at_ns)
+        end = CHECKSUM_BYTES + used_bytes
+        self._buffer[end : CHECKSUM_BYTES + pool.block_bytes + PAGE_BYTES] = 0
+        checksum = copy.checksum if used_bytes == pool.block_bytes else checksum_of(block_hash, contents)
+        self._buffer[:CHECKSUM_BYTES] = np.frombuffer(checksum, np.uint8)
+        # The block is in memory already, and filling the page cache would be most of the cost of writing it.
+        pages = self._buffer[: round_up(end, PAGE_BYTES)].data
+        self._cache.put(self._path(folder, block_hash), [pages], used_at_ns, is_direct=True)
         self.stored[block_hash] = folder
 
     def _path(self, folder: str, block_hash: bytes) -> str:
