@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import TextIO
 
+from outlast.api.gpu_probe import probe
 from outlast.common.machine import usable_cores
 
 PARTS = {
@@ -27,7 +28,8 @@ PARTS = {
     "models": "every family against transformers",
 }
 _DISTURBING = "ends_its_worker or outlives or streams_continue or always_faults"  # these hang or crash on purpose
-_MAX_PROCESSES = 8  # which fit a GPU of 24 GB
+_MAX_PROCESSES = 8  # with small models, which fit a GPU of 24 GB
+_WIDE_BYTES = 10 << 30  # for a process at published widths: an embedding table, the twins in float32, and a cache
 
 
 def commands(part: str, *, rehearsal: bool) -> list[list[str]]:
@@ -39,11 +41,14 @@ def commands(part: str, *, rehearsal: bool) -> list[list[str]]:
     def measure(*names: str) -> list[list[str]]:
         return [["benchmarks.gpu.measure", name, *["--rehearse"] * rehearsal] for name in names]
 
-    at_once = ["--numprocesses", str(0 if rehearsal else min(usable_cores(), _MAX_PROCESSES))]
+    def processes(most: int) -> list[str]:
+        return ["--numprocesses", str(0 if rehearsal else min(usable_cores(), most))]
+
+    at_once, wide = processes(_MAX_PROCESSES), processes(probe().get("memory_bytes", 0) // _WIDE_BYTES)
     return {
         "first-light": [
             ["outlast", "doctor"],
-            tests("published_widths", *at_once, "-rP"),
+            tests("published_widths", *wide, "-rP"),
             tests("kept_memory survival self_check", "-k", _DISTURBING),
         ],
         "speed": measure("llama", "restart", "peer"),

@@ -101,17 +101,24 @@ def main(folder, capability, args):
     triton.runtime.driver.set_active(driver)
     progress, may_spin = new_progress(), set()
     triton.knobs.compilation.listener = lambda **_: may_spin.add(progress.may_spin)
-    kernels, checked, run = {}, set(), JITFunction.run
+    kernels, checked, launched, run, check = {}, set(), set(), JITFunction.run, self_check._Check.run
 
     def compile_only(self, *args, **kwargs):
         kernel = run(self, *args, **kwargs | {"warmup": True})
         kernels[kernel.hash] = kernel
+        launched.add(kernel.hash)
         return kernel
+
+    def check_and_forget(self):
+        """A start that finds a verdict runs no check, and must compile everything too."""
+        step_bytes = check(self)
+        launched.clear()
+        return step_bytes
 
     def compile_and_note(self, *args, **kwargs):
         checked.add(compile_only(self, *args, **kwargs).hash)
 
-    def as_if_compared(check, part, method, ops, arguments):
+    def as_if_compared(self, part, method, ops, arguments):
         """There are no values to compare, so this only notes which compiled kernels the self-check reaches."""
         with mock.patch.object(JITFunction, "run", compile_and_note):
             return method(ops, **arguments)
@@ -125,10 +132,11 @@ def main(folder, capability, args):
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.multiple(KernelCheck, _compare=as_if_compared, _randomize=mock.DEFAULT),
         mock.patch.object(self_check, "check_sampler", as_if_sampled),
+        mock.patch.object(self_check._Check, "run", check_and_forget),
         in_formats(args.pop("formats")) if "formats" in args else contextlib.nullcontext(),
     ):
         worker = build_worker(AbsentGpu(capability), folder, progress=progress, load_format="dummy", **args)
-        at_start = set(kernels)
+        at_start = set(launched)
         for adds in traffic():
             answer(worker, adds)
     assert (may_spin, progress.may_spin) == ({False}, True), "CPU time is to count as progress only in the compiler"

@@ -24,6 +24,7 @@ CASES = {
     "an 8-bit cache": ("gemma", {"quantization_config": None}, {"kv_cache_dtype": "int8"}),
     "gpt-oss": ("gpt-oss", {}, {}),
     "qwen3.5 with experts": ("qwen3.5", EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
+    "128 experts, whose wide tiles no graph reaches": ("qwen3-moe", {}, {}),
     "latent attention": ("glm-flash", {"mlp_layer_types": None, "n_routed_experts": 8}, {}),
     "mamba-2": ("nemotron", {"layers_block_type": ["mamba", "moe", "attention"], "n_routed_experts": 8}, {}),
     "experts in int4": ("qwen3.5", EXPERTS | {"full_attention_interval": 2}, {"quantization": "int4"}),

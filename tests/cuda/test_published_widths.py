@@ -10,7 +10,7 @@ from tests.cuda.worker import ONE_LAYER, build_worker
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(540)]
 
-SHAPES = CASES | {"qwen3 with 128 experts": ("qwen3-moe", {}, {})}
+SHAPES = dict(CASES)
 SHAPES["a small one, which the interpreter can run"] = (
     "llama",
     ONE_LAYER | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "vocab_size": 100},

@@ -1,13 +1,17 @@
 """Planted faults, which the self-check must find. The answers must then still be those of transformers."""
 
+import dataclasses
 from typing import get_args
 
 import pytest
 import torch
 
 from outlast import LLM, InvalidInputError, SamplingParams
+from outlast.backends.cuda.checks import sampler
 from outlast.backends.cuda.checks.kernels import LIMITS, relative_error
-from outlast.backends.cuda.kernels import pdl
+from outlast.backends.cuda.checks.parts import Parts
+from outlast.backends.cuda.kernels import attention, pdl
+from outlast.backends.torch.sampling import sample_row
 from outlast.common import gpu_verdict
 from outlast.worker.gpu import self_check
 from tests.cuda import planted
@@ -17,6 +21,7 @@ from tests.support import jobs
 from tests.support.checkpoints import edit_tensors, reference_model, save_model
 from tests.support.divergence import PROMPT, divergence_of
 from tests.support.quantizers import SHAPE, as_gptq
+from tests.support.rig import new_progress
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +95,51 @@ def test_rounding_passes_and_small_faults_do_not(dtype):
     one_zero[5, exact[5].argmax()], swapped[:2] = 0, exact[[1, 0]]
     assert relative_error(exact.to(dtype), exact) < LIMITS[dtype] / 8
     assert all(relative_error(wrong.to(dtype), exact) > LIMITS[dtype] for wrong in (one_zero, swapped, 1.03 * exact))
+
+
+@pytest.mark.exhaustive
+def test_attention_that_ignores_its_soft_cap(gpu, tmp_path, monkeypatch, replaced):
+    """At Gemma 2's cap and under bfloat16's limit, which scores of about 1 would pass."""
+    save_model(tmp_path, "gemma2", **ONE_LAYER, attn_logit_softcapping=50.0, head_dim=64, query_pre_attn_scalar=64)
+    attend = attention.attention
+    monkeypatch.setattr(attention, "attention", lambda *args, **rule: attend(*args, **rule | {"soft_cap": 0}))
+    monkeypatch.setitem(LIMITS, torch.float32, LIMITS[torch.bfloat16])
+    replaced.add("attention")
+    assert list(build_worker(gpu, tmp_path, **SMALL).ready.verdict.failed) == ["attention"]
+
+
+@pytest.mark.exhaustive
+def test_a_large_attention_scale_on_an_int8_cache_passes(gpu, tmp_path):
+    """As in Gemma 4. Random queries of the usual size would give scores so large that rounding decides the result."""
+    save_model(tmp_path, "granite", **ONE_LAYER, head_dim=512, attention_multiplier=4.0)
+    sizes = {"max_num_seqs": 2, "max_model_len": 64, "max_num_batched_tokens": 64, "enforce_eager": True}
+    worker = build_worker(gpu, tmp_path, dtype="float16", kv_cache_dtype="int8", **sizes)
+    assert "attention" in worker.ready.verdict.passed
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("drift", "passes"), [(-1e-5, True), (1e-5, True), (0.2, False)])
+def test_the_samplers_sums_may_round(gpu, monkeypatch, drift, passes):
+    """At gpt-oss's vocabulary."""
+
+    def drifting(gpu, logits, rows, token_ids):
+        moved = (dataclasses.replace(row, uniform=(row.uniform + drift) % 1) for row in rows)
+        return map(sample_row, logits.cpu(), moved)
+
+    monkeypatch.setattr(sampler, "sample", drifting)
+    sampler.check_sampler(gpu, parts := Parts(gpu, new_progress(), {}), 201088, torch.bfloat16)
+    assert parts.works("sample") == passes
+
+
+@pytest.mark.exhaustive
+def test_an_error_of_the_machines_is_not_held_against_a_kernel(gpu, llama, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        planted.plant("activate", full_disk, patch.setattr)
+        assert "No space left" in build_worker(gpu, llama[0], **SMALL).ready.verdict.failed["activate"]
+    assert "activate" in build_worker(gpu, llama[0], **SMALL).ready.verdict.passed
 
 
 @pytest.mark.exhaustive

@@ -44,7 +44,7 @@ def _missing_for_triton() -> str | None:
     """Triton builds each kernel's launcher as a C extension, and looks for its tools in these places."""
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "a C compiler for Triton: install gcc, or set CC"
-    if not os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h")):
+    if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
         return "Python's headers for Triton: install them (on Debian: python3-dev)"
     return None
 

@@ -15,6 +15,7 @@ from outlast.backends.cuda.checks.parts import Parts
 from outlast.backends.cuda.gpu import Gpu, count_only_compiling
 from outlast.backends.cuda.graphs import GraphedRecording
 from outlast.backends.cuda.kernels import pdl
+from outlast.backends.cuda.kernels.experts import rows_for_wide_tiles
 from outlast.backends.cuda.kernels.quantized import MAX_ROWS, ROW_TILES
 from outlast.backends.cuda.memory import pools
 from outlast.backends.cuda.memory.keeper import Keeper
@@ -23,7 +24,7 @@ from outlast.backends.cuda.ops import PackedOps, TritonOps
 from outlast.backends.cuda.plain import GpuState
 from outlast.backends.cuda.sampling import sample
 from outlast.backends.cuda.step import StepBuffers
-from outlast.backends.protocol import CacheMemory, Ops, Recording, Sampled, SamplingRow, Traits
+from outlast.backends.protocol import CacheMemory, Experts, Ops, Recording, Sampled, SamplingRow, Traits
 from outlast.backends.torch.backend import EagerRecording, TorchBackend
 from outlast.backends.torch.device import Allocate
 from outlast.backends.weights import Matrix, Segment, Weight, WeightReader
@@ -146,6 +147,13 @@ class CudaBackend(TorchBackend):
         for rows in (*(size - 1 for size in ROW_TILES), MAX_ROWS + 1):
             x = torch.zeros(rows, matrix.inputs, dtype=self._dtype, device=self.gpu.place)
             self.encoder_ops().linear(x, matrix)
+
+    def run_experts(self, experts: Experts, most_rows: int) -> None:
+        """Runs experts with wide tiles, which may take more rows than any graph has, so that Triton compiles them."""
+        rows = min(rows_for_wide_tiles(len(experts.up), experts.top_k), most_rows)
+        x = torch.zeros(rows, experts.up[0].inputs, dtype=self._dtype, device=self.gpu.place)
+        routes = x.new_zeros(rows, 2 * experts.top_k, dtype=torch.float32)
+        TritonOps(self._loaded, self._on_gpu, rows, None, None).experts(x, routes, experts)
 
     def _pool(self, use: Literal["blocks", "states"], count: int, each_bytes: int) -> tuple[Tensor, CacheMemory | None]:
         size = count * (each_bytes + pools.CHECKSUM_BYTES)

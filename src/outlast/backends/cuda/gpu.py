@@ -67,7 +67,10 @@ class Gpu(Device):
         return torch.cuda.graph_pool_handle() if self.is_gpu else None
 
     def capture(self, work: Callable[[], object], pool: Any = None) -> Callable[[], object]:
-        """Captures `work` in a CUDA graph. `work` must have run before, since a capture cannot compile or load."""
+        """Captures `work` in a CUDA graph. `work` must have run before, since a capture cannot compile or load.
+
+        A stream's graphs must end together: one's end frees the cuBLAS workspace whose address the others hold.
+        """
         if not self.is_gpu:
             return work
         graph = torch.cuda.CUDAGraph()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outlast.backends.cuda.backend import CudaBackend
 from outlast.backends.cuda.checks.kernels import LIMITS, relative_error
-from outlast.backends.cuda.checks.parts import turned_off
+from outlast.backends.cuda.checks.parts import may_pass_next_time, turned_off
 from outlast.backends.cuda.checks.sampler import check_sampler
 from outlast.backends.cuda.graphs import GraphedRecording, newest_mechanism
 from outlast.backends.cuda.kernels import pdl
@@ -36,9 +36,12 @@ def self_check(backend: CudaBackend, model: Decoder, config: WorkerConfig) -> Ve
     if not verdict.machine:  # or an earlier worker has done this
         verdict = Verdict(machine=backend.gpu.describe(), model=_describe(model, config))
         path = gpu_verdict.path_of(_key(verdict, backend, model, config))
-        if stored := gpu_verdict.read(path):
+        stored = gpu_verdict.read(path)
+        failed = dict(stored.failed if stored else {})
+        failed.pop("kept_memory", None)  # every start tries that
+        if stored and not any(map(may_pass_next_time, failed.values())):
             verdict = stored
-            parts.failed |= {part: why for part, why in stored.failed.items() if part != "kept_memory"}
+            parts.failed |= failed
         else:
             step_bytes = (check := _Check(backend, model, config)).run()
             verdict = msgspec.structs.replace(verdict, failed=dict(parts.failed), passed=parts.passed)
@@ -48,8 +51,11 @@ def self_check(backend: CudaBackend, model: Decoder, config: WorkerConfig) -> Ve
     passed = {part: error for part, error in (verdict.passed | parts.passed).items() if parts.works(part)}
     pdl.switch.is_on = "pdl" in passed
     backend.traits = backend.traits._replace(step_bytes=verdict.step_bytes)
-    for matrix in backend.packed_forms() if backend.gpu.place.type != "cpu" else ():  # the interpreter compiles nothing
-        backend.run_matmuls(matrix)
+    if backend.gpu.place.type != "cpu":  # the interpreter compiles nothing
+        for matrix in backend.packed_forms():
+            backend.run_matmuls(matrix)
+        for experts in model.experts() if parts.works("experts") else ():
+            backend.run_experts(experts, config.max_step_tokens)
     # Not a copy, since the driver may yet refuse to keep the cache.
     return msgspec.structs.replace(verdict, failed=parts.failed, passed=passed)
 

@@ -20,6 +20,7 @@ from outlast.common.gpu_verdict import Kernel
 
 LIMITS = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-4}  # several times what rounding explains
 _INT8_LIMIT = 2.5e-2  # the twin's cache is not rounded
+_SCORE_SPREAD, _SHARE_OF_CAP = 2, 1 / 8
 _MEANINGFUL = ("angles", "routes")  # the arguments that random numbers cannot stand in for
 _CHANGED_IN_PLACE = {"add_norm": "residual", "soft_cap": "x"}
 _ON_THE_CACHE = ("rotate_and_store", "store_latents", "attention")
@@ -89,13 +90,20 @@ class KernelCheck:
         return None if result is None else expected[0]
 
     def _limit(self, part: Kernel) -> float:
-        rounds = part == "rotate_and_store" and isinstance(self._loaded.caches[0][1], Int8Cache)
-        return LIMITS[self._loaded.dtype] + _INT8_LIMIT * rounds
+        limit = LIMITS[self._loaded.dtype]
+        if part not in _ON_THE_CACHE or not isinstance(self._loaded.caches[0][1], Int8Cache):
+            return limit
+        # After the Hadamard transform, attention rounds the queries, and its twin the keys.
+        return 2 * limit if part == "attention" else limit + _INT8_LIMIT
 
     def _randomize(self, part: Kernel, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             if isinstance(value, Tensor) and value.is_floating_point() and name not in _MEANINGFUL:
                 value.normal_(0.25, arguments.get("cap", 1), generator=self._random)
+        if part == "attention":  # scores that bend under a soft cap, and are not so large that rounding decides them
+            spread = max(_SCORE_SPREAD, _SHARE_OF_CAP * arguments.get("soft_cap", 0))
+            key_dim = self._loaded.caches[arguments["layer"].group][0].key_dim
+            arguments["queries"].mul_(spread / (arguments["scale"] * key_dim**0.5))
         for stored in _stored(part, self._loaded, arguments):
             stored[:] = torch.empty_like(stored[:]).normal_(generator=self._random)
 

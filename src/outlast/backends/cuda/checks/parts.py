@@ -14,11 +14,17 @@ from outlast.common.machine import is_out_of_memory
 
 _OFF_VARIABLE = "OUTLAST_GPU_DISABLE"
 _REASON_CHARS = 200
+_RAISED = "it raised an error"
 
 
 def turned_off() -> dict[Part, str]:
     names = filter(None, map(str.strip, os.environ.get(_OFF_VARIABLE, "").split(",")))
     return {checks.one_of(_OFF_VARIABLE, name, PARTS): f"{_OFF_VARIABLE} names it" for name in names}
+
+
+def may_pass_next_time(reason: str) -> bool:
+    """Whether the cause may be the machine's, such as a full disk or a C compiler that fails, and be mended since."""
+    return reason.startswith(_RAISED)
 
 
 class Parts:
@@ -69,5 +75,5 @@ def _reason(error: BaseException) -> str:
         error = error.__cause__
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1 if isinstance(error, CompilationError) else 0]  # which begins by quoting the source
-    what = "does not compile" if is_compilers else "raised an error"
-    return f"it {what} ({type(error).__name__}: {line:.{_REASON_CHARS}})"
+    what = "it does not compile" if is_compilers else _RAISED
+    return f"{what} ({type(error).__name__}: {line:.{_REASON_CHARS}})"

@@ -1,10 +1,12 @@
 """Compares the sampling kernel with the plain sampler, at the model's vocabulary size."""
 
+import dataclasses
 import random
 from array import array
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from outlast.backends.cuda.checks.parts import Parts
 from outlast.backends.cuda.gpu import Gpu
@@ -14,18 +16,20 @@ from outlast.backends.torch.sampling import sample_row
 from outlast.common.ipc.sequence_params import Sampling
 
 _LOGPROB_LIMIT = 1e-3
+_MARGIN = 1e-4  # of probability, far more than float32 loses in its sums
 
 
 def check_sampler(gpu: Gpu, parts: Parts, vocab: int, dtype: torch.dtype) -> None:
-    """The logits are far apart, so that float32's rounding does not move a random number to another token."""
     rng, settings = random.Random(0), _settings(vocab)
     logits = torch.from_numpy(np.random.default_rng(0).normal(0, 5, (2 * len(settings) + 1, vocab))).to(dtype)
     likely = logits.float().topk(min(vocab, 2)).indices.tolist()
     rows = [
-        SamplingRow(each, rng.random(), array("i", history), logprobs=min(vocab, 2))
+        SamplingRow(each, history=array("i", history), logprobs=min(vocab, 2))
         for each, history in zip(2 * settings, likely, strict=False)
     ]
     rows[-1].mask = b"\x55" * (vocab // 8 + 1)
+    for values, row in zip(logits, rows, strict=False):
+        row.uniform = _clear_draw(values, row, rng)
     rows.append(SamplingRow(Sampling()))
     logits[-1, -1] = torch.nan
     expected = list(map(sample_row, logits, rows))
@@ -33,6 +37,15 @@ def check_sampler(gpu: Gpu, parts: Parts, vocab: int, dtype: torch.dtype) -> Non
         token_ids = torch.zeros(len(rows), dtype=torch.int32, device=gpu.place)
         for pair in zip(sample(gpu, logits.to(gpu.place), rows, token_ids), expected, strict=True):
             parts.judge("sample", _error(*pair), _LOGPROB_LIMIT)
+
+
+def _clear_draw(logits: Tensor, row: SamplingRow, rng: random.Random) -> float:
+    """A random number so far from the border between two tokens that rounding cannot move it across."""
+    while True:
+        uniform = rng.uniform(_MARGIN, 1 - _MARGIN)
+        below, above = (dataclasses.replace(row, uniform=uniform + by, logprobs=None) for by in (-_MARGIN, _MARGIN))
+        if not row.settings.temperature or sample_row(logits, below) == sample_row(logits, above):
+            return uniform
 
 
 def _settings(vocab: int) -> list[Sampling]:
