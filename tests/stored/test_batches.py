@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from outlast import LLM
+from outlast.common.fair_queue import FairQueue
 from outlast.stored.batches import records
 from outlast.stored.batches.runner import Window
 from tests.support import wait_until
@@ -135,14 +136,20 @@ def test_a_wrong_file_fails_its_batch_and_names_the_lines(serve):
             start_batch(client, "/v1/moderations", good)
 
 
-def test_other_requests_go_ahead_of_a_batch_that_fills_the_engine(serve, tiny):
-    long = {"prompt": "A", "max_tokens": 200, "ignore_eos": True}
-    with LLM(tiny, max_num_seqs=4) as small, serve(engine=small._engine) as client:
-        batch = start_batch(client, TEXT, lines_of(TEXT, [long] * 2000))
-        wait_until(lambda: small.stats().running == 4)
+def test_another_request_may_take_the_slot_of_a_row_whatever_its_priority(serve, llm, monkeypatch):
+    submit, submitted, queue = llm._engine.submit, [], FairQueue()
+    monkeypatch.setattr(llm._engine, "submit", lambda request: submitted.append(request) or submit(request))
+    with serve(on_disk=False) as client:
+        for _ in range(2):
+            batch = start_batch(client, TEXT, lines_of(TEXT, [{"prompt": "A", "max_tokens": 1, "priority": -9}]))
+            finished(client.batches.retrieve, batch.id)
         client.responses.create(model="m", input="B", max_output_tokens=1)
-        assert small.stats().preemptions or client.batches.retrieve(batch.id).request_counts.completed
-        assert client.batches.cancel(batch.id).request_counts.completed < 100
+    for at, request in enumerate(submitted):
+        queue.push(at, request.share, request.sequence.priority)
+    assert next(queue.candidates()) == 2
+    queue.grant(0)
+    queue.grant(1)
+    assert list(queue.victims(2)) == [1]
 
 
 def test_few_rows_start_while_other_requests_are_open():

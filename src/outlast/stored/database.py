@@ -37,7 +37,7 @@ class Database:
     def __init__(self, folder: StateFolder | None, limits: Limits) -> None:
         self.is_durable, self._folder = bool(folder), folder
         self._db = connect(folder.room("requests") / "requests.sqlite" if folder else None)
-        self._tables = Tables(self._db, limits)
+        self._tables = Tables(self._db, limits, is_on_disk=self.is_durable)
         self._pending: deque[_Pending] = deque()
         self._thread = ThreadPoolExecutor(1, "outlast-store")
 

@@ -68,8 +68,9 @@ class Tables:
     An open entry is still being written: a running response or batch, or a file that a batch is filling.
     """
 
-    def __init__(self, db: sqlite3.Connection, limits: Limits) -> None:
+    def __init__(self, db: sqlite3.Connection, limits: Limits, *, is_on_disk: bool = True) -> None:
         self._db, self.limits, self.now = db, limits, 0.0
+        self._padding = bytes(PAGE_BYTES if is_on_disk else 0)
 
     def add(self, kind: Kind, entry: str, owner: str, *, is_open: bool, keep_s: float | None = None) -> None:
         expires_at = self.now + (keep_s or self.limits.retention_s)
@@ -120,8 +121,8 @@ class Tables:
 
     def put(self, entry: str, name: str, data: bytes, number: int = 0) -> None:
         """Adds a part. It is an error to add one twice."""
-        query = f"INSERT INTO parts VALUES (?, ?, ?, ?, zeroblob({PAGE_BYTES}), ?)"
-        self._db.execute(query, [entry, name, number, xxhash.xxh3_64_digest(data), data])
+        query = "INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?)"
+        self._db.execute(query, [entry, name, number, xxhash.xxh3_64_digest(data), self._padding, data])
 
     def drop(self, entry: str, *names: str) -> None:
         self._db.executemany("DELETE FROM parts WHERE entry = ? AND name = ?", [(entry, name) for name in names])
