@@ -1,6 +1,6 @@
 """A model's packed weights on disk, from which a later start fills its memory file.
 
-They are copied and never mapped: a mapped file has no huge pages, and any damage to it would reach the running model.
+They are copied and never mapped, since later damage to a mapped file would reach the running model unchecked.
 They are cut into pieces, so that a program that ends before all are written leaves less to do for the next.
 A piece is a checksum, the memory file's header and a part of the rest.
 """
