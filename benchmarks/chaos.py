@@ -2,6 +2,7 @@
 
 The KV cache is too small for the load, so faults coincide with preemptions. A pause is measured from the signal until
 every stream that was generating has its next token. After SIGSTOP, that includes the stall timeout.
+Then it does the same to random ranks of a tensor-parallel pair on PyTorch, whose logprobs depend a little on the batch.
 Then it kills whole servers, as server_kills.py describes.
 """
 
@@ -17,6 +18,7 @@ import time
 from collections import Counter, defaultdict
 
 import httpx
+import psutil
 
 from benchmarks import server_kills
 from benchmarks.launch import Server, launch
@@ -42,9 +44,11 @@ def make_jobs(rng: random.Random) -> list[dict]:
 
 
 class Chaos:
-    def __init__(self, server: Server, client: httpx.AsyncClient, seed: int) -> None:
-        self.server, self.client, self.rng = server, client, random.Random(seed)
+    def __init__(self, server: Server, client: httpx.AsyncClient, seed: int, ranks: int) -> None:
+        self.server, self.client, self.rng, self.ranks = server, client, random.Random(seed), ranks
         self.jobs = make_jobs(self.rng)
+        if ranks > 1:  # a sample could fall the other way, and the best token all but never does
+            self.jobs = [job | {"temperature": 0, "n": 1, "max_tokens": 24} for job in self.jobs[:4]]
         self.last_token_at: dict[object, float] = {}  # one entry per open stream
         self.counts: Counter[str] = Counter()
         self.pauses: defaultdict[str, list[float]] = defaultdict(list)
@@ -61,7 +65,7 @@ class Chaos:
                         [part] = json.loads(line[6:])["choices"]
                         choice = choices[part["index"]]
                         choice[0] += part["text"]
-                        choice[1] += part["logprobs"]["top_logprobs"]
+                        choice[1] += part["logprobs"]["top_logprobs" if self.ranks == 1 else "tokens"]
                         choice[2] = part["finish_reason"]
                         self.last_token_at[key] = time.monotonic()
         self.last_token_at.pop(key, None)
@@ -73,11 +77,14 @@ class Chaos:
             got = await self.answer(self.jobs[index])
             self.counts["lost" if got is None else "equal" if got == expected[index] else "changed"] += 1
 
+    def workers(self) -> list[psutil.Process]:
+        return self.server.process.children()  # no job has a grammar, so there is no other child
+
     async def strike(self, number: signal.Signals) -> None:
-        worker, struck_at = self.server.worker(), time.monotonic()
+        group, struck_at = self.workers(), time.monotonic()
         generating = [key for key, at in self.last_token_at.items() if struck_at - at < 0.2]
-        worker.send_signal(number)
-        while worker.is_running() or not self.server.worker():
+        (self.rng.choice(group) if self.ranks > 1 else group[0]).send_signal(number)
+        while any(rank.is_running() for rank in group) or len(self.workers()) < self.ranks:
             await asyncio.sleep(0.005)
         replaced_at = time.monotonic()
         if self.rng.random() < 0.15:  # send the next signal during the restart
@@ -118,14 +125,15 @@ class Chaos:
         return all(expected) and not self.counts["lost"] + self.counts["changed"]
 
 
-async def run(server: Server, faults: int, seed: int) -> bool:
-    async with httpx.AsyncClient(base_url=server.url, timeout=60) as client:
-        return await Chaos(server, client, seed).run(faults)
+async def run(server: Server, faults: int, seed: int, ranks: int = 1) -> bool:
+    async with httpx.AsyncClient(base_url=server.url, timeout=60 * ranks) as client:
+        return await Chaos(server, client, seed, ranks).run(faults)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="signals to the worker")
+    parser.add_argument("--rank-faults", type=int, default=30, help="signals to the ranks of a group")
     parser.add_argument("--server-kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -134,6 +142,10 @@ def main() -> None:
         flags = "--stall-timeout=2", "--kv-cache-memory-bytes=16M"
         with launch("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
             passed.append(asyncio.run(run(server, options.faults, options.seed)))
+    if options.rank_faults:
+        flags = "--stall-timeout=5", "--backend=torch", "--tensor-parallel-size=2"
+        with launch("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
+            passed.append(asyncio.run(run(server, options.rank_faults, options.seed, ranks=2)))
     if options.server_kills:
         passed.append(asyncio.run(server_kills.run(options.server_kills, options.seed)))
     sys.exit(not all(passed))

@@ -84,6 +84,12 @@ class Program {
     for (const auto& [kind, operation] : operations_) clock_.time(kind, [&] { operation(rows); });
   }
 
+  void run_only(size_t index, int rows) {
+    nb::gil_scoped_release released;
+    const auto& [kind, operation] = operations_.at(index);
+    clock_.time(kind, [&] { operation(rows); });
+  }
+
   void embed(PackedMatrix table, Indices token_ids, float scale, Out out) {
     record(out,
            [=, this](int rows) { kernels_.embed(pool_, rows, table.matrix, token_ids.data(), scale, out.data()); });
@@ -453,6 +459,7 @@ void bind_program(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, bool>(), given, nb::arg("eager"), nb::keep_alive<1, 2>())
+      .def("run_only", &Program::run_only)
       .def("run", &Program::run)
       .def("embed", &Program::embed)
       .def("gather", &Program::gather)

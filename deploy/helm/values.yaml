@@ -29,6 +29,8 @@ resources:
   limits: { cpu: 2, memory: 4Gi }
 gpu:
   enabled: false
+  # For each pod. More than one splits the model across them, with --tensor-parallel-size.
+  count: 1
   resource: nvidia.com/gpu
   runtimeClassName: ""
 

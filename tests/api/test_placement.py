@@ -15,6 +15,7 @@ DRIVER = """
 #include <string.h>
 int cuInit(unsigned flags) { return atoi(getenv("STATUS")); }
 int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
+int cuDeviceGetCount(int* count) { *count = 2; return 0; }
 int cuDeviceGet(int* gpu, int ordinal) { *gpu = 7; return 0; }
 int cuDeviceGetName(char* name, int size, int gpu) { strcpy(name, "RTX"); return gpu != 7; }
 int cuDeviceTotalMem_v2(size_t* bytes, int gpu) { *bytes = 24ul << 30; return 0; }

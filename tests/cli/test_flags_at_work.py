@@ -80,7 +80,7 @@ def test_language_model_only_loads_no_vision_encoder_and_answers_alike(tiny_qwen
             blind.chat([{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (56, 56))}]}])
 
 
-@pytest.mark.parametrize("given", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}, {"cpu_offload_gb": 4}])
+@pytest.mark.parametrize("given", [{"pipeline_parallel_size": 2}, {"data_parallel_size": 2}, {"cpu_offload_gb": 4}])
 def test_some_mean_something_on_a_gpu_only(tiny, given, log):
     [name] = given
     assert name in inspect.signature(EngineArgs).parameters  # ms-swift passes only those

@@ -75,7 +75,7 @@ def test_a_request_is_a_suspect_for_as_long_as_the_gpu_works_for_it(tiny):
         stepper.step()
         if step == 4:
             assert gpu.queued, "a step was meant to be in flight"
-            with mock.patch("outlast.worker.execution.runner.AdapterFiles"):
+            with mock.patch("outlast.worker.execution.adapters.AdapterFiles"):
                 runner.prepare(StepPlan(tasks=(LoadAdapter(9, mock.Mock(), 1),)))
     assert {1} in noted
     assert {2} in noted, "the two prompts were meant to take turns"

@@ -85,6 +85,7 @@ def test_every_option_arrives():
         ({"args": ["--ssl-certfile=/cache/cert.pem"]}, "plain HTTP"),
         ({"apiKey": {"secret": ""}}, "apiKey.secret is empty"),
         ({"replicas": 2, "state": {"existingClaim": "mine"}}, "share a state folder"),
+        ({"gpu": {"enabled": True, "count": 2}, "args": ["-tp", 4]}, "gpu.count"),
         ({"model": ""}, "Set model"),
     ],
 )
@@ -128,3 +129,13 @@ def test_the_pod_reads_its_models_from_a_file_and_restarts_when_they_change():
     first, second = (each["Deployment"]["spec"]["template"]["metadata"]["annotations"] for each in (objects, other))
     assert first != second
     assert "args has --config" in helm("template", "demo", values={"models": ["a"], "args": ["--config=b"]}).stderr
+
+
+def test_several_gpus_split_the_model():
+    objects = rendered(gpu={"enabled": True, "count": 4})
+    kubernetes_validate.validate(objects["Deployment"], kubernetes_validate.utils.latest_version(), strict=True)
+    pod, container = pod_of(objects)
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert "--tensor-parallel-size=4" in container["args"]
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]

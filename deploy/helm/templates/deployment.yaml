@@ -14,13 +14,17 @@
 {{- if and $.Values.models (regexMatch "^--config(=|$)" (toString .)) }}
 {{- fail "args has --config, which would replace the file of `models`. List the models in one of the two." }}
 {{- end }}
+{{- if and $.Values.gpu.enabled (regexMatch "^(-tp|--tensor[-_]parallel[-_]size)(=|$)" (toString .)) (gt (int $.Values.gpu.count) 1) }}
+{{- fail (printf "args has %s, which gpu.count sets." .) }}
+{{- end }}
 {{- if regexMatch "^--(port|ssl[-_]certfile)(=|$)" (toString .) }}
 {{- fail (printf "args has %s, and the probes speak plain HTTP to port 8000. Set service.port, or end TLS at an ingress." .) }}
 {{- end }}
 {{- end }}
+{{- $gpus := ternary (int (.Values.gpu.count | default 1)) 0 .Values.gpu.enabled }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if .Values.gpu.enabled }}
-{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource $gpus)) }}
 {{- end }}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- if .Values.models }}
@@ -71,6 +75,9 @@ spec:
             {{- end }}
             - --shutdown-timeout={{ int .Values.shutdownTimeout }}
             - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
+            {{- if gt $gpus 1 }}
+            - --tensor-parallel-size={{ $gpus }}
+            {{- end }}
             {{- if $state }}
             - --state-dir=/state
             {{- end }}
@@ -116,6 +123,9 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
+            {{- if gt $gpus 1 }}
+            - { name: shm, mountPath: /dev/shm }
+            {{- end }}
             {{- if $state }}
             - { name: state, mountPath: /state }
             {{- end }}
@@ -130,6 +140,10 @@ spec:
           emptyDir: {}
           {{- end }}
         - { name: tmp, emptyDir: {} }
+        {{- if gt $gpus 1 }}
+        # NCCL needs more shared memory than a container's 64 MB.
+        - { name: shm, emptyDir: { medium: Memory } }
+        {{- end }}
         {{- if $state }}
         - { name: state, persistentVolumeClaim: { claimName: {{ $state | quote }} } }
         {{- end }}

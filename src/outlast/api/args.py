@@ -61,6 +61,11 @@ class EngineArgs:
     num_threads: int | None = option(None, int, "Default: the cores that this process may use.")
     gpu_memory_utilization: float = option(0.92, float, "The share of a GPU's memory to take, if that much is free.")
     enforce_eager: bool | None = option(False, bool, "Use no CUDA graphs.")
+    tensor_parallel_size: int | None = option(1, int, "The GPUs of this machine to split the model across.")
+    n_cpu_moe: int | None = option(
+        None, int, "Run the experts of this many layers on the CPU. Default: as many as the GPU has no room for."
+    )
+    cpu_offload_gb: float | None = option(0, float, "The same, as the GiB of GPU memory to free.")
 
     max_model_len: int | None = option(None, length, "Tokens of prompt and answer. Default: the model's limit.")
     max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 128 to 256.")

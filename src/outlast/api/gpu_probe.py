@@ -18,11 +18,12 @@ def probe() -> dict[str, object]:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return {"problem": "there is no NVIDIA driver (libcuda.so.1)"}
-    version, device, major, minor = (ctypes.c_int() for _ in range(4))
+    version, count, device, major, minor = (ctypes.c_int() for _ in range(5))
     name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
     status = (
         driver.cuInit(0)
         or driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuDeviceGetCount(ctypes.byref(count))
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
@@ -36,6 +37,7 @@ def probe() -> dict[str, object]:
         "capability": [major.value, minor.value],
         "cuda": version.value // 1000,
         "memory_bytes": memory.value,
+        "count": count.value,
         "lacks": _missing_for_triton(),
     }
 

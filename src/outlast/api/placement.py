@@ -29,6 +29,7 @@ _PROBE_TIMEOUT_S = 60
 class Gpu(NamedTuple):
     name: str
     memory_bytes: int
+    visible: int = 1  # GPUs, of which this is the first
 
 
 def choose_backend(args: EngineArgs) -> BackendName:
@@ -119,4 +120,4 @@ def find_gpu() -> Gpu | str:
         found = re.search(r"__version__ = ['\"](\d+)\.(\d+)", source.read_text())
         if found and tuple(map(int, found.groups())) < (oldest := _OLDEST_VERSIONS[name]):
             return "{} {} {}.{} or later, and {}.{} is installed".format(needs, name, *oldest, *found.groups())
-    return f"{needs} {gpu['lacks']}" if gpu["lacks"] else Gpu(gpu["name"], gpu["memory_bytes"])
+    return f"{needs} {gpu['lacks']}" if gpu["lacks"] else Gpu(gpu["name"], gpu["memory_bytes"], gpu["count"])

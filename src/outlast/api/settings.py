@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import model_impl, placement, pooling, speculation, state
+from outlast.api import large_models, model_impl, placement, pooling, speculation, state
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
@@ -56,6 +56,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     dtype, backend = placement.asked_dtype(args), backend or placement.choose_backend(args)
     prefers_gguf = "gguf" in (args.load_format, args.quantization)
     account_for_unused(_without_config_path(args, prefers_gguf), on_gpu=backend == "cuda")
+    spread = large_models.read_options(args, backend, is_local=is_local)
     reasoning_parser, constraint_defaults = _structured_outputs(args)
     if checks.one_of("tokenizer_mode", args.tokenizer_mode or "auto", ("auto", "hf", "slow")) == "slow":
         warn_ignored("tokenizer_mode=slow")
@@ -115,6 +116,9 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     uses_predictor = bool(max_draft_tokens) and drafting.uses_predictor
     source = replace(files.source, is_text_only=not max_images, uses_predictor=uses_predictor)
     family, model = describe(source)
+    spread = large_models.for_model(spread, model, args, is_traced=bool(fallback), on_gpu=backend == "cuda")
+    if spread.ranks > 1 and model.predictor:
+        family, model = describe(source := replace(source, uses_predictor=False))
     if model.is_encoder and not pooled:
         raise InvalidInputError(
             "The model's text is an encoder, which cannot generate: set runner='pooling'.", "runner"
@@ -156,7 +160,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         cache_bytes=cache_bytes,
         disk_cache=state.for_worker(disk_cache, backend, is_local=is_local),
     )
-    draft = None
+    worker, draft = large_models.apply(spread, worker, model), None
     if drafting.draft and worker.max_draft_tokens:
         draft_files, draft_worker = speculation.resolve_draft(drafting.draft, drafting.draft_quantization, worker)
         worker, draft = replace(worker, draft=draft_worker), (draft_files.tokenizer_path, drafting.draft)

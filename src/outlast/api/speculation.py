@@ -113,6 +113,8 @@ def resolve_draft(repository: Repository, quantization: Any, target: WorkerConfi
         max_sequences=_DRAFT_SEQUENCES,
         max_step_tokens=_DRAFT_STEP_TOKENS,
         max_adapters=0,
+        ranks=1,
+        cpu_layers=0,
         memory_bytes=target.memory_bytes // 3,
         cache_bytes=None,
     )

@@ -66,13 +66,13 @@ IGNORED = _KERNELS + _SCHEDULER + _CACHES + _PROCESSES + _LOADING + _VISION + _L
 
 # On a CPU these are ignored: one worker has all the cores and all the memory.
 REFUSED_ON_GPU = {
-    "way to split a model across GPUs. Name one GPU in CUDA_VISIBLE_DEVICES and set this to 1, or use --replicas": """
-        decode_context_parallel_size=1 pipeline_parallel_size=1 prefill_context_parallel_size=1 tensor_parallel_size=1
+    "such way to split a model across GPUs. Use tensor_parallel_size, or --replicas": """
+        decode_context_parallel_size=1 pipeline_parallel_size=1 prefill_context_parallel_size=1
     """,
     "data parallelism inside an engine. --replicas runs a copy on each GPU": "data_parallel_size=1",
     "such choice of GPU. Set CUDA_VISIBLE_DEVICES": "device_ids=",
     "NUMA binding. VLLM_CPU_OMP_THREADS_BIND pins the worker": "numa_bind numa_bind_cpus=... numa_bind_nodes=...",
-    "offloading to the CPU's memory": "cpu_offload_gb=0 kv_offloading_size= offload_group_size=0",
+    "such offloading. cpu_offload_gb moves experts to the CPU": "kv_offloading_size= offload_group_size=0",
 }
 
 REFUSED = {

@@ -7,6 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from outlast.common.cache_geometry import blocks_for
+
 Indices: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -127,6 +129,22 @@ class Batch:
     def count_sequences(self, rows: int) -> int:
         """The sequences in a step of that many rows."""
         return int((self.row_starts == rows).argmax())
+
+    def extent(self, rows: int) -> tuple[int, int, int]:
+        """The rows, the sequences and the longest block table of a step of that many rows."""
+        sequences = self.count_sequences(rows)
+        return rows, sequences, blocks_for(int(self.context_lengths[:sequences].max()))
+
+    def used(self, rows: int, sequences: int, blocks: int) -> list[Indices]:
+        """Views of all that the layers read in a step of that extent, once its tokens and images are embedded."""
+        by_row = self.positions, self.rotary_positions, self.is_long, self.visible_ends, self.is_image
+        return [
+            *(buffer[:rows] for buffer in (*by_row, self.state_sources, self.state_saves, self.adapter_slots)),
+            self.slots[:, :rows],
+            self.row_starts[: sequences + 1],
+            self.context_lengths[:sequences],
+            self.block_tables[:, :sequences, :blocks],
+        ]
 
 
 def adapter_runs(slots: Indices | None, rows: int | None) -> list[tuple[int, slice]]:

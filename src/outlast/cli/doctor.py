@@ -42,7 +42,7 @@ def doctor(args: EngineArgs) -> None:
         return
     print()
     _report("Model", str(args.model))
-    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy", state_dir=None))
+    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy", state_dir=None, disk_cache_bytes=None))
     if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
         _report_verdict(verdict)
         config = msgspec.structs.replace(config, verdict=verdict)
@@ -53,11 +53,18 @@ def doctor(args: EngineArgs) -> None:
     _report("Runs on", found.description)
     _report("Weights", f"{gib(found.weight_bytes)} for {found.parameters / 1e6:,.0f} million parameters")
     _report("KV cache", f"{gib(found.cache_bytes)} for {found.cache_tokens:,} tokens" if found.cache_bytes else "none")
+    if config.ranks > 1:
+        _report("Ranks", f"{config.ranks}, each with its own KV cache of that size and at most those weights")
+    if found.offloaded:
+        _report("Host", found.offloaded)
     for draft in drafts:
         _report("Draft", f"{gib(draft.weight_bytes)} of weights, and {gib(draft.cache_bytes)} of KV cache")
     _report("Fits", f"yes, with requests of up to {found.longest_request:,} tokens")
     if config.model.fallback:
         _report("Speed", "not estimated on transformers' model code, where a last check also waits for the weights")
+        return
+    if config.ranks > 1 or found.offloaded:
+        _report("Speed", "not estimated for a model that is spread over several devices")
         return
     decode, prefill = _rounded(found.decode_rate), _rounded(found.prefill_rate)
     if config.model.pooler:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import placement, settings
+from outlast.api import large_models, placement, settings
 from outlast.api.args import EngineArgs
 from outlast.cluster.connection import connect
 from outlast.cluster.options import ClusterOptions
@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def resources(self) -> dict[str, Any]:
-        return {"num_cpus": self.cores, "num_gpus": int(self.backend == "cuda")}
+        return {"num_cpus": self.cores, "num_gpus": _gpus_each(self.args, self.backend)}
 
     def pinned_to(self, resolved: Settings) -> "Plan":
         """Pins the model's revision, so that a replica that starts later still loads the same commit."""
@@ -49,13 +49,20 @@ class Plan:
         keep_torch_out()
         here = ray.get_runtime_context().get_node_id()
         node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-        capacity = int(node.get("GPU", 1) if self.backend == "cuda" else node["CPU"] // self.cores)
+        gpus = _gpus_each(self.args, self.backend)
+        capacity = int(node.get("GPU", 1) // gpus if gpus else node["CPU"] // self.cores)
         neighbours = min(self.replicas, capacity)
         share = int(node["memory"] + node["object_store_memory"]) // max(neighbours, 1)
         threads = self.args.num_threads or min(self.cores, machine.usable_cores())
         resolved = settings.resolve(dataclasses.replace(self.args, num_threads=threads))
-        worker = replace(resolved.worker, memory_bytes=min(resolved.worker.memory_bytes, share))
+        worker = replace(
+            resolved.worker, memory_bytes=min(resolved.worker.memory_bytes, share // resolved.worker.ranks)
+        )
         return Engine(dataclasses.replace(resolved, worker=worker))
+
+
+def _gpus_each(args: EngineArgs, backend: placement.BackendName) -> int:
+    return large_models.asked_ranks(args) if backend == "cuda" else 0
 
 
 def cores_each(replicas: int, slots: list[tuple[int, int]]) -> int:
@@ -75,16 +82,17 @@ def planned(options: ClusterOptions, args: EngineArgs) -> Iterator[Plan]:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = sum(int(node.get("GPU", 0)) for node in nodes)
         backend = _backend(args, has_gpus=bool(gpus), is_local=not options.ray_address)
-        on_gpu = backend == "cuda"
-        slots = [(int(node.get("CPU", 0)), int(node.get("GPU", 0)) if on_gpu else replicas) for node in nodes]
+        on_gpu, each = backend == "cuda", _gpus_each(args, backend)
+        slots = [(int(node.get("CPU", 0)), int(node.get("GPU", 0)) // each if on_gpu else replicas) for node in nodes]
         cores = cores_each(replicas, slots)
         if cores < (args.num_threads or 1):
+            and_gpus = f" and {each} GPUs of one machine" if each > 1 else " and a GPU" * each
             raise InvalidInputError(
-                f"{replicas} replicas need {args.num_threads or 1} cores{' and a GPU' * on_gpu} each, and the cluster "
+                f"{replicas} replicas need {args.num_threads or 1} cores{and_gpus} each, and the cluster "
                 f"has {sum(cores for cores, _ in slots)} cores and {gpus} GPUs on {len(nodes)} machines.",
                 "replicas",
             )
-        cores = args.num_threads or (min(cores, _CORES_BESIDE_A_GPU) if on_gpu else cores)
+        cores = args.num_threads or (min(cores, each * _CORES_BESIDE_A_GPU) if on_gpu else cores)
         if (free := ray.available_resources().get("CPU", 0)) < replicas * cores:
             message = "The replicas need %d cores and %d are free, so they may wait. --num-threads gives each fewer."
             logger.warning(message, replicas * cores, free)

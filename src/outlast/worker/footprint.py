@@ -13,7 +13,8 @@ from outlast.common.machine import memory_file
 from outlast.common.sizes import ceil_div
 from outlast.models.registry import describe
 from outlast.worker import sizing
-from outlast.worker.loading import create_backend, create_reader, set_aside, traced_sizes
+from outlast.worker.loading import create_backend, set_aside, traced_sizes
+from outlast.worker.share import share_of
 
 _USEFUL_TOKENS = 8192
 _GPU_CONTEXT_BYTES = 512 << 20  # which each worker holds, and the backend has left out of its memory
@@ -46,7 +47,11 @@ def _sizes(config: WorkerConfig, taken_bytes: int) -> tuple[sizing.Sizes, int, i
     if config.model.fallback:
         sizes = traced_sizes(model, config, backend)
     else:
-        sizes = sizing.sizes_of(model, config, backend, create_reader(config, model, progress, lambda share: None))
+        share = share_of(model, config, backend, progress)
+        if share.offload.layers or (config.ranks > 1 and gpu_bytes is None):
+            spread = "experts on the CPU" if share.offload.layers else "tensor parallelism on a CPU"
+            raise InvalidInputError(f"The model would run with {spread}, and then needs a server to itself.", "model")
+        model, sizes = share.model, share.sizes(config, backend)  # of a group, rank 0 has the most
     return sizes, sizing.working_bytes(model, config, backend.traits), gpu_bytes
 
 

@@ -4,6 +4,7 @@ The configuration is everything but the weights that determines the output. The 
 """
 
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -31,6 +32,12 @@ def config_digest_of(config: WorkerConfig, model: Decoder, backend_description: 
     if config.identity and not config.identity.startswith(digest):
         raise InvalidInputError(f"The model's family or the kernels have changed since the start, {_ADVICE}.", "model")
     return digest
+
+
+def joined_identity(parts: Sequence[bytes]) -> bytes:
+    """The identity of a model whose weights were read in parts, each with an identity of its own."""
+    half = len(parts[0]) // 2
+    return parts[0][:half] + xxhash.xxh3_128_digest(b"".join(part[half:] for part in parts))
 
 
 def check_weights(config: WorkerConfig, identity: bytes) -> None:

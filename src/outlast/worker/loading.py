@@ -2,17 +2,15 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from outlast import _native
-from outlast.backends.cpu.backend import CpuBackend, best_instruction_set
+from outlast.backends.cpu.backend import CpuBackend
 from outlast.backends.cpu.weight_file import packed_identity
 from outlast.backends.protocol import Backend, CacheMemory
-from outlast.backends.rounding import Int4Reader
-from outlast.backends.weights import WeightReader
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.gpu_verdict import Verdict
@@ -20,8 +18,7 @@ from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.models.loading.dummy import DummyWeights, reader_of
-from outlast.models.loading.int4 import int4_roundings
+from outlast.models.loading.dummy import DummyWeights
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
 from outlast.models.traced import TracedDecoder
@@ -37,10 +34,14 @@ from outlast.worker.disk.block_reader import BlockReader
 from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.execution.pooling_runner import PoolingRunner
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.identity import check_weights, config_digest_of
+from outlast.worker.identity import check_weights, config_digest_of, joined_identity
+from outlast.worker.offloading import Offload, load_offloaded
+from outlast.worker.share import create_reader, share_of
 
 if TYPE_CHECKING:
     from outlast.backends.cuda.backend import CudaBackend
+    from outlast.backends.torch.backend import TorchBackend
+    from outlast.worker.group.ranks import Rank
 
 
 class Loaded(NamedTuple):
@@ -51,6 +52,7 @@ class Loaded(NamedTuple):
     identity: bytes
     verdict: Verdict
     is_from_disk: bool  # its packed weights are
+    offload: Offload
 
 
 def load_model(
@@ -62,13 +64,16 @@ def load_model(
     disk: DiskCaches | None = None,
     *,
     is_draft: bool = False,
+    rank: "Rank | None" = None,
 ) -> Loaded:
-    """`fds` are the memory files for the weights and the cache. Another model has `taken_bytes` of the memory."""
-    _, model = describe(config.model)
+    """`fds` are the memory files for the weights and the cache. Another model has `taken_bytes` of the memory.
+
+    With a `rank`, it loads that rank's shard, and on a follower it never returns.
+    """
+    model = whole = describe(config.model)[1]
     backend = create_backend(config, progress, *fds)
     config = set_aside(taken_bytes, config, backend)
-    config_digest, layout = config_digest_of(config, model, backend.description), model.cache_layout
-    is_from_disk = False
+    config_digest, is_from_disk, offload = config_digest_of(config, model, backend.description), False, Offload()
     if isinstance(model, TracedDecoder):
         from outlast.fallback.loading import load
 
@@ -76,26 +81,40 @@ def load_model(
         model, weights_digest = load(config, model, backend, progress, on_loaded)
         identity = config_digest + weights_digest
     else:
-        checkpoint = create_reader(config, model, progress, on_loaded, TensorReader(config.weight_files, config_digest))
-        sizes = (size := functools.partial(sizing.sizes_of, model, config, backend, checkpoint))()
-        pack = functools.partial(backend.load_weights, model.weights(), checkpoint)
+        tensors = functools.partial(TensorReader, config.weight_files, config_digest)
+        model, checkpoint, weights, offload = share = share_of(whole, config, backend, progress, on_loaded, tensors())
+        sizes = (size := functools.partial(share.sizes, config, backend))()
+        pack = functools.partial(backend.load_weights, weights, checkpoint)
         if disk:
             is_from_disk = disk.load_weights(config, config_digest, (fds[0], sizes.weight_bytes), pack, on_loaded)
         else:
             pack()
         identity = _kept_identity(config, backend, fds[0]) or checkpoint.identity()
-    check_weights(config, identity)
-    verdict = Verdict()
+        if offload.layers:  # with a reader of their own, since either part may outlive a worker without the other
+            on_device = 1 - offload.parameters / sum(weight.size for weight in model.weights())
+            reader = create_reader(config, model, progress, lambda done: on_loaded(on_device + done), tensors())
+            load_offloaded(offload, model, config, backend, reader, (progress, fds[0]))
+            identity = joined_identity([identity, packed_identity(fds[0])])
+    if rank:
+        rank.attach(cast("TorchBackend", backend))
+    else:
+        check_weights(config, identity)
+    verdict, layout = Verdict(), model.cache_layout
     if config.backend == "cuda":
         from outlast.worker.gpu.self_check import inherited_sizes, self_check
 
-        verdict = self_check(on_gpu := cast("CudaBackend", backend), model, config)
+        verdict = self_check(on_gpu := cast("CudaBackend", backend), model, replace(config, cpu_layers=offload.layers))
         sizes = inherited_sizes(on_gpu, size())  # now by the measured step
+    if rank:
+        identity, verdict, sizes = rank.agree_on(identity, verdict, sizes)
+        check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None
     slots = backend.allocate_states(layout.state, layout.state_layers, sizes.state_slots) if layout.state else None
     blocks, snapshots = _index(sizes.blocks, memory), _index(sizes.state_slots, slots)
     runner = (PoolingRunner if model.pooler else ModelRunner)(backend, model, config, progress)
+    if rank:
+        rank.start(runner, whole, model)
     _probe(runner, probe_blocks)
     tier = None
     if disk and blocks and not (is_draft or model.pooler):
@@ -106,7 +125,7 @@ def load_model(
         runner.block_reader = BlockReader(files, config.threads, cast(CpuBackend, backend).place_blocks)
     states = States(BlockPool(sizes.state_slots, snapshots), disk=tier) if layout.state else None
     cache = KvCache(BlockPool(sizes.blocks, blocks, sizes.max_idle_blocks), sizes.geometry, states, tier)
-    return Loaded(model, runner, cache, sizes, identity, verdict, is_from_disk)
+    return Loaded(model, runner, cache, sizes, identity, verdict, is_from_disk, offload)
 
 
 def _kept_identity(config: WorkerConfig, backend: Backend[Any], weights_fd: int) -> bytes:
@@ -139,21 +158,6 @@ def traced_sizes(model: Decoder, config: WorkerConfig, backend: Backend[Any]) ->
         raise InvalidInputError(f"{error} {advice}", "model") from None
 
 
-def create_reader(
-    config: WorkerConfig,
-    model: Decoder,
-    progress: ProgressPage,
-    on_loaded: Callable[[float], None],
-    tensors: TensorReader | None = None,
-) -> WeightReader:
-    reader = reader_of(config.model, model, on_loaded, tensors)
-    if config.quantization != "int4":
-        return reader
-    device = _native.Device(config.instruction_set or best_instruction_set(), config.threads, progress.counter)
-    sampler = reader_of(config.model, model, lambda share: progress.advance(), tensors)
-    return Int4Reader(reader, sampler, int4_roundings(model), device)
-
-
 def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:
     if config.backend == "native":
         return CpuBackend(
@@ -183,6 +187,8 @@ def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int
             verdict=config.verdict,
             shelves=config.shelves,
         )
+    if config.cpu_layers or config.offload_bytes:  # PyTorch's idle threads would spin on the experts' cores
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from outlast.backends.torch.backend import TorchBackend
 
     return TorchBackend(dtype=config.dtype, threads=config.threads, progress=progress, cache_bits=config.cache_bits)

@@ -23,9 +23,9 @@ from outlast.common.machine import memory_file
 from outlast.models.decoder import Decoder
 from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
-from outlast.worker import sizing
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.loading import create_backend, create_reader, set_aside, traced_sizes
+from outlast.worker.loading import create_backend, set_aside, traced_sizes
+from outlast.worker.share import share_of
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
 _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
@@ -46,13 +46,14 @@ def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> Model
     progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
     backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
     config, decode_rate, prefill_rate = set_aside(taken_bytes, config, backend), 0.0, 0.0
+    offloaded = ""
     if config.model.fallback:
         sizes = traced_sizes(model, config, backend)
     else:
-        reader = create_reader(config, model, progress, lambda share: None)
-        sizes = sizing.sizes_of(model, config, backend, reader)
-        if is_timed:
-            decode_rate, prefill_rate = _rates(backend, model, reader, config, sizes.weight_bytes)
+        share = share_of(model, config, backend, progress)
+        sizes, offloaded = share.sizes(config, backend), share.offload.describe(model, config)
+        if is_timed and config.ranks == 1 and not offloaded:
+            decode_rate, prefill_rate = _rates(backend, model, share.reader, config, sizes.weight_bytes)
     return ModelProfile(
         description=backend.description,
         parameters=sum(weight.size for weight in model.weights()),
@@ -62,6 +63,7 @@ def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> Model
         longest_request=min(sizes.geometry.tokens_held(sizes.blocks), config.max_model_len),
         decode_rate=decode_rate,
         prefill_rate=prefill_rate,
+        offloaded=offloaded,
     )
 
 

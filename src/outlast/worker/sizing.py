@@ -1,9 +1,10 @@
 """Fits the KV cache, and any recurrent states, into the memory that the weights and a step leave over."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from outlast.backends.protocol import Backend, Traits
-from outlast.backends.weights import WeightReader
+from outlast.backends.weights import Weight, WeightReader
 from outlast.common.cache_geometry import CacheGeometry
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -23,6 +24,7 @@ _SPARSE_BYTES = 512 << 20  # in PyTorch, for the scores, keys and values of the 
 _MASK_BYTES = 12  # in PyTorch, for each pair of an encoder's tokens
 _POOLING_PREFIX_BYTES = 128 << 20  # texts share little but an instruction, and would otherwise fill the whole cache
 _TYPICAL_LORA_RANK = 64
+_SHORT_TOKENS, _LONG_TOKENS = 2048, 32768
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
 
@@ -68,17 +70,43 @@ class Sizes(NamedTuple):
         return self.blocks // max(len(self.geometry.windows), 1) * BLOCK_TOKENS
 
 
-def sizes_of(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> Sizes:
-    layout, traits, weight_bytes = model.cache_layout, backend.traits, backend.weight_bytes(model.weights(), reader)
-    geometry = CacheGeometry(tuple(group.spec.window for group in layout.groups), config.max_step_tokens)
+def _geometry(model: Decoder, config: WorkerConfig) -> CacheGeometry:
+    return CacheGeometry(tuple(group.spec.window for group in model.cache_layout.groups), config.max_step_tokens)
+
+
+def _slot_bytes(model: Decoder, backend: Backend[Any]) -> int:
+    states_of = zip(model.cache_layout.state, model.cache_layout.state_layers, strict=True)
+    return sum(backend.state_bytes(spec) * count for spec, count in states_of)
+
+
+def gpu_shortfall(model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader) -> int:
+    """0 if the GPU holds the model and a short request. Otherwise what it lacks for the model and a long one."""
+    if (available := backend.traits.gpu_memory_bytes) is None or not model.experts() or model.is_encoder:
+        return 0
+    fixed_bytes = backend.weight_bytes(model.weights(), reader) + working_bytes(model, config, backend.traits)
+    block_bytes, geometry = backend.cache_block_bytes(model.cache_layout.groups), _geometry(model, config)
+
+    def lacking(tokens: int) -> int:
+        blocks = geometry.blocks_needed(min(tokens, config.max_model_len)) + 3 * len(geometry.windows)
+        cache_bytes, slot_bytes = config.cache_bytes or blocks * block_bytes, _slot_bytes(model, backend)
+        shared = max(cache_bytes, states.MIN_SLOTS * slot_bytes) if slot_bytes else 0  # states take up to half
+        return fixed_bytes + cache_bytes + shared + len(geometry.windows) * block_bytes - available
+
+    return lacking(_LONG_TOKENS) if lacking(_SHORT_TOKENS) > 0 else 0
+
+
+def sizes_of(
+    model: Decoder, config: WorkerConfig, backend: Backend[Any], reader: WeightReader, weights: Sequence[Weight] = ()
+) -> Sizes:
+    """`weights` are those that the backend holds, if not all."""
+    layout, traits, geometry = model.cache_layout, backend.traits, _geometry(model, config)
+    weight_bytes = backend.weight_bytes(weights or model.weights(), reader)
     fixed_bytes = weight_bytes + working_bytes(model, config, traits)
     if model.is_encoder:
         _spare_bytes(config, traits, fixed_bytes, 0)
         return Sizes(weight_bytes, geometry, 0, 0, 0, 0)
     block_bytes = backend.cache_block_bytes(layout.groups)
-    slot_bytes = sum(
-        backend.state_bytes(spec) * count for spec, count in zip(layout.state, layout.state_layers, strict=True)
-    )
+    slot_bytes = _slot_bytes(model, backend)
     slots = _state_slots(config, traits, fixed_bytes, slot_bytes) if slot_bytes else 0
     blocks = _cache_blocks(config, geometry, traits, fixed_bytes + slots * slot_bytes, block_bytes)
     max_idle = _POOLING_PREFIX_BYTES // block_bytes if model.pooler and traits.gpu_memory_bytes is None else None
@@ -101,10 +129,11 @@ def _spare_bytes(config: WorkerConfig, traits: Traits, fixed_bytes: int, least: 
     available = config.memory_bytes if traits.gpu_memory_bytes is None else traits.gpu_memory_bytes
     spare = available - fixed_bytes - least
     if spare < 2 * least:
+        advice = "raise gpu_memory_utilization, add GPUs with tensor_parallel_size, " * on_gpu
         raise InvalidInputError(
             f"The model needs {gib(fixed_bytes)} of {'GPU ' * on_gpu}memory before any KV cache, and {gib(available)} "
-            f"is available: free some memory, {'raise gpu_memory_utilization, ' * on_gpu}or use quantization='int8' "
-            "or 'int4', a 4-bit checkpoint or a smaller model.",
+            f"is available: free some memory, {advice}or use quantization='int8' or 'int4', a 4-bit checkpoint or a "
+            "smaller model.",
             "model",
         )
     return spare

@@ -44,16 +44,23 @@ def build(
     """Loads the models and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
     if config.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, config.cpus)
+    rank = None
+    if config.ranks > 1:
+        from outlast.worker.group.ranks import join_group
+
+        rank = join_group(config, progress)
     draft = _load_draft(config, progress, draft_fds, disk)
     taken_bytes = draft.sizes.weight_bytes + draft.sizes.cache_bytes if draft else 0
-    loaded = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes, disk)
-    model, runner, cache, sizes, identity, verdict, _ = loaded
+    loaded = load_model(config, progress, (weights_fd, cache_fd), on_loaded, taken_bytes, disk, rank=rank)
+    model, runner, cache, sizes, identity, verdict, _, offload = loaded
     if draft:  # later workers check neither model
         verdict = replace(verdict, failed=draft.verdict.failed | verdict.failed)
+    place = f"{runner.backend.description}; " + f"{offload.describe(model, config)}; " * bool(offload.layers)
+    place += f"{config.ranks} ranks, of which the first has " * (config.ranks > 1)
     if model.is_encoder:
         turns = EncoderScheduler(max_sequences=config.max_sequences, max_step_tokens=config.max_step_tokens)
-        description = f"{runner.backend.description}; weights: {_weights(loaded)}; no KV cache"
-        return Parts(turns, runner, None, Ready(0, description, (), identity, verdict))
+        description = f"{place}weights: {_weights(loaded)}; no KV cache"
+        return Parts(turns, runner, None, Ready(0, description, (), identity, verdict, offload.layers))
     scheduler = Scheduler(
         cache,
         max_sequences=config.max_sequences,
@@ -64,8 +71,7 @@ def build(
         short_context=model.short_context,
     )
     description = (
-        f"{runner.backend.description}; weights: {_weights(loaded)}; "
-        f"KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
+        f"{place}weights: {_weights(loaded)}; KV cache: {sizes.cache_tokens:,} tokens in {gib(sizes.cache_bytes)}"
     )
     if cache.states:
         description += f", with states for {cache.states.max_sequences} requests at a time"
@@ -81,7 +87,7 @@ def build(
     if config.max_draft_tokens:
         rows = min(_SPECULATIVE_ROWS, config.max_step_tokens)
         speculator = Speculator(runner.matcher_of, guesser, max_rows=rows, max_tokens=config.max_draft_tokens)
-    ready = Ready(sizes.blocks, description, sizes.geometry.windows, identity, verdict)
+    ready = Ready(sizes.blocks, description, sizes.geometry.windows, identity, verdict, offload.layers)
     return Parts(scheduler, runner, speculator, ready)
 
 

@@ -9,10 +9,20 @@ import numpy as np
 from outlast import _native
 from outlast.backends.batch import MAX_HEAD_DIM, Batch, CacheGroup, IndexSpec, Indices, StateSpec
 from outlast.backends.cpu.absorbed import AbsorbingReader
+from outlast.backends.cpu.experts import RecordedExperts
 from outlast.backends.cpu.ops import EagerOps, GroupCache, LayerStates, LoadedModel, Recorder, Rows, head_units
 from outlast.backends.cpu.pages import BlockPages
 from outlast.backends.cpu.weight_file import FULL_BITS, WeightLayout
-from outlast.backends.protocol import RECORD_BYTES, CacheMemory, Ops, Sampled, SamplingFailure, SamplingRow, Traits
+from outlast.backends.protocol import (
+    RECORD_BYTES,
+    CacheMemory,
+    Experts,
+    Ops,
+    Sampled,
+    SamplingFailure,
+    SamplingRow,
+    Traits,
+)
 from outlast.backends.weights import LoraWeights, Weight, WeightReader
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import BLOCK_TOKENS
@@ -138,6 +148,9 @@ class CpuBackend:
         if step:
             recorder.before_run.append(lambda rows: self._block_pages.place(step.slots[:, :rows] // BLOCK_TOKENS))
         return recorder
+
+    def record_experts(self, layers: Sequence[Experts], max_rows: int) -> RecordedExperts:
+        return RecordedExperts(self._loaded, layers, max_rows)
 
     def take_kernel_seconds(self) -> dict[str, float]:
         return self._device.take_kernel_seconds()

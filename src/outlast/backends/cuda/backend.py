@@ -77,7 +77,8 @@ class CudaBackend(TorchBackend):
 
     @property
     def _may_pad(self) -> bool:
-        return self.parts.failed.keys() <= _REPLACEABLE_IN_GRAPHS
+        """Not if other ranks or the host take part in a step."""
+        return self.parts.failed.keys() <= _REPLACEABLE_IN_GRAPHS and not self._extension
 
     @property
     def kept_identity(self) -> bytes:
@@ -198,7 +199,7 @@ class CudaBackend(TorchBackend):
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
         def compute(buffers: StepBuffers | None, rows: int) -> Tensor:
-            return function(TritonOps(self._loaded, self._on_gpu, rows, adapter_slots, buffers))
+            return function(self._extended(TritonOps(self._loaded, self._on_gpu, rows, adapter_slots, buffers)))
 
         if step is None:
             return EagerRecording(lambda rows: compute(None, rows))

@@ -89,6 +89,7 @@ class TorchBackend:
         sampled_ids = torch.zeros(MAX_SAMPLED_ROWS, dtype=torch.int32, device=self._device.place)
         self._loaded = LoadedModel(self._device, self._dtype, progress, sampled_ids)
         self._has_int8_cache, self._precision = cache_bits == 8, dtype + ", KV cache in int8" * (cache_bits == 8)
+        self._extension: Callable[[TorchOps], Any] | None = None
         self.description = f"PyTorch in {self._precision}, threads: {threads}"
 
     def weight_bytes(self, weights: Sequence[Weight], reader: WeightReader) -> int:
@@ -169,10 +170,17 @@ class TorchBackend:
         """Allocates a row of bytes for each block or slot."""
         return torch.empty(count, each_bytes, dtype=torch.uint8, device=self._device.place), None
 
+    def extend_ops(self, extension: Callable[[TorchOps], Any]) -> None:
+        """Has recordings run on `extension(ops)`, which leaves part of the work to other ranks or to the host."""
+        self._extension = extension
+
+    def _extended(self, ops: TorchOps) -> Ops[Tensor]:
+        return self._extension(ops) if self._extension else ops
+
     def record(
         self, function: Callable[[Ops[Tensor]], Tensor], adapter_slots: Indices | None = None, step: Batch | None = None
     ) -> Recording[Tensor]:
-        return EagerRecording(lambda rows: function(TorchOps(self._loaded, rows, adapter_slots)))
+        return EagerRecording(lambda rows: function(self._extended(TorchOps(self._loaded, rows, adapter_slots))))
 
     def take_kernel_seconds(self) -> dict[str, float]:
         return {}

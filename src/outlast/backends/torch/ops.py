@@ -143,6 +143,13 @@ class TorchOps:
         ids = self.indices(buffer)
         return torch.where(ids < 0, self._loaded.sampled_ids.index_select(0, (~ids).clamp(min=0)), ids)
 
+    def zeros(self, width: int) -> Tensor:
+        assert self._rows
+        return torch.zeros(self._rows, width, dtype=self._loaded.dtype, device=self._loaded.device.place)
+
+    def weight(self, weight: Vector) -> Tensor:
+        return self._weights[weight]
+
     def array(self, values: Floats) -> Tensor:
         return self._upload(values).to(self._loaded.dtype)
 

@@ -83,6 +83,7 @@ class Ready(Struct, tag=True, array_like=True):
     windows: tuple[int, ...] = (0,)  # each cache group's sliding window
     identity: bytes = b""  # of the model
     verdict: Verdict = Verdict()  # of a GPU's self-check
+    cpu_layers: int = 0  # whose experts run on the CPU
 
 
 class Loading(Struct, tag=True, array_like=True):
@@ -110,3 +111,4 @@ class ModelProfile(Struct):
     longest_request: int
     decode_rate: float
     prefill_rate: float
+    offloaded: str = ""  # says which experts run on the CPU, if any

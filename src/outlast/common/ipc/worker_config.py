@@ -103,6 +103,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     weight_files: dict[str, int] = {}  # by path: inherited descriptors, which stay valid if a file is replaced
     shelves: tuple[tuple[int, int], ...] = ()  # inherited socket pairs that hold a GPU's weights and its cache
     verdict: Verdict = Verdict()  # of a GPU's self-check, as far as earlier workers got
+    ranks: int = 1  # of a tensor-parallel group. `threads`, `memory_bytes` and `cache_bytes` are each rank's
+    rank: int = 0
+    group_fds: tuple[int, ...] = ()  # inherited: the file in which ranks meet, then sockets to the followers or leader
+    cpu_layers: int | None = None  # the first layers, whose experts run on the CPU. None lets the first worker choose
+    offload_bytes: int = 0  # what that choice must free on the device; 0 for as much as the model needs
     state_share: float = 1.0  # the fraction of recurrent state slots to allocate; lowered after an OOM
     min_step_tokens: int = 1  # the floor for max_step_tokens, which is also lowered after an OOM
 

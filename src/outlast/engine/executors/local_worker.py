@@ -8,6 +8,7 @@ from outlast.common.ipc.messages import Add, Load, Loading, Ready, Step
 from outlast.common.logs import logger
 from outlast.engine.executors.base import Post
 from outlast.engine.executors.supervisor import Cause, Death, Supervisor, Watchdog
+from outlast.engine.executors.worker_group import WorkerGroup
 from outlast.engine.executors.worker_process import PersistentMemory, WorkerProcess
 from outlast.engine.journal import Journal, max_sent_sequences
 from outlast.engine.stats import StatsCollector
@@ -33,10 +34,12 @@ class LocalWorker:
         self._collector = collector
         self._watchdog = Watchdog(settings.stall_timeout_s)
         draft_paths = settings.worker.draft.model.versions if settings.worker.draft else {}
-        paths, on_gpu = settings.worker.model.versions | draft_paths, settings.worker.backend == "cuda"
-        self._memory = PersistentMemory(self.max_sequences, paths, on_gpu=on_gpu)
-        self._worker: WorkerProcess | None = None
-        self._stuck: WorkerProcess | None = None  # killed, and not yet gone
+        paths, ranks = settings.worker.model.versions | draft_paths, settings.worker.ranks
+        keeps_gpu = settings.worker.backend == "cuda" and ranks == 1
+        self._memory = PersistentMemory(self.max_sequences, paths, on_gpu=keeps_gpu)
+        self._memories = [self._memory, *(PersistentMemory(0, (), on_gpu=False) for _ in range(1, ranks))]  # by rank
+        self._worker: WorkerProcess | WorkerGroup | None = None
+        self._stuck: WorkerProcess | WorkerGroup | None = None  # killed, and not yet gone
         self._logged_parts: set[str] = set()
         self._log_loading_at = time.monotonic() + _LOADING_LOG_S
 
@@ -61,8 +64,7 @@ class LocalWorker:
     def watch(self, poller: "select.poll") -> float | None:
         if not self._worker:
             return time.monotonic() + _STUCK_POLL_S if self._stuck else self.supervisor.start_at
-        channel = self._worker.channel
-        poller.register(channel.socket, select.POLLIN | select.POLLOUT * channel.has_unsent)
+        self._worker.register(poller)
         return time.monotonic() + self._watchdog.interval_s if self.supervisor.work_is_pending else None
 
     def receive(self) -> None:
@@ -95,28 +97,33 @@ class LocalWorker:
                 self._worker.dismiss()
             self._worker.kill()
         self._collector.stats.worker_pid = None
-        self._memory.close()
+        self._close_memories()
 
     def disown(self) -> None:
         if self._worker:
-            self._worker.channel.socket.close()
-        self._memory.close()
+            self._worker.disown()
+        self._close_memories()
+
+    def _close_memories(self) -> None:
+        for memory in self._memories:
+            memory.close()
 
     def _start_worker(self) -> None:
         self.supervisor.on_start()
         self._watchdog.reset()
         try:
-            self._worker = WorkerProcess(self._memory, self.supervisor.config)
+            if (config := self.supervisor.config).ranks > 1:
+                self._worker = WorkerGroup(self._memories, config)
+            else:
+                self._worker = WorkerProcess(self._memory, config, self._memory.weight_files)
         except OSError as error:
             detail = f"its process could not be started: {error}"
             self._on_death(Death(Cause.CRASHED, detail, is_transient=error.errno == errno.EMFILE))
         else:
             self._collector.stats.worker_pid = self._worker.pid
 
-    def _poll_worker(self, worker: WorkerProcess) -> None:
-        self._memory.keep_spares()
-        worker.channel.flush()
-        connected = worker.channel.fill()
+    def _poll_worker(self, worker: WorkerProcess | WorkerGroup) -> None:
+        connected = worker.exchange()
         for report in worker.reports():
             self._watchdog.reset()
             if isinstance(report, Ready):

@@ -93,6 +93,7 @@ class Supervisor:
 
     def on_ready(self, ready: Ready, now: float) -> None:
         self._windows, self.config = ready.windows, replace(self.config, identity=ready.identity, verdict=ready.verdict)
+        self.config = replace(self.config, cpu_layers=ready.cpu_layers)
         self._resize(self.config.max_step_tokens, ready.cache_blocks)
         self.ready_at, self._awaits_report = now, False
         self.error = self.health_error = None

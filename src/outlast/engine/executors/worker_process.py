@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import itertools
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -49,7 +50,7 @@ def _faults_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
+def inheritable(fd: int, mode: str = "r+b") -> IO[bytes]:
     """Takes over the descriptor, and moves it clear of the standard streams, which a daemon may have closed."""
     try:
         return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3), mode, buffering=0)
@@ -61,16 +62,16 @@ class PersistentMemory:
     """The shared memory and open files that every worker inherits. The engine never reads the weights or the cache."""
 
     def __init__(self, max_sequences: int, weight_paths: Iterable[str], *, on_gpu: bool) -> None:
-        self._files = {name: _inheritable(memory_file(name)) for name in _MEMORY_FILES}
+        self._files = {name: inheritable(memory_file(name)) for name in _MEMORY_FILES}
         self.progress = ProgressPage.create(self._files["progress"].fileno(), 2 * max_sequences)  # two steps overlap
-        self._shelf_ends = [list(map(_inheritable, Shelf.create())) for _ in range(3 * on_gpu)]
+        self._shelf_ends = [list(map(inheritable, Shelf.create())) for _ in range(3 * on_gpu)]
         # Fixed now, so that every worker runs the same code whatever the caller changes later.
         self.environment = environment.for_children()
         # Held open, so that a later worker reads the same files although they have been replaced or deleted.
         self._weight_files: dict[str, IO[bytes]] = {}
         for path in weight_paths:
             with contextlib.suppress(OSError):  # the worker then opens the path itself, and reports the error
-                self._weight_files[path] = _inheritable(os.open(path, os.O_RDONLY), "rb")
+                self._weight_files[path] = inheritable(os.open(path, os.O_RDONLY), "rb")
         self._spares: list[int] = []
         self.keep_spares()
 
@@ -126,7 +127,7 @@ class PersistentMemory:
 class WorkerProcess:
     """A worker process. Create it on a long-lived thread: the kernel kills the worker when that thread ends."""
 
-    def __init__(self, memory: PersistentMemory, config: WorkerConfig) -> None:
+    def __init__(self, memory: PersistentMemory, config: WorkerConfig, weight_files: dict[str, int]) -> None:
         self._memory = memory
         self._failure: Failed | None = None
         self.has_vocabulary = False
@@ -136,12 +137,17 @@ class WorkerProcess:
             self._sampled_at = time.monotonic()
             ours, theirs = socket.socketpair()
             on_failure.enter_context(ours)
-            with _inheritable(theirs.detach()) as inherited:
+            with inheritable(theirs.detach()) as inherited:
                 descriptors = [inherited.fileno(), *memory.descriptors]
                 # multiprocessing would rerun the caller's script. A new process group keeps Ctrl-C from the worker.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "outlast.worker", *map(str, [os.getpid(), *descriptors])],
-                    pass_fds=[*descriptors, *memory.weight_files.values(), *itertools.chain(*memory.shelves)],
+                    pass_fds=[
+                        *descriptors,
+                        *weight_files.values(),
+                        *itertools.chain(*memory.shelves),
+                        *config.group_fds,
+                    ],
                     env=memory.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -150,7 +156,16 @@ class WorkerProcess:
             on_failure.pop_all()
         self.pid = self._process.pid
         self.channel = Channel(ours)
-        self.channel.send(msgspec.structs.replace(config, weight_files=memory.weight_files, shelves=memory.shelves))
+        self.channel.send(msgspec.structs.replace(config, weight_files=weight_files, shelves=memory.shelves))
+
+    def register(self, poller: "select.poll") -> None:
+        poller.register(self.channel.socket, select.POLLIN | select.POLLOUT * self.channel.has_unsent)
+
+    def exchange(self) -> bool:
+        """Sends and receives what it can. Returns False once the worker is gone."""
+        self._memory.keep_spares()
+        self.channel.flush()
+        return self.channel.fill()
 
     def reports(self) -> Iterator[Step | Loading | Ready]:
         while (report := self.channel.take(_REPORTS)) is not None:
@@ -174,6 +189,18 @@ class WorkerProcess:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    @property
+    def is_stopped(self) -> bool:
+        with self._memory.using_spares(), contextlib.suppress(psutil.Error, OSError):
+            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
+    def disown(self) -> None:
+        self.channel.socket.close()
+
+    def send_kill(self) -> None:
+        self._process.kill()
+
     def dismiss(self) -> None:
         """Gives the worker a little time to finish writing its caches, and to end by itself."""
         with contextlib.suppress(OSError):
@@ -182,7 +209,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """Waits for the process to end, but not for ever."""
-        self._process.kill()
+        self.send_kill()
         self._await_end(_EXIT_S)
         self.channel.socket.close()
 
@@ -219,9 +246,7 @@ class WorkerProcess:
         return Death(Cause.KILLED, f"it was sent {name}")
 
     def kill_stalled(self, timeout_s: float) -> Death:
-        stopped = False
-        with self._memory.using_spares(), contextlib.suppress(psutil.Error, OSError):
-            stopped = psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        stopped = self.is_stopped
         self.kill()
         if stopped:
             return Death(Cause.STOPPED, f"another process kept it stopped for {timeout_s:g} s")

@@ -39,7 +39,8 @@ _NOT_BY_VALUE = {
         instruction_set num_threads gpu_memory_utilization enforce_eager max_num_seqs max_num_batched_tokens
         max_num_active_seqs max_num_scheduled_tokens scheduling_policy kv_cache_memory_bytes enable_prefix_caching
         stall_timeout enable_lora max_loras max_lora_rank speculation draft_model speculative_config speculative_model
-        num_speculative_tokens spec_model spec_method spec_tokens state_dir disk_cache_bytes""",
+        num_speculative_tokens spec_model spec_method spec_tokens state_dir disk_cache_bytes
+        tensor_parallel_size n_cpu_moe cpu_offload_gb""",
     "decides only whether a row or the job fails": """
         hf_token max_logprobs limit_mm_per_prompt allowed_local_media_path allowed_media_domains
         allow_private_media_urls trust_request_chat_template trust_request_mm_kwargs enable_auto_tool_choice""",

@@ -1,24 +1,9 @@
 """Olmo 3: its norms follow each block, and those of queries and keys span all the heads."""
 
-from dataclasses import dataclass
-
-from outlast.backends.protocol import Array, Ops, Rotary
-from outlast.backends.weights import Norm
+from outlast.backends.protocol import Rotary
 from outlast.models.decoder import Layer
 from outlast.models.family import Family
-from outlast.models.layers.blocks import Attention
-
-
-@dataclass(frozen=True, kw_only=True)
-class _NormedAttention(Attention):
-    query_norm: Norm
-    key_norm: Norm
-
-    def heads_of(self, ops: Ops[Array], projected: Array) -> Array:
-        queries, keys = self.query_norm.weight.size, self.key_norm.weight.size
-        places = range(queries), range(queries, queries + keys), range(queries + keys, queries + 2 * keys)
-        q, k, v = (ops.columns(projected, (place,)) for place in places)
-        return ops.join([ops.add_norm(q, None, self.query_norm), ops.add_norm(k, None, self.key_norm), v])
+from outlast.models.layers.blocks import Attention, NormedAttention
 
 
 class Olmo3(Family):
@@ -35,7 +20,7 @@ class Olmo3(Family):
         )
 
     def attention(self, name: str, index: int) -> Attention:
-        return _NormedAttention(
+        return NormedAttention(
             **vars(super().attention(name, index)),
             query_norm=self.norm(f"{name}.q_norm", self.heads * self.head_dim),
             key_norm=self.norm(f"{name}.k_norm", self.kv_heads * self.head_dim),

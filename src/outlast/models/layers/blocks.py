@@ -53,6 +53,20 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NormedAttention(Attention):
+    """Its norms of queries and of keys span all the heads."""
+
+    query_norm: Norm
+    key_norm: Norm
+
+    def heads_of(self, ops: Ops[Array], projected: Array) -> Array:
+        queries, keys = self.query_norm.weight.size, self.key_norm.weight.size
+        places = range(queries), range(queries, queries + keys), range(queries + keys, queries + 2 * keys)
+        q, k, v = (ops.columns(projected, (place,)) for place in places)
+        return ops.join([ops.add_norm(q, None, self.query_norm), ops.add_norm(k, None, self.key_norm), v])
+
+
+@dataclass(frozen=True, kw_only=True)
 class EncoderAttention(Attention):
     """Attention to both sides, over a sequence that one step holds whole. `cache` gives only the heads' shape."""
 
@@ -114,8 +128,12 @@ class Mlp:
     activation: Activation
     down: Matrix
 
+    @property
+    def is_gated(self) -> bool:
+        return self.up.outputs == 2 * self.down.inputs
+
     def __call__(self, ops: Ops[Array], x: Array) -> Array:
-        if self.up.outputs == 2 * self.down.inputs:
+        if self.is_gated:
             return ops.linear(ops.gated_linear(x, self.up, self.activation), self.down)
         return ops.linear(ops.activated_linear(x, self.up, self.activation), self.down)
 

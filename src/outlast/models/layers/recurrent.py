@@ -41,8 +41,8 @@ class Mamba2:
     output: Matrix
 
     def __call__(self, ops: Ops[Array], x: Array, angles: Array | None, layer: CacheLayer, batch: Batch) -> Array:
-        projected = ops.linear(x, self.input)
-        xbc = ops.convolve(projected, self.convolution, layer, batch, bias=self.bias, first=self.output.inputs)
+        projected, inner = ops.linear(x, self.input), self.cache.value_heads * self.cache.value_dim
+        xbc = ops.convolve(projected, self.convolution, layer, batch, bias=self.bias, first=inner)
         gated = ops.selective_scan(xbc, projected, self.scan, layer, batch)
         return ops.linear(ops.add_norm(gated, None, self.norm), self.output)
 

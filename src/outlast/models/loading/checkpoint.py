@@ -36,6 +36,8 @@ class Checkpoint(WeightReader):
         self, source: ModelSource, model: Decoder, on_progress: Callable[[float], None], reader: TensorReader
     ) -> None:
         self._reader, weights = reader, model.weights()
+        # For tensor parallelism: a slice of a tensor may be left out if this is false for its first row and its end.
+        self.wants_rows: Callable[[int, int], object] = lambda start, end: True
         self._on_progress, self._size, self._size_read = on_progress, sum(weight.size for weight in weights), 0
         shapes = {name: shape for weight in weights for name, shape in weight.shapes().items()}
         stacks = {name.partition("[")[0] + suffix for name in shapes if "[" in name for suffix in STACK_SUFFIXES}
@@ -85,7 +87,7 @@ class Checkpoint(WeightReader):
             return
         step = ceil_div(_STORED_SLICE_ELEMENTS, matrix.inputs)
         for name, first_row, rows in located_parts(matrix):
-            for start in range(0, rows, step):
+            for start in self._starts(rows, step):
                 values = self._reader.stored(self._tensors[name], start, min(step, rows - start))
                 yield first_row + start, values.reshape(-1, matrix.inputs)
                 self._count(values.size)
@@ -94,7 +96,7 @@ class Checkpoint(WeightReader):
         for name, first_row, _ in located_parts(matrix):
             if (bias := _bias_of(name)) in self._zero_biases and self._reader.floats(self._tensors[bias]).any():
                 _refuse_mismatch(f"it has an unexpected {bias}")
-            for start, integers in self._modules[name].rows():
+            for start, integers in self._modules[name].rows(self.wants_rows):
                 yield first_row + start, integers
                 self._count(integers.values.size)
 
@@ -109,9 +111,12 @@ class Checkpoint(WeightReader):
             yield 0, np.ascontiguousarray(self._reader.floats(self._tensors[name]).T)
         else:
             step = round_up(ceil_div(_SLICE_ELEMENTS, weight.inputs), 64)  # whole panels, for several threads
-            for start in range(0, rows, step):
+            for start in self._starts(rows, step):
                 values = self._reader.floats(self._tensors[name], start, min(step, rows - start))
                 yield start, values.reshape(-1, weight.inputs)
+
+    def _starts(self, rows: int, step: int) -> list[int]:
+        return [start for start in range(0, rows, step) if self.wants_rows(start, start + step)]
 
     def _count(self, size: int) -> None:
         self._size_read += size

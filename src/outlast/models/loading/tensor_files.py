@@ -24,6 +24,7 @@ STRIDED = "strided"  # in place of the dtype, for a pickled tensor that is not c
 HOW_TO_CONVERT = "load the model with transformers and call save_pretrained to convert it to safetensors"
 _NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
 _NUMPY_TYPES |= {"F8_E4M3": "u1", "F8_E8M0": "u1"}
+_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -94,11 +95,13 @@ class TensorReader:
         """Reads rows (by default all) in their stored dtype. bfloat16 and FP8 are returned as unsigned bits."""
         values = np.empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]), _NUMPY_TYPES[tensor.dtype])
         data, source = values.reshape(-1).view(np.uint8).data, self._descriptors.get(tensor.path, tensor.path)
+        start, done = tensor.offset + first_row * math.prod(tensor.shape[1:]) * values.itemsize, 0
         try:
-            with open(source, "rb", closefd=source == tensor.path) as file:
-                file.seek(tensor.offset + first_row * math.prod(tensor.shape[1:]) * values.itemsize)
-                if file.readinto(data) < len(data):
-                    raise OSError("it is cut short")
+            with open(source, "rb", buffering=0, closefd=source == tensor.path) as file:
+                while done < len(data):  # never by the descriptor's position, which the ranks of a group share
+                    if not (count := os.preadv(file.fileno(), [data[done : done + _READ_BYTES]], start + done)):
+                        raise OSError("it is cut short")
+                    done += count
         except OSError as error:
             raise InvalidInputError(
                 f"{tensor.path} has changed or gone since it was opened ({error}).", "model"

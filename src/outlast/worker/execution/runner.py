@@ -15,9 +15,9 @@ from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
-from outlast.models.loading.lora import AdapterFiles
 from outlast.worker.disk.block_reader import BlockReader
 from outlast.worker.execution import sampling
+from outlast.worker.execution.adapters import AdapterLoader
 from outlast.worker.execution.encoder_cache import EncoderCache, ImageFeatures
 from outlast.worker.execution.forward import ForwardPass
 from outlast.worker.execution.grammars import GrammarCompiler, Matcher
@@ -42,7 +42,7 @@ class ModelRunner(Generic[Array]):
         self.model_pass = ForwardPass(backend, model, config)
         self.grammars, self._encoder = GrammarCompiler(), EncoderCache(backend, model, config.max_step_tokens)
         self.block_reader: BlockReader | None = None  # if there is a prefix cache on disk
-        self._checked_adapters: set[bytes] = set()  # known to have been trained over this model's embeddings
+        self.adapters = AdapterLoader(backend, model)
         # By sequence id:
         self._states: dict[int, SequenceState] = {}
         self._matchers: dict[int, Matcher] = {}
@@ -99,11 +99,7 @@ class ModelRunner(Generic[Array]):
                 with self._working_for(task.sequence_id, task.tile.start, task.tile.end):
                     return self._encoder.encode(task, self._features[task.sequence_id])
             with self._working_for(task.sequence_id, 0, 1):
-                files = AdapterFiles(task.adapter, self._model)
-                if task.adapter.digest not in self._checked_adapters:
-                    files.check_base(self.backend.encoder_ops())
-                    self._checked_adapters.add(task.adapter.digest)
-                self.backend.load_adapter(task.slot, files.read())
+                self.adapters.load(task.adapter, task.slot)
         except InvalidInputError as error:
             return str(error)
         return True

@@ -80,7 +80,7 @@ def _key(verdict: Verdict, backend: CudaBackend, model: Decoder, config: WorkerC
     sources = [path.read_bytes() for folder in _SOURCES for path in sorted((root / folder).rglob("*.py"))]
     forms = repr(list(map(backend.form_of, backend.packed_forms())))
     sizes = config.max_model_len, config.max_sequences, config.max_step_tokens, config.cache_bits, config.uses_graphs
-    options = sizes, config.cache_bytes is None, sorted(turned_off())
+    options = sizes, config.cache_bytes is None, config.cpu_layers, sorted(turned_off())
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode([verdict, sources, model.outline(), forms, options]))
 
 

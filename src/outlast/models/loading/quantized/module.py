@@ -126,14 +126,14 @@ class QuantizedModule(ABC):
     def _open(self) -> RowsOf:
         """Reads what all rows need, and returns a reader for a range of them."""
 
-    def rows(self) -> Iterator[tuple[int, IntegerRows]]:
+    def rows(self, wants: Callable[[int, int], object] = lambda start, end: True) -> Iterator[tuple[int, IntegerRows]]:
         if not self.quantized.permuted and (self.input_order() != np.arange(self.inputs)).any():
             raise InvalidInputError(f"{self.stored.name} is in act-order: set desc_act in the model's config.", "model")
         rows_of, step = self._open(), round_up(ceil_div(_SLICE_ELEMENTS, self.inputs), 64)
         for start in range(0, self.outputs, step):
-            end = min(start + step, self.outputs)
-            rows = rows_of(slice(start, end))
-            yield start, rows._replace(values=rows.values[: end - start, : self.inputs])
+            if wants(start, end := min(start + step, self.outputs)):
+                rows = rows_of(slice(start, end))
+                yield start, rows._replace(values=rows.values[: end - start, : self.inputs])
 
     def input_order(self) -> Indices:
         in_order = np.arange(self.inputs, dtype=np.int32)
