@@ -2,7 +2,7 @@
 
 The KV cache is too small for the load, so faults coincide with preemptions. A pause is measured from the signal until
 every stream that was generating has its next token. After SIGSTOP, that includes the stall timeout.
-Then it does the same to random ranks of a tensor-parallel pair on PyTorch, whose logprobs depend a little on the batch.
+Then it does the same to random ranks of a tensor-parallel group, where only the tokens must be the same.
 Then it kills whole servers, as server_kills.py describes.
 """
 
@@ -143,9 +143,9 @@ def main() -> None:
         with launch("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
             passed.append(asyncio.run(run(server, options.faults, options.seed)))
     if options.rank_faults:
-        flags = "--stall-timeout=5", "--backend=torch", "--tensor-parallel-size=2"
+        flags = "--stall-timeout=5", "--backend=torch", "--tensor-parallel-size=3"
         with launch("HuggingFaceTB/SmolLM2-135M-Instruct", *flags) as server:
-            passed.append(asyncio.run(run(server, options.rank_faults, options.seed, ranks=2)))
+            passed.append(asyncio.run(run(server, options.rank_faults, options.seed, ranks=3)))
     if options.server_kills:
         passed.append(asyncio.run(server_kills.run(options.server_kills, options.seed)))
     sys.exit(not all(passed))

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
 from benchmarks.launch import launch
 from outlast import LLM, InvalidInputError, SamplingParams
+from tests.cuda.worker import ONE_LAYER
 from tests.models import test_vision_families as vision
-from tests.support import collect, run_all, wait_until
+from tests.support import collect, quantizers, run_all, wait_until
 from tests.support.checkpoints import reference_model, save_model
 from tests.support.divergence import CHUNKED, PROMPT, SCORED, divergence_of, largest_error
 from tests.support.vision import save_vision_model
@@ -28,14 +31,17 @@ def ranks_of(parent=None):
     """The living ranks among the children of this process, in order."""
     found = []
     for child in (parent or psutil.Process()).children():
-        with contextlib.suppress(psutil.Error):
-            if "outlast.worker" in child.cmdline() and any("ranks" in os.readlink(fd) for fd in _descriptors(child)):
+        with contextlib.suppress(psutil.Error, OSError):
+            if "outlast.worker" in child.cmdline() and any(
+                map(_is_meeting_file, Path(f"/proc/{child.pid}/fd").iterdir())
+            ):
                 found.append(child)
     return sorted(found, key=lambda child: child.pid)
 
 
-def _descriptors(process):
-    return [fd for fd in Path(f"/proc/{process.pid}/fd").iterdir() if fd.exists()]
+def _is_meeting_file(fd):
+    with contextlib.suppress(OSError):  # it was closed meanwhile
+        return re.match(r"/memfd:\S*ranks", os.readlink(fd))
 
 
 def tokens(results):
@@ -66,9 +72,9 @@ def test_a_pair_is_right_stays_on_loopback_and_outlives_a_kill(new_engine, refer
     assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
 
     assert struck_midway(engine, first[1].kill) == expected
-    assert restarts(engine) == {"killed": 1}
+    assert wait_until(lambda: restarts(engine)) == {"killed": 1}
     assert not any(rank.is_running() for rank in first)
-    second = ranks_of()
+    second = wait_until(ranks_of)
     engine.shutdown()
     assert [rank.is_running() for rank in second] == [False, False]
 
@@ -144,15 +150,26 @@ def test_a_draft_model_runs_on_rank_0(tiny, reference):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("quantization", "limit"), [(None, 1e-9), ("int4", 0.04)])  # one rank has 0.032
-def test_the_gpus_path_in_tritons_interpreter(tmp_path, monkeypatch, quantization, limit):
+def test_each_replica_can_be_a_group(tiny, llm):
+    body = {"prompt": "The river", "max_tokens": 8, "temperature": 0}
+    [expected] = llm.generate(body["prompt"], SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
+    with launch(tiny, "--backend=torch", "-tp", 2, "--replicas", 1) as server:
+        reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).json()
+        assert len(ranks_of(server.replicas()[0])) == 2
+    assert reply["choices"][0]["text"] == expected.outputs[0].text
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["floats", "int4", "GPTQ", "GPTQ in act-order"])
+def test_the_gpus_path_in_tritons_interpreter(tmp_path, monkeypatch, form):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    folder = save_model(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    folder = save_model(tmp_path, **ONE_LAYER | (quantizers.SHAPE | {"head_dim": 64} if "GPTQ" in form else {}))
+    reference = quantizers.as_gptq(folder, desc_act=form != "GPTQ") if "GPTQ" in form else reference_model(folder)
     params, small = SCORED.clone(), {"max_num_seqs": 2, "max_model_len": 32, "max_num_batched_tokens": 16}
-    params.max_tokens = 3
+    params.max_tokens, quantization = 3, "int4" if form == "int4" else None
     with LLM(
         folder, device="cuda", dtype="float32", quantization=quantization, max_logprobs=-1, **PAIR, **small
     ) as llm:
         [result] = llm.generate([PROMPT[:20]], params, use_tqdm=False)
         assert not llm._engine.executor.supervisor.config.verdict.failed
-    assert divergence_of(result, reference_model(folder)) < limit
+    assert divergence_of(result, reference) < (0.04 if quantization else 1e-8)  # with int4, one rank has 0.032

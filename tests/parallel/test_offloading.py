@@ -19,7 +19,7 @@ from tests.models import layer_kinds
 from tests.models import test_families as families
 from tests.parallel.test_groups import JOBS, restarts, struck_midway, tokens
 from tests.parallel.test_sharding import cases, save_quantized
-from tests.support import jobs, published, run_all
+from tests.support import jobs, published, run_all, wait_until
 from tests.support.checkpoints import reference_model
 from tests.support.divergence import PROMPT, SCORED, divergence_of
 from tests.support.rig import new_progress
@@ -84,7 +84,7 @@ def test_the_experts_outlive_a_kill(new_engine, mixture, tmp_path):
         file.seek(stored.offset)
         file.write(bytes(1000))
     assert struck_midway(engine, psutil.Process(engine.stats().worker_pid).kill) == expected
-    assert restarts(engine) == {"killed": 1}
+    assert wait_until(lambda: restarts(engine)) == {"killed": 1}
 
 
 @pytest.mark.exhaustive

@@ -16,8 +16,6 @@ from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
 from outlast.models.loading.int4 import int4_roundings
 from outlast.models.loading.tensor_files import TensorReader
-from outlast.models.sharding.model import shard
-from outlast.models.sharding.reader import ShardReader
 from outlast.worker import sizing
 from outlast.worker.offloading import Offload, choose_offload
 
@@ -43,6 +41,8 @@ def share_of(
 ) -> Share:
     model = whole
     if config.ranks > 1:
+        from outlast.models.sharding.model import shard  # which would delay every other worker's start
+
         model = shard(whole, config.rank, config.ranks, reader_of(config.model, whole, on_loaded).segments)
     reader = create_reader(config, whole, progress, on_loaded, tensors, model)
     offload = choose_offload(model, config, backend, reader, progress)
@@ -63,6 +63,8 @@ def create_reader(
     def open_reader(on_progress: Callable[[float], None]) -> WeightReader:
         if model is whole:
             return reader_of(config.model, whole, on_progress, tensors)
+        from outlast.models.sharding.reader import ShardReader
+
         return ShardReader(
             reader_of(config.model, whole, lambda share: progress.advance(), tensors), model, on_progress
         )

@@ -89,7 +89,7 @@ def _mlp(mlp: Mlp, cutter: Cutter) -> Mlp:
 def _experts(experts: Experts, cutter: Cutter) -> Experts:
     """Every rank has a share of every expert, so the work is even whichever experts a step chooses."""
     if not (neurons := cutter.neurons(experts.down)):
-        raise IndivisibleError("its experts are quantized in act-order, or have fewer groups of inputs than that")
+        raise IndivisibleError("its experts have too few quantized groups, or are in act-order")
     alternates = isinstance(experts.activation, ClampedGate)
     rows = (scaled(neurons, 2),) if alternates else _up_rows(experts.up[0], experts.down[0], neurons)
     up = tuple(some_outputs(matrix, rows) for matrix in experts.up)
