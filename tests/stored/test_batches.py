@@ -160,3 +160,36 @@ def test_few_rows_start_while_other_requests_are_open():
         return sum(task.done() for task in entering)
 
     assert [asyncio.run(rows_let_in(is_busy)) for is_busy in (False, True)] == [10, 4]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_as_editors_and_shells_save_it(serve, encoding):
+    lines = lines_of(TEXT, [{"prompt": "A", "max_tokens": 1}] * 2).decode().replace("row", "é").splitlines()
+    content = ("\r\n" * 50_000 + "\r\n\r\n".join(lines)).encode(encoding)
+    with serve(on_disk=False) as client:
+        batch = finished(client.batches.retrieve, start_batch(client, TEXT, content).id)
+        assert [row["custom_id"] for row in rows_in(client, batch.output_file_id)] == ["é 0", "é 1"]
+        assert client.files.content(batch.input_file_id).content == content
+
+
+def test_rows_that_wait_for_their_model_hold_up_no_other_batch(serve):
+    row = {"prompt": "A", "max_tokens": 1}
+    with serve(on_disk=False) as client:
+        client.state.failures, many = {"broken": "It did not load."}, client.state.max_sequences + 1
+        waiting = start_batch(client, TEXT, lines_of(TEXT, [row | {"model": "broken"}] * many))
+        assert finished(client.batches.retrieve, start_batch(client, TEXT, lines_of(TEXT, [row])).id).output_file_id
+        client.state.models[0].names.append("broken")
+        assert finished(client.batches.retrieve, waiting.id).request_counts.completed == many
+
+
+def test_damage_hides_neither_a_batchs_answers_nor_other_files(serve, held_at, folder):
+    with held_at(8), serve() as client:
+        batch = half_done(client)
+    path = folder / "requests/requests.sqlite"
+    path.write_bytes(path.read_bytes().replace(b"secret", b"sacred").replace(b"rows.jsonl", b"rowz.jsonl"))
+    with serve() as client:
+        batch = finished(client.batches.retrieve, batch.id)
+        assert (batch.status, "damaged" in batch.errors.data[0].message) == ("failed", True)
+        assert len(rows_in(client, batch.output_file_id)) == 5
+        assert [each.id for each in client.files.list()] == [batch.output_file_id]
+        assert client.files.delete(batch.input_file_id).deleted

@@ -5,13 +5,17 @@ import contextlib
 import random
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.state_folder import open_state_folder
+from outlast.stored.batches.files import Files
 from outlast.stored.database import Database, connect
-from outlast.stored.errors import DamagedError, FullError
+from outlast.stored.errors import DamagedError, DiskError, FullError
 from outlast.stored.tables import Limits, Tables
 from tests.support.stored import bytes_in
 
@@ -113,3 +117,37 @@ def test_a_key_cannot_take_or_evict_anothers_part():
 
     limits = Limits(max_bytes=100_000, retention_s=1000, keys=2, evicts=True)
     assert run(None, work, limits) == [["later", "modest"], ["greedy 17", "greedy 18", "greedy 19"]]
+
+
+def test_a_part_cannot_stand_in_for_another():
+    with contextlib.closing(connect(None)) as db:
+        add(tables := Tables(db, LIMITS), "a", b"private")
+        db.execute("UPDATE parts SET entry = 'b'")
+        with pytest.raises(DamagedError):
+            tables.get("b", "input")
+
+
+async def fill_and_empty(db):
+    files, entries = Files(db, [""]), []
+    with contextlib.suppress(DiskError):
+        while True:
+            entries.append((await files.create(0, "a", bytes(9 << 20), {"purpose": "batch"}))["id"])
+    await db.scrub()
+    (db._folder.path / "another program's").write_bytes(bytes(shutil.disk_usage(db._folder.path).free - (8 << 20)))
+    for entry in entries:
+        await files.delete(0, entry)
+    assert entries
+    assert shutil.disk_usage(db._folder.path).free > len(entries) * (9 << 20)
+
+
+@pytest.mark.slow
+def test_a_disk_that_uploads_have_filled_is_freed_by_deleting_them(tmp_path):
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=110m tmpfs "$0" && "$@"']
+    if not shutil.which("unshare") or subprocess.run([*mount, tmp_path, "true"]).returncode:
+        pytest.skip("this machine allows no private mounts")
+    program = [sys.executable, "-m", "tests.stored.test_database", tmp_path]
+    subprocess.run([*mount, tmp_path, *program], check=True, cwd=Path(__file__).parents[2])
+
+
+if __name__ == "__main__":
+    run(sys.argv[1], fill_and_empty)

@@ -1,5 +1,6 @@
 """Stored and background responses, through the official client."""
 
+import contextlib
 import time
 
 import openai
@@ -7,6 +8,9 @@ import pytest
 
 from outlast import LLM
 from outlast.frontend.tokenization.tokenizer import Tokenizer
+from outlast.stored.database import connect
+from outlast.stored.errors import DamagedError
+from outlast.stored.tables import Limits, Tables
 from tests.support import PROSE, wait_until
 from tests.support.stored import SAMPLED, bytes_in, finished, text_of, until_text
 from tests.support.vision import noise, saved
@@ -263,3 +267,30 @@ def test_bad_requests_are_refused_at_once(serve):
             assert caught.value.param == name
         with pytest.raises(openai.BadRequestError, match="compact"):
             client.responses.compact(model="m", input="A")
+
+
+def test_a_resumed_response_counts_as_open_too(serve, held_at):
+    with held_at(8), serve() as client:
+        entry, _ = begin(client, **SAMPLED)
+    with held_at(8), serve() as client:
+        wait_until(lambda: client.state.open_requests.total() == 1)
+        client.responses.cancel(entry)
+        wait_until(lambda: client.state.open_requests.total() == 0)
+
+
+def test_the_next_server_finishes_a_deletion_and_skips_what_damage_keeps(serve, folder, monkeypatch):
+    def erase_some(tables, entry, erase_some=Tables.erase_some):
+        if entry == entries[0]:
+            raise DamagedError(entry)
+        return erase_some(tables, entry)
+
+    with serve() as client:
+        entries = [client.responses.create(**SEEDED, input=text).id for text in ("stuck", "secret")]
+    with contextlib.closing(connect(folder / "requests/requests.sqlite")) as db:
+        tables = Tables(db, Limits(max_bytes=1, retention_s=1e10))
+        for entry in entries:
+            tables.expire(entry)
+            tables.close(entry)  # as a later turn does that was running meanwhile
+    monkeypatch.setattr(Tables, "erase_some", erase_some)
+    with serve():
+        wait_until(lambda: b"secret" not in bytes_in(folder))

@@ -15,7 +15,6 @@ from outlast.protocols.service import Caller, Job, name_among
 from outlast.server.models.loader import Loader, Slot
 from outlast.server.models.model import Model
 from outlast.server.options import ServerOptions
-from outlast.stored.batches.runner import Window
 from outlast.stored.database import Database
 from outlast.stored.store import Store
 from outlast.stored.tables import Limits
@@ -46,11 +45,12 @@ class ServerState:
         self.created, self.is_draining = int(time.time()), False
         self.max_sequences = sum(model.engine.executor.max_sequences for model in models)
         self.open_requests: Counter[int] = Counter()  # by tenant
-        window = Window(self.max_sequences, is_busy=lambda: self.open_requests.total() > 0)
         for model in models:
             model.engine.processor.name_tenants(options.api_key or ())
         database = database or open_database(None, options)
-        self.store = Store(database, self.hold, window, options.api_key or (), options.body_limit)
+        self.store = Store(
+            database, self.hold, self.open_requests, self.max_sequences, options.api_key or (), options.body_limit
+        )
 
     def find(self, name: str | None, job: Job | None = None) -> Model:
         """Returns the named model, or else the first that can do the job. It may not be loaded."""

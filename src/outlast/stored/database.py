@@ -1,6 +1,8 @@
 """Runs operations on the tables, on one thread of its own and with group commit."""
 
 import asyncio
+import contextlib
+import shutil
 import sqlite3
 import time
 from collections import deque
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 _Pending: TypeAlias = tuple[Callable[[], Any], Future[Any]]
 
+_SPARED_BYTES = 64 << 20  # of the disk, since deleting needs room too
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _HEADER = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
 _LAYOUT = f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL;"
@@ -54,6 +57,11 @@ class Database:
         self._thread.submit(self._run_pending)
         return asyncio.wrap_future(future)
 
+    async def erase(self, entry: str) -> None:
+        """Deletes an expired entry. Other operations get their commits in between its pieces."""
+        while not await self.run(Tables.erase_some, entry):
+            pass
+
     async def scrub(self) -> None:
         """Removes what is left of deleted entries: their text in the write-ahead log, and their cached blocks."""
         try:
@@ -82,6 +90,9 @@ class Database:
 
     def _commit(self, group: list[_Pending]) -> None:
         self._tables.now = time.time()
+        if self._folder:
+            with contextlib.suppress(OSError):  # which SQLite reports, if it matters
+                self._tables.disk_room = shutil.disk_usage(self._folder.path).free - _SPARED_BYTES
         try:
             with self._db:
                 self._db.execute("BEGIN")
@@ -98,13 +109,14 @@ class Database:
     def _attempt(self, operation: Callable[[], Any]) -> tuple[Any, Exception | None]:
         self._db.execute("SAVEPOINT operation")
         outcome: tuple[Any, Exception | None]
+        disk_room = self._tables.disk_room
         try:
             outcome = operation(), None
         except sqlite3.Error:
             raise
         except Exception as error:
             self._db.execute("ROLLBACK TO operation")
-            outcome = None, error
+            outcome, self._tables.disk_room = (None, error), disk_room
         self._db.execute("RELEASE operation")
         return outcome
 

@@ -20,7 +20,7 @@ class FullError(StatusError):
 class DiskError(StatusError):
     """Nothing of the operation was stored, and it may succeed later."""
 
-    def __init__(self, cause: Exception) -> None:
+    def __init__(self, cause: Exception | str) -> None:
         super().__init__(507, f"The state folder cannot be used just now: {cause}.")
 
 

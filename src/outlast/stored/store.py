@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 
 from outlast.common.errors import OutlastError
@@ -12,11 +13,12 @@ from outlast.stored.batches.api import Batches
 from outlast.stored.batches.files import Files
 from outlast.stored.batches.runner import Runner, Window
 from outlast.stored.database import Database
+from outlast.stored.errors import DamagedError
 from outlast.stored.responses.api import Responses
+from outlast.stored.responses.background import Background
 from outlast.stored.tables import Tables
 
 _SWEEP_S = 60
-_EXPIRED_AT_ONCE = 100  # so that streams get their commits in between
 
 
 def owner_of(key: str) -> str:
@@ -25,10 +27,20 @@ def owner_of(key: str) -> str:
 
 
 class Store:
-    def __init__(self, db: Database, hold: Hold, window: Window, keys: Sequence[str], max_body_bytes: int) -> None:
+    def __init__(
+        self,
+        db: Database,
+        hold: Hold,
+        open_requests: Counter[int],
+        max_rows: int,
+        keys: Sequence[str],
+        max_body_bytes: int,
+    ) -> None:
+        """`open_requests` is the server's count, by tenant. `max_rows` may run at a time, of all batches."""
+        window = Window(max_rows, is_busy=lambda: open_requests.total() > 0)
         self._db, owners = db, ["", *map(owner_of, keys)]
         self._tenants = {owner: tenant for tenant, owner in enumerate(owners) if owner or not keys}
-        self.responses = Responses(db, hold, owners, max_body_bytes)
+        self.responses = Responses(db, hold, Background(db, hold, open_requests), owners, max_body_bytes)
         self.files = Files(db, owners)
         self.batches = Batches(db, Runner(db, hold, window, max_body_bytes), owners, max_body_bytes)
 
@@ -60,15 +72,17 @@ class Store:
     async def _sweep(self) -> None:
         while True:
             try:
-                while await self._db.run(_delete_expired):
-                    pass
+                await self._erase_expired()
                 await self._db.scrub()  # also after a server that was killed between a deletion and its own scrub
             except OutlastError as error:
                 warn_once(f"Expired entries cannot be deleted. {error}")
             await asyncio.sleep(_SWEEP_S)
 
-
-def _delete_expired(tables: Tables) -> list[str]:
-    for entry in (expired := tables.expired(_EXPIRED_AT_ONCE)):
-        tables.delete(entry)
-    return expired
+    async def _erase_expired(self) -> None:
+        damaged = 0
+        while entry := await self._db.run(Tables.expired, damaged):
+            try:
+                await self._db.erase(entry)
+            except DamagedError as error:
+                warn_once(f"Some expired entries cannot be deleted. {error}")
+                damaged += 1

@@ -36,6 +36,7 @@ class Batches:
         owner, given = self._owners[tenant], body.model_dump(exclude={"output_expires_after"})
         async with self._checking:
             content = await self._db.run(records.input_of, body.input_file_id, owner)
+            content = await asyncio.to_thread(rows.as_utf8, content)
             total, problems = await asyncio.to_thread(rows.check, content, body.endpoint, self._max_line_bytes)
             entry = f"batch_{new_id()}"
             if problems:

@@ -37,13 +37,14 @@ class Files:
     ) -> dict[str, Any]:
         def read(tables: Tables) -> dict[str, Any]:
             entries = tables.listed("file", self._owners[tenant], after, descending=descending)
-            files = (tables.load(entry, "file") for entry, is_open in entries if not is_open)
+            files = tables.load_intact((entry for entry, is_open in entries if not is_open), "file")
             return page_of((file for file in files if purpose in (None, file["purpose"])), limit)
 
         return await self._db.run(read)
 
     async def delete(self, tenant: int, entry: str) -> dict[str, Any]:
-        await self._db.run(_delete, entry, self._owners[tenant])
+        await self._db.run(_expire, entry, self._owners[tenant])
+        await self._db.erase(entry)
         await self._db.scrub()
         return {"id": entry, "object": "file", "deleted": True}
 
@@ -67,9 +68,13 @@ def publish(tables: Tables, entry: str, name: str, purpose: str, size: int, keep
 
 
 def described(tables: Tables, entry: str, owner: str, parameter: str | None = None) -> dict[str, Any]:
+    _check_published(tables, entry, owner, parameter)
+    return dict(tables.load(entry, "file"))
+
+
+def _check_published(tables: Tables, entry: str, owner: str, parameter: str | None = None) -> None:
     if tables.is_open("file", entry, owner, parameter):
         raise MissingError("file", entry, parameter)
-    return dict(tables.load(entry, "file"))
 
 
 def _upload(tables: Tables, owner: str, name: str, content: bytes, keep_s: float | None) -> dict[str, Any]:
@@ -91,6 +96,6 @@ def _read(tables: Tables, entry: str, owner: str, first: int) -> dict[int, bytes
     return parts
 
 
-def _delete(tables: Tables, entry: str, owner: str) -> None:
-    described(tables, entry, owner)
-    tables.delete(entry)
+def _expire(tables: Tables, entry: str, owner: str) -> None:
+    _check_published(tables, entry, owner)
+    tables.expire(entry)

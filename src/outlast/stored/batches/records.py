@@ -4,12 +4,15 @@ A row's line goes straight into the output file or the error file, as the part w
 there once or has yet to run, and ending a batch copies nothing.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from outlast.common import checks
 from outlast.jobs.routes import token_counts
 from outlast.protocols.schemas import read_json
 from outlast.stored.batches import files, rows
+from outlast.stored.errors import DamagedError
 from outlast.stored.pages import page_of
 from outlast.stored.tables import Tables, new_id
 
@@ -81,7 +84,7 @@ def described(tables: Tables, entry: str, owner: str) -> Batch:
 
 def listed(tables: Tables, owner: str, after: str | None, limit: int) -> dict[str, Any]:
     entries = tables.listed("batch", owner, after, descending=True)
-    return page_of((tables.load(entry, "batch") for entry, _ in entries), limit)
+    return page_of(tables.load_intact((entry for entry, _ in entries), "batch"), limit)
 
 
 def answered(tables: Tables, entry: str, owner: str) -> set[int]:
@@ -113,7 +116,7 @@ def end(tables: Tables, entry: str, owner: str, status: str, cause: Exception | 
     if not tables.is_open("batch", entry, owner):
         return batch
     outputs, done = tables.load(entry, "outputs"), answered(tables, entry, owner)
-    for first_row, block in list(tables.parts(entry, "input")) if len(done) < batch["request_counts"]["total"] else ():
+    for first_row, block in _intact_blocks(tables, entry) if len(done) < batch["request_counts"]["total"] else ():
         if left := {row: read_json(line) for row, line in rows.numbered(block, first_row) if row not in done}:
             lines = (rows.unanswered_line(rows.seed_of(entry, row), left[row]["custom_id"], status) for row in left)
             _append(tables, outputs["files"]["error"], min(left), b"".join(lines))
@@ -132,6 +135,13 @@ def end(tables: Tables, entry: str, owner: str, status: str, cause: Exception | 
     tables.save(entry, "batch", batch)
     tables.close(entry)
     return batch
+
+
+def _intact_blocks(tables: Tables, entry: str) -> Iterator[tuple[int, bytes]]:
+    """A batch whose input is damaged must still end, or its answers would be out of reach."""
+    for first_row in tables.numbers(entry, "input"):
+        with contextlib.suppress(DamagedError):
+            yield next(tables.parts(entry, "input", first_row))
 
 
 def _append(tables: Tables, file: dict[str, Any], row: int, lines: bytes) -> None:

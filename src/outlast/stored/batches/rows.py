@@ -1,5 +1,6 @@
 """The lines of a batch's files: checks those of its input, and writes those of its output. A row is a line's index."""
 
+import contextlib
 import io
 import json
 from collections.abc import Iterator
@@ -11,15 +12,25 @@ from outlast.jobs.answer import row_seed
 from outlast.jobs.readers.row import json_line
 from outlast.protocols.schemas import read_json
 
-MAX_LINES = 50_000  # as OpenAI has it
+MAX_REQUESTS = 50_000  # as OpenAI has it
+_MAX_LINES = 4 * MAX_REQUESTS  # with the blank ones
 _MAX_PROBLEMS = 100
 _BLOCK_BYTES = 256 << 10
 
 
+def as_utf8(content: bytes) -> bytes:
+    """Drops a byte order mark, and converts the UTF-16 that PowerShell writes."""
+    with contextlib.suppress(UnicodeError):  # `check` names the line
+        if (encoding := json.detect_encoding(content)) != "utf-8":
+            return content.decode(encoding).encode()
+    return content
+
+
 def check(content: bytes, endpoint: str, max_line_bytes: int) -> tuple[int, list[dict[str, Any]]]:
     """Returns the number of requests, and what is wrong with the file. A wrong body fails only its own row, later."""
-    if content.count(b"\n") + (not content.endswith(b"\n")) > MAX_LINES:
-        return 0, [problem("too_many_tasks", f"The file has more than the limit of {MAX_LINES:,} lines.")]
+    if content.count(b"\n") > _MAX_LINES or sum(1 for _ in numbered(content, 0)) > MAX_REQUESTS:
+        limit = f"{MAX_REQUESTS:,} requests, or {_MAX_LINES:,} lines"
+        return 0, [problem("too_many_tasks", f"The file has more than the limit of {limit}.")]
     custom_ids, problems = set[str](), list[dict[str, Any]]()
     for row, line in numbered(content, 0):
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,11 +27,12 @@ class Window:
     """The rows in flight, of all batches together. Batches take turns at it."""
 
     def __init__(self, max_rows: int, is_busy: Callable[[], bool]) -> None:
-        self._max_rows, self._is_busy = max_rows, is_busy
+        self.max_rows, self._is_busy = max_rows, is_busy
         self._rows = self._bytes = 0
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
-    async def enter(self, size: int) -> None:
+    async def enter(self, size: int) -> contextlib.ExitStack:
+        """Returns a row's place, which is given back by closing it."""
         async with self._turn:
             while self._is_full():
                 self._freed.clear()
@@ -40,13 +40,16 @@ class Window:
                     async with asyncio.timeout(1):  # after which the others may have left
                         await self._freed.wait()
             self._rows, self._bytes = self._rows + 1, self._bytes + size
+        place = contextlib.ExitStack()
+        place.callback(self._leave, size)
+        return place
 
-    def leave(self, size: int, _: object) -> None:
+    def _leave(self, size: int) -> None:
         self._rows, self._bytes = self._rows - 1, self._bytes - size
         self._freed.set()
 
     def _is_full(self) -> bool:
-        most = min(self._max_rows, _ROWS_BESIDE_OTHERS) if self._is_busy() else self._max_rows
+        most = min(self.max_rows, _ROWS_BESIDE_OTHERS) if self._is_busy() else self.max_rows
         return self._rows >= most or self._bytes > _MAX_BYTES
 
 
@@ -73,20 +76,34 @@ class Runner:
 
     async def _answer_all(self, entry: str, owner: str, tenant: int) -> None:
         answered, next_row = await self._store(records.answered, entry, owner), 0
+        begun = asyncio.Semaphore(self._window.max_rows)  # with the rows that wait outside the window
+
+        def start(row: int, line: bytes, place: contextlib.ExitStack) -> None:
+            task = running.create_task(self._answer(entry, owner, tenant, row, line, [place]))
+            task.add_done_callback(lambda _: begun.release())
+            task.add_done_callback(lambda _: place.close())  # if it was cancelled before it began
+
         async with asyncio.TaskGroup() as running:
             while block := await self._store(records.next_block, entry, next_row):
                 for row, line in rows.numbered(block[1], block[0]):
                     if row not in answered:
-                        await self._window.enter(len(line))
-                        task = running.create_task(self._answer(entry, owner, tenant, row, line))
-                        task.add_done_callback(functools.partial(self._window.leave, len(line)))
+                        await begun.acquire()
+                        start(row, line, await self._window.enter(len(line)))
                 next_row = block[0] + 1
 
-    async def _answer(self, entry: str, owner: str, tenant: int, row: int, line: bytes) -> None:
+    async def _answer(
+        self, entry: str, owner: str, tenant: int, row: int, line: bytes, unused: list[contextlib.ExitStack]
+    ) -> None:
         given, seed = read_json(line), rows.seed_of(entry, row)
         request, status = given["body"] | {"priority": _PRIORITY}, 200
+
+        async def attempt() -> dict[str, Any]:
+            """A row that waits for its model has no place meanwhile, or it would hold up every other batch."""
+            with unused.pop() if unused else await self._window.enter(len(line)):
+                return await self._router.reply(given["url"], request, seed, self._caller(tenant))
+
         try:
-            body = await patiently(lambda: self._router.reply(given["url"], request, seed, self._caller(tenant)))
+            body = await patiently(attempt)
         except Exception as error:
             body = {"error": error_body(error)["error"]}
             status = body["error"]["code"]

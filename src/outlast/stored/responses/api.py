@@ -23,9 +23,11 @@ from outlast.stored.tables import new_id
 class Responses:
     """`owners` are by tenant. A stored conversation may be as large as a request that holds it could be."""
 
-    def __init__(self, db: Database, hold: Hold, owners: Sequence[str], max_body_bytes: int) -> None:
+    def __init__(
+        self, db: Database, hold: Hold, background: Background, owners: Sequence[str], max_body_bytes: int
+    ) -> None:
         self._db, self._hold, self._owners, self._max_bytes = db, hold, owners, max_body_bytes
-        self.background = Background(db, hold)
+        self.background = background
 
     async def create(self, caller: Caller, body: ResponsesBody) -> ResponseBody:
         if body.background and body.store is False:
@@ -66,8 +68,9 @@ class Responses:
         return response
 
     async def delete(self, tenant: int, entry: str) -> Json:
-        await self._db.run(records.delete, entry, self._owners[tenant])
+        await self._db.run(records.expire, entry, self._owners[tenant])
         self.background.tasks.cancel(entry)
+        await self._db.erase(entry)
         await self._db.scrub()
         return {"id": entry, "object": "response", "deleted": True}
 

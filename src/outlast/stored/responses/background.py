@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -38,8 +39,8 @@ class _Run:
 
 
 class Background:
-    def __init__(self, db: Database, hold: Hold) -> None:
-        self._db, self._hold, self.tasks = db, hold, Tasks()
+    def __init__(self, db: Database, hold: Hold, open_requests: Counter[int]) -> None:
+        self._db, self._hold, self._open_requests, self.tasks = db, hold, open_requests, Tasks()
         self._runs: dict[str, _Run] = {}
 
     async def start(self, caller: Caller, body: ResponsesBody, turn: records.Turn) -> Json:
@@ -113,6 +114,8 @@ class Background:
         body = ResponsesBody.model_validate(fields)
         caller = Caller(run.tenant, run.id.removeprefix("resp_"), cache_owner=run.id)
         with caller.cleanup:
+            self._open_requests[run.tenant] += 1  # as admission did for the first attempt
+            caller.cleanup.callback(self._open_requests.subtract, [run.tenant])
             writer = await responses.start(await self._hold(body.model, "generate", caller), caller, body, checkpoint)
             writer.generation.created = steps[0].events[0]["response"]["created_at"]
             recorder = await asyncio.to_thread(Recorder, writer, checkpoint.prompt_token_ids, steps)

@@ -76,9 +76,9 @@ def _close(tables: Tables, entry: str, events: list[Json]) -> None:
     tables.close(entry)
 
 
-def delete(tables: Tables, entry: str, owner: str) -> None:
+def expire(tables: Tables, entry: str, owner: str) -> None:
     tables.is_open("response", entry, owner)
-    tables.delete(entry)
+    tables.expire(entry)
 
 
 def response(tables: Tables, entry: str, owner: str) -> Json:
