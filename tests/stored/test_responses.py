@@ -294,3 +294,10 @@ def test_the_next_server_finishes_a_deletion_and_skips_what_damage_keeps(serve, 
     monkeypatch.setattr(Tables, "erase_some", erase_some)
     with serve():
         wait_until(lambda: b"secret" not in bytes_in(folder))
+
+
+def test_a_request_can_keep_its_blocks_off_the_disk(serve, tiny, folder):
+    with LLM(tiny, state_dir=folder) as model, serve(engine=model._engine) as client:
+        private = {"store": False, "extra_body": {"skip_reading_prefix_cache": True}}
+        client.responses.create(model="m", input=PROSE[:400], max_output_tokens=1, **private)
+    assert not list((folder / "caches/blocks").glob("*/*"))

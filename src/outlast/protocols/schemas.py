@@ -74,6 +74,7 @@ class SamplingFields(BaseModel):
     thinking_token_budget: int | None = None
     repetition_detection: dict[str, Any] | None = None
     stream_interval: int | None = None
+    skip_reading_prefix_cache: bool | None = None
 
 
 class LlamaCppFields(BaseModel):
