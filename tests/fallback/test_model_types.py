@@ -129,6 +129,7 @@ def test_published_configs_without_a_family_are_sized_or_refused(tmp_path):
         config = json.loads(path.read_text())
         if "model_type" not in config or has_family(config["model_type"]):
             continue
+        config.pop("quantization_config", None)  # most are published in FP8, which alone would have them refused
         (tmp_path / "config.json").write_text(json.dumps(config))
         try:
             worker = resolve(tmp_path, load_format="dummy", model_impl="auto")
