@@ -1,19 +1,25 @@
 """Experts on the CPU's kernels beside the torch backend, and the choice of how many."""
 
+import os
 import shutil
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from outlast import LLM, EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api import large_models, settings
+from outlast.backends.cpu import weight_file
 from outlast.backends.cuda.backend import CudaBackend
 from outlast.backends.cuda.gpu import Gpu
+from outlast.common.gpu_verdict import PARTS, Verdict
 from outlast.common.machine import memory_file
 from outlast.models.registry import describe
-from outlast.worker import startup
+from outlast.worker import loading, startup
 from outlast.worker.share import share_of
+from tests.cuda.ahead_of_time import AbsentGpu
+from tests.cuda.conftest import stand_in_driver as stand_in_driver
 from tests.cuda.worker import assert_matches
 from tests.models import layer_kinds
 from tests.models import test_families as families
@@ -99,6 +105,38 @@ def test_the_gpus_path_in_tritons_interpreter(tmp_path, monkeypatch):
     assert divergence_of(result, reference_model(folder)) < 2e-5
 
 
+@pytest.mark.exhaustive
+def test_moved_experts_and_a_gpus_kept_memory_both_outlive_a_kill(
+    new_engine, mixture, tmp_path, monkeypatch, stand_in_driver
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_driver.parent), prepend=os.pathsep)
+    monkeypatch.setenv("REFUSED", str(tmp_path / "refused"))
+    monkeypatch.setenv("OUTLAST_GPU_DISABLE", ",".join(set(PARTS) - {"kept_memory"}))
+    folder = shutil.copytree(mixture, tmp_path / "model")
+    engine = new_engine(str(folder), device="cuda", dtype="float32", n_cpu_moe=1, max_num_seqs=4)
+    expected, (_, model) = tokens(run_all(engine, JOBS)), describe(source := engine._engine.settings.worker.model)
+    for experts in model.experts():  # one layer's are on each side
+        stored = source.tensors[experts.down[0].parts[0][0]]
+        with open(stored.path, "r+b") as file:
+            file.seek(stored.offset)
+            file.write(bytes(1000))
+    assert struck_midway(engine, psutil.Process(engine.stats().worker_pid).kill) == expected
+    assert wait_until(lambda: restarts(engine)) == {"killed": 1}
+
+
+def test_a_gpus_start_compiles_no_moved_experts_and_counts_their_loading_as_progress(mixture, monkeypatch):
+    """The interpreter compiles nothing, so this starts on the meta device, as after an earlier worker's self-check."""
+    config = settings.resolve(EngineArgs(str(mixture), n_cpu_moe=3), "cuda").worker
+    config, progress, may_spin = replace(config, verdict=Verdict(machine="a GPU")), new_progress(), []
+    monkeypatch.setattr("outlast.backends.cuda.gpu.Gpu", lambda name: AbsentGpu(90))
+    monkeypatch.setattr(weight_file, "place_pages", lambda *args: may_spin.append(progress.may_spin))
+    monkeypatch.setattr(loading, "_probe", lambda *args: None)
+    worker = startup.build(config, progress, memory_file("weights"), -1, lambda share: None)
+    assert worker.ready.cpu_layers == 3
+    assert (may_spin, progress.may_spin) == ([False], True)
+
+
 def on_a_gpu(folder, name, gpu_gib, host_gib):
     shutil.copy(published.config_files()[name], folder / "config.json")
     config = settings.resolve(EngineArgs(str(folder), load_format="dummy"), "cuda").worker
@@ -135,6 +173,13 @@ def test_a_model_that_fits_stays_on_the_gpu_and_one_that_fits_nowhere_is_refused
 def test_what_cannot_work_is_refused(mixture, args, cause):
     with pytest.raises(InvalidInputError, match=cause):
         settings.resolve(EngineArgs(mixture, **args), "cuda")
+
+
+def test_a_cpu_goes_on_without_ranks_that_it_cannot_have(mixture, monkeypatch):
+    both = EngineArgs(mixture, tensor_parallel_size=2, cpu_offload_gb=1)
+    assert large_models.read_options(both, "torch", is_local=True) == (1, None, GIB)
+    monkeypatch.setattr(large_models, "sys", SimpleNamespace(platform="darwin"))
+    assert large_models.read_options(EngineArgs(mixture, tensor_parallel_size=2), "torch", is_local=True).ranks == 1
 
 
 @pytest.mark.exhaustive

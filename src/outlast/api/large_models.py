@@ -38,6 +38,10 @@ def read_options(args: EngineArgs, backend: placement.BackendName, *, is_local: 
         return Spread()
     if layers is not None and offload_bytes:
         raise InvalidInputError("n_cpu_moe and cpu_offload_gb both say what moves to the CPU: set one.", "n_cpu_moe")
+    if spread.ranks > 1 and backend == "torch" and (sys.platform != "linux" or _offloading(spread)):
+        why = "beside experts on the CPU's kernels" if _offloading(spread) else "outside Linux"
+        warn_once(f"tensor_parallel_size is ignored: Outlast has no tensor parallelism {why}.")
+        return spread._replace(ranks=1)  # a CPU holds the model without it
     if spread.ranks > 1:
         for name in _offloading(spread):
             checks.unsupported(f"{name} with tensor_parallel_size", "way to split the experts that are on the CPU")

@@ -107,6 +107,8 @@ def load_model(
         sizes = inherited_sizes(on_gpu, size())  # now by the measured step
     if rank:
         identity, verdict, sizes = rank.agree_on(identity, verdict, sizes)
+        if config.backend == "cuda":  # ranks that round differently may choose different experts
+            cast("CudaBackend", backend).parts.failed |= verdict.failed
         check_weights(config, identity)
     probe_blocks = range(sizes.blocks, sizes.blocks + len(layout.groups))
     memory = backend.allocate_cache(layout.groups, probe_blocks.stop) if layout.groups else None

@@ -95,7 +95,9 @@ def load_offloaded(
 
     if config.backend == "cuda":  # PyTorch's threads would only copy, and then spin on the experts' cores
         torch.set_num_threads(1)
-    host = _host(config, *memory)
+    host, progress = _host(config, *memory), memory[0]
+    may_spin, progress.may_spin = progress.may_spin, False  # allocating the file's pages shows only as CPU time
     host.load_weights(_weights_of(offload.experts), reader)
+    progress.may_spin = may_spin
     experts = host.record_experts(offload.experts, step_rows(model, config))
     cast("TorchBackend", backend).extend_ops(lambda ops: OffloadingOps(ops, experts))

@@ -151,6 +151,8 @@ class CudaBackend(TorchBackend):
 
     def run_experts(self, experts: Experts, most_rows: int) -> None:
         """Runs experts with wide tiles, which may take more rows than any graph has, so that Triton compiles them."""
+        if experts.up[0] not in self._on_gpu.packed and experts.up[0] not in self._loaded.weights:
+            return  # they are on the CPU
         rows = min(rows_for_wide_tiles(len(experts.up), experts.top_k), most_rows)
         x = torch.zeros(rows, experts.up[0].inputs, dtype=self._dtype, device=self.gpu.place)
         routes = x.new_zeros(rows, 2 * experts.top_k, dtype=torch.float32)

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 _NEVER = timedelta(days=7)  # the engine's watchdog decides when a group has stalled
 # NCCL moves data by NVLink, PCIe or shared memory, and uses sockets to set that up. Its RAS service would take a port.
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+_ON_LOOPBACK |= {"NCCL_NET": "Socket"}  # and not a network that a cloud's image names, or has a plugin for
 
 
 class Collectives(Protocol):
@@ -26,6 +27,8 @@ class ProcessGroup:
         """Waits for the other ranks. They meet in a file, since PyTorch's TCP store listens on every interface."""
         os.environ.update(_ON_LOOPBACK)
         os.environ.pop("NCCL_COMM_ID", None)  # an address that would override the interface
+        # NCCL would connect each algorithm at its first use, in GPU memory that the KV cache has taken by then.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         device = torch.device("cuda", rank) if on_gpu else None
         if device:
             torch.cuda.set_device(device)
@@ -34,7 +37,6 @@ class ProcessGroup:
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=ranks, timeout=_NEVER, device_id=device
         )
-        # NCCL connects at the first use, and takes GPU memory for it, which the KV cache must not count on.
         trial = torch.full([1 << 20], float(rank), device=device)
         distributed.all_reduce(trial)
         is_right = bool((trial == sum(range(ranks))).all())

@@ -16,9 +16,15 @@ from outlast.backends.weights import Matrix, Norm
 class RankOps:
     """Only rank 0 knows the tokens and the images, so it sends the others whatever it makes of them."""
 
-    def __init__(self, ops: TorchOps, rank: int, ranks: int, collectives: Collectives | None) -> None:
-        """Without `collectives` the results have only the right shapes, which is enough for a GPU's self-check."""
+    def __init__(
+        self, ops: TorchOps, rank: int, ranks: int, collectives: Collectives | None, *, shares_routes: bool = False
+    ) -> None:
+        """Without `collectives` the results have only the right shapes, which is enough for a GPU's self-check.
+
+        `shares_routes` is for unlike GPUs, which round differently, and would sum parts of different experts.
+        """
         self._ops, self._rank, self._ranks, self._collectives = ops, rank, ranks, collectives
+        self._shares_routes = shares_routes
 
     def __getattr__(self, name: str) -> Any:
         setattr(self, name, method := getattr(self._ops, name))
@@ -46,7 +52,7 @@ class RankOps:
         return self._summed(out) if isinstance(weights, SummedShard) else out
 
     def experts(self, x: Tensor, routes: Tensor, experts: Experts) -> Tensor:
-        out = self._ops.experts(x, routes, experts)
+        out = self._ops.experts(x, self._shared(routes) if self._shares_routes else routes, experts)
         return self._summed(out) if isinstance(experts.down[0], SummedShard) else out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:

@@ -24,6 +24,7 @@ class Offer(Struct, tag=True):
     verdict: Verdict
     blocks: int
     state_slots: int
+    device: str  # in the leader's answer, "" if the ranks' devices differ
 
 
 class Forward(Struct, tag=True):

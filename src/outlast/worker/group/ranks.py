@@ -12,6 +12,7 @@ from outlast.backends.batch import Batch
 from outlast.backends.protocol import Recording
 from outlast.backends.torch.backend import TorchBackend
 from outlast.backends.torch.collectives import Collectives, ProcessGroup
+from outlast.backends.torch.ops import TorchOps
 from outlast.backends.torch.rank_ops import RankOps
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
@@ -43,14 +44,20 @@ class Rank(ABC):
         self._config, self._progress, self._collectives = config, progress, YieldingCollectives(collectives)
         self._links = [Link(fd) for fd in config.group_fds[1:]]
         self._is_in_step = False  # until then, each rank checks its own GPU at its own pace
+        self._device = ""
 
     def attach(self, backend: TorchBackend) -> None:
-        place = self._config.rank, self._config.ranks
-        backend.extend_ops(lambda ops: RankOps(ops, *place, self._collectives if self._is_in_step else None))
+        self._device = backend.description
+        backend.extend_ops(self._ops)
+
+    def _ops(self, own: TorchOps) -> RankOps:
+        collectives = self._collectives if self._is_in_step else None
+        return RankOps(own, self._config.rank, self._config.ranks, collectives, shares_routes=not self._device)
 
     def agree_on(self, identity: bytes, verdict: Verdict, sizes: Sizes) -> tuple[bytes, Verdict, Sizes]:
         """Waits until every rank has loaded its weights, and returns what holds for the group."""
-        agreed = self._agree(Offer(identity, verdict, sizes.blocks, sizes.state_slots))
+        agreed = self._agree(Offer(identity, verdict, sizes.blocks, sizes.state_slots, self._device))
+        self._device = agreed.device
         return agreed.identity, agreed.verdict, sizes._replace(blocks=agreed.blocks, state_slots=agreed.state_slots)
 
     @abstractmethod
@@ -70,6 +77,7 @@ class Leader(Rank):
             replace(own.verdict, failed=failed, step_bytes=max(each.verdict.step_bytes for each in offers)),
             min(each.blocks for each in offers),
             min(each.state_slots for each in offers),
+            own.device if all(each.device == own.device for each in offers) else "",
         )
         for link in self._links:
             link.send(agreed)
