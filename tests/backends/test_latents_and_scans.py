@@ -12,6 +12,7 @@ from tests.backends.scenes import LatentScene, StateScene
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 2), (7, 43, 12), (20, 512, 64), (100, 64, 34)], ids=str)
+@pytest.mark.slow
 def test_latent_attention_matches_pytorch(native, plain, shape):
     got, expected = (LatentScene(rig, *shape, [1, 17, 270]).whole() for rig in (native(), plain))
     assert abs(got - expected).max() < 5e-3 * abs(expected).max()

@@ -151,6 +151,7 @@ def test_every_format_is_multiplied_exactly(native, name):
 
 
 @pytest.mark.parametrize("name", formats.NAMES)
+@pytest.mark.slow
 def test_every_format_takes_about_its_size_in_the_file(native, name):
     quantized, kind = formats.random_matrix(name, 1, 256)[0], BLOCK_TYPES.get(name)
     matrix, rig = Matrix.of({"m": 1 << 16}, 4096), native()

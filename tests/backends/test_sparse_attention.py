@@ -24,6 +24,7 @@ def test_the_reference_matches_float64(plain, shape):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("bits", "limit"), [(16, 3e-3), (8, 3e-2)])
+@pytest.mark.slow
 def test_the_kernel_matches_float64(native, shape, bits, limit):
     assert errors_of(SparseScene(native(cache_bits=bits), *shape, LENGTHS)).max() < limit
 

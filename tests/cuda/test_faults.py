@@ -108,6 +108,7 @@ def test_attention_never_goes_to_cudnn(gpu):
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.slow
 def test_the_cache_takes_what_the_measured_step_leaves(tiny, monkeypatch, replaced):
     gpu = Gpu("cpu")
     monkeypatch.setenv("OUTLAST_GPU_DISABLE", ",".join(LAUNCHERS))

@@ -101,7 +101,7 @@ STEPS = [
 @pytest.mark.parametrize(
     ("shape", "rule"),
     [
-        ((8, 2, 128), {}),
+        pytest.param((8, 2, 128), {}, marks=pytest.mark.exhaustive),
         ((7, 1, 64), {"norm": Norm.rms}),
         ((3, 3, 80), {"pairs": 12, "norm": Norm.layer}),
         ((20, 1, 24), {"pairs": 0}),

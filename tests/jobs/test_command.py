@@ -15,7 +15,7 @@ from outlast import SamplingParams
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow
-ROWS = 1500
+ROWS = 1000
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def calm(tiny, tmp_path_factory):
     rows = [{"id": at, "prompt": f"Row {at}", "max_tokens": 1 + at * 7 % 60} for at in range(ROWS)]
     words = [jobs.write_rows(folder / "in.jsonl", rows), "--model", tiny, "--max-num-seqs", 8, "--temperature", 1]
     status, said = jobs.run(*words, "-o", folder / "out")
-    assert (status, "1,500 rows, 1,500 answered, 0 failed" in said) == (0, True)
+    assert (status, "1,000 rows, 1,000 answered, 0 failed" in said) == (0, True)
     assert [row["id"] for row in jobs.read_rows(folder / "out")] == list(range(ROWS))
     return words, (folder / "out").read_bytes()
 

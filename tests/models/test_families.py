@@ -155,6 +155,7 @@ def test_layers_of_their_own_in_bfloat16(tmp_path, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.exhaustive
 def test_gemma_past_the_range_of_float16(tmp_path, backend):
     path = Path(save(tmp_path, "gemma2"), "model.safetensors")
     tensors = safetensors.torch.load(path.read_bytes())
@@ -187,6 +188,7 @@ def test_older_spellings_of_the_config(tmp_path, variant):
     assert divergence(tmp_path, reference) < 2e-5
 
 
+@pytest.mark.slow
 def test_a_sparse_config_gets_the_defaults_of_transformers(tmp_path):
     folder = Path(save_model(tmp_path, hidden_size=108, head_dim=18, num_key_value_heads=6))
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

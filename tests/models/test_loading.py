@@ -77,6 +77,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_model_is_refused_with_the_cause(copy, message):
     DAMAGE[message](copy)
     with pytest.raises(ValueError, match=message):

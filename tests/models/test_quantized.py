@@ -53,6 +53,7 @@ def test_each_format_matches_its_dequantized_reference(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["gptq with overrides", "W4A16 asymmetric", "W4A16 with its head and embedding"])
+@pytest.mark.exhaustive
 def test_the_torch_backend_reads_the_same_weights(tmp_path, name):
     reference = FORMATS[name](save_model(tmp_path, **SHAPE))
     assert divergence(tmp_path, reference, backend="torch") < 1e-9

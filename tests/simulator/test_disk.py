@@ -11,6 +11,7 @@ def simulate_all():
     return sum((simulate(seed, servers_on_one_disk) for seed in range(60)), Counter())
 
 
+@pytest.mark.slow
 def test_a_slow_and_faulty_disk_changes_no_token():
     rare = ["block from disk", "state from disk", "missed on disk", "read cancelled", "computed during a read"]
     marks = simulate_all()
@@ -31,6 +32,7 @@ def go_on_after_a_missed_read(patch):
 
 
 @pytest.mark.parametrize("plant", [store_a_block_that_was_reused, go_on_after_a_missed_read])
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"changed|logprobs are wrong"):

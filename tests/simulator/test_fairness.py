@@ -84,6 +84,7 @@ def check_bound(heavy, seed):
 
 
 @pytest.mark.parametrize("heavy", HEAVY)
+@pytest.mark.slow
 def test_a_small_request_is_answered_within_the_bound(heavy):
     for seed in SEEDS:
         check_bound(heavy, seed)

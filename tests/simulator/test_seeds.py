@@ -117,6 +117,7 @@ def blame_outside_kills(patch):
         (blame_outside_kills, "wrong request|innocent"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):

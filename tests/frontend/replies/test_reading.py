@@ -81,6 +81,7 @@ def test_each_format_whole_and_cut_in_two_anywhere(template, text, expected):
 
 @pytest.mark.parametrize("template", ["hermes", "qwen xml", "llama 3", "mistral", *DIALECTS])
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join), st.sampled_from(Thinking), st.data())
+@pytest.mark.slow
 def test_any_text_reads_alike_under_any_split(template, text, thinking, data):
     cuts, expected = sorted(data.draw(st.lists(st.integers(0, len(text))))), expectation(template, thinking)
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

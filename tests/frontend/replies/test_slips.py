@@ -236,6 +236,7 @@ def test_granite_3():
 @pytest.mark.parametrize("parser", TEMPLATES)
 @settings(max_examples=25)
 @given(st.data(), st.sampled_from(Thinking), st.sampled_from(["stop", "length"]))
+@pytest.mark.slow
 def test_a_damaged_call_reads_alike_whole_and_streamed(parser, data, state, finish_reason):
     name, tags = TEMPLATES[parser][0], {"gemma4": GEMMA, "openai": HARMONY}.get(parser, THINK)
     text = written(name, [("ship", CODE)]) * 2
