@@ -2,7 +2,7 @@
 
     outlast serve HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2 \\
         cross-encoder/ms-marco-MiniLM-L6-v2
-    python examples/ask_a_folder.py docs "Which exit status means that some rows of a batch failed?"
+    python examples/ask_a_folder.py docs "How many tokens does a KV cache block hold?"
 
 No request names a model, so each goes to the one that can do its job.
 """
