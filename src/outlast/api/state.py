@@ -1,5 +1,6 @@
 """Reads the options for the state folder and its caches."""
 
+import dataclasses
 import os
 
 from outlast.api.args import EngineArgs
@@ -21,6 +22,11 @@ def open_state(args: EngineArgs) -> tuple[StateFolder | None, DiskCache | None]:
         checks.refuse("state_dir", "the path of a folder", args.state_dir)
     folder = open_state_folder(args.state_dir)
     return folder, open_disk_cache(folder, limit)
+
+
+def without_state(args: EngineArgs) -> EngineArgs:
+    """For a process that must leave the state folder to the server, since only one can have it."""
+    return dataclasses.replace(args, state_dir=None, disk_cache_bytes=None)
 
 
 def for_worker(cache: DiskCache | None, backend: BackendName, *, is_local: bool) -> DiskCache | None:

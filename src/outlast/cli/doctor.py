@@ -13,6 +13,7 @@ import psutil
 from outlast import _native
 from outlast.api import placement, settings
 from outlast.api.args import EngineArgs
+from outlast.api.state import without_state
 from outlast.common import environment, gpu_verdict, machine
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.gpu_verdict import Verdict
@@ -42,7 +43,7 @@ def doctor(args: EngineArgs) -> None:
         return
     print()
     _report("Model", str(args.model))
-    resolved = settings.resolve(dataclasses.replace(args, load_format="dummy", state_dir=None, disk_cache_bytes=None))
+    resolved = settings.resolve(dataclasses.replace(without_state(args), load_format="dummy"))
     if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
         _report_verdict(verdict)
         config = msgspec.structs.replace(config, verdict=verdict)

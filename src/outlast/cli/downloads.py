@@ -9,6 +9,7 @@ from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, scan_ca
 from huggingface_hub.errors import CacheNotFound
 
 from outlast.api import settings
+from outlast.api.state import without_state
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
 from outlast.frontend.adapters import LoRARequest
@@ -21,7 +22,7 @@ _WEIGHT_FORMATS = {".safetensors": "safetensors", ".bin": "pytorch", ".onnx": "o
 def pull(models: list[Listed]) -> None:
     """Downloads what serving these models with these options needs, and checks that Outlast can read it."""
     for listed in models:
-        args = dataclasses.replace(listed.args, state_dir=None, disk_cache_bytes=None)  # a server may be using it
+        args = without_state(listed.args)
         resolved = settings.resolve(args, "native")  # which any machine has, such as one that builds an image
         resolved.tokenizer_path()
         for name, path in listed.adapters:

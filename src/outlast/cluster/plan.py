@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from outlast.api import large_models, placement, settings
 from outlast.api.args import EngineArgs
+from outlast.api.state import without_state
 from outlast.cluster.connection import connect
 from outlast.cluster.options import ClusterOptions
 from outlast.common import machine
@@ -111,12 +112,10 @@ def _backend(args: EngineArgs, *, has_gpus: bool, is_local: bool) -> placement.B
 def _for_replicas(args: EngineArgs, *, on_gpu: bool) -> EngineArgs:
     """Adapts the arguments for replicas: paths become absolute, and the model keeps its served name."""
     args = dataclasses.replace(
-        args,
+        without_state(args),
         served_model_name=args.served_model_name or args.model,
         device="cuda" if on_gpu else "cpu",
         disable_log_stats=True,
-        state_dir=None,  # one process uses a state folder, and that is the server's
-        disk_cache_bytes=None,
     )
     for name in _PATHS + _DRAFT_PATHS:
         setattr(args, name, _absolute(getattr(args, name)))

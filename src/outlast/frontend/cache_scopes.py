@@ -5,9 +5,9 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 from outlast.common.errors import InvalidInputError
+from outlast.common.files import sync_folder
 from outlast.common.logs import logger
 from outlast.common.state_folder import StateFolder
 
@@ -70,17 +70,9 @@ class CacheScopes:
         path = folder.path / "salts" / name
         try:
             path.unlink(missing_ok=True)  # which works on a full disk too
-            _sync(folder.room("salts"))
+            sync_folder(folder.room("salts"))
             path.write_bytes(value)
         except (OSError, InvalidInputError) as error:
             logger.warning("The prefix cache's new salt cannot be stored, so it lasts until a restart: %s", error)
             return not (os.path.isfile(path) and os.path.getsize(path))
         return True
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

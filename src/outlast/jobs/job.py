@@ -56,7 +56,7 @@ def run_job(
     with open_output(output_path, input_path, options) as output, contextlib.ExitStack() as stack:
         resolved = settings.resolve(args, backend)
         options.check_for_model(pools=bool(resolved.pooling))
-        if resolved.pooling and not dataset.is_corpus:
+        if resolved.pooling and not (dataset.is_corpus or dataset.holds_requests):
             dataset = Dataset(dataset.path, options, is_corpus=True)
         identity = identify(dataset, options, args, resolved)
         task = Task(dataset, args, options)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import sys
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ async def start(
     """Validates and submits a request, so errors precede any response. `own` holds route-specific sampling fields."""
     engine, model = service.engine, service.model_name(body.model)
     adapter, share = service.adapters.get(model), service.share_of(caller)
-    request_id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
+    request_id = caller.reply_id(id_prefix, body.request_id)
 
     def translate() -> tuple[Sequence[Prompt], SamplingParams, str]:
         field, constraint = constraint_in(vars(body)) or ("", None)

@@ -1,10 +1,12 @@
 """The context that each protocol is given: the engine with its model's names, and the caller of one request."""
 
 import contextlib
+import uuid
 from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from outlast.common import checks
 from outlast.common.fair_queue import Share
 from outlast.engine.core import Engine
 from outlast.frontend.adapters import LoRARequest
@@ -24,6 +26,10 @@ class Caller:
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closing it aborts the request
     call: int = 0  # set on requests that together get one call's share of the engine
     cache_owner: str | None = ""  # as a `Prompt` has it
+
+    def reply_id(self, prefix: str, in_body: str | None) -> str:
+        """The transport's id comes before the body's, and without either the id is random."""
+        return prefix + checks.text("request_id", self.request_id or in_body or uuid.uuid4().hex, 1024)
 
 
 class Service:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from outlast.common.errors import InvalidInputError, OutputError
+from outlast.common.files import sync_folder
 from outlast.common.logs import logger
 from outlast.jobs.answer import Answer
 from outlast.jobs.options import BatchOptions
@@ -165,7 +166,7 @@ class Output:
             copy.replace(self._path)
         finally:
             copy.unlink(missing_ok=True)
-        _sync_folder(self._path.parent)
+        sync_folder(self._path.parent)
         self._state.mark_written([range(self._rows)])
 
     def _find_whole_lines(self) -> None:
@@ -194,11 +195,3 @@ class Output:
 
     def _refuse(self, why: str) -> NoReturn:
         raise InvalidInputError(f"{self._path} {why}. Name another output, or discard it with --overwrite.", "output")
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -41,7 +41,4 @@ async def _embed(service: Service, caller: Caller, body: RunBody, field: str, **
         return []
     cut = None if body.truncate is False else -1
     call = PoolingCall(service, caller, EmbeddingBody(model=body.model, truncate_prompt_tokens=cut, **own), "embed-")
-    prompts = call.prompts(field, texts)
-    return await call.run(
-        await asyncio.to_thread(call.processor.prepare_pooling, "embed", prompts, call.params, field=field)
-    )
+    return await call.pool("embed", field, texts)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ class PoolingCall:
             checks.unsupported("messages", "chat form of this route. Send the text as input")
         self.processor, self._service, self._body = service.engine.processor, service, body
         self.params = PoolingParams(**{name: getattr(body, name, None) for name in _PARAMS.split()})
-        self._id = id_prefix + checks.text("request_id", caller.request_id or body.request_id or uuid.uuid4().hex, 1024)
+        self._id = caller.reply_id(id_prefix, body.request_id)
         self._model, self._share = service.model_name(body.model), service.share_of(caller)
         self._prompt_tokens, self._cache_owner = 0, caller.cache_owner
 
@@ -46,6 +45,13 @@ class PoolingCall:
             prompt.lora_request, prompt.cache_owner = self._service.adapters.get(self._model), self._cache_owner
         return prompts
 
+    async def pool(self, task: str, field: str, given: Any) -> list[PoolingRequestOutput]:
+        """Embeds or classifies the texts of a field."""
+        prompts = self.prompts(field, given)
+        return await self.run(
+            await asyncio.to_thread(self.processor.prepare_pooling, task, prompts, self.params, field)
+        )
+
     async def run(self, requests: Sequence[PreparedRequest]) -> list[PoolingRequestOutput]:
         self._service.check_health()
         outputs = await self._service.engine.pool(requests)
@@ -55,10 +61,8 @@ class PoolingCall:
     async def listing(self, items: Callable[[], list[dict[str, Any]]]) -> bytes:
         """The reply in OpenAI's form of a list. It is written off the loop, since it can have millions of numbers."""
         fields = {"object": "list", "created": int(time.time())}
-        return await asyncio.to_thread(lambda: self.reply(**fields, data=items()))
+        return await asyncio.to_thread(lambda: self.reply(fields | {"data": items()}, completion_tokens=0))
 
-    def reply(self, **fields: Any) -> bytes:
-        usage = {"prompt_tokens": self._prompt_tokens, "total_tokens": self._prompt_tokens}
-        if "data" in fields:
-            usage["completion_tokens"] = 0
+    def reply(self, fields: dict[str, Any], **more_usage: int) -> bytes:
+        usage = {"prompt_tokens": self._prompt_tokens, "total_tokens": self._prompt_tokens, **more_usage}
         return msgspec.json.encode({"id": self._id, "model": self._model, **fields, "usage": usage})

@@ -29,7 +29,7 @@ async def rerank(service: Service, caller: Caller, body: RerankBody) -> bytes:
     for index in sorted(range(len(texts)), key=lambda index: -scores[index])[: top_n or None]:
         document = {} if body.return_documents is False else {"document": {"text": texts[index], "multi_modal": None}}
         results.append({"index": index, **document, "relevance_score": scores[index]})
-    return call.reply(results=results)
+    return call.reply({"results": results})
 
 
 async def _scores(service: Service, call: PoolingCall, body: PairFields, **sides: str | list[str]) -> list[float]:

@@ -1,7 +1,6 @@
 """POST /v1/embeddings and /classify, which give a result for each text."""
 
-import asyncio
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from outlast.protocols.service import Caller, Service
 
 async def embed(service: Service, caller: Caller, body: EmbeddingBody) -> bytes:
     call = PoolingCall(service, caller, body, "embd-")
-    outputs = await _pool(call, "embed", body)
+    outputs = await call.pool("embed", "input", body.input)
     dtype = np.dtype(body.embed_dtype or "float32").newbyteorder(body.endianness or "native")
 
     def item(index: int, output: PoolingRequestOutput) -> dict[str, Any]:
@@ -26,7 +25,7 @@ async def embed(service: Service, caller: Caller, body: EmbeddingBody) -> bytes:
 
 async def classify(service: Service, caller: Caller, body: InputBody) -> bytes:
     call = PoolingCall(service, caller, body, "classify-")
-    outputs, pooling = await _pool(call, "classify", body), service.engine.settings.pooling
+    outputs, pooling = await call.pool("classify", "input", body.input), service.engine.settings.pooling
     assert pooling
 
     def item(index: int, output: PoolingRequestOutput) -> dict[str, Any]:
@@ -35,8 +34,3 @@ async def classify(service: Service, caller: Caller, body: InputBody) -> bytes:
         return {"index": index, "label": label, "probs": probs.tolist(), "num_classes": len(probs)}
 
     return await call.listing(lambda: [item(*each) for each in enumerate(outputs)])
-
-
-async def _pool(call: PoolingCall, task: Literal["embed", "classify"], body: InputBody) -> list[PoolingRequestOutput]:
-    prompts = call.prompts("input", body.input)
-    return await call.run(await asyncio.to_thread(call.processor.prepare_pooling, task, prompts, call.params))

@@ -19,6 +19,7 @@ from outlast.backends.cuda.kernels.pdl import await_inputs, uses_pdl
 from outlast.backends.cuda.kernels.rowwise import tanh
 from outlast.backends.torch.int8_cache import Cache, hadamard_block, stored_parts
 from outlast.common.ipc.messages import BLOCK_TOKENS
+from outlast.common.sizes import ceil_div
 
 _LEAST_SPLIT_KEYS, _MERGED_AT_ONCE = 64, 16
 
@@ -38,7 +39,7 @@ class Sequences(NamedTuple):
 
 def count_splits(lengths: Indices, spare: int) -> Indices:
     """Gives each decode one split, and deals out at most `spare` more, so that all have about as many keys."""
-    keys = max(-(-int(lengths.sum()) // spare), _LEAST_SPLIT_KEYS)
+    keys = max(ceil_div(int(lengths.sum()), spare), _LEAST_SPLIT_KEYS)
     counts: Indices = np.maximum(-(-lengths // keys), 1)
     return counts
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from outlast.backends.cuda.kernels.packing import TILE_OUTPUTS, Layout, Packed
 from outlast.backends.weights import E4M3, SUPER_BLOCK
+from outlast.common.sizes import ceil_div
 
 
 def floats_of(weights: Packed, chosen: Tensor | None = None) -> Tensor:
@@ -50,7 +51,7 @@ def _terms(words: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the zero points, scales and minimums, each as [outputs, groups], from each output's words."""
     size = layout.record_bits
     records = torch.stack([words[:, : layout.record_words] >> shift for shift in range(0, 32, size)], 2).flatten(1)
-    records = records[:, : -(-layout.inputs // layout.group)]
+    records = records[:, : ceil_div(layout.inputs, layout.group)]
     factors = words[:, layout.record_words :]
     if factors.shape[1]:
         factors = factors[:, torch.arange(records.shape[1], device=words.device) * layout.group // SUPER_BLOCK]
