@@ -1,6 +1,7 @@
 """Outlast: an LLM inference and serving engine with vLLM's interface that never loses a request."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ if TYPE_CHECKING:
     from outlast.jobs.job import run_batch as run_batch
     from outlast.jobs.progress import BatchSummary as BatchSummary
 
-__version__ = "0.1.0"
+if sys.platform == "win32":
+    raise ImportError("Outlast does not run on Windows itself. Run it inside WSL2, which `wsl --install` sets up.")
+
+__version__ = "0.2.0"
 
 # Imported lazily: every worker imports this package too, and streams pause while a worker restarts.
 _EXPORTS = {
