@@ -74,7 +74,7 @@ def launch(
         while not _listens(port):
             if process.poll() is not None:
                 raise RuntimeError(f"{' '.join(words)} exited with status {process.returncode}")
-            time.sleep(0.02)
+            time.sleep(0.005)
         yield Server(f"http://127.0.0.1:{port}", process)
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):

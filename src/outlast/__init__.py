@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from outlast.common.garbage import collector_paused
+
 if TYPE_CHECKING:
     from outlast.api.args import AsyncEngineArgs as AsyncEngineArgs
     from outlast.api.args import EngineArgs as EngineArgs
@@ -73,7 +75,8 @@ __all__ = list(_MODULE_OF)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+    with collector_paused():
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -7,8 +7,9 @@ import time
 import pytest
 import trustme
 
-from outlast.frontend.images import media
-from outlast.frontend.images.media import Media, is_public
+from outlast.frontend.images import fetching
+from outlast.frontend.images.fetching import is_public
+from outlast.frontend.images.media import Media
 from tests.support.vision import data_url
 from tests.support.web import serving
 
@@ -24,7 +25,7 @@ def lookups(monkeypatch):
         asked.append(host)
         return NAMES[host]
 
-    monkeypatch.setattr(media, "resolve_host", resolve)
+    monkeypatch.setattr(fetching, "resolve_host", resolve)
     return asked
 
 
@@ -51,7 +52,7 @@ def answer(request):
 @pytest.fixture
 def site(monkeypatch):
     """127.0.0.1 stands in for a public address, and 127.0.0.2 for a private one."""
-    monkeypatch.setattr(media, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(fetching, "is_public", lambda address: address == "127.0.0.1")
     with serving(answer) as url:
         yield url.replace("127.0.0.1", "images.test")
 
@@ -131,7 +132,7 @@ def test_https_checks_the_certificate_against_the_name(monkeypatch):
     authority, theirs, ours = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
     authority.issue_cert("images.test").configure_cert(theirs)
     authority.configure_trust(ours)
-    monkeypatch.setattr(media, "_tls", lambda: ours)
+    monkeypatch.setattr(fetching, "_tls", lambda: ours)
     monkeypatch.setitem(NAMES, "other.test", ["127.0.0.1"])
     with serving(answer, theirs) as url:
         assert read(url.replace("127.0.0.1", "images.test") + "/cat", allows_private=True) == BODY

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -9,8 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from outlast import LLM, SamplingParams
 from outlast.frontend.chat.template import Chat
+from outlast.frontend.hub.repository import Repository
 from outlast.frontend.tokenization.tokenizer import Tokenizer
-from tests.support import PROSE
+from tests.support import PROSE, SMALL_REAL_MODEL
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,23 @@ def test_a_caller_cannot_reconfigure_the_engines_tokenizer(byte_level):
     before = byte_level.encode("the river " * 20, add_special_tokens=True)
     byte_level.public("the river " * 20, truncation=True, max_length=4)
     assert byte_level.encode("the river " * 20, add_special_tokens=True) == before
+
+
+def test_a_callers_new_tokens_do_not_reach_the_engines_tokenizer(tiny):
+    tokenizer = Tokenizer(tiny)
+    before = tokenizer.to_json()
+    assert tokenizer.public.add_tokens(["riverbank"]) == 1
+    tokenizer.public.add_special_tokens({"bos_token": "<new>"})
+    tokenizer.public.add_bos_token = True
+    assert tokenizer.to_json() == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [SMALL_REAL_MODEL, "sentence-transformers/all-MiniLM-L6-v2"])
+def test_the_engines_copy_is_transformers_tokenizer_without_truncation_or_padding(name):
+    tokenizer = Tokenizer(Repository(name).folder())
+    published = json.loads(tokenizer.public.backend_tokenizer.to_str())
+    assert json.loads(tokenizer.to_json()) == published | {"truncation": None, "padding": None}
 
 
 def test_content_parts_read_as_their_text(byte_level):

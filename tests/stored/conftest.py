@@ -11,9 +11,10 @@ import uvicorn
 from outlast.common.state_folder import open_state_folder
 from outlast.engine.search import Samples
 from outlast.server.app import create_app
+from outlast.server.database import open_database
 from outlast.server.models.model import Model
 from outlast.server.options import ServerOptions
-from outlast.server.state import ServerState, open_database
+from outlast.server.state import ServerState
 from tests.support import wait_until
 
 

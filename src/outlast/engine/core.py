@@ -13,6 +13,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from outlast.common.errors import EngineDeadError
+from outlast.common.garbage import collector_paused
 from outlast.common.logs import logger
 from outlast.engine.beams import Beams
 from outlast.engine.executors.base import StartExecutor
@@ -55,17 +56,26 @@ class ModelConfig:
 class Engine:
     """Runs requests. The constructor blocks until the model is ready, and garbage collection shuts it down."""
 
-    def __init__(self, settings: Settings, start_executor: StartExecutor = LocalWorker) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        start_executor: StartExecutor = LocalWorker,
+        *,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`meanwhile` is the caller's own work for the time in which the worker loads."""
         self.settings, max_model_len = settings, settings.worker.max_model_len
         self.model_config = ModelConfig(settings.repository.name, max_model_len, settings.vocab_size)
         self._runtime = runtime = Runtime(settings, StatsCollector(logs=settings.logs_stats), start_executor)
         self.executor = executor = runtime.executor
         _runtimes.add(runtime)
         self.shutdown = weakref.finalize(self, runtime.shutdown)
-        try:  # while the worker loads
-            self.processor = Processor(settings, lambda: executor.cache_tokens)
-            if settings.draft_tokenizer:
-                check_draft_vocabulary(self.processor.tokenizer, *settings.draft_tokenizer)
+        try:
+            with collector_paused():  # while the worker loads
+                self.processor = Processor(settings, lambda: executor.cache_tokens)
+                if settings.draft_tokenizer:
+                    check_draft_vocabulary(self.processor.tokenizer, *settings.draft_tokenizer)
+                meanwhile()
             runtime.begin(self.processor)
         except BaseException:
             self.shutdown()

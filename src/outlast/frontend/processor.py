@@ -57,7 +57,9 @@ class Processor:
         self._resolver = ParamsResolver(settings, tokenizer, eos_token_ids)
         family, options = settings.vision_family, settings.image_options
         self.images = ImageProcessor(family, files, tokenizer, options, settings.max_images) if family else None
-        if options and not family:
+        if family:
+            settings.media.fetcher()  # now, and not on a request's event loop
+        elif options:
             warn_ignored("mm_processor_kwargs, for a model that takes text only,")
         self._calls = itertools.count(1)
         self._scopes = CacheScopes(settings.state_folder)

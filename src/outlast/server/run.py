@@ -1,99 +1,72 @@
-"""Runs the server until a signal ends it."""
+"""Starts the server: checks its options, binds its socket and starts its engine."""
 
 import contextlib
 import dataclasses
 import errno
 import gc
-import json
-import logging
 import os
 import resource
-import shlex
 import socket
-import ssl
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import uvicorn
 
 from outlast.api import settings
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
-from outlast.common import allocator, checks
+from outlast.common import checks
 from outlast.common.errors import InvalidInputError
-from outlast.common.logs import logger
+from outlast.common.garbage import collector_paused
 from outlast.common.state_folder import open_state_folder
 from outlast.engine.core import Engine
 from outlast.frontend.chat.template import read_chat_template
 from outlast.frontend.replies import formats
-from outlast.server.app import create_app
-from outlast.server.draining import DrainingServer
-from outlast.server.models import startup
+from outlast.server.database import open_database
 from outlast.server.options import Listed, ServerOptions
-from outlast.server.state import ServerState, open_database
 from outlast.stored.database import Database
 
 StartEngine: TypeAlias = Callable[[int, EngineArgs], contextlib.AbstractContextManager[Engine]]
-
-_BACKLOG = 4096
-_UPGRADE_ADVICE = ("Unsupported upgrade request", "No supported WebSocket library")
-_FLUSH_S = 2  # for the last events of streams that outlasted the grace period
-_QUESTION = "Why is the sky blue?"
-_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
-    "generate": (
-        "/v1/chat/completions",
-        {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 100},
-    ),
-    "embed": ("/v1/embeddings", {"input": _QUESTION}),
-    "score": ("/rerank", {"query": _QUESTION, "documents": ["Air scatters blue light.", "Grass is green."]}),
-    "classify": ("/classify", {"input": _QUESTION}),
-}
 
 
 def serve(models: list[Listed], options: ServerOptions, start_engine: StartEngine | None = None) -> None:
     """`start_engine` is given the server's id, and is for a single model."""
     options, models = checked(options), list(map(checked_model, models))
-    startup.check_names(models)
-    _raise_descriptor_limit()
-    folder = open_state_folder(state_dir) if (state_dir := models[0].args.state_dir) else None
-    # Bound before the models load, so that a port in use is reported at once.
-    bound = _bind_file(Path(options.uds)) if options.uds else _bind(options)
-    with (
-        bound as listener,
-        contextlib.closing(open_database(folder, options)) as database,
-        _started(models, options, database, start_engine, _server_id(listener)) as state,
-    ):
-        server = DrainingServer(_uvicorn_config(state), state)
-        try:
-            listener.listen(_BACKLOG)
-        except OSError as error:  # another server bound the same port while this one was loading
-            raise InvalidInputError(f"Cannot listen on port {options.port}: {error.strerror}.", "port") from None
-        _filter_logs(options)
-        _log_startup(state, listener)
-        gc.freeze()
-        allocator.unmap_large_blocks()  # such as request bodies
-        server.run(sockets=[listener])
-    if server.was_interrupted:
-        raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _started(
-    models: list[Listed], options: ServerOptions, database: Database, start_engine: StartEngine | None, server_id: int
-) -> Iterator[ServerState]:
-    if len(models) > 1:
-        with startup.several_models(models, options, database) as state:
-            yield state
-        return
-    [listed] = models
-    if options.memory_budget_bytes:
+    if len(models) == 1 and options.memory_budget_bytes:
         raise InvalidInputError(
             "memory_budget_bytes is for several models. --kv-cache-memory-bytes bounds one.", "memory_budget_bytes"
         )
-    with start_engine(server_id, listed.args) if start_engine else Engine(settings.resolve(listed.args)) as engine:
-        yield ServerState([startup.model_of(engine, listed)], options, database=database)
+    _raise_descriptor_limit()
+    folder = open_state_folder(state_dir) if (state_dir := models[0].args.state_dir) else None
+    with (
+        # Bound before the models load, so that a port in use is reported at once.
+        _bind_file(Path(options.uds)) if options.uds else _bind(options) as listener,
+        contextlib.closing(open_database(folder, options)) as database,
+        _only_engine(models, start_engine or _local_engine, _server_id(listener)) as engine,
+    ):
+        _import_listen()(listener, models, options, database, engine)
+
+
+def _only_engine(
+    models: list[Listed], start_engine: StartEngine, server_id: int
+) -> contextlib.AbstractContextManager[Engine | None]:
+    return start_engine(server_id, models[0].args) if len(models) == 1 else contextlib.nullcontext()
+
+
+def _local_engine(server_id: int, args: EngineArgs) -> Engine:
+    with collector_paused():
+        return Engine(settings.resolve(args), meanwhile=_import_listen)
+
+
+def _import_listen() -> Callable[[socket.socket, list[Listed], ServerOptions, Database, Engine | None], None]:
+    """FastAPI and the routes take 0.3 s to import, so the worker is started first."""
+    with collector_paused():
+        from outlast.server.listening import listen
+
+        gc.freeze()  # or its next run would go through all that has been imported
+    return listen
 
 
 def checked_model(listed: Listed) -> Listed:
@@ -170,61 +143,3 @@ def _server_id(listener: socket.socket) -> int:
     """A number that is unique to this server on its machine: the port, or a hash of the Unix socket's path."""
     name = listener.getsockname()
     return zlib.crc32(os.fsencode(os.path.abspath(name))) if isinstance(name, str) else int(name[1])
-
-
-def _uvicorn_config(state: ServerState) -> uvicorn.Config:
-    options = state.options
-    config = uvicorn.Config(
-        create_app(state),
-        backlog=_BACKLOG,
-        http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's client does
-        h11_max_incomplete_event_size=options.h11_max_incomplete_event_size,
-        ws="none",
-        log_config=None,
-        log_level=options.uvicorn_log_level,
-        access_log=not options.disable_uvicorn_access_log,
-        timeout_graceful_shutdown=_FLUSH_S,
-        timeout_keep_alive=75,  # longer than clients' pools keep a connection, so that the client closes first
-        ssl_keyfile=options.ssl_keyfile,
-        ssl_certfile=options.ssl_certfile,
-        ssl_ca_certs=options.ssl_ca_certs,
-        ssl_cert_reqs=options.ssl_cert_reqs,
-        ssl_ciphers=options.ssl_ciphers or "DEFAULT",
-    )
-    try:
-        config.load()
-    except (OSError, ssl.SSLError) as error:
-        raise InvalidInputError(f"The TLS key or certificate cannot be used: {error}.", "ssl_certfile") from None
-    return config
-
-
-def _filter_logs(options: ServerOptions) -> None:
-    """Drops the access log of the excluded paths, and uvicorn's warnings about protocol upgrades that it declines."""
-    paths = {path.strip() for path in options.disable_access_log_for_endpoints.split(",")}
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return not (isinstance(record.args, tuple) and str(record.args[2]).partition("?")[0] in paths)
-
-    logging.getLogger("uvicorn.access").addFilter(is_wanted)
-    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
-
-
-def _log_startup(state: ServerState, listener: socket.socket) -> None:
-    options, usable = state.options, [model for model in state.models if not state.error_of(model)] or state.models
-    names = ", ".join(model.name for model in usable)
-    if options.uds:
-        logger.info("Serving %s at the Unix socket %s.", names, options.uds)
-        return
-    host, port = listener.getsockname()[:2]
-    scheme = "https" if options.ssl_certfile else "http"
-    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-    reach = " (this machine only; use --host 0.0.0.0 to serve others)" if options.host is None else ""
-    chat = next((model for model in usable if "generate" in model.jobs), None)
-    shown = chat or usable[0]
-    path, body = _EXAMPLES[shown.jobs[0]]
-    body = ({"model": shown.name} if state.loader else {}) | body
-    logger.info(
-        "Serving %s at %s%s. %s:\n\n  curl %s%s -H 'Content-Type: application/json' -d %s\n",
-        *(names, url, reach, "Open it in a browser, or try" if chat else "Try"),
-        *(url.replace("0.0.0.0", "127.0.0.1"), path, shlex.quote(json.dumps(body))),
-    )

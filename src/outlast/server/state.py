@@ -9,19 +9,17 @@ from typing import Annotated, cast
 from fastapi import Depends, Request
 
 from outlast.common.errors import EngineDeadError, InvalidInputError
-from outlast.common.state_folder import StateFolder
 from outlast.protocols.errors import StatusError
 from outlast.protocols.service import Caller, Job, name_among
+from outlast.server.database import open_database
 from outlast.server.models.loader import Loader, Slot
 from outlast.server.models.model import Model
 from outlast.server.options import ServerOptions
 from outlast.stored.database import Database
 from outlast.stored.store import Store
-from outlast.stored.tables import Limits
 
 CALLER = "outlast.caller"  # the key of a POST request's `Caller` in its ASGI scope
 TENANT = "outlast.tenant"  # and of the number of any request's API key, from 1
-_STORED_ON_DISK, _STORED_IN_MEMORY = 10 << 30, 256 << 20
 _JOBS = {
     "generate": "generate text",
     "embed": "make embeddings",
@@ -114,16 +112,6 @@ class ServerState:
             raise EngineDeadError(self.failures[failed])
         message = f"The model `{name[:200]}` does not exist. This server has {_some(self.models, 'and')}."
         raise StatusError(404, message, "model")
-
-
-def open_database(folder: StateFolder | None, options: ServerOptions) -> Database:
-    limits = Limits(
-        max_bytes=options.max_stored_bytes or (_STORED_ON_DISK if folder else _STORED_IN_MEMORY),
-        retention_s=options.retention_days * 86400,
-        keys=len(options.api_key or ()) or 1,
-        evicts=not folder,
-    )
-    return Database(folder, limits)
 
 
 def _some(models: list[Model], conjunction: str = "or") -> str:

@@ -20,6 +20,7 @@ from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.images.decoding import file_bytes, open_image
 from outlast.frontend.images.gemma4 import Gemma4ImageProcessor
 from outlast.frontend.tokenization.tokenizer import Tokenizer
+from outlast.frontend.tokenization.transformers_import import import_transformers
 from outlast.frontend.tokenization.truncation import refuse_length
 from outlast.models.vision import Pixels, VisionFamily
 
@@ -204,8 +205,7 @@ def _already_expanded(token_ids: list[int], feature_token_id: int, layouts: Sequ
 
 def _load_processor(files: ModelFiles, family: VisionFamily) -> Any:
     """Loads the PIL image processor, which needs no PyTorch and gives the same pixels on every machine."""
-    import transformers
-
+    transformers = import_transformers()
     on_pil: dict[str, Any] = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
     folder, config = files.folder, files.image_processor_config
     try:

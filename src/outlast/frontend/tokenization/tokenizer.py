@@ -4,7 +4,6 @@ Callers get the transformers object, `public`, whose methods change its settings
 """
 
 import bisect
-import copy
 import functools
 import re
 import secrets
@@ -26,13 +25,20 @@ _LONG_TEXT = 100_000  # characters, for which the tokenizer takes about 20 MB in
 _CONTROL_TOKEN = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*>")  # whether marked special or not
 
 
+def _own_copy(backend: Any) -> Any:
+    """Copies a tokenizer without its truncation and padding. Both share the large vocabulary, which never changes."""
+    own, added = tokenizers.Tokenizer(backend.model), backend.get_added_tokens_decoder()
+    own.normalizer, own.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    own.post_processor, own.decoder = backend.post_processor, backend.decoder
+    own.add_tokens([added[token_id] for token_id in sorted(added)])
+    return own
+
+
 class Tokenizer:
     def __init__(self, folder: Path, *, origin: Repository | None = None, code_revision: str | None = None) -> None:
         """`folder` may be a GGUF file. `origin` is the repository that it came from, with code at `code_revision`."""
         self.public = load_tokenizer(Path(folder), bool(origin and origin.trust_remote_code), code_revision, origin)
-        self._backend = copy.copy(self.public.backend_tokenizer)
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._backend = _own_copy(self.public.backend_tokenizer)
         self.eos_token_id: int | None = self.public.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)

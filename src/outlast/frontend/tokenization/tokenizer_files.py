@@ -12,6 +12,7 @@ from tokenizers import decoders, pre_tokenizers, processors
 from outlast.common.errors import InvalidInputError
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.tokenization.gguf_tokenizer import gguf_tokenizer
+from outlast.frontend.tokenization.transformers_import import import_transformers
 from outlast.models.config import read_json
 from outlast.models.loading.gguf.header import read_header
 from outlast.models.loading.tensor_files import refuse_lfs_pointer
@@ -33,15 +34,14 @@ BYTE_ALPHABET = _byte_level_alphabet()
 def load_tokenizer(folder: Path, trust_remote_code: bool, code_revision: str | None, origin: Repository | None) -> Any:
     if folder.is_file():
         return gguf_tokenizer(read_header(folder))
-    from transformers import AutoTokenizer
-
+    auto = import_transformers().AutoTokenizer
     try:
         config = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
         kind = _class_at(code_revision, config, origin or Repository(str(folder))) if trust_remote_code else None
         if not kind and (folder / "tekken.json").exists():
             tokenizer = _mistral_tokenizer(folder, config)
         else:
-            tokenizer = (kind or AutoTokenizer).from_pretrained(
+            tokenizer = (kind or auto).from_pretrained(
                 str(folder), trust_remote_code=trust_remote_code, **_sentencepiece_options(folder, config)
             )
         if not tokenizer.is_fast:
