@@ -11,6 +11,7 @@ from outlast.api import vllm_flags
 from outlast.api.options import add_flags, count, length, nonblank, option, pairs, values_of, with_vllm_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL_HELP = "A Hugging Face name, a folder, a GGUF file, owner/repo:TAG or a name in Ollama."
 
 
 @dataclass
@@ -18,16 +19,13 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 class EngineArgs:
     """The engine's arguments. They are checked when an engine is built, and None picks the default."""
 
-    model: str = dataclasses.field(
-        default=DEFAULT_MODEL,
-        metadata={"flag": {"help": "A Hugging Face name, a folder, a GGUF file, owner/repo:TAG or a name in Ollama."}},
-    )
+    model: str = dataclasses.field(default=DEFAULT_MODEL, metadata={"flag": {"help": MODEL_HELP}})
     served_model_name: str | list[str] | None = option(None, str, "The model's names in the API.", nargs="+")
     tokenizer: str | None = option(None, str, "Where the tokenizer is, if not with the model.")
     tokenizer_mode: str = option("auto", str, argparse.SUPPRESS)
     revision: str | None = option(None, str, "A branch, tag or commit of the model.")
-    tokenizer_revision: str | None = option(None, str, "The same for the tokenizer.")
-    code_revision: str | None = option(None, str, "The same for code that --trust-remote-code lets it run.")
+    tokenizer_revision: str | None = option(None, str, "A branch, tag or commit of the tokenizer.")
+    code_revision: str | None = option(None, str, "A branch, tag or commit of the code for --trust-remote-code.")
     download_dir: str | None = option(None, str, "The download cache. Default: Hugging Face's own.")
     hf_token: bool | str | None = option(None, str, "For gated models. Default: HF_TOKEN, or the saved login.")
     load_format: str = option("auto", str, "auto, safetensors or gguf. dummy makes up weights, for benchmarks.")
@@ -65,7 +63,7 @@ class EngineArgs:
     n_cpu_moe: int | None = option(
         None, int, "Run the experts of this many layers on the CPU. Default: as many as the GPU has no room for."
     )
-    cpu_offload_gb: float | None = option(0, float, "The same, as the GiB of GPU memory to free.")
+    cpu_offload_gb: float | None = option(0, float, "--n-cpu-moe, as the GiB of GPU memory to free.")
 
     max_model_len: int | None = option(None, length, "Tokens of prompt and answer. Default: the model's limit.")
     max_num_seqs: int | None = option(None, count, "Sequences that run together. Default: 128 to 256.")
@@ -97,7 +95,9 @@ class EngineArgs:
     spec_method: str | None = option(None, str, argparse.SUPPRESS)
     spec_tokens: int | None = option(None, int, argparse.SUPPRESS)
     max_logprobs: int = option(20, int, "The most logprobs that a request may ask for at a position; -1 for any.")
-    seed: int | None = option(0, int, "The source of seeds for requests that have none.")
+    seed: int | None = option(
+        0, int, "The source of seeds for requests that have none. Default: 0, and in a chat a new one each time."
+    )
     stall_timeout: float | None = option(
         None, float, "Seconds without progress before the worker is replaced. Default: 60."
     )

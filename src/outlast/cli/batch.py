@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from outlast.api.args import EngineArgs
-from outlast.cli.chat import CONTROLS
+from outlast.cli.controls import without_controls
 from outlast.cluster.batching import run_job_on_replicas
 from outlast.cluster.options import ClusterOptions
 from outlast.jobs.job import run_job
@@ -37,5 +37,5 @@ def batch(
             f"prompt tokens ({summary.cached_tokens:,} from the cache) and {summary.completion_tokens:,} generated."
         )
     if summary.first_error:
-        print(f"The first error: {summary.first_error.translate(CONTROLS)}\n--retry-errors runs the failed rows again.")
+        print(f"The first error: {without_controls(summary.first_error)}\n--retry-errors runs the failed rows again.")
         sys.exit(SOME_ROWS_FAILED)

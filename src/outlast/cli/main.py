@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import outlast
-from outlast.api.args import DEFAULT_MODEL, EngineArgs
+from outlast.api.args import DEFAULT_MODEL, MODEL_HELP, EngineArgs
 from outlast.api.options import add_flags, nonblank, values_of
+from outlast.cli.chat.options import REMOTE_ENGINE_ARGS, ChatOptions
+from outlast.cli.controls import without_controls
+from outlast.cli.help import CommandParser, Formatter
 from outlast.cli.model_list import listed_models, named_models
 from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
@@ -21,29 +24,23 @@ from outlast.jobs.options import BatchOptions
 from outlast.server.options import Listed, ModelOptions, ServerOptions
 
 _COMMANDS = {
-    "serve": "Serve one or more models over an OpenAI-compatible HTTP API.",
     "chat": "Chat with a model in the terminal.",
-    "batch": "Answer every row of a dataset. Repeat the command to resume where it stopped.",
-    "run-batch": "The same under vLLM's name, for OpenAI's batch format.",
-    "pull": "Download the files that `outlast serve` needs with the same arguments.",
+    "serve": "Serve one or more models, with a chat page and OpenAI's API.",
+    "batch": "Answer every row of a dataset. Repeat the command to resume.",
+    "run-batch": "Answer a file in OpenAI's batch format, as vLLM's command does.",
+    "pull": "Download what `outlast serve` needs with the same arguments.",
     "list": "List the downloaded models.",
     "rm": "Delete downloaded models.",
-    "doctor": "Say what Outlast will use here, and whether a model fits and how fast, without its weights.",
-    "run": "Run a command in which the `vllm` package and executable are Outlast.",
+    "doctor": "Check this machine, and whether a model fits and how fast it runs.",
+    "run": "Run a program written for vLLM, with Outlast in vLLM's place.",
 }
 
 
 def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="outlast",
-        usage="outlast COMMAND ...",
-        description="\n".join(f"{name:11}{meaning}" for name, meaning in _COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"outlast {outlast.__version__}")
-    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
     words = list(sys.argv[1:] if argv is None else argv)
-    command = parser.parse_args(words[:1]).command
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    command = _command_in(words)
     try:
         if command == "run":
             _run(words[1:])
@@ -60,19 +57,31 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
         else:
             _batch(command, words[1:])
     except OutlastError as error:
-        sys.exit(f"outlast {command}: {error}")
+        sys.exit(without_controls(f"outlast {command}: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _parser(command: str, usage: str, *kinds: Any, **defaults: Any) -> FlexibleArgumentParser:
-    parser = FlexibleArgumentParser(
-        prog=f"outlast {command}",
-        usage=f"%(prog)s {usage} [options]",
-        description=_COMMANDS[command],
-        allow_abbrev=False,
+def _command_in(words: list[str]) -> str:
+    commands = "\n".join(f"  {name:11}{meaning}" for name, meaning in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="outlast",
+        usage="outlast COMMAND [options]",
+        description=f"Runs language models, in the terminal or behind an API.\n\nCommands:\n{commands}",
+        epilog="`outlast COMMAND -h` shows a command's common options, and --help all of them.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--config", help="A YAML file of these options. The command line overrides it.")
+    parser.add_argument("--version", action="version", version=f"outlast {outlast.__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    if not words:
+        parser.exit(2, parser.format_help())
+    command: str = parser.parse_args(words[:1]).command
+    return command
+
+
+def _parser(command: str, usage: str, *kinds: Any, **defaults: Any) -> FlexibleArgumentParser:
+    parser = CommandParser(command, usage, _COMMANDS[command])
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. The command line overrides it.")
     for options in kinds:
         add_flags(options, parser)
     EngineArgs.add_cli_args(parser)
@@ -80,16 +89,14 @@ def _parser(command: str, usage: str, *kinds: Any, **defaults: Any) -> FlexibleA
     return parser
 
 
-def _parse(command: str, words: list[str], *kinds: Any, usual_model: str = DEFAULT_MODEL, **defaults: Any) -> list[Any]:
-    """Parses a command line into `EngineArgs`, followed by an instance of each options class in `kinds`."""
-    parser = _parser(command, "[MODEL]", *kinds, model=None, **defaults)
-    parser.add_argument(
-        "name", nargs="?", metavar="MODEL", help=f"The same as --model. Default: {usual_model or 'none'}."
-    )
-    parsed = parser.parse_args(words)
-    parsed.model = (named_models(parser, words, parsed, [parsed.name]) or [usual_model])[0]
+def _parse_one_model(parser: FlexibleArgumentParser, words: list[str], without_one: str) -> argparse.Namespace:
+    """Parses a command line that names at most one model. `model` is empty if it names none."""
+    parser.add_argument("name", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} {without_one}")
+    parser.set_defaults(model=None)
+    parsed: argparse.Namespace = parser.parse_args(words)
+    parsed.model = (named_models(parser, words, parsed, [parsed.name]) or [""])[0]
     keep_torch_out()
-    return _options(parsed, *kinds)
+    return parsed
 
 
 def _parse_serve(
@@ -100,7 +107,8 @@ def _parse_serve(
         "names",
         nargs="*",
         metavar="MODEL",
-        help=f"One or more, or `models` in --config, each with its own options. Default: {DEFAULT_MODEL}.",
+        help=f"{MODEL_HELP} Name several, or list them with their own options as `models` in --config. "
+        f"Default: {DEFAULT_MODEL}.",
     )
     parser.config_lists = ("models",)
     parsed = parser.parse_args(words)
@@ -139,9 +147,16 @@ def _serve(words: list[str], default_host: str | None) -> None:
 
 
 def _chat(words: list[str]) -> None:
-    from outlast.cli.chat import ChatOptions, chat
+    parser = _parser("chat", "[MODEL]", ChatOptions, disable_log_stats=True, seed=None)
+    parsed = _parse_one_model(parser, words, f"Default: {DEFAULT_MODEL}, or with --url the server's first.")
+    if parsed.url:
+        for name in parser.given(words, values_of(EngineArgs, parsed).keys() - REMOTE_ENGINE_ARGS):
+            parser.error(f"--{name.replace('_', '-')} has no meaning with --url. Give it to `outlast serve`.")
+    else:
+        parsed.model = parsed.model or DEFAULT_MODEL
+    from outlast.cli.chat.loop import chat
 
-    chat(*_parse("chat", words, ChatOptions, disable_log_stats=True, seed=None))
+    chat(*_options(parsed, ChatOptions))
 
 
 def _pull(words: list[str]) -> None:
@@ -152,7 +167,9 @@ def _pull(words: list[str]) -> None:
 
 
 def _manage_downloads(command: str, words: list[str]) -> None:
-    parser = FlexibleArgumentParser(prog=f"outlast {command}", description=_COMMANDS[command], allow_abbrev=False)
+    parser = FlexibleArgumentParser(
+        prog=f"outlast {command}", description=_COMMANDS[command], formatter_class=Formatter, allow_abbrev=False
+    )
     if command == "rm":
         parser.add_argument("names", nargs="+", metavar="MODEL", help="As `outlast list` names it, or a repository.")
     parser.add_argument("--download-dir", type=nonblank, help="The download cache. Default: Hugging Face's own.")
@@ -167,19 +184,21 @@ def _manage_downloads(command: str, words: list[str]) -> None:
 
 
 def _doctor(words: list[str]) -> None:
+    parsed = _parse_one_model(_parser("doctor", "[MODEL]"), words, "Without one, it reports on this machine alone.")
     from outlast.cli.doctor import doctor
 
-    doctor(*_parse("doctor", words, usual_model=""))
+    doctor(*_options(parsed))
 
 
 def _batch(command: str, words: list[str]) -> None:
     parser = _parser(command, "INPUT -o OUTPUT [--model MODEL]", BatchOptions, ClusterOptions, disable_log_stats=True)
-    files = parser.add_argument_group("files")
-    files.add_argument(
+    parser.add_argument(
         "input", nargs="?", metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV, Excel, Parquet or text."
     )
-    files.add_argument("-i", "--input-file", help="The same as INPUT.")
-    files.add_argument("-o", "--output-file", "--output", help="JSON Lines. OUTPUT.state is kept beside it.")
+    parser.add_argument("-i", "--input-file", metavar="INPUT", help="The same as INPUT.")
+    parser.add_argument(
+        "-o", "--output-file", "--output", metavar="OUTPUT", help="JSON Lines. OUTPUT.state is kept beside it."
+    )
     parsed = parser.parse_args(words)
     if bool(parsed.input) == bool(parsed.input_file) or not parsed.output_file:
         parser.error("name one input file, and the output with -o.")

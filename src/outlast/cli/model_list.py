@@ -23,7 +23,8 @@ def named_models(
         parser.error(f"both {names[0]!r} and --model {parsed.model!r} name the model.")
     names = names or list(filter(None, [parsed.model]))
     for name in ("api_key", "served_model_name"):
-        if not (names or getattr(parsed, "models", None)) and len(getattr(parsed, name, None) or ()) > 1:
+        values = getattr(parsed, name, None)
+        if not (names or getattr(parsed, "models", None)) and isinstance(values, list) and len(values) > 1:
             parser.error(f"--{name.replace('_', '-')} took several values and no model is named. Put MODEL first.")
     return names
 

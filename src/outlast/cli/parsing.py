@@ -56,6 +56,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             parsed = self._parse_all(words, self.parse_settings(settings, lists))  # the command line wins
         return parsed
 
+    def given(self, words: list[str], names: Iterable[str]) -> list[str]:
+        """Those of `names` that the words or their config file set, even if to the default."""
+        usual, unset = {name: self.get_default(name) for name in names}, object()
+        self.set_defaults(**dict.fromkeys(usual, unset))
+        parsed = self.parse_args(words)
+        self.set_defaults(**usual)
+        return sorted(name for name in usual if getattr(parsed, name) is not unset)
+
     def parse_settings(self, settings: Mapping[Any, object], namespace: argparse.Namespace) -> Any:
         """Parses flags' names and values, as a config file has them, on top of `namespace`."""
         words = []

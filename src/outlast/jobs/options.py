@@ -19,7 +19,7 @@ class SamplingOptions:
 
     max_tokens: int | None = option(None, count, "The longest answer. Default: to the end of the context.")
     min_tokens: int | None = option(None, count, "The shortest answer.")
-    temperature: float | None = option(None, float, "0 is greedy. Default, here and below: the model's.")
+    temperature: float | None = option(None, float, "0 is greedy. Default, as for all sampling: the model's.")
     top_p: float | None = option(None, float, "Sample from the likeliest tokens with this total probability.")
     top_k: int | None = option(None, int, "Sample from this many of the likeliest tokens.")
     min_p: float | None = option(None, float, "Sample from tokens with this share of the top token's probability.")

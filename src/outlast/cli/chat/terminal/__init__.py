@@ -1,0 +1,1 @@
+"""The chat as a person sees it: the line editor, and answers rendered as they arrive."""
