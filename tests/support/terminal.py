@@ -34,10 +34,11 @@ class Screen:
 
 
 class Terminal(Screen):
-    def __init__(self, *words, **variables):
+    def __init__(self, *words, redirection="", **variables):
         super().__init__(80, 16)
-        command, env = ["-m", "outlast", "chat", *map(str, words)], os.environ | {"TERM": "xterm"} | variables
-        self.process = pexpect.spawn(sys.executable, command, env=env, dimensions=(16, 80), encoding="utf-8")
+        command = ["-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "outlast", "chat", *map(str, words)]
+        env = os.environ | {"TERM": "xterm"} | variables
+        self.process = pexpect.spawn("sh", command, env=env, dimensions=(16, 80), encoding="utf-8")
         self.process.delaybeforesend = None
         self.screen.write_process_input = self.type = self.process.send  # it reports the cursor's position when asked
 

@@ -19,6 +19,7 @@ from outlast.cli.parsing import FlexibleArgumentParser
 from outlast.cluster.options import ClusterOptions
 from outlast.common.environment import keep_torch_out
 from outlast.common.errors import InvalidInputError, OutlastError
+from outlast.common.garbage import collector_paused
 from outlast.common.logs import configure_logging
 from outlast.jobs.options import BatchOptions
 from outlast.server.options import Listed, ModelOptions, ServerOptions
@@ -136,7 +137,8 @@ def _serve(words: list[str], default_host: str | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until uvicorn runs: PID 1 has no default handler
     models, options, cluster = _parse_serve(words, default_host)
     configure_logging("uvicorn")
-    from outlast.server.run import serve
+    with collector_paused():
+        from outlast.server.run import serve
 
     if cluster.replicas:
         from outlast.cluster.serving import engine_on_replicas

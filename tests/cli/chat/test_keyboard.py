@@ -66,3 +66,11 @@ def test_nothing_is_lost_to_ctrl_c_or_to_a_failing_server(script):
     assert terminal.leave() == 0
     assert script.conversation == ["a", "Partial", "b", "", "c", "Half", "d"]
     assert "> a\nPartial\nStopped." in terminal.text
+
+
+def test_typed_messages_with_a_piped_stdout(script, tmp_path):
+    script.replies = [answer("**Plain**")]
+    terminal = Terminal("--url", script.url, redirection=f"> {tmp_path}/out")
+    terminal.enter("a", then="> a\n\n>")
+    assert terminal.leave() == 0
+    assert (tmp_path / "out").read_text() == "**Plain**\n"

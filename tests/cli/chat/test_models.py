@@ -47,6 +47,7 @@ def reasoner(folder):
     return folder
 
 
+@pytest.mark.exhaustive
 def test_a_local_model_reasons_apart_and_gets_its_reasoning_back(tmp_path):
     folder = reasoner(tmp_path)
     actor = puppet.Puppet(tmp_path / "script", agents.AutoTokenizer.from_pretrained(folder))

@@ -1,7 +1,7 @@
 """A model that runs in this process's own engine."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from outlast.api import settings
 from outlast.api.args import EngineArgs
@@ -61,8 +61,8 @@ class LocalModel:
 
 
 @contextlib.contextmanager
-def load(args: EngineArgs, options: ChatOptions) -> Iterator[LocalModel]:
+def load(args: EngineArgs, options: ChatOptions, meanwhile: Callable[[], object]) -> Iterator[LocalModel]:
     resolved = settings.resolve(args)
     resolved.require("generate")
-    with Engine(resolved) as engine:
+    with Engine(resolved, meanwhile=meanwhile) as engine:
         yield LocalModel(engine, options)

@@ -1,8 +1,9 @@
-"""The chat's loop, and the choice of its model, its input and its display."""
+"""The chat's loop. Each kind of model, input and display is imported only if it is used, for a quick start."""
 
 import contextlib
 import io
 import os
+import signal
 import sys
 
 from outlast.api.args import EngineArgs
@@ -13,21 +14,27 @@ from outlast.cli.chat.options import ChatOptions
 from outlast.cli.chat.session import Session
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError, OutlastError
+from outlast.common.garbage import collector_paused
 
 
 def chat(args: EngineArgs, options: ChatOptions) -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a character that the locale lacks must not end the chat
-    with _open_model(args, options) as model:
-        session = Session(model, _display(), options.system_prompt, args.seed)
-        if sys.stdin.isatty():
-            _chat_with_a_person(session, options)
-        else:
-            _chat_with_a_pipe(session)
+    with contextlib.ExitStack() as stack:
+        with collector_paused():
+            model = stack.enter_context(_open_model(args, options))
+            session = Session(model, _display(), options.system_prompt, args.seed)
+        try:
+            if sys.stdin.isatty():
+                _chat_with_a_person(session, options)
+            else:
+                _chat_with_a_pipe(session)
+        except BrokenPipeError:  # as with `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more at exit
+            sys.exit(128 + signal.SIGPIPE)
 
 
-# Each kind of model, input and display is imported only if it is used, since together they take seconds.
 def _open_model(args: EngineArgs, options: ChatOptions) -> contextlib.AbstractContextManager[Model]:
     if options.url:
         from outlast.cli.chat.remote import connect
@@ -35,7 +42,12 @@ def _open_model(args: EngineArgs, options: ChatOptions) -> contextlib.AbstractCo
         return connect(options.url, args, options)
     from outlast.cli.chat.local import load
 
-    return load(args, options)
+    return load(args, options, meanwhile=_import_terminal)
+
+
+def _import_terminal() -> None:
+    if sys.stdin.isatty():
+        from outlast.cli.chat.terminal import editor, screen  # noqa: F401
 
 
 def _display() -> Display:
