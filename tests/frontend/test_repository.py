@@ -1,6 +1,8 @@
 """Models from a stand-in for the Hugging Face Hub on loopback."""
 
+import io
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +11,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 
+from outlast.frontend.hub import transfer
 from outlast.frontend.hub.model_files import resolve_model
 from tests.support.hub import COMMIT, NAME
 
@@ -115,3 +118,31 @@ def test_a_download_that_is_cut_short_can_be_tried_again(hub, repository):
         resolve_model(repository, {})
     hub.answer = answer
     assert resolve_model(repository, {}).source.tensors
+
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def test_a_terminal_gets_a_bar_with_each_files_name(hub, repository, monkeypatch):
+    hub.files |= {name: name.encode() * 1000 for name in SHARDS}
+    monkeypatch.setattr("sys.stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    repository.folder(SHARDS)
+    bars = re.findall(r"[^\r\n]+\|[^\r\n]*", terminal.getvalue())
+    assert {bar.partition(":")[0] for bar in bars} == {bar.partition(":")[0] for bar in bars if "100%" in bar}
+    assert {bar.partition(":")[0][-len(SHARDS[0]) :] for bar in bars} == set(SHARDS)
+
+
+def test_a_log_gets_plain_lines_and_none_for_cached_files(hub, repository, capfd, caplog, monkeypatch):
+    hub.files |= {name: name.encode() * 1000 for name in SHARDS}
+    monkeypatch.setattr(transfer, "_LOG_INTERVAL_S", 0)
+    caplog.set_level("INFO", "outlast")
+    repository.folder(), repository.folder(SHARDS)
+    assert "\r" not in capfd.readouterr().err
+    assert f"Downloading 2 files of {NAME}, 64.0kB." in caplog.text
+    for name in SHARDS:
+        assert f"{name}: downloaded in" in caplog.text
+        assert (f"{name}: 32.0kB of 32.0kB, at" in caplog.text) == transfer._REPORTS_PROGRESS
+    caplog.clear()
+    repository.folder(SHARDS)
+    assert "ownload" not in caplog.text

@@ -61,6 +61,8 @@ def test_embedding_gemma_with_its_dense_layers_and_from_gguf(tmp_path):
     file = converter.convert(folder, tmp_path / "model.gguf", sentence_transformers_dense_modules=True)
     ours = InProcess(file, "torch", tokenizer=str(folder)).encode(TEXTS)
     np.testing.assert_allclose(ours, InProcess(folder, "torch").encode(TEXTS), atol=2e-4)
+    with pytest.raises(InvalidInputError, match=r"bare\.gguf lacks EmbeddingGemma's dense layers.*dense-modules"):
+        InProcess(converter.convert(folder, tmp_path / "bare.gguf"), "torch", tokenizer=str(folder))
 
 
 def test_an_embedder_whose_texts_go_through_its_chat_template(tmp_path):

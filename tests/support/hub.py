@@ -7,10 +7,15 @@ from urllib.parse import unquote
 NAME, COMMIT = "org/model", "c0ffee" * 6 + "abcd"
 
 
+def _blob(data):
+    return hashlib.sha1(data).hexdigest()
+
+
 class Hub:
     def __init__(self, files):
         self.files, self.fetched, self.commit = files, set(), COMMIT
         self.refusals = {}  # by a part of the path
+        self.sizes = {}  # by name, for files that are listed as larger than they are
 
     def answer(self, request):
         path = unquote(request.path.partition("?")[0])
@@ -18,7 +23,8 @@ class Hub:
             return *refusal, b""
         if "/tree/" in path:
             listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in self.files.items()
+                {"type": "file", "path": name, "size": self.sizes.get(name, len(data)), "oid": _blob(data)}
+                for name, data in self.files.items()
             ]
             return 200, {}, json.dumps(listing).encode()
         if path.startswith("/api/"):
@@ -28,4 +34,4 @@ class Hub:
         if name not in self.files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         self.fetched.add(name)
-        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(self.files[name]).hexdigest()}, self.files[name]
+        return 200, {"X-Repo-Commit": commit, "ETag": _blob(self.files[name])}, self.files[name]

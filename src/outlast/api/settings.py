@@ -4,22 +4,24 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from outlast.api import large_models, model_impl, placement, pooling, speculation, state
+from outlast.api import fit, large_models, model_impl, placement, pooling, speculation, state
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.fallback import Fallback
-from outlast.common.ipc.worker_config import WorkerConfig
+from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.common.logs import configure_logging, logger, warn_ignored, warn_once
 from outlast.frontend import thinking
 from outlast.frontend.adapters import Adapters
-from outlast.frontend.hub.model_files import ModelFiles, find_tokenizer, resolve_model
+from outlast.frontend.hub.download import BeforeDownload, Download
+from outlast.frontend.hub.model_files import FallBack, ModelFiles, find_tokenizer, resolve_model
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.images.media import Media
 from outlast.frontend.pooling.settings import PoolingModel, pools
@@ -47,8 +49,65 @@ _QUANTIZATIONS = {name: name for name in (*placement.ONLINE_QUANTIZATIONS, *FORM
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "gguf", "dummy")
 
 
-def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> Settings:
-    """Checks the arguments, before the download where possible. `backend` is given for workers on other machines."""
+def resolve(
+    args: EngineArgs,
+    backend: placement.BackendName | None = None,
+    *,
+    budget_bytes: int | None = None,
+    only_downloads: bool = False,
+) -> Settings:
+    """Checks the arguments, and that the model will fit, before the download where possible.
+
+    `backend` is given for workers on other machines, and `budget_bytes` for one of several models. With
+    `only_downloads` the model may be meant for another machine, so too little memory here is only a warning.
+    """
+    fall_back = _first_answer(lambda *found: model_impl.fall_back(args, _config_overrides(args), *found))
+    preview = functools.partial(_preview, fall_back, budget_bytes) if only_downloads or not backend else None
+    check = fit.FitCheck(args, preview, refuses=not only_downloads)
+    return _within(budget_bytes, _resolve(args, backend, fall_back, check.before_model, check.before_draft))
+
+
+def _first_answer(fall_back: FallBack) -> FallBack:
+    """A trace takes seconds, and is the same for every form of a model."""
+    answers: list[Fallback | None] = []
+
+    def once(repository: Repository, folder: Path, config: Mapping[str, Any]) -> Fallback | None:
+        if not answers:
+            answers.append(fall_back(repository, folder, config))
+        return answers[0]
+
+    return once
+
+
+def _preview(fall_back: FallBack, budget_bytes: int | None, args: EngineArgs) -> WorkerConfig:
+    """The worker that these arguments would start here, found without downloading any weights."""
+
+    def give_up(*_: object) -> NoReturn:
+        raise fit.NeedsWeightsError
+
+    worker = _within(budget_bytes, _resolve(_without_weights(args), None, fall_back, give_up, give_up)).worker
+    return replace(worker, cpu_layers=0) if budget_bytes else worker  # experts on the CPU need a server to themselves
+
+
+def _without_weights(args: EngineArgs) -> EngineArgs:
+    quantization = args.quantization or ("gguf" if args.load_format == "gguf" else None)
+    return dataclasses.replace(args, load_format="dummy", quantization=quantization)
+
+
+def _within(budget_bytes: int | None, resolved: Settings) -> Settings:
+    if budget_bytes is None:
+        return resolved
+    draft = resolved.worker.draft and replace(resolved.worker.draft, memory_bytes=budget_bytes)
+    return dataclasses.replace(resolved, worker=replace(resolved.worker, memory_bytes=budget_bytes, draft=draft))
+
+
+def _resolve(
+    args: EngineArgs,
+    backend: placement.BackendName | None,
+    fall_back: FallBack,
+    before_model: BeforeDownload,
+    before_draft: Callable[[ModelSource, Download], None],
+) -> Settings:
     configure_logging()
     if args.log_level:
         logger.setLevel(checks.one_of("log_level", str(args.log_level).upper(), tuple(logging.getLevelNamesMapping())))
@@ -93,7 +152,8 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
         dummy=load_format == "dummy",
         prefers_gguf=prefers_gguf,
         takes_images=bool(max_images),
-        fall_back=functools.partial(model_impl.fall_back, args, overrides),
+        fall_back=fall_back,
+        before_download=before_model,
     )
     if fallback := files.source.fallback:
         backend = "torch" if backend == "native" else backend
@@ -162,7 +222,9 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
     )
     worker, draft = large_models.apply(spread, worker, model), None
     if drafting.draft and worker.max_draft_tokens:
-        draft_files, draft_worker = speculation.resolve_draft(drafting.draft, drafting.draft_quantization, worker)
+        draft_files, draft_worker = speculation.resolve_draft(
+            drafting.draft, drafting.draft_quantization, worker, functools.partial(before_draft, source)
+        )
         worker, draft = replace(worker, draft=draft_worker), (draft_files.tokenizer_path, drafting.draft)
     defaults = _sampling_defaults(args, files)
     return Settings(
@@ -200,8 +262,7 @@ def resolve(args: EngineArgs, backend: placement.BackendName | None = None) -> S
 
 def tasks_of(args: EngineArgs) -> tuple[str, ...]:
     """What the model does, found without downloading its weights."""
-    quantization = args.quantization or ("gguf" if args.load_format == "gguf" else None)
-    return resolve(dataclasses.replace(args, load_format="dummy", quantization=quantization)).tasks
+    return resolve(_without_weights(args)).tasks
 
 
 def thread_count(args: EngineArgs) -> int:

@@ -14,6 +14,7 @@ from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import MAX_DRAFT_TOKENS
 from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.common.logs import warn_ignored, warn_once
+from outlast.frontend.hub.download import BeforeDownload
 from outlast.frontend.hub.model_files import ModelFiles, resolve_model
 from outlast.frontend.hub.repository import Repository
 from outlast.models.decoder import Decoder
@@ -84,9 +85,13 @@ def check_predictor(source: ModelSource, model: Decoder) -> ModelSource:
     return source
 
 
-def resolve_draft(repository: Repository, quantization: Any, target: WorkerConfig) -> tuple[ModelFiles, WorkerConfig]:
+def resolve_draft(
+    repository: Repository, quantization: Any, target: WorkerConfig, before_download: BeforeDownload
+) -> tuple[ModelFiles, WorkerConfig]:
     try:
-        files = resolve_model(repository, {}, dummy=target.model.is_dummy, takes_images=False)
+        files = resolve_model(
+            repository, {}, dummy=target.model.is_dummy, takes_images=False, before_download=before_download
+        )
         _, model = describe(source := replace(files.source, is_text_only=True))
         if model.is_encoder:
             raise InvalidInputError("It is an encoder, which cannot generate.")

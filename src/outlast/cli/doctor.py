@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import select
-import subprocess
 import sys
 import time
 
@@ -13,12 +12,11 @@ import psutil
 from outlast import _native
 from outlast.api import placement, settings
 from outlast.api.args import EngineArgs
+from outlast.api.profiles import profiles_of
 from outlast.api.state import without_state
-from outlast.common import environment, gpu_verdict, machine
-from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common import gpu_verdict, machine
+from outlast.common.errors import InvalidInputError
 from outlast.common.gpu_verdict import Verdict
-from outlast.common.ipc.messages import ModelProfile
-from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
 from outlast.engine.executors.local_worker import LocalWorker
 from outlast.engine.stats import StatsCollector
@@ -47,7 +45,7 @@ def doctor(args: EngineArgs) -> None:
     if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
         _report_verdict(verdict)
         config = msgspec.structs.replace(config, verdict=verdict)
-    if isinstance(profiles := _profiles(config), str):
+    if isinstance(profiles := profiles_of(config, is_timed=True), str):
         _report("Fits", f"no. {profiles}")
         sys.exit(1)
     found, *drafts = profiles
@@ -108,13 +106,3 @@ def _self_check(resolved: Settings) -> Verdict:
 
 def _rounded(estimate: float) -> str:
     return f"{float(f'{estimate:.2g}'):,g}"
-
-
-def _profiles(config: WorkerConfig) -> list[ModelProfile] | str:
-    """Sizes and times the model in a subprocess. Returns the reason instead if the model is refused."""
-    command, message = [sys.executable, "-P", "-m", "outlast.worker.profiling"], msgspec.msgpack.encode(config)
-    done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=environment.for_children())
-    if done.returncode:
-        raise EngineDeadError(f"Timing the model's layers ended with status {done.returncode}.")
-    answer: list[ModelProfile] | str = msgspec.msgpack.decode(done.stdout, type=list[ModelProfile] | str)
-    return answer

@@ -1,7 +1,6 @@
 """`outlast pull`, `list` and `rm`: the models in Hugging Face's download cache."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
@@ -23,7 +22,8 @@ def pull(models: list[Listed]) -> None:
     """Downloads what serving these models with these options needs, and checks that Outlast can read it."""
     for listed in models:
         args = without_state(listed.args)
-        resolved = settings.resolve(args, "native")  # which any machine has, such as one that builds an image
+        # Any machine has the native backend, such as one that builds an image.
+        resolved = settings.resolve(args, "native", only_downloads=True)
         resolved.tokenizer_path()
         for name, path in listed.adapters:
             resolved.adapters.resolve(LoRARequest(name, 1, path))
@@ -84,10 +84,9 @@ def _downloads(download_dir: str | None) -> Iterator[_Download]:
         cache = dataclasses.replace(whole, repos=frozenset([repository]))
         files = _files_of(repository)
         models = gguf_names.models_among(files.values())
-        tags, claimed = Counter(map(gguf_names.tag_of, models)), set[CachedFileInfo]()
+        claimed = set[CachedFileInfo]()
         for model in models:
-            tag, parts = gguf_names.tag_of(model), gguf_names.parts_of(model)
-            name = f"{repository.repo_id}:{tag}" if tag and tags[tag] == 1 else f"{repository.repo_id}/{model}"
+            name, parts = gguf_names.address_of(repository.repo_id, model, models), gguf_names.parts_of(model)
             claimed.update(own := [file for file, path in files.items() if path in parts])
             yield _Download(name, "gguf", cache, repository, own)
         rest = list(files.keys() - claimed)

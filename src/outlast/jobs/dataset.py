@@ -5,7 +5,7 @@ import itertools
 import reprlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
@@ -25,10 +25,22 @@ POOLED_COLUMNS = ("embedding", "score", "label", "probs", "prompt_tokens", "erro
 _MAX_COLUMNS_NOTED = 10_000
 
 
+class _Scan(NamedTuple):
+    size: int
+    holds_requests: bool
+    later_columns: set[str]  # those that the first row lacks
+
+
+Scans: TypeAlias = dict[str, _Scan]
+"""What a job has learned of its file, so that opening it again as a corpus need not scan it again."""
+
+
 class Dataset:
     """A job's input. It is scanned once up front, so that an unreadable file is refused before a model is loaded."""
 
-    def __init__(self, path: Path, options: BatchOptions, *, is_corpus: bool = False) -> None:
+    def __init__(
+        self, path: Path, options: BatchOptions, *, is_corpus: bool = False, scans: Scans | None = None
+    ) -> None:
         """A corpus has texts for a pooling model, where another dataset has prompts."""
         self.path, self.options, self.is_corpus = path, options, is_corpus
         self.wanted = wanted = prompt_columns(options, is_corpus=is_corpus)
@@ -46,8 +58,7 @@ class Dataset:
         self.size, self.holds_requests = 0, False
         self.columns: set[str] = set()
         try:
-            for row in self.rows():
-                self._note(row)
+            self._scan({} if scans is None else scans)
         except OSError as error:
             self._refuse(f"cannot be read: {error.strerror}")
         self.layout = Layout(self.columns, options, is_json=self.format == "json")
@@ -88,6 +99,21 @@ class Dataset:
 
     def _read_stamp(self) -> tuple[int, int] | None:
         return (self.path.stat().st_size, self.path.stat().st_mtime_ns) if self.path.exists() else None
+
+    def _scan(self, scans: Scans) -> None:
+        """The wanted columns can change only where the header is, so readings that begin alike have the same rows."""
+        if not (first := next(rows := self.rows(), None)):
+            return
+        self._note(first)
+        key = repr((self._stamp, first.place, list(first.columns.values())))
+        if known := scans.get(key):
+            self.size, self.holds_requests = known.size, known.holds_requests
+            self.columns |= known.later_columns
+            return
+        for row in rows:
+            self._note(row)
+        if first.columns:
+            scans[key] = _Scan(self.size, self.holds_requests, self.columns - first.columns.keys())
 
     def _note(self, row: Row) -> None:
         self.size += 1

@@ -16,7 +16,7 @@ from outlast.common.logs import configure_logging, logger
 from outlast.frontend.chat.template import read_chat_template
 from outlast.frontend.sampling_params import SamplingParams
 from outlast.jobs.answer import Answer
-from outlast.jobs.dataset import Dataset
+from outlast.jobs.dataset import Dataset, Scans
 from outlast.jobs.options import BatchOptions
 from outlast.jobs.progress import BatchSummary, Progress
 from outlast.jobs.resume.identity import identify
@@ -52,12 +52,13 @@ def run_job(
     sampling: dict[str, Any] = {"max_tokens": None} | options.sampling()
     SamplingParams(**sampling)  # a bad flag fails the start, and not every row
     options = dataclasses.replace(options, chat_template=read_chat_template(options.chat_template))
-    dataset = _open_dataset(input_path.absolute(), args, options)
+    scans: Scans = {}
+    dataset = _open_dataset(input_path.absolute(), args, options, scans)
     with open_output(output_path, input_path, options) as output, contextlib.ExitStack() as stack:
         resolved = settings.resolve(args, backend)
         options.check_for_model(pools=bool(resolved.pooling))
         if resolved.pooling and not (dataset.is_corpus or dataset.holds_requests):
-            dataset = Dataset(dataset.path, options, is_corpus=True)
+            dataset = Dataset(dataset.path, options, is_corpus=True, scans=scans)
         identity = identify(dataset, options, args, resolved)
         task = Task(dataset, args, options)
         finished, failed = output.check(identity, Upgrade(task, resolved, answer))
@@ -78,14 +79,14 @@ def run_job(
     return summary
 
 
-def _open_dataset(path: Path, args: EngineArgs, options: BatchOptions) -> Dataset:
+def _open_dataset(path: Path, args: EngineArgs, options: BatchOptions, scans: Scans) -> Dataset:
     """A file that has no prompts may be a corpus. The model's config then tells, before its weights are downloaded."""
     try:
-        return Dataset(path, options)
+        return Dataset(path, options, scans=scans)
     except InvalidInputError:
         if not path.is_file() or "generate" in settings.tasks_of(args):
             raise
-    return Dataset(path, options, is_corpus=True)
+    return Dataset(path, options, is_corpus=True, scans=scans)
 
 
 def _save_all(answers: Answers, dataset: Dataset, output: Output, progress: Progress) -> None:

@@ -1,6 +1,6 @@
 """A subprocess that computes a model's memory use, and times a few of its layers with random weights.
 
-It reads a `WorkerConfig` and writes a `ModelProfile` for each of its models, or the reason why one is refused.
+It reads the arguments of `profile_models`, and writes a `ModelProfile` for each model, or why one is refused.
 """
 
 import dataclasses
@@ -32,13 +32,14 @@ _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
 _TIMED_S = 0.7
 
 
-def profile_models(config: WorkerConfig) -> list[ModelProfile]:
+def profile_models(config: WorkerConfig, *, is_timed: bool = True, extra_bytes: int = 0) -> list[ModelProfile]:
     """Returns the model's profile, followed by the draft model's if there is one."""
     try:
         drafts = [_profile(config.draft, 0, is_timed=False)] if config.draft else []
     except InvalidInputError as error:
         raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None
-    return [_profile(config, sum(each.weight_bytes + each.cache_bytes for each in drafts), is_timed=True), *drafts]
+    taken_bytes = sum(each.weight_bytes + each.cache_bytes for each in drafts) - extra_bytes
+    return [_profile(config, taken_bytes, is_timed=is_timed), *drafts]
 
 
 def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> ModelProfile:
@@ -122,8 +123,9 @@ def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, s
 
 if __name__ == "__main__":
     answer: list[ModelProfile] | str
+    asked, timed, extra = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[WorkerConfig, bool, int])
     try:
-        answer = profile_models(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=WorkerConfig))
+        answer = profile_models(asked, is_timed=timed, extra_bytes=extra)
     except InvalidInputError as refusal:
         answer = str(refusal)
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))

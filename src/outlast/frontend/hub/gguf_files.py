@@ -8,6 +8,7 @@ from typing import Any
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
 from outlast.frontend.hub import gguf_names, ollama
+from outlast.frontend.hub.download import BeforeDownload, Listing
 from outlast.frontend.hub.previews import preview
 from outlast.frontend.hub.repository import Repository
 from outlast.models.loading.gguf.header import is_gguf
@@ -33,6 +34,7 @@ class GgufSearch:
     prefers_gguf: bool = False  # to safetensors beside it
     with_projector: bool = False
     headers_only: bool = False  # the weights will not be read
+    before_download: BeforeDownload | None = None
 
     def find(self) -> GgufFiles | None:
         if found := self.find_named():
@@ -45,12 +47,12 @@ class GgufSearch:
         if cached and not self.prefers_gguf and _has_other_weights(_names_in(cached)):
             return None
         try:
-            names, problem = self._list(self.repository)
+            listing, problem = self._list(self.repository)
         except InvalidInputError:
             if self.prefers_gguf:
                 raise
             return None  # fetching its config says what is wrong
-        return self._on_hub(self.repository, names, problem, None) if self._is_gguf_model(names) else None
+        return self._on_hub(self.repository, listing, problem, None) if self._is_gguf_model(listing.names) else None
 
     def find_named(self) -> GgufFiles | None:
         """Takes only the names that can mean nothing but GGUF."""
@@ -100,18 +102,19 @@ class GgufSearch:
         has_others = not all(_is_same_model(name, chosen) for name in gguf_names.models_among(names))
         return GgufFiles(folder, [folder / name for name in parts], [folder / name for name in projectors], has_others)
 
-    def _list(self, repository: Repository) -> tuple[list[str], InvalidInputError | None]:
+    def _list(self, repository: Repository) -> tuple[Listing, InvalidInputError | None]:
         """Lists a repository's files. If the Hub fails, it lists the cached ones and returns the failure too."""
         try:
-            return repository.file_names(), None
+            return repository.listing(), None
         except InvalidInputError as error:
             if not (cached := repository.cached_folder()):
                 raise
-            return _names_in(cached), error
+            return Listing(None, _names_in(cached)), error
 
     def _on_hub(
-        self, repository: Repository, names: list[str], problem: InvalidInputError | None, tag: str | None
+        self, repository: Repository, listing: Listing, problem: InvalidInputError | None, tag: str | None
     ) -> GgufFiles:
+        names = listing.names
         try:
             chosen = _choose(repository.name, names, tag)
         except InvalidInputError as error:
@@ -125,9 +128,9 @@ class GgufSearch:
         folder = repository.cached_folder()
         is_cached = folder and all((folder / name).exists() for name in wanted)
         if self.headers_only and not is_cached:
-            folder = preview(repository, wanted) or repository.folder(wanted)
+            folder = preview(repository, wanted) or repository.folder(wanted, self.before_download, listing)
         elif not (folder and problem):
-            folder = repository.folder(wanted)
+            folder = repository.folder(wanted, self.before_download, listing)
         return replace(self._files(folder, [*wanted, *gguf_names.models_among(names)], chosen), are_paired=True)
 
 

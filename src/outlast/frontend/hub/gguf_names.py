@@ -11,6 +11,7 @@ _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])",
     re.IGNORECASE,
 )
+_EXPANDED_TAG = re.compile(r"(UD-)?(IQ[123]|TQ)")
 _DRAFT_MODEL = re.compile(r"(mtp|eagle3|dflash|draft)-", re.IGNORECASE)
 # The usual balance of size and quality comes first, and then the nearest to it.
 _MODEL_TAGS = (
@@ -38,6 +39,17 @@ def parts_of(name: str) -> list[str]:
 def tag_of(name: str) -> str:
     """Returns the quantization that the file or its folder is named after, in upper case, or nothing."""
     return str(next(reversed(_TAG.findall(name)), "")).upper()
+
+
+def is_expanded(name: str) -> bool:
+    """Whether the file's main type takes more memory than disk."""
+    return bool(_EXPANDED_TAG.match(tag_of(name)))
+
+
+def address_of(repository: str, model: str, models: Iterable[str]) -> str:
+    """Returns the name that picks one of a repository's `models`: by its tag if that is enough."""
+    tag = tag_of(model)
+    return f"{repository}:{tag}" if tag and list(map(tag_of, models)).count(tag) == 1 else f"{repository}/{model}"
 
 
 def stem_of(name: str) -> str:

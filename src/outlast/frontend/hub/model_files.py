@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.fallback import Fallback
 from outlast.common.ipc.worker_config import ModelSource
 from outlast.common.logs import logger
+from outlast.frontend.hub.download import BeforeDownload
 from outlast.frontend.hub.gguf_files import GgufFiles, GgufSearch
 from outlast.frontend.hub.gguf_model import read_gguf
 from outlast.frontend.hub.repository import Repository, commit_of
@@ -23,6 +24,8 @@ from outlast.models.registry import family_path
 _SAFETENSORS, _PICKLE, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
 # Older checkpoints name their format only in these.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+
+FallBack: TypeAlias = Callable[[Repository, Path, Mapping[str, Any]], Fallback | None]
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,18 @@ def resolve_model(
     dummy: bool = False,
     prefers_gguf: bool = False,
     takes_images: bool = True,
-    fall_back: Callable[[Repository, Path, Mapping[str, Any]], Fallback | None] | None = None,
+    fall_back: FallBack | None = None,
+    before_download: BeforeDownload | None = None,
 ) -> ModelFiles:
     """Fetches and indexes a model without importing transformers, so that the worker can load during that import.
 
     `fall_back` is given the folder and the config, and may choose transformers' code in place of a family.
+    `before_download` is called if the weights have to be downloaded.
     """
-    if found := GgufSearch(repository, prefers_gguf, with_projector=takes_images, headers_only=dummy).find():
+    search = GgufSearch(
+        repository, prefers_gguf, with_projector=takes_images, headers_only=dummy, before_download=before_download
+    )
+    if found := search.find():
         return _from_gguf(found, overrides, given_family, dummy=dummy)
     folder = repository.folder()
     repository = replace(repository, revision=commit_of(folder) or repository.revision)
@@ -68,7 +76,7 @@ def resolve_model(
         config = _with_quantization(folder, overridden(saved, overrides))
     family = "" if fallback else family_path(config, given_family)
     format_name(config)  # these three refuse a model before its gigabytes are downloaded
-    paths = [] if dummy else _weight_files(repository, folder, config)
+    paths = [] if dummy else _weight_files(repository, folder, config, before_download)
     versions = {os.fspath(path): version_of(os.fspath(path)) for path in paths}
     tensors = index_pickles(versions) if paths and paths[0].suffix == ".bin" else index_tensors(versions)
     source = ModelSource(config, tensors, family, is_dummy=dummy, versions=versions, fallback=fallback)
@@ -125,7 +133,9 @@ def _with_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return config | {"quantization_config": settings}
 
 
-def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any]) -> list[Path]:
+def _weight_files(
+    repository: Repository, folder: Path, config: Mapping[str, Any], before_download: BeforeDownload | None
+) -> list[Path]:
     """Returns the safetensors files, or only if there are none the pickles."""
     others = []
     if settings := config["quantization_config"]:  # AutoGPTQ's names
@@ -133,17 +143,17 @@ def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any
         others.append(f"{settings.get('model_file_base_name') or default}.safetensors")
     has_pickles = any((folder / name).exists() for name in (_PICKLE, _PICKLE + _INDEX))
     try:
-        if paths := _fetch_weights(repository, folder, _SAFETENSORS, others):
+        if paths := _fetch_weights(repository, folder, _SAFETENSORS, others, before_download):
             return paths
     except InvalidInputError:  # offline, it may be unknown that there are no safetensors
         if not has_pickles:
             raise
     is_on_hub = commit_of(folder) and not Path(repository.name).expanduser().is_dir()
-    if has_pickles or (is_on_hub and {_PICKLE, _PICKLE + _INDEX} & set(repository.file_names())):
+    if has_pickles or (is_on_hub and {_PICKLE, _PICKLE + _INDEX} & set(repository.listing().names)):
         require_torch(repository.name)
         if not has_pickles:
             repository.folder([_PICKLE + _INDEX])
-        if paths := _fetch_weights(repository, folder, _PICKLE, []):
+        if paths := _fetch_weights(repository, folder, _PICKLE, [], before_download):
             return paths
     raise InvalidInputError(
         f"{repository.name} has no {_SAFETENSORS}, {_PICKLE} or GGUF file: download it again, or load it with "
@@ -152,7 +162,9 @@ def _weight_files(repository: Repository, folder: Path, config: Mapping[str, Any
     )
 
 
-def _fetch_weights(repository: Repository, folder: Path, single: str, others: list[str]) -> list[Path]:
+def _fetch_weights(
+    repository: Repository, folder: Path, single: str, others: list[str], before_download: BeforeDownload | None
+) -> list[Path]:
     """Returns the file `single`, or its shards, or one of `others`, or nothing."""
     choices, shards, index = [[name] for name in (single, *others)], [], folder / (single + _INDEX)
     if index.exists() and not (folder / single).exists():  # saving again leaves an old index behind
@@ -166,7 +178,7 @@ def _fetch_weights(repository: Repository, folder: Path, single: str, others: li
 
     for names in sorted(choices, key=is_here, reverse=True):
         if not is_here(names):
-            repository.folder(names)
+            repository.folder(names, before_download)
         if is_here(names):
             return [folder / name for name in names]
     if shards:

@@ -1,5 +1,6 @@
 """A folder, or a name on the Hugging Face Hub whose files are fetched as they are needed."""
 
+import contextlib
 import glob
 import importlib
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any
 from outlast.common import environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import warn_once
+from outlast.frontend.hub.download import BeforeDownload, Download, Listing, RemoteFile
 
 _METADATA_FILES = [
     "config.json",
@@ -42,8 +44,16 @@ class Repository:
     trust_remote_code: bool = False
     token: bool | str | None = field(default=None, repr=False)
 
-    def folder(self, names: list[str] | None = None) -> Path:
-        """Returns the local folder, after downloading the named files or by default the configs and the tokenizer."""
+    def folder(
+        self,
+        names: list[str] | None = None,
+        before_download: BeforeDownload | None = None,
+        listing: Listing | None = None,
+    ) -> Path:
+        """Returns the local folder, after downloading the named files or by default the configs and the tokenizer.
+
+        `before_download` is called only if the cache lacks a named file. A `listing` saves asking the Hub for one.
+        """
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local.absolute()
@@ -51,22 +61,29 @@ class Repository:
             raise InvalidInputError(f"{self.name} is a file: name the folder that it is in.", "model")
         if environment.flag("VLLM_USE_MODELSCOPE"):
             return self._from_modelscope(names or _METADATA_FILES)
+        download = self._download_of(names, listing) if names else None
+        if download and download.missing:
+            if before_download:
+                before_download(download)
+            download.require_room()
+        elif download and (cached := self.cached_folder()) and cached.name == download.commit:
+            return cached
         try:
-            return self._from_hub(names).absolute()
+            return self._from_hub(names, download).absolute()
         except Exception as error:  # the Hub's own errors, and its HTTP library's
             raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
 
-    def file_names(self) -> list[str]:
+    def listing(self) -> Listing:
         """Asks the Hub which files the repository has."""
         from huggingface_hub import HfApi
 
         if environment.flag("VLLM_USE_MODELSCOPE"):
             raise InvalidInputError("With VLLM_USE_MODELSCOPE, download the GGUF file and name its path.", "model")
         try:
-            files = HfApi(token=self.token).model_info(self.name, revision=self.revision).siblings
+            info = HfApi(token=self.token).model_info(self.name, revision=self.revision)
         except Exception as error:  # the Hub's own errors, and its HTTP library's
             raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
-        return [file.rfilename for file in files or ()]
+        return Listing(info.sha, [file.rfilename for file in info.siblings or ()])
 
     def cached_folder(self) -> Path | None:
         """Returns the snapshot in the download cache, however incomplete, without asking the Hub."""
@@ -78,18 +95,44 @@ class Repository:
         except (OSError, ValueError):
             return None
 
-    def _from_hub(self, names: list[str] | None) -> Path:
+    def _download_of(self, names: list[str], listing: Listing | None = None) -> Download | None:
+        """None if the Hub fails. The cache may still be enough, and otherwise the attempt says what is wrong."""
+        from huggingface_hub import HfApi, constants
+        from huggingface_hub.hf_api import RepoFile
+
+        try:
+            commit, listed = listing or self.listing()
+        except InvalidInputError:
+            return None
+        if not commit:
+            return None
+        cache = Path(self.download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+        storage, files = cache / f"models--{self.name.replace('/', '--')}", dict.fromkeys(listed, RemoteFile())
+        if not (download := Download(self.name, commit, storage, files, ()).of(names)).missing:
+            return download
+        with contextlib.suppress(Exception):  # the Hub's own errors, and its HTTP library's. Sizes are then unknown
+            for file in HfApi(token=self.token).list_repo_tree(self.name, revision=commit, recursive=True):
+                if isinstance(file, RepoFile):
+                    files[file.path] = RemoteFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+        return replace(download, files=files)
+
+    def _from_hub(self, names: list[str] | None, download: Download | None) -> Path:
         from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+        from outlast.frontend.hub import transfer
 
         access: dict[str, Any] = {"cache_dir": self.download_dir, "token": self.token}
         patterns = list(map(glob.escape, names or ())) or _METADATA_FILES + ["*.py"] * self.trust_remote_code
         try:
+            if download and download.missing:
+                transfer.fetch(download, **access)
             folder = Path(
                 snapshot_download(
                     self.name,
                     revision=self.revision,
                     allow_patterns=patterns,
                     ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # a star matches folders too
+                    tqdm_class=transfer.HiddenBar,
                     **access,
                 )
             )
@@ -98,7 +141,8 @@ class Repository:
                 # A mirror's branch can be ahead of its files. Fetching one file reveals the commit that it has.
                 file = Path(hf_hub_download(self.name, patterns[0], revision=self.revision, **access))
                 if (commit := commit_of(file.parent)) not in (None, self.revision):
-                    return replace(self, revision=commit)._from_hub(names)
+                    pinned = replace(self, revision=commit)
+                    return pinned._from_hub(names, pinned._download_of(names) if names else None)
             # Other programs cache fewer metadata files, which are usually enough.
             partial = getattr(error, "snapshot_path", None)
             if names or not (partial and Path(partial, "config.json").exists()):

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import HeadLayer, ModelSource, PoolerSource, PoolingMode
-from outlast.common.logs import warn_once
 from outlast.frontend.hub.model_files import ModelFiles
 from outlast.frontend.hub.repository import Repository, commit_of
 from outlast.frontend.pooling.outputs import FinalActivation
@@ -184,10 +183,13 @@ def _is_headless(source: ModelSource) -> bool:
 def _pipeline_of(repository: Repository, files: ModelFiles) -> Pipeline:
     if files.gguf_file:
         stated = files.source.config.get(POOLING_ENTRY) or {}
-        if files.source.config.get("use_bidirectional_attention") is True and not stated.get("dense"):
-            warn_once(
-                "This file lacks EmbeddingGemma's dense layers, so its vectors are not the original's. Convert it with "
-                "--sentence-transformers-dense-modules."
+        is_gemma = files.source.config.get("use_bidirectional_attention") is True
+        if is_gemma and not (stated.get("dense") or _has_classifier(files.source.config)):
+            raise InvalidInputError(
+                f"{files.gguf_file.name} lacks EmbeddingGemma's dense layers, so its vectors would not be the "
+                "original's: take the original checkpoint, or a GGUF file that was converted with "
+                "--sentence-transformers-dense-modules.",
+                "model",
             )
         return Pipeline(
             modes=(stated["mode"],) if stated.get("mode") else (),

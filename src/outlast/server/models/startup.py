@@ -6,8 +6,6 @@ import functools
 from collections.abc import Iterator
 from typing import cast
 
-from msgspec.structs import replace
-
 from outlast.api import settings
 from outlast.common import checks, machine
 from outlast.common.errors import EngineDeadError, OutlastError
@@ -98,11 +96,8 @@ def _noting_failure(listed: Listed, failures: dict[str, str]) -> Iterator[None]:
 
 
 def _size(listed: Listed, budget_bytes: int) -> _Sized:
-    resolved = settings.resolve(listed.args)
-    worker = replace(resolved.worker, memory_bytes=budget_bytes)
-    if worker.draft:
-        worker = replace(worker, draft=replace(worker.draft, memory_bytes=budget_bytes))
-    return _Sized(listed, dataclasses.replace(resolved, worker=worker), footprints.measure(worker))
+    resolved = settings.resolve(listed.args, budget_bytes=budget_bytes)
+    return _Sized(listed, resolved, footprints.measure(resolved.worker))
 
 
 def _budgets(sized: list[_Sized]) -> dict[str, int]:
