@@ -98,11 +98,18 @@ def test_it_refuses_exactly_what_a_real_start_refuses(hub, args, tiny, monkeypat
     assert settings.resolve(args()).worker.model.tensors
 
 
+@pytest.mark.exhaustive
+def test_memory_and_disk_are_reported_together(publish, room, args):
+    publish(), room(7.5, 1 << 30)
+    with pytest.raises(InvalidInputError, match=r"is available\. The download needs 15\.26 GiB of disk.*int4"):
+        settings.resolve(args())
+
+
 def test_other_machines_are_not_held_to_this_ones_memory(publish, room, args, caplog):
     publish(), room(11)
     with pytest.raises(DownloadBeganError):
         settings.resolve(args(), "cuda")
-    assert "fit" not in caplog.text
+    assert "will not fit" not in caplog.text
     with pytest.raises(DownloadBeganError):
         settings.resolve(args(), "native", only_downloads=True)
     assert re.search("WARNING.*will not fit on this machine.*--quantization int8", caplog.text)

@@ -61,8 +61,11 @@ def test_embedding_gemma_with_its_dense_layers_and_from_gguf(tmp_path):
     file = converter.convert(folder, tmp_path / "model.gguf", sentence_transformers_dense_modules=True)
     ours = InProcess(file, "torch", tokenizer=str(folder)).encode(TEXTS)
     np.testing.assert_allclose(ours, InProcess(folder, "torch").encode(TEXTS), atol=2e-4)
+    sizes = dict.fromkeys(f"gemma-embedding.dense_{layer}_feat_{side}" for layer in (2, 3) for side in ("in", "out"))
+    layers = dict.fromkeys(("dense_2.weight", "dense_3.weight"))
+    converter.rewrite(file, bare := tmp_path / "bare.gguf", metadata=sizes, tensors=layers)
     with pytest.raises(InvalidInputError, match=r"bare\.gguf lacks EmbeddingGemma's dense layers.*dense-modules"):
-        InProcess(converter.convert(folder, tmp_path / "bare.gguf"), "torch", tokenizer=str(folder))
+        InProcess(bare, "torch", tokenizer=str(folder))
 
 
 def test_an_embedder_whose_texts_go_through_its_chat_template(tmp_path):

@@ -61,18 +61,17 @@ class FitCheck:
             self._name = gguf_names.address_of(download.repository, file, models)
             # By its file, so that no other option changes which one is meant.
             self._args = dataclasses.replace(self._args, model=f"{download.repository}/{file}")
+        self._check_memory(download, download.size_bytes, is_gguf=is_gguf)
         if lack := download.lack_of_room():
             form = self._smaller_file(download) if is_gguf else None
             way_out = f" {_offer(form)}" if form else " No other file of it would fit." * is_gguf
             raise InvalidInputError(f"{self._name} is not downloaded. {lack}: {ELSEWHERE}.{way_out}", "model")
-        self._check_memory(download.size_bytes, download if is_gguf else None)
 
     def before_draft(self, target: ModelSource, download: Download) -> None:
-        download.require_room()
-        self._check_memory(sum(size_bytes for size_bytes, *_ in target.versions.values()), None)
+        self._check_memory(download, sum(size_bytes for size_bytes, *_ in target.versions.values()), is_gguf=False)
 
-    def _check_memory(self, stored_bytes: int, gguf: Download | None) -> None:
-        """One sizing covers the model and its draft model."""
+    def _check_memory(self, download: Download, stored_bytes: int, *, is_gguf: bool) -> None:
+        """One sizing covers the model and its draft model. `stored_bytes` is the size of the former's files."""
         if self._has_sized or not self._preview:
             return
         self._has_sized = True
@@ -83,10 +82,11 @@ class FitCheck:
                 return
         except (NeedsWeightsError, OutlastError) as error:
             # A GGUF header says all about its model. A checkpoint's tensors may say more than its config.
-            if gguf and self._refuses and isinstance(error, InvalidInputError):
+            if is_gguf and self._refuses and isinstance(error, InvalidInputError):
                 raise
             return
-        form = self._other_form(config, gguf)
+        logger.info("Memory is short for %s. Looking for a form of it that fits.", self._name)
+        form = self._other_form(config, download if is_gguf else None)
         way_out = _offer(form) if form else "No other form of it would fit: free some memory, or take a smaller model."
         if not sized.refusal:
             short = f"{self._name} will leave memory for requests of only {sized.longest_request:,} tokens."
@@ -94,6 +94,7 @@ class FitCheck:
             return
         cause = sized.refusal.partition(": ")[0].removesuffix(".")  # what follows is advice that nothing has checked
         if self._refuses:
+            cause += f". {lack}" if (lack := download.lack_of_room()) else ""
             raise InvalidInputError(f"{self._name} will not fit, so it is not downloaded. {cause}. {way_out}", "model")
         logger.warning("%s will not fit on this machine. %s. %s", self._name, cause, way_out)
 
