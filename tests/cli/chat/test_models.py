@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import SMALL_REAL_MODEL, agents, faults, puppet
 from tests.support.terminal import Terminal
-from tests.support.vision import disc, saved
+from tests.support.vision import REAL_VISION_MODEL, disc, saved
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +62,7 @@ def test_a_local_model_reasons_apart_and_gets_its_reasoning_back(tmp_path):
 
 @pytest.mark.exhaustive
 def test_each_launch_tells_another_story_unless_it_has_a_seed():
-    words = [SMALL_REAL_MODEL, "--max-tokens=40", "--temperature=1"]
+    words = [SMALL_REAL_MODEL, "--max-tokens=16", "--temperature=1"]
     stories = [run(["Tell me a story."], *words, *seed).stdout for seed in ([], [], ["--seed=1"], ["--seed=1"])]
     assert len(set(stories)) == 3
     assert stories[2] == stories[3]
@@ -71,9 +71,5 @@ def test_each_launch_tells_another_story_unless_it_has_a_seed():
 @pytest.mark.exhaustive
 def test_a_real_model_sees_an_image(tmp_path):
     (tmp_path / "disc.png").write_bytes(saved(disc("red")))
-    words = [
-        "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "--temperature=0",
-        '--mm-processor-kwargs={"do_image_splitting":false}',
-    ]
-    assert "red" in run(["/image disc.png", "What color is the circle?"], *words, cwd=tmp_path).stdout.lower()
+    words = [REAL_VISION_MODEL, "--temperature=0", "--max-tokens=30", "--mm-processor-kwargs.do_image_splitting=false"]
+    assert "red" in run(["/image disc.png", "What colour is it?"], *words, cwd=tmp_path).stdout.lower()
