@@ -12,10 +12,12 @@ void on_fault(int number, siginfo_t* info, void*) {
 #if defined(__linux__)
   const bool sent = info->si_code <= 0;
 #else
-  const bool sent = info->si_code == SI_USER || info->si_code == SI_QUEUE;
+  // macOS never sets SI_USER. It names no sender of SIGSEGV, SIGBUS, SIGILL or SIGFPE either, so those count as faults.
+  const bool sent = info->si_pid != 0;
 #endif
   *origin_cell = sent && info->si_pid != getpid() ? 1 : 2;
-  raise(number);  // SA_RESETHAND has restored the default action
+  signal(number, SIG_DFL);  // POSIX lets SA_RESETHAND leave SIGILL and SIGTRAP as they are
+  raise(number);
 }
 
 }  // namespace
@@ -24,7 +26,7 @@ void record_signal_origin(int signal, uint64_t* cell) {
   origin_cell = cell;
   struct sigaction action = {};
   action.sa_sigaction = on_fault;
-  action.sa_flags = SA_SIGINFO | SA_RESETHAND;
+  action.sa_flags = SA_SIGINFO;
   sigaction(signal, &action, nullptr);
 }
 

@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
 #include <new>
+
+#if defined(__linux__)
+#include <sys/syscall.h>
+#endif
 
 namespace outlast {
 

@@ -12,7 +12,11 @@
 namespace outlast {
 namespace {
 
+#if defined(__APPLE__) && defined(__aarch64__)
+constexpr size_t kCacheLine = 128;
+#else
 constexpr size_t kCacheLine = 64;
+#endif
 // Longer than the gap between two operations of a step, shorter than the gap between two steps.
 constexpr std::chrono::microseconds kSpin{100};
 

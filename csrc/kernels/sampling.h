@@ -145,7 +145,7 @@ class RowSampler {
     // Subtracting first keeps any temperature finite. The best token gets weight 1.
     for (int at = 0; at < size_; at += kLanes) {
       const Floats logits = load(work_ + at), weights = exp((logits - largest) * inv_temp);
-      store(work_ + at, (logits >= least_logit) & (weights >= least_weight) ? weights : Floats{});
+      store(work_ + at, ((logits >= least_logit) & (weights >= least_weight)) ? weights : Floats{});
     }
     return sample_token(row_.top_p < 1 ? nucleus_cutoff() : 0);
   }

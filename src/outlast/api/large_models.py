@@ -1,13 +1,12 @@
 """Reads the options for a model that is larger than one GPU: tensor parallelism, and experts on the CPU."""
 
-import sys
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from outlast.api import placement
 from outlast.api.args import EngineArgs
-from outlast.common import checks, environment
+from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import warn_ignored, warn_once
@@ -38,14 +37,14 @@ def read_options(args: EngineArgs, backend: placement.BackendName, *, is_local: 
         return Spread()
     if layers is not None and offload_bytes:
         raise InvalidInputError("n_cpu_moe and cpu_offload_gb both say what moves to the CPU: set one.", "n_cpu_moe")
-    if spread.ranks > 1 and backend == "torch" and (sys.platform != "linux" or _offloading(spread)):
+    if spread.ranks > 1 and backend == "torch" and (not machine.HAS_TENSOR_PARALLELISM or _offloading(spread)):
         why = "beside experts on the CPU's kernels" if _offloading(spread) else "outside Linux"
         warn_once(f"tensor_parallel_size is ignored: Outlast has no tensor parallelism {why}.")
         return spread._replace(ranks=1)  # a CPU holds the model without it
     if spread.ranks > 1:
         for name in _offloading(spread):
             checks.unsupported(f"{name} with tensor_parallel_size", "way to split the experts that are on the CPU")
-        if sys.platform != "linux":
+        if not machine.HAS_TENSOR_PARALLELISM:
             checks.unsupported(f"tensor_parallel_size={spread.ranks}", "tensor parallelism outside Linux")
         if is_local and backend == "cuda" and not environment.flag("TRITON_INTERPRET"):
             _check_gpus(spread.ranks)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import socket
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from outlast.api import settings
 from outlast.api.args import EngineArgs
 from outlast.cluster.options import ClusterOptions
 from outlast.cluster.plan import Plan, planned
+from outlast.common import machine
 from outlast.common.errors import EngineDeadError, InvalidInputError
 from outlast.common.logs import configure_logging, logger
 from outlast.engine.core import Engine
@@ -36,16 +36,12 @@ def engine_on_replicas(options: ClusterOptions, port: int, args: EngineArgs) -> 
                 yield engine
 
 
-@contextlib.contextmanager
-def _claimed(name: str, port: int) -> Iterator[None]:
+def _claimed(name: str, port: int) -> contextlib.AbstractContextManager[object]:
     """Locks the deployment's name. Two loading servers can bind one port, and the loser would delete the replicas."""
-    with socket.socket(socket.AF_UNIX) as claim:
-        try:
-            if sys.platform == "linux":
-                claim.bind(f"\0{name}")
-        except OSError:
-            raise InvalidInputError(f"Another server with replicas has port {port}.", "port") from None
-        yield
+    try:
+        return machine.claim(name)
+    except OSError:
+        raise InvalidInputError(f"Another server with replicas has port {port}.", "port") from None
 
 
 @contextlib.contextmanager

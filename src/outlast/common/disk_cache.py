@@ -22,6 +22,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from outlast.common import machine
 from outlast.common.sizes import round_up
 from outlast.common.state_folder import StateFolder
 
@@ -219,9 +220,9 @@ def _write(fd: int, data: bytes | memoryview, *, is_direct: bool) -> None:
     written = 0
     if is_direct:
         with contextlib.suppress(OSError):  # not every file system can, and any other error comes again below
-            fcntl.fcntl(fd, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+            machine.bypass_page_cache(fd, True)
             written = os.write(fd, data)
-        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        machine.bypass_page_cache(fd, False)
     while written < len(data):
         written += os.write(fd, data[written:])
 

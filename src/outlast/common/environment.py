@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any
 
-from outlast.common import checks
+from outlast.common import checks, machine
 
 
 def for_children() -> dict[str, str]:
@@ -39,7 +39,7 @@ def cpu_list(name: str) -> tuple[int, ...]:
     cpus = {cpu for span in spans if span for cpu in range(int(span[1]), int(span[2] or span[1]) + 1)}
     if not (all(spans) and cpus):
         checks.refuse(name, "a list of CPUs such as 0-3,8", text)
-    if hasattr(os, "sched_getaffinity") and not (cpus := cpus & os.sched_getaffinity(0)):
+    if not (cpus := cpus & machine.allowed_cpus()):
         checks.refuse(name, "CPUs that this process may use", text)
     return tuple(sorted(cpus))
 

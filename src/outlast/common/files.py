@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
+from outlast.common import machine
+
 
 def sync_folder(folder: Path) -> None:
     """Makes the folder's renames and deletions survive a crash of the machine."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        machine.sync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,12 +1,11 @@
 """Builds a worker's parts: the scheduler, the runner and the speculator."""
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import Ready
 from outlast.common.ipc.progress import ProgressPage
@@ -42,8 +41,8 @@ def build(
     disk: DiskCaches | None = None,
 ) -> Parts:
     """Loads the models and allocates the caches. `on_loaded` receives the fraction of the checkpoint read so far."""
-    if config.cpus and sys.platform == "linux":
-        os.sched_setaffinity(0, config.cpus)
+    if config.cpus:
+        machine.bind_to_cpus(config.cpus)
     rank = None
     if config.ranks > 1:
         from outlast.worker.group.ranks import join_group

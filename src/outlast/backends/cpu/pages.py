@@ -1,8 +1,6 @@
 """Puts a memory file on huge pages, and spreads them over the NUMA nodes of the worker's cores."""
 
 import functools
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +22,7 @@ def place_pages(memory: NDArray[np.uint8], pages: Collection[int]) -> bool:
     Linux puts a page on the node that touches it first, so each thread here is bound to one. That needs no privilege
     in a container, and leaves any policy from numactl in force.
     """
-    if sys.platform != "linux":
+    if not machine.HAS_HUGE_PAGES:
         return False
     nodes = _nodes()
     threads = round_up(min(sum(map(len, nodes)), _MOST_THREADS), len(nodes))
@@ -34,7 +32,7 @@ def place_pages(memory: NDArray[np.uint8], pages: Collection[int]) -> bool:
 
     def allocate(thread: int) -> bool:
         if len(nodes) > 1:
-            os.sched_setaffinity(0, nodes[thread % len(nodes)])
+            machine.bind_to_cpus(nodes[thread % len(nodes)])
         are_huge = [_native.allocate_huge_page(memory[page * _native.HUGE_PAGE_BYTES :]) for page in shares[thread]]
         return all(are_huge)
 

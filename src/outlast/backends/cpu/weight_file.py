@@ -8,7 +8,6 @@ A finished file is sealed and mapped read-only: no stray write can damage it.
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from outlast import _native
 from outlast.backends.batch import Floats
 from outlast.backends.cpu.pages import place_pages
 from outlast.backends.weights import Matrix, Quantized, Segment, Vector, Weight, WeightReader
+from outlast.common import machine
 from outlast.common.sizes import round_up
 
 FULL_BITS = 12  # per weight when `quantization` is off, plus one scale per 64 weights
@@ -67,8 +67,7 @@ class WeightLayout:
         if os.pread(fd, HEADER_BYTES, 0) != self._header(packed_identity(fd)):
             self._pack(fd)
             os.pwrite(fd, self._header(self._reader.identity()), 0)
-        if sys.platform == "linux":
-            _native.seal_memory_file(fd)
+        machine.seal(fd)
         return PackedWeights(_native.map_file(fd, self.size, writable=False), self)
 
     def _header(self, identity: bytes) -> bytes:
@@ -90,7 +89,7 @@ class WeightLayout:
 
     def _pack(self, fd: int) -> None:
         os.ftruncate(fd, 0)
-        os.ftruncate(fd, self.size)
+        machine.resize_for_weights(fd, self.size)
         memory = _native.map_file(fd, self.size, writable=True)
         place_pages(memory, range(self.size // _native.HUGE_PAGE_BYTES))
         for vector, data in self.vectors.items():

@@ -4,7 +4,6 @@ import functools
 import gc
 import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import triton
 
 from outlast.backends.cuda.memory import driver
 from outlast.backends.torch.device import Device
+from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.progress import ProgressPage
 
@@ -19,7 +19,6 @@ _LEFT_FREE_BYTES = 256 << 20  # libraries load their kernels lazily
 _CONTEXT_BYTES = 512 << 20  # roughly the CUDA context, which this process holds before its first tensor
 _MAX_MIXED_ROWS = 256  # in a graph with prefills. A larger step keeps the GPU busy while the host launches the next
 _SM_COUNT_WITHOUT_GPU = 4
-_DRIVER_RELEASE = Path("/sys/module/nvidia/version")  # which WSL2 lacks
 
 
 class Gpu(Device):
@@ -43,7 +42,7 @@ class Gpu(Device):
         if not self.is_gpu:
             return f"Triton's interpreter; {software}"
         capability = "{}.{}".format(*torch.cuda.get_device_capability())
-        release = _DRIVER_RELEASE.read_text().strip() if _DRIVER_RELEASE.exists() else platform.release()
+        release = machine.nvidia_driver_release() or platform.release()
         card = f"{self.name}, compute capability {capability}, {self.sm_count} SMs"
         return f"{card}; driver for CUDA {driver.cuda_version()} ({release}); {software}"
 

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, distributed
 
+from outlast.common import machine
+
 _NEVER = timedelta(days=7)  # the engine's watchdog decides when a group has stalled
 # NCCL moves data by NVLink, PCIe or shared memory, and uses sockets to set that up. Its RAS service would take a port.
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
@@ -32,7 +34,7 @@ class ProcessGroup:
         device = torch.device("cuda", rank) if on_gpu else None
         if device:
             torch.cuda.set_device(device)
-        store = distributed.FileStore(f"/proc/self/fd/{store_fd}", ranks)  # type: ignore[attr-defined]
+        store = distributed.FileStore(machine.path_of(store_fd), ranks)  # type: ignore[attr-defined]
         store.set_timeout(_NEVER)
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=ranks, timeout=_NEVER, device_id=device

@@ -1,9 +1,13 @@
 """Length-prefixed msgpack over a socket. A frame that is truncated by the peer's death is never decoded."""
 
+import contextlib
+import errno
 import socket
 from typing import Any
 
 import msgspec
+
+from outlast.common import machine
 
 _HEADER_BYTES = 8
 _READ_BYTES = 1 << 18
@@ -14,6 +18,10 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
+        # macOS would buffer 8 KiB, and a busy worker would then get only that much of an image in each step.
+        with contextlib.suppress(OSError):  # which it raises if the peer is gone already
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                connection.setsockopt(socket.SOL_SOCKET, option, _READ_BYTES)
         self.socket = connection
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -31,10 +39,12 @@ class Channel:
     def flush(self) -> None:
         try:
             while self._outgoing:
-                del self._outgoing[: self.socket.send(self._outgoing, getattr(socket, "MSG_NOSIGNAL", 0))]
+                del self._outgoing[: self.socket.send(self._outgoing, machine.NO_SIGPIPE)]
         except BlockingIOError:
             pass
-        except ConnectionError:
+        except OSError as error:
+            if not isinstance(error, ConnectionError) and error.errno != errno.ENOTCONN:
+                raise
             self._outgoing.clear()  # `fill` reports the disconnect, after the peer's final messages
 
     def fill(self) -> bool:

@@ -26,7 +26,8 @@ def _code_digest() -> bytes:
     """Covers Python's share of the arithmetic, such as rotary tables, and the formats of the cached files."""
     package = Path(outlast.__file__).parent
     paths = sorted(path for name in _COMPUTING_PACKAGES for path in (package / name).rglob("*.py"))
-    libraries = np.__version__, platform.libc_ver(), best_instruction_set()  # NumPy picks its routines by the CPU
+    system = platform.libc_ver(), platform.mac_ver()  # whose math library NumPy calls
+    libraries = np.__version__, system, best_instruction_set()  # NumPy picks its routines by the CPU
     return _digest([*map(Path.read_bytes, paths), libraries])
 
 

@@ -43,7 +43,7 @@ class WeightPieces:
         if not self.touch():
             return False
         is_tight = machine.available_memory_bytes() < 2 * self._size
-        os.ftruncate(self._fd, self._size)
+        machine.resize_for_weights(self._fd, self._size)
         memory, headers = _native.map_file(self._fd, self._size, writable=True), set()
         with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
             pieces = pool.map(lambda path: self._read(path, memory, evicts=is_tight), self._pieces)
@@ -91,8 +91,8 @@ class WeightPieces:
                 for start in range(part.start, part.stop, _SLICE_BYTES):
                     file.readinto(data := memory[start : min(start + _SLICE_BYTES, part.stop)].data)
                     checksum.update(data)
-                if evicts and hasattr(os, "posix_fadvise"):  # or the pieces yet to be read would leave the page cache
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                if evicts:  # or the pieces yet to be read would leave the page cache
+                    machine.drop_from_page_cache(file.fileno())
         except OSError:
             return b""
         return header if checksum.digest() == expected else b""

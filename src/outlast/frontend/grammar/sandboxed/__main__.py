@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 
+from outlast.common import machine
+
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than a worker's threads have
 _ORPHANED_S = 300  # a fork of the parent can hold the input open after the parent has died
@@ -17,7 +19,7 @@ def _serve() -> None:
         signal.alarm(_ORPHANED_S)
         job, cpu_s, arguments = json.loads(line)
         run = importlib.import_module(f"{__package__}.{job}").run
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+        machine.limit_memory(_MEMORY_BYTES)
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
         try:
             result = run(**arguments)
