@@ -81,13 +81,13 @@ class Program {
 
   void run(int rows) {
     nb::gil_scoped_release released;
-    for (const auto& [kind, operation] : operations_) clock_.time(kind, [&] { operation(rows); });
+    for (const auto& operation : operations_) clock_.time(operation.first, [&] { operation.second(rows); });
   }
 
   void run_only(size_t index, int rows) {
     nb::gil_scoped_release released;
-    const auto& [kind, operation] = operations_.at(index);
-    clock_.time(kind, [&] { operation(rows); });
+    const auto& operation = operations_.at(index);
+    clock_.time(operation.first, [&] { operation.second(rows); });
   }
 
   void embed(PackedMatrix table, Indices token_ids, float scale, Out out) {

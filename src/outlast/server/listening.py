@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from outlast.common import allocator
+from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
 from outlast.engine.core import Engine
@@ -50,7 +50,7 @@ def listen(
         _filter_logs(options)
         _log_startup(state, listener)
         gc.freeze()
-        allocator.unmap_large_blocks()  # such as request bodies
+        machine.unmap_large_blocks()  # such as request bodies
         server.run(sockets=[listener])
     if server.was_interrupted:
         raise KeyboardInterrupt

@@ -5,6 +5,7 @@ import signal
 import sys
 
 from outlast.common import machine
+from outlast.common.garbage import collector_paused
 
 
 def main() -> None:
@@ -13,7 +14,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so SIGINT counts as an outside kill, and no request is blamed
     machine.volunteer_for_oom_kill()  # since a worker can be restarted
 
-    from outlast.worker import loop  # a slow import, so it waits until the process cannot be orphaned
+    with collector_paused():
+        from outlast.worker import loop  # a slow import, so it waits until the process cannot be orphaned
 
     loop.run(*descriptors)
     os._exit(1)

@@ -13,8 +13,8 @@ from typing import Any
 
 import tokenizers
 
-from outlast.common.allocator import release_free_memory
 from outlast.common.errors import InvalidInputError
+from outlast.common.machine import release_free_memory
 from outlast.frontend.hub.repository import Repository
 from outlast.frontend.thinking import tags_of
 from outlast.frontend.tokenization.tokenizer_files import BYTE_ALPHABET, MISSING, load_tokenizer

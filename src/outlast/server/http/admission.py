@@ -11,7 +11,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outlast.common.allocator import release_free_memory
+from outlast.common.machine import release_free_memory
 from outlast.protocols.errors import StatusError
 from outlast.protocols.service import Caller
 from outlast.server.http.bodies import error_response, is_ollama, path_of
