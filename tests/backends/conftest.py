@@ -4,6 +4,7 @@ import pytest
 
 from outlast import _native
 from outlast.backends.cpu.backend import CpuBackend
+from outlast.common.machine import memory_file
 from tests.support.rig import Rig, new_progress, plain_rig
 
 
@@ -14,7 +15,7 @@ def native(request):
     descriptors = []
 
     def make(quantization=None, threads=2, cache_bits=16):
-        descriptors.extend(_native.create_memory_file("test") for _ in range(2))
+        descriptors.extend(memory_file("test") for _ in range(2))
         backend = CpuBackend(
             instruction_set=request.param,
             threads=threads,

@@ -5,6 +5,9 @@ import pytest
 
 from outlast import _native
 from outlast.backends.cpu import pages
+from outlast.common import machine
+
+pytestmark = pytest.mark.linux
 
 PAGE = _native.HUGE_PAGE_BYTES
 
@@ -17,7 +20,7 @@ def file():
     os.close(fd)
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.skipif(len(machine.allowed_cpus()) < 2, reason="needs two CPUs")
 def test_pages_are_first_touched_from_each_node_in_turn(file, monkeypatch):
     allowed, memory, touched = os.sched_getaffinity(0), _native.map_file(file, 8 * PAGE, writable=True), {}
     nodes = [{cpu} for cpu in sorted(allowed)[:2]]

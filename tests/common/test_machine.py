@@ -4,6 +4,8 @@ import pytest
 
 from outlast.common import machine
 
+pytestmark = pytest.mark.linux
+
 MIB = 1 << 20
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/app",

@@ -13,6 +13,8 @@ import outlast
 from tests.install import smoke
 from tests.support import macos, wait_until
 
+pytestmark = pytest.mark.linux
+
 PACKAGE = Path(outlast.__file__).parent
 ONLY_SOME_SYSTEMS = re.compile(
     r"""sys\.platform|os\.name\b|platform\.system|(has|get)attr\((os|socket|select|signal|fcntl|mmap|resource)\b"""
@@ -23,8 +25,6 @@ ONLY_SOME_SYSTEMS = re.compile(
 @pytest.fixture
 def on_a_mac(faults, tmp_path, monkeypatch):
     """Runs code in a process that takes macOS's branch, as its children do, and returns what it printed."""
-    if sys.platform != "linux":
-        pytest.skip("the other tests run this branch")
     monkeypatch.setenv(macos.VARIABLE, "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
