@@ -15,6 +15,7 @@ import trustme
 from transformers import AutoTokenizer
 
 from benchmarks.launch import launch
+from outlast.server import page
 from outlast.server.http.guards import OPEN_PATHS
 from tests.support import wait_until
 
@@ -105,6 +106,15 @@ def test_by_default_it_is_local_logs_no_prompt_and_ends_cleanly(tiny):
     assert (process.returncode, printed) == (0, "")
     assert "secret" not in log + rest
     assert log.count("enforce_eager is ignored") == 1
+
+
+def test_an_open_page_stays_out_of_the_access_log(tiny, tmp_path):
+    logged = ["/", "/metrics", "/page/missing.js"]
+    file = next(path for path in page.PATHS if path != "/")
+    with open(tmp_path / "log", "wb") as log, launch(tiny, "--root-path=/llm/", log=log) as server:
+        for target in (file, f"/llm{file}", "/metrics?from=page", *logged):
+            httpx.get(server.url + target)
+    assert re.findall(r'"GET (\S+)', (tmp_path / "log").read_text()) == logged
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads():

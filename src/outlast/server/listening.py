@@ -15,6 +15,7 @@ from outlast.common import machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger
 from outlast.engine.core import Engine
+from outlast.server import page
 from outlast.server.app import create_app
 from outlast.server.draining import DrainingServer
 from outlast.server.models import startup
@@ -92,11 +93,16 @@ def _uvicorn_config(state: ServerState) -> uvicorn.Config:
 
 
 def _filter_logs(options: ServerOptions) -> None:
-    """Drops the access log of the excluded paths, and uvicorn's warnings about protocol upgrades that it declines."""
+    """Drops the access log of excluded paths and of the page's routine, and warnings about declined upgrades."""
     paths = {path.strip() for path in options.disable_access_log_for_endpoints.split(",")}
+    roots = "", (options.root_path or "").rstrip("/")
+    routine = {root + target for root in roots for target in ("/metrics?from=page", *page.PATHS) if target != "/"}
 
     def is_wanted(record: logging.LogRecord) -> bool:
-        return not (isinstance(record.args, tuple) and str(record.args[2]).partition("?")[0] in paths)
+        match record.args:
+            case (_, _, str(target), _, status):
+                return not (target.partition("?")[0] in paths or (target in routine and status in (200, 304)))
+        return True
 
     logging.getLogger("uvicorn.access").addFilter(is_wanted)
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_ADVICE))
