@@ -61,6 +61,8 @@ def _model_entry(server: ServerState, model: Model, name: str) -> dict[str, Any]
     config, adapter = model.engine.model_config, model.adapters.get(name)
     root, parent = (adapter.lora_path, model.name) if adapter else (config.model, None)
     entry = _entry(server, name, root=root, parent=parent, max_model_len=config.max_model_len)
+    takes_images = model.engine.processor.images and model.engine.settings.max_images
+    entry["input_modalities"] = ["text", "image"] if takes_images else ["text"]
     if slot := server.slot_of(model):
         error = server.error_of(model)
         entry |= {"tasks": model.jobs, "status": "failed" if error else slot.state.value, "error": error and str(error)}
@@ -69,7 +71,7 @@ def _model_entry(server: ServerState, model: Model, name: str) -> dict[str, Any]
 
 def _failed_entry(server: ServerState, name: str) -> dict[str, Any]:
     unknown = dict.fromkeys(("root", "parent", "max_model_len"))
-    return _entry(server, name, **unknown, tasks=[], status="failed", error=server.failures[name])
+    return _entry(server, name, **unknown, input_modalities=[], tasks=[], status="failed", error=server.failures[name])
 
 
 @router.get("/v1/models")
