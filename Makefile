@@ -27,16 +27,17 @@ test-quick: .venv-dev/.installed
 
 # Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis and three quantizers.
 # The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium,
-# the chart needs helm, and the coding agents need npm.
+# the chart needs helm, the coding agents need npm, and the wheels need clang++ and bubblewrap.
 test-all: .venv-dev/.installed build/quantizers/.ready
-	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis
+	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis abi3audit auditwheel build ziglang
 	$(PYTEST) $(ARGS)
 
 lint: .venv-dev/.installed
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
 	$(DEV)/clang-format --dry-run --Werror $(CPP)
-	$(DEV)/mypy
+	$(DEV)/mypy --platform linux
+	$(DEV)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(DEV)/lint-imports --no-cache
 
 format: .venv-dev/.installed

@@ -64,6 +64,7 @@ def machine(driver, tmp_path, monkeypatch, caplog):
         ({"compiler": "no-such-cc"}, "needs a C compiler for Triton"),
     ],
 )
+@pytest.mark.linux
 def test_the_cpu_is_used_with_the_reason_unless_a_gpu_was_asked_for(machine, caplog, state, reason):
     machine(**state)
     assert placement.choose_backend(EngineArgs()) == "native"
@@ -85,6 +86,7 @@ def test_the_cpu_is_used_with_the_reason_unless_a_gpu_was_asked_for(machine, cap
         ({"instruction_set": "avx2"}, "native"),
     ],
 )
+@pytest.mark.linux
 def test_a_usable_gpu_is_used_unless_an_argument_means_the_cpu(machine, args, backend):
     machine()
     assert placement.choose_backend(EngineArgs(**args)) == backend

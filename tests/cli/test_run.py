@@ -53,6 +53,7 @@ def test_a_program_for_vllm(tiny, llm, tmp_path):
 
 
 @pytest.mark.parametrize("start", ["vllm serve", "python3 -m vllm.entrypoints.openai.api_server --model"])
+@pytest.mark.linux
 def test_the_server_under_vllms_names_and_variables(tiny, start):
     cpu = min(os.sched_getaffinity(0))
     variables = {"VLLM_CPU_KVCACHE_SPACE": "0.001", "VLLM_CPU_OMP_THREADS_BIND": str(cpu), "VLLM_API_KEY": "k"}

@@ -46,6 +46,7 @@ def holdings():
 
 
 @pytest.mark.parametrize("way", ["shutdown", "with", "collection"])
+@pytest.mark.linux
 def test_everything_is_returned(tiny, llm, way):
     llm.generate("A", use_tqdm=False)  # what libraries set up once is not a leak
     gc.collect()
@@ -91,6 +92,7 @@ def test_an_engine_outlives_the_thread_that_built_it(new_engine):
     assert not any(built[0].stats().restarts.values())
 
 
+@pytest.mark.linux
 def test_an_idle_engine_never_wakes(new_engine):
     engine = new_engine(disable_log_stats=True)
     run_all(engine, [("A", SamplingParams())])
@@ -134,6 +136,7 @@ except KeyboardInterrupt:
     assert is_gone(int(pid))
 
 
+@pytest.mark.linux
 def test_a_forked_child_holds_nothing_and_harms_nothing(tiny):
     code = """
 llm = LLM(sys.argv[1])
@@ -151,6 +154,7 @@ print(llm.generate("A")[0].finished, sum(llm.stats().restarts.values()))
         assert parent.stdout.read().split() == ["True", "False", "True", "0"]
 
 
+@pytest.mark.linux
 def test_a_daemon_with_closed_streams_that_ignores_sigchld_and_forks_during_restarts(tiny):
     code = """
 import signal, time
@@ -172,6 +176,7 @@ for pid in sleepers:
         assert parent.stdout.read().split() == ["3", "True"]
 
 
+@pytest.mark.linux
 def test_a_python_built_without_memory_files_runs_it(tiny):
     """conda's Python is built against a C library that had none."""
     code = "del os.memfd_create\nwith LLM(sys.argv[1]) as llm: print(len(llm.generate('A', use_tqdm=False)))"

@@ -97,6 +97,7 @@ def test_a_restart_neither_reloads_nor_recomputes(tiny, tmp_path, faults, new_en
     assert engine.stats().computed_prompt_tokens == 300 + 300 % 16
 
 
+@pytest.mark.linux
 def test_a_block_damaged_between_workers_is_recomputed(faults, new_engine):
     engine = new_engine()
     job = [(LONG_PROMPT, SamplingParams(temperature=0, **COMMON))]
@@ -146,6 +147,7 @@ def test_a_fault_signal_from_outside_blames_nobody(faults, new_engine):
     assert restarts(engine) == {"killed": 4}
 
 
+@pytest.mark.linux
 def test_after_an_oom_kill_steps_and_pool_are_smaller(faults, new_engine, monkeypatch):
     engine = new_engine(max_num_batched_tokens=128, kv_cache_memory_bytes=64 * BLOCK_BYTES)
     assert Path(f"/proc/{engine.stats().worker_pid}/oom_score_adj").read_text() == "1000\n"

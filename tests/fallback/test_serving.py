@@ -15,6 +15,7 @@ from tests.support import PROSE, SMALL_REAL_MODEL, jobs
 pytestmark = [pytest.mark.slow, needs_transformers_5]
 
 
+@pytest.mark.linux
 def test_a_stream_survives_a_kill_and_the_loss_of_its_files(tmp_path):
     folder = save_with_own_code(tmp_path / "model")
     flags = "--served-model-name=own", "--trust-remote-code", "--num-threads=1", "--enable-prompt-tokens-details"

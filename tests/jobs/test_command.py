@@ -34,6 +34,7 @@ def computed(said):
     return int(re.search(r"This run: ([\d,]+) rows", said)[1].replace(",", ""))
 
 
+@pytest.mark.linux
 def test_signals_and_a_full_disk_leave_the_output_of_a_calm_run(calm, tmp_path):
     (words, expected), output = calm, tmp_path / "out"
     for fault in (signal.SIGKILL, signal.SIGINT, "full", signal.SIGTERM, signal.SIGKILL):

@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.mark.parametrize(("model_type", "dtype"), [("mpnet", "auto"), ("gemma3_text", "float32"), ("qwen3", "float32")])
+@pytest.mark.linux
 def test_vectors_match_the_cpus(tmp_path, model_type, dtype):
     folder, texts = save_pooling_model(tmp_path, model_type), [TEXTS[1], TEXTS[3], TEXTS[0]]
     with LLM(folder, device="cuda", dtype=dtype, max_num_seqs=2, max_model_len=128, max_num_batched_tokens=64) as llm:

@@ -35,6 +35,7 @@ def text_of(chunks):
     return "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks)
 
 
+@pytest.mark.linux
 def test_as_pid_1_of_a_nameless_user_on_a_read_only_root(tiny, tmp_path):
     cpu = str(min(os.sched_getaffinity(0)))
     confined = ("unshare", "--map-root-user", "--mount", "--pid", "--kill-child", "sh", "-c", CONFINE, cpu)

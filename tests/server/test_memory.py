@@ -10,6 +10,7 @@ from tests.support.checkpoints import save_model
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_large_bodies_leave_the_server_no_larger(tmp_path):
     text = (PROSE * 5000)[:15_000_000]
     cases = [

@@ -28,6 +28,7 @@ _LAYOUT = f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL;"
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
 PRAGMA wal_autocheckpoint = 4096;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;

@@ -120,6 +120,7 @@ def test_a_grammar_works_on_each_new_worker(swapping):
         assert choice["text"] == "yes"
 
 
+@pytest.mark.linux
 def test_unloading_leaves_no_worker_and_no_memory_file(swapping):
     def held():
         process = swapping.server.process

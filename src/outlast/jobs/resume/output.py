@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from outlast.common import machine
 from outlast.common.errors import InvalidInputError, OutputError
 from outlast.common.files import sync_folder
 from outlast.common.logs import logger
@@ -83,7 +84,7 @@ class Output:
             with self._path.open("ab") as file:
                 if file.tell() != self._bytes:
                     file.truncate(self._bytes)
-                    os.fsync(file)
+                    machine.sync(file.fileno())
             self._state.begin(identity, afresh=not self._resumes)
 
     def needs(self, row: int) -> bool:
@@ -107,7 +108,7 @@ class Output:
                 self._rows, self._bytes = row + 1, self._bytes + file.write(line)
             if self._rows > first_row:
                 file.flush()
-                os.fsync(file)
+                machine.sync(file.fileno())
                 self._state.mark_written([range(first_row, self._rows)])
 
     def finish(self) -> tuple[int, str | None]:
@@ -161,7 +162,7 @@ class Output:
                     copied = row + 1
                 new.writelines(old)
                 new.flush()
-                os.fsync(new)
+                machine.sync(new.fileno())
             shutil.copymode(self._path, copy)
             copy.replace(self._path)
         finally:

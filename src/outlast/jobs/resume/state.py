@@ -39,6 +39,7 @@ class State:
     def _open(self) -> str | None:
         self._db = db = sqlite3.connect(self._path, timeout=0.5)
         try:
+            db.execute("PRAGMA fullfsync = ON")  # or a Mac leaves a commit in the drive's cache
             db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; BEGIN EXCLUSIVE; COMMIT")
             if not self._value("SELECT count(*) FROM sqlite_master"):
                 db.executescript(f"BEGIN; {_SCHEMA} COMMIT")
