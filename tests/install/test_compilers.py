@@ -1,5 +1,6 @@
 """The extension under clang, which is all that a Mac has. Needs clang++, and ziglang for Apple's headers."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -40,8 +41,9 @@ def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path):
 
 def test_it_compiles_and_links_for_apple_silicon(tmp_path):
     """With libc++, and with Python's headers from this machine. No thread there has more than 512 KiB of stack."""
+    zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
     for name, tool in {"c++": "c++ -target aarch64-macos.11.0 -Wframe-larger-than=131072", "ar": "ar"}.items():
-        (tmp_path / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" -m ziglang {tool} "$@"\n')
+        (tmp_path / name).write_text(f'#!/bin/sh\nexec "{zig}" {tool} "$@"\n')
         (tmp_path / name).chmod(0o755)
     defined = {"CMAKE_SYSTEM_NAME": "Darwin", "CMAKE_AR": tmp_path / "ar", "CMAKE_RANLIB": "true"}
     defined |= {"CMAKE_INSTALL_NAME_TOOL": "true"}

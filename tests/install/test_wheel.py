@@ -25,7 +25,7 @@ RELEASE = f"outlast-{outlast.__version__}"
 WHERE_PYTHON_IS = """
 import os, sys, sysconfig
 setting = sysconfig.get_config_var
-print(sys._base_executable, os.path.realpath(sys.executable), sysconfig.get_path("stdlib"), sep="\\n")
+print(os.path.realpath(sys.executable), sysconfig.get_path("stdlib"), sep="\\n")
 print(os.path.join(setting("LIBDIR"), setting("INSTSONAME")))
 print(*(f"{top}/{name}" for top in ("", "/usr") for name in ("lib64", f"lib/{setting('MULTIARCH')}")), sep="\\n")
 """
@@ -84,7 +84,8 @@ def test_a_wheel_holds_the_package_and_needs_only_the_systems_libraries(wheel_fo
 
 @pytest.mark.parametrize("minor", [11, 12, 13, 14])
 def test_a_wheel_serves_where_python_is_the_only_program(wheel_for, tmp_path, minor):
-    output_of(python_3(minor), "-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    real = output_of(python_3(minor), "-c", "import os, sys; print(os.path.realpath(sys.executable))").strip()
+    output_of(real, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
     python = venv / "bin/python"
     install = ["install", "--no-compile", "--only-binary=:all:", wheel_for(minor)]
     output_of(sys.executable, "-m", "pip", "--python", python, *install)
