@@ -28,6 +28,14 @@ _SHORT_TOKENS, _LONG_TOKENS = 2048, 32768
 _AMPLE_CACHE_BYTES = 4 << 30  # a default cache grows past this only to hold one whole context
 
 
+class ShortOfMemoryError(InvalidInputError):
+    """A refusal that more memory, or a smaller form of the model, would lift."""
+
+    def __init__(self, shortage: str, advice: str, parameter: str = "model") -> None:
+        super().__init__(f"{shortage}: {advice}", parameter)
+        self.shortage, self.advice = shortage, advice
+
+
 def working_bytes(model: Decoder, config: WorkerConfig, traits: Traits) -> int:
     """An upper bound on the memory that the worker needs besides the weights and the KV cache."""
     matrices = model.dense_matrices()
@@ -130,11 +138,10 @@ def _spare_bytes(config: WorkerConfig, traits: Traits, fixed_bytes: int, least: 
     spare = available - fixed_bytes - least
     if spare < 2 * least:
         advice = "raise gpu_memory_utilization, add GPUs with tensor_parallel_size, " * on_gpu
-        raise InvalidInputError(
+        raise ShortOfMemoryError(
             f"The model needs {gib(fixed_bytes)} of {'GPU ' * on_gpu}memory before any KV cache, and {gib(available)} "
-            f"is available: free some memory, {advice}or use quantization='int8' or 'int4', a 4-bit checkpoint or a "
-            "smaller model.",
-            "model",
+            "is available",
+            f"free some memory, {advice}or use quantization='int8' or 'int4', a 4-bit checkpoint or a smaller model.",
         )
     return spare
 
@@ -156,10 +163,10 @@ def _cache_blocks(
             return min(spare // block_bytes, config.max_sequences * context)
         useful = min(max(_AMPLE_CACHE_BYTES // block_bytes, context), config.max_sequences * context)
         return min(useful, spare // 2 // block_bytes)
-    if not least <= config.cache_bytes <= spare:
-        raise InvalidInputError(
-            f"kv_cache_memory_bytes is {config.cache_bytes:,}. It must be at least one block ({least:,}) "
-            f"and at most the memory that the model leaves free ({spare:,}).",
-            "kv_cache_memory_bytes",
-        )
+    asked = f"kv_cache_memory_bytes is {config.cache_bytes:,}"
+    if config.cache_bytes < least:
+        raise InvalidInputError(f"{asked}. It must be at least one block ({least:,}).", "kv_cache_memory_bytes")
+    if config.cache_bytes > spare:
+        shortage = f"{asked}, and the memory that the model leaves free is {spare:,}"
+        raise ShortOfMemoryError(shortage, "lower it, or leave it out.", "kv_cache_memory_bytes")
     return config.cache_bytes // block_bytes
