@@ -38,11 +38,14 @@ def test_a_setting_that_is_no_number_is_named_and_nothing_is_sent(tab):
     assert tab.page.evaluate("sent") == []
 
 
-def test_a_double_click_on_send_sends_once_and_does_not_stop(tab, stage):
+def test_a_double_click_on_send_sends_once_and_does_not_stop(tab, stage, browser):
     stage.say("One.", "Two.")
     with stage.frozen():
         tab.input.fill("First")
-        tab.page.dblclick("#send", delay=50)
+        if browser.browser_type.name == "chromium":
+            tab.page.dblclick("#send", delay=50)
+        else:  # over BiDi, two clicks can be too far apart to count as a double click
+            tab.page.evaluate("async () => { await send.click(); document.getElementById('stop').click(); }")
         expect(tab.note).to_have_text("Waiting for the first token")
     expect(tab.answers).to_have_text(["One."])
     tab.finish()
