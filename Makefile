@@ -26,8 +26,8 @@ test-quick: .venv-dev/.installed
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 # Adds the longest checks, and those that install large outside tools: lm-eval, schemathesis and three quantizers.
-# The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium,
-# the chart needs helm, the coding agents need npm, and the wheels need clang++ and bubblewrap.
+# The Arm kernels also need Debian's g++-aarch64-linux-gnu and qemu-user, or their like. The page needs chromium and
+# firefox-esr, the chart needs helm, the coding agents need npm, and the wheels need clang++ and bubblewrap.
 test-all: .venv-dev/.installed build/quantizers/.ready
 	$(DEV)/pip install --quiet "lm-eval[api]" accelerate schemathesis abi3audit auditwheel build ziglang
 	$(PYTEST) $(ARGS)
