@@ -11,6 +11,8 @@ import time
 import httpx
 import psutil
 
+from outlast import _native
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = {"prompt": "Once upon a time", "max_tokens": 200, "ignore_eos": True, "seed": 1}
 
@@ -68,6 +70,7 @@ def check(server, client, model):
 
 
 def main(model=MODEL, *flags):
+    assert set(_native.instruction_sets()) > {"portable"}, "the build has no vector kernels"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "outlast", "serve", model, f"--port={port}", *flags]

@@ -19,6 +19,19 @@ outlast._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(outlast._native)
 sys.exit(pytest.main(["-q", "-m", "not exhaustive", "tests/backends"]))
 """
+# zig has other words for three of the flags.
+AS_APPLES_COMPILER = """
+for word; do
+  shift
+  case $word in
+    -march=*) word=-mcpu=apple_m1 ;;
+    -bundle) word=-shared ;;
+    -Wl,@*) word=-Wl,-undefined,dynamic_lookup ;;
+  esac
+  set -- "$@" "$word"
+done
+exec "{zig}" c++ -target aarch64-macos.11.0 -Wframe-larger-than=131072 "$@"
+"""
 
 
 def build_extension(folder, compiler, *settings):
@@ -42,8 +55,8 @@ def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path):
 def test_it_compiles_and_links_for_apple_silicon(tmp_path):
     """With libc++, and with Python's headers from this machine. No thread there has more than 512 KiB of stack."""
     zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
-    for name, tool in {"c++": "c++ -target aarch64-macos.11.0 -Wframe-larger-than=131072", "ar": "ar"}.items():
-        (tmp_path / name).write_text(f'#!/bin/sh\nexec "{zig}" {tool} "$@"\n')
+    for name, script in {"c++": AS_APPLES_COMPILER, "ar": 'exec "{zig}" ar "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script.format(zig=zig)}")
         (tmp_path / name).chmod(0o755)
     defined = {"CMAKE_SYSTEM_NAME": "Darwin", "CMAKE_AR": tmp_path / "ar", "CMAKE_RANLIB": "true"}
     defined |= {"CMAKE_INSTALL_NAME_TOOL": "true"}

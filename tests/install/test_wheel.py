@@ -74,7 +74,7 @@ def test_a_wheel_holds_the_package_and_needs_only_the_systems_libraries(wheel_fo
     packaged = {f"src/{name}" for name in names if not name.startswith(f"{RELEASE}.dist-info/")}
     [extension] = packaged ^ tracked("src")
     assert extension.startswith("src/outlast/_native.")
-    assert {f"{RELEASE}.dist-info/licenses/{name}" for name in tracked("LICENSE", "csrc/licenses")} <= names
+    assert {f"{RELEASE}.dist-info/licenses/{name}" for name in tracked("*LICENSE", "csrc/licenses")} <= names
     report = " ".join(output_of(sys.executable, "-m", "auditwheel", "show", path).split())
     assert 'platform tag: "manylinux_' in report
     if "abi3" in tag:
