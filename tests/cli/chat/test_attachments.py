@@ -5,6 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from outlast.cli.chat.attachments import find_images
+from tests.support.terminal import answer
 from tests.support.vision import noise, saved
 
 
@@ -27,7 +28,7 @@ def test_paths_as_they_are_typed_and_dragged(tmp_path, monkeypatch):
     for line, expected in lines.items():
         found = find_images(line)
         assert ([path.name for path in found.images], found.text) == expected
-    assert find_images("Read my notes on dog.png") == ("Read my notes on dog.png", [], [Path("dog.png")])
+    assert find_images("Read my notes on a://b/c.png") == ("Read my notes on a://b/c.png", [], ["a://b/c.png"])
 
 
 def image_in(part):
@@ -55,3 +56,16 @@ def test_a_model_without_vision_gets_a_path_as_text(script, piped, tmp_path):
     _, said = piped([f"/image {path}", f"{path} is a file"], "--url", script.url)
     assert "first takes text only" in said
     assert script.conversation == [f"{path} is a file"]
+
+
+def test_a_chat_with_images_goes_on_with_a_model_without_vision(script, piped, tmp_path):
+    def losing_vision():
+        script.capabilities.remove("vision")
+        yield from answer("A cat.")
+
+    (path := tmp_path / "cat.png").write_bytes(saved(noise(4, 4)))
+    script.capabilities.append("vision")
+    script.replies = [losing_vision()]
+    _, said = piped([f"{path} Who?", "/model first", "Sure?"], "--url", script.url)
+    assert said == "first takes text only, so it will not see the images.\n"
+    assert script.conversation == ["Who?", "A cat.", "Sure?"]

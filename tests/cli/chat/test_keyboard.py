@@ -21,18 +21,27 @@ def test_editing_pasting_and_new_lines(script):
     terminal.type(CTRL_C + CTRL_C)
     terminal.enter(f"Hllo{LEFT * 3}e", then="Answer 1.")
     terminal.enter("\x1b[200~  marked\r\r/exit\r\x1b[201~", then="Answer 2.")
-    terminal.enter("not\rmarked", then="Answer 3.")
+    terminal.enter("not\r\tmarked", then="Answer 3.")
     terminal.enter(f"one{ALT_ENTER}two", then="Answer 4.")
-    terminal.enter('"""open', then="open")
+    terminal.enter('"""open """doc"""', then="open")
     terminal.wait_until(lambda: terminal.screen.cursor.x == 2)
     terminal.type('closed"""\r')
     terminal.wait_for("Answer 5.")
+    terminal.enter("/sytsem x", then="There is no command /sytsem. Did you mean /system?")
+    terminal.enter("/clear all", then="/clear takes nothing after it")
+    terminal.enter("/tmp is full", then="Answer 6.")
+    terminal.wait_for_prompt()
+    terminal.type("/he\t")
+    terminal.wait_for("> /help")
+    terminal.type(CTRL_C)
     assert terminal.leave() == 0
-    assert script.conversation[::2] == ["Hello", "  marked\n\n/exit", "not\nmarked", "one\ntwo", "open\nclosed"]
+    sent = ["Hello", "  marked\n\n/exit", "not\n\tmarked", "one\ntwo", 'open """doc"""\nclosed', "/tmp is full"]
+    assert script.conversation[::2] == sent
     assert re.search(r"Answer 1\.\n5 tokens, [\d,.]+ tokens/s, 15% of the context", terminal.text)
     assert terminal.process.getecho()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the history is not under XDG_STATE_HOME")
 def test_history_outlasts_a_launch_unless_it_is_off(script, tmp_path):
     for keys, words in (("kept", []), ("secret", ["--no-history"]), (UP, [])):
@@ -50,7 +59,7 @@ def test_nothing_is_lost_to_ctrl_c_or_to_a_failing_server(script):
 
     released = threading.Event()
     script.replies = [stalling(chunk(content="Partial")), stalling(), [chunk(content="Half")], (503, "Restarting.")]
-    script.replies += [(503, "Still."), answer("Whole")]
+    script.replies += [(503, "Still."), answer("Whole"), stalling()]
     terminal = Terminal("--url", script.url)
     terminal.enter("a", then="Partial")
     terminal.type(f"b{CTRL_C}")
@@ -62,9 +71,13 @@ def test_nothing_is_lost_to_ctrl_c_or_to_a_failing_server(script):
     terminal.enter("/retry", then="Restarting.")
     terminal.enter("d", then="Still.")
     terminal.enter("/retry", then="Whole")
+    terminal.enter("/retry", then="")
+    terminal.wait_until(lambda: len(script.bodies) == 7)
+    terminal.type(CTRL_C)
+    terminal.enter("e", then="Answer 8.")
     released.set()
     assert terminal.leave() == 0
-    assert script.conversation == ["a", "Partial", "b", "", "c", "Half", "d"]
+    assert script.conversation == ["a", "Partial", "b", "", "c", "Half", "d", "Whole", "e"]
     assert "> a\nPartial\nStopped." in terminal.text
 
 

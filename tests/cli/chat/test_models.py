@@ -26,6 +26,7 @@ def test_a_conversation_remembers_and_survives_a_line_that_is_too_long():
     assert "INFO" not in result.stdout
 
 
+@pytest.mark.exhaustive
 def test_reasoning_and_keys_on_a_real_server(tmp_path, piped, monkeypatch):
     with agents.serving_puppet(reasoner(tmp_path), "--api-key=key", "--max-model-len=128") as (server, actor):
         for words, problem in (([], "needs an API key"), (["--api-key=other"], "has refused the API key")):

@@ -101,6 +101,27 @@ def test_markdown_looks_the_same_wherever_it_is_cut(size):
     assert screen.cell_of("if it goes").fg == screen.cell_of("docstring").fg != screen.cell_of("return").fg
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        r"C:\Users\me\.ssh and \\server\share",
+        r"\( \int x \, dx \) and \{1\} and \[",
+        r"$\mathbf{x}_i + \sum_{j} y$",
+        "logs/*/a/*/b",
+        "[1]*3 + [2]*4 and x²*y*z",
+        "handlers[name](event)",
+        ">= 5 items",
+        ">>> x = 1",
+    ],
+)
+def test_paths_and_formulas_are_not_taken_for_markdown(line):
+    assert shown([Delta(text=line)]).text == line
+
+
+def test_escaped_markup_loses_its_backslash():
+    assert shown([Delta(text=r"\*a\* costs \$5 at <http://a>")]).text == "*a* costs $5 at http://a"
+
+
 def test_reasoning_stands_apart():
     screen = shown([Delta(), Delta("Let *me*"), Delta(" see.", "\n\n"), Delta(text="Yes.")])
     assert screen.text == "Thinking\nLet *me* see.\n\nYes."

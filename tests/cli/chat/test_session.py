@@ -1,11 +1,16 @@
 """Commands, a full context and a server's failures, through a pipe."""
 
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.launch import free_port
+from outlast.cli.chat import client, conversation
+from outlast.cli.chat.conversation import Turn
+from outlast.cli.chat.model import Delta, Usage
 from tests.support.terminal import answer, chunk, event
 
 TOO_LONG = (400, {"message": "The prompt is too long.", "param": "prompt"})
@@ -18,13 +23,27 @@ def test_a_pipe_gets_the_answers_alone_as_they_were_written(script, piped):
     assert script.bodies[-1]["messages"][1]["reasoning"] == "Hm\x1b[2J"
 
 
-def test_commands_stay_here_and_paths_go_to_the_model(script, piped):
-    messages = ["/etc/hosts is what?", "/tmp is full", "/* a comment */"]
-    out, err = piped(["/help", "/sytsem x", "/clear all", *messages, '"""/no_think Hi"""'], "--url", script.url)
-    assert script.conversation[::2] == [*messages, "/no_think Hi"]
-    assert "There is no command /sytsem. Did you mean /system?" in err
+def test_a_pipe_sends_all_but_the_commands(script, piped):
+    messages = ["/etc/hosts is what?", "/no_think Hi", "/help me", "/* a comment */"]
+    out, err = piped(["/help", *messages, '"""/exit"""'], "--url", script.url)
+    assert script.conversation[::2] == [*messages, "/exit"]
     assert "/image PATH" in err
-    assert out.count("\n") == 4
+    assert out.count("\n") == 5
+
+
+def test_ctrl_c_ends_a_pipe(script, piped, monkeypatch):
+    monkeypatch.setattr(Turn, "add", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit, match="130"):
+        piped(["a", "b"], "--url", script.url)
+    assert len(script.bodies) == 1
+
+
+def test_the_speed_leaves_out_the_wait_for_the_first_token(monkeypatch):
+    turn = Turn("a")
+    for now, delta in ((0, Delta()), (9, Delta(text="A")), (11, Delta("", "B", "stop", Usage(1, 5)))):
+        monkeypatch.setattr(conversation, "time", SimpleNamespace(perf_counter=lambda now=now: now))
+        turn.add(delta)
+    assert turn.tokens_per_second == 2
 
 
 def test_the_system_prompt_outlasts_clear(script, piped):
@@ -99,11 +118,20 @@ def test_a_wrong_address_is_named_without_its_password(script, piped):
         f"me:secret@127.0.0.1:{free_port()}": "No server answers at http://127.0.0.1:",
         f"{script.url}/other": "answered /other/v1/models with 404",
         "ftp://127.0.0.1": "--url must be an address",
+        "127.0.0..1": "--url must be an address",
         "127.0.0.1:port": "--url must be an address",
     }
     for url, expected in problems.items():
         with pytest.raises(SystemExit, match=expected):
             piped([], "--url", url)
+
+
+@pytest.mark.parametrize(("variable", "value"), [("ALL_PROXY", "socks://127.0.0.1"), ("SSL_CERT_FILE", "no.pem")])
+def test_an_environment_that_cannot_be_used_is_named(script, piped, monkeypatch, variable, value):
+    monkeypatch.setattr(client, "_LOOPBACK", ())
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(SystemExit, match="proxy or SSL_CERT_FILE cannot be used"):
+        piped([], "--url", script.url)
 
 
 def test_flags_are_sent_or_refused_by_name(script, piped, tmp_path, capsys):

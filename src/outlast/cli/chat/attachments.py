@@ -16,12 +16,12 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".t
 class Found(NamedTuple):
     text: str  # without the images' paths
     images: list[Path]
-    missing: list[Path]  # named like images, and left in the text
+    missing: list[str]  # named like images, and left in the text
 
 
 def find_images(message: str) -> Found:
     images: list[Path] = []
-    missing: list[Path] = []
+    missing: list[str] = []
 
     def take(word: str) -> str:
         path = path_of(word)
@@ -30,7 +30,7 @@ def find_images(message: str) -> Found:
             images.append(path)
             return ""
         if looks_like_one:
-            missing.append(path)
+            missing.append(word)
         return word
 
     text = take(message) if os.path.isfile(message) else _WORD.sub(lambda word: take(word[0]), message)

@@ -25,11 +25,14 @@ class Client:
         if api_key and not api_key.isprintable():
             raise InvalidInputError("The API key has a control character in it.", "api_key")
         self._has_key = bool(api_key)
-        self._http = httpx.Client(
-            base_url=root,
-            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
-            trust_env=root.host not in _LOOPBACK,  # a proxy would look for the server on its own machine
-        )
+        try:
+            self._http = httpx.Client(
+                base_url=root,
+                headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+                trust_env=root.host not in _LOOPBACK,  # a proxy would look for the server on its own machine
+            )
+        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
+            raise ServerError(f"The environment's proxy or SSL_CERT_FILE cannot be used: {error}") from None
 
     def close(self) -> None:
         self._http.close()
@@ -93,9 +96,9 @@ def message_of(error: object) -> str:
 
 def _root_of(url: str) -> httpx.URL:
     """Accepts an address with or without http:// and /v1, and keeps a proxy's path before that."""
-    with contextlib.suppress(httpx.InvalidURL):
+    with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
-        if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) < 1 << 16:
+        if parsed.scheme in ("http", "https") and parsed.host.encode("idna") and 0 <= (parsed.port or 0) < 1 << 16:
             path = parsed.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
             return parsed.copy_with(path=path, query=None, fragment=None)
     raise InvalidInputError("--url must be an address such as localhost:8000 or https://example.com/v1.", "url")

@@ -24,15 +24,15 @@ class _Command(NamedTuple):
     meaning: str
 
 
-def handle(session: Session, typed: str) -> None:
+def handle(session: Session, typed: str, *, catches_typos: bool) -> None:
     """Runs a command or sends a message. Raises EOFError to leave."""
     match = re.fullmatch(r"\s*(/[\w?-]+)(?:\s+(.*))?", typed, re.DOTALL)
     name, argument = (_ALIASES.get(match[1], match[1]), (match[2] or "").strip()) if match else ("", "")
-    if command := _COMMANDS.get(name):
-        if argument and not command.argument:
-            raise InvalidInputError(f"{name} takes nothing after it. To send this as a message, put it in {_QUOTES}.")
+    if (command := _COMMANDS.get(name)) and (command.argument or not argument):
         command.run(session, _unquoted(argument))
-    elif name and not os.path.exists(name):
+    elif catches_typos and command:
+        raise InvalidInputError(f"{name} takes nothing after it. To send this as a message, put it in {_QUOTES}.")
+    elif catches_typos and name and not os.path.exists(name):
         close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, _COMMANDS, n=1))
         raise InvalidInputError(f"There is no command {name}.{close} See /help, or put a message in {_QUOTES}.")
     elif message := _unquoted(typed):
@@ -41,7 +41,8 @@ def handle(session: Session, typed: str) -> None:
 
 def is_unfinished(typed: str) -> bool:
     """Whether a message or a command's argument has opened triple quotes and not closed them."""
-    return bool(re.match(rf"\s*(/\w+\s+)?{_QUOTES}", typed)) and typed.count(_QUOTES) == 1
+    is_quoted = re.match(rf"\s*(/\w+\s+)?{_QUOTES}", typed)
+    return bool(is_quoted) and typed.count(_QUOTES) % 2 == 1  # a docstring may stand between them
 
 
 def names() -> list[str]:
@@ -72,8 +73,7 @@ def _image(session: Session, path: str) -> None:
 def _model(session: Session, name: str) -> None:
     model = session.model
     if name:
-        model.switch(name)
-        session.display.status(f"The chat goes on with {model.name}.")
+        session.switch(name)
     else:
         session.display.note("\n".join(f"{'*' if each == model.name else ' '} {each}" for each in model.names()))
 

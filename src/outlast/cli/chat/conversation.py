@@ -24,7 +24,8 @@ class Turn:
         self.reasoning.append(delta.reasoning)
         self.text.append(delta.text)
         self.finish_reason, self.usage = delta.finish_reason or self.finish_reason, delta.usage or self.usage
-        self.arrivals_s.append(time.perf_counter())
+        if self.has_begun:  # a server may open its stream before it has read the prompt
+            self.arrivals_s.append(time.perf_counter())
 
     @property
     def has_begun(self) -> bool:
@@ -52,6 +53,12 @@ def messages_of(system_prompt: str | None, turns: list[Turn], question: Question
         *(message for turn in turns for message in turn.messages()),
         {"role": "user", "content": question},
     ]
+
+
+def without_images(message: Message) -> Message:
+    if isinstance(content := message["content"], str):
+        return message
+    return message | {"content": "".join(part.get("text", "") for part in content)}
 
 
 def newer_half(turns: list[Turn]) -> list[Turn]:

@@ -63,7 +63,7 @@ def _chat_with_a_pipe(session: Session) -> None:
     with contextlib.suppress(EOFError):
         for line in sys.stdin:
             try:
-                commands.handle(session, line)
+                commands.handle(session, line, catches_typos=False)  # a prompt may start with /no_think
             except InvalidInputError as error:
                 session.display.note(str(error))
 
@@ -80,7 +80,7 @@ def _chat_with_a_person(session: Session, options: ChatOptions) -> None:
         while True:
             with contextlib.suppress(KeyboardInterrupt):
                 try:
-                    commands.handle(session, editor.read())
+                    commands.handle(session, editor.read(), catches_typos=True)
                 except InvalidInputError as error:
                     display.note(str(error))
                 except OutlastError as error:

@@ -138,5 +138,6 @@ class RemoteModel:
 
 @contextlib.contextmanager
 def connect(url: str, args: EngineArgs, options: ChatOptions) -> Iterator[RemoteModel]:
-    with contextlib.closing(Client(url, options.api_key or os.environ.get("VLLM_API_KEY", "").strip())) as client:
+    api_key = options.api_key or os.environ.get("VLLM_API_KEY", "")
+    with contextlib.closing(Client(url, api_key.strip())) as client:
         yield RemoteModel(client, args, options)

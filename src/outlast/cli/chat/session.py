@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from outlast.cli.chat.conversation import Question, Turn, messages_of, newer_half
+from outlast.cli.chat.conversation import Question, Turn, messages_of, newer_half, without_images
 from outlast.cli.chat.display import Display
 from outlast.cli.chat.model import Model, Part, TooLongError
 from outlast.common.errors import InvalidInputError
@@ -19,6 +19,13 @@ class Session:
 
     def clear(self) -> None:
         self._turns, self._images, self._unanswered = [], [], None
+
+    def switch(self, name: str) -> None:
+        self.model.switch(name)
+        self.display.status(f"The chat goes on with {self.model.name}.")
+        questions = [self._unanswered, *(turn.question for turn in self._turns)]
+        if self.model.takes_images is False and (self._images or any(isinstance(each, list) for each in questions)):
+            self.display.note(f"{self.model.name} takes text only, so it will not see the images.")
 
     def attach(self, typed: str) -> None:
         """Adds the images that `typed` names to the next message. Any other text in it is that message."""
@@ -58,8 +65,8 @@ class Session:
         self._images += [self.model.image_part(attachments.read_image(path)) for path in found.images]
         for path in found.images:
             self.display.status(f"Attached {path}.")
-        for path in found.missing:
-            self.display.note(f"There is no file {str(path)!r}, so it is sent as text.")
+        for word in found.missing:
+            self.display.note(f"There is no file {word}, so it is sent as text.")
         return found.text or "Describe this image."
 
     def _ask(self, question: Question, earlier: list[Turn], *, needs_room: bool = False) -> None:
@@ -74,7 +81,9 @@ class Session:
                         raise
                     seen = newer_half(seen)
         except KeyboardInterrupt:
-            is_kept = True
+            is_kept = self._unanswered is not None  # and otherwise the question still has its earlier answer
+            self.display.status("Stopped.")
+            raise
         finally:
             if is_kept or turn.has_begun:
                 self._turns, self._unanswered = [*seen, turn], None
@@ -84,7 +93,10 @@ class Session:
         self._report(turn)
 
     def _answer(self, turn: Turn, seen: list[Turn]) -> None:
-        deltas = self.model.answer(messages_of(self.system_prompt, seen, turn.question), self._seeds.getrandbits(31))
+        messages = messages_of(self.system_prompt, seen, turn.question)
+        if self.model.takes_images is False:  # after /model, since one earlier image would get every message refused
+            messages = list(map(without_images, messages))
+        deltas = self.model.answer(messages, self._seeds.getrandbits(31))
         with self.display.answering() as show, contextlib.closing(deltas):
             for delta in deltas:
                 turn.add(delta)
@@ -100,9 +112,7 @@ class Session:
             self.display.note(f"The answer has filled the context. {way_on}.")
         elif turn.finish_reason == "length":
             self.display.status("The answer has reached its limit of tokens.")
-        if not turn.finish_reason:
-            self.display.status("Stopped.")
-        elif turn.usage:
+        if turn.usage:
             speed, limit = turn.tokens_per_second, self.model.context_length
             figures = [f"{turn.usage.completion_tokens:,} token{'s' * (turn.usage.completion_tokens != 1)}"]
             figures += [f"{speed:,.1f} tokens/s"] if speed else []

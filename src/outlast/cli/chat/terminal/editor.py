@@ -8,9 +8,10 @@ import tty
 from collections.abc import Iterator
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import is_searching
+from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
@@ -26,6 +27,7 @@ class Editor:
         keys = KeyBindings()
         keys.add("enter", filter=~is_searching)(_enter)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        keys.add("tab", filter=~is_searching & ~_is_command)(lambda event: event.current_buffer.insert_text("\t"))
         keys.add("c-c", filter=~is_searching)(_clear_line)
         self._prompt: PromptSession[str] = PromptSession(
             [("bold", "> ")],
@@ -59,6 +61,13 @@ class Editor:
         finally:
             with contextlib.suppress(termios.error):  # the terminal has closed
                 termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+
+@Condition
+def _is_command() -> bool:
+    """Elsewhere Tab is text, as it is in code that was pasted during an answer."""
+    typed = get_app().current_buffer.text
+    return typed.startswith("/") and "\n" not in typed
 
 
 def _enter(event: KeyPressEvent) -> None:

@@ -8,8 +8,12 @@ from markdown_it.token import Token
 from rich.syntax import Syntax
 from rich.text import Text
 
-# HTML stays text, so that vector<int> keeps its brackets.
-PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+# HTML stays text, so that vector<int> keeps its brackets. Without text_join, an escape stays a token of its own.
+PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("text_join")
+
+# What follows these is not markup. Markdown would make 2*3*4 read as 234, logs/*/a/* as logs//a/ and f[i](x) as a link.
+_OPERAND_END = re.compile(r"[\w)\]}/.²³]", re.ASCII)
+_ESCAPED = "*_`~|#$"  # before any other character a backslash stays, as in C:\me\.ssh and in TeX's \( and \,
 
 _STYLES = {"em": "italic", "strong": "bold", "s": "strike", "a": "underline"}
 _CODE_THEME = Syntax.get_theme("ansi_dark")  # the terminal's own colors, on its own background
@@ -25,20 +29,20 @@ def styled_tokens(tokens: Iterable[Token]) -> Text:
     text, opened, last = Text(), list[tuple[Token, int, bool]](), ""
     for token in tokens:
         if token.nesting > 0:
-            # Markdown would make 2*3*4 read as 234, and __init__ as init.
-            is_literal = token.markup == "__" or bool(token.markup.startswith("*") and re.match(r"[\w)]", last, re.A))
+            is_literal = token.markup != "autolink" and (token.markup == "__" or bool(_OPERAND_END.match(last)))
             opened.append((token, len(text), is_literal))
-            text.append(token.markup * is_literal)
+            text.append((token.markup or "[") * is_literal)
         elif token.nesting < 0:
             opener, start, is_literal = opened.pop()
             if is_literal:
-                text.append(token.markup)
+                text.append(token.markup or f"]{_target(opener)}")
             else:
                 text.stylize(_STYLES[token.tag], start)
-            if token.tag == "a" and token.markup != "autolink":
-                text.append(_target(opener), "dim")
+                text.append("" if token.markup else f" {_target(opener)}", "dim")  # only [a](link) has no markup
+        elif token.info == "escape" and token.content not in _ESCAPED:
+            text.append(token.markup)
         elif token.type == "image":
-            text.append(token.content).append(_target(token), "dim")
+            text.append(token.content).append(f" {_target(token)}", "dim")
         else:
             text.append(token.content, "cyan" if token.type == "code_inline" else None)
         last = token.content[-1:]
@@ -47,7 +51,7 @@ def styled_tokens(tokens: Iterable[Token]) -> Text:
 
 def _target(link: Token) -> str:
     """The address of a link or an image, and its title if it has one."""
-    return f" ({' '.join(str(value) for value in link.attrs.values() if value)})"
+    return f"({' '.join(str(value) for value in link.attrs.values() if value)})"
 
 
 class Highlighter:

@@ -19,7 +19,7 @@ _DRAFT_CHARACTERS = 2000
 _MIN_COLUMN_WIDTH = 8
 _FENCE = re.compile(r"( *(?:(?:[-*+]|\d{1,9}[.)]) +)?)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)")
 _RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")
-_OPENING = re.compile(r"(?P<indent> *)(?P<quotes>(?:> ?)*)(?P<item>(?:[-*+]|\d{1,9}[.)]) +)?(?P<heading>#{1,6} +)?")
+_OPENING = re.compile(r"(?P<indent> *)(?P<quotes>(?:> |>$)*)(?P<item>(?:[-*+]|\d{1,9}[.)]) +)?(?P<heading>#{1,6} +)?")
 
 
 class Lines:
