@@ -3,6 +3,9 @@
 import io
 import json
 import re
+import signal
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -146,3 +149,33 @@ def test_a_log_gets_plain_lines_and_none_for_cached_files(hub, repository, capfd
     caplog.clear()
     repository.folder(SHARDS)
     assert "ownload" not in caplog.text
+
+
+@pytest.mark.skipif(not transfer._REPORTS_PROGRESS, reason="this huggingface_hub cannot stop a transfer")
+def test_ctrl_c_stops_both_kinds_of_transfer(hub, repository, monkeypatch):
+    def download(_, name, tqdm_class, **options):
+        bar = tqdm_class()
+        if both_began.wait() == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert aborted.wait(30)
+        with ThreadPoolExecutor() as xets_own:  # where an error would be printed as a traceback, and stop nothing
+            xets_own.submit(bar.update).result()
+        with pytest.raises(CancelledError):
+            bar.update()
+        ended.append(name)
+
+    both_began, aborted, ended = threading.Barrier(2), threading.Event(), []
+    hub.files |= dict.fromkeys(SHARDS, b"weights")
+    monkeypatch.setattr(transfer, "hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.utils._xet.abort_xet_session", aborted.set)
+    with pytest.raises(KeyboardInterrupt):
+        repository.folder(SHARDS)
+    assert sorted(ended) == SHARDS
+
+
+def test_a_files_name_cannot_reach_the_terminal_with_an_escape(hub, repository, caplog):
+    hub.files[name := "\x1b[2J.gguf"] = b"weights"
+    caplog.set_level("INFO", "outlast")
+    repository.folder([name])
+    assert name not in repository.listing().names
+    assert not any("\x1b" in message for message in caplog.messages)

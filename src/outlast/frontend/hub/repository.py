@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import importlib
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ _METADATA_FILES = [
     "*.model",
     "*.tiktoken",
 ]
+_CONTROL = re.compile(
+    r"[\x00-\x1f\x7f-\x9f]"
+)  # a file with one in its name is passed over, since names reach terminals
 
 
 def commit_of(folder: Path) -> str | None:
@@ -83,7 +87,8 @@ class Repository:
             info = HfApi(token=self.token).model_info(self.name, revision=self.revision)
         except Exception as error:  # the Hub's own errors, and its HTTP library's
             raise InvalidInputError(f"{self.name!r} {self._explain(error)}.", "model") from error
-        return Listing(info.sha, [file.rfilename for file in info.siblings or ()])
+        names = (file.rfilename for file in info.siblings or ())
+        return Listing(info.sha, [name for name in names if not _CONTROL.search(name)])
 
     def cached_folder(self) -> Path | None:
         """Returns the snapshot in the download cache, however incomplete, without asking the Hub."""
@@ -112,7 +117,7 @@ class Repository:
             return download
         with contextlib.suppress(Exception):  # the Hub's own errors, and its HTTP library's. Sizes are then unknown
             for file in HfApi(token=self.token).list_repo_tree(self.name, revision=commit, recursive=True):
-                if isinstance(file, RepoFile):
+                if isinstance(file, RepoFile) and not _CONTROL.search(file.path):
                     files[file.path] = RemoteFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
         return replace(download, files=files)
 

@@ -1,5 +1,6 @@
 """Fetches files from the Hub, and shows each by its name: as a bar on a terminal, and otherwise as lines in the log."""
 
+import contextlib
 import inspect
 import sys
 import threading
@@ -76,26 +77,43 @@ def fetch(download: Download, **access: Any) -> None:
                 done.result()
         except KeyboardInterrupt:
             stopped.set()
+            logger.info("Stopping the download. Files that are complete are kept.")
+            _abort_xet()
             raise
         finally:
             pool.shutdown(cancel_futures=True)  # after a failure, files that are under way are finished and kept
 
 
+def _abort_xet() -> None:
+    """The library does this itself only for a transfer on the thread that Ctrl-C interrupts."""
+    with contextlib.suppress(ImportError):  # its older versions cannot
+        from huggingface_hub.utils._xet import abort_xet_session
+
+        abort_xet_session()  # type: ignore[no-untyped-call]
+
+
 def _fetch_file(download: Download, name: str, stopped: threading.Event, access: dict[str, Any]) -> None:
-    progress = _Progress(name, download.files[name].size_bytes)
+    progress, thread = _Progress(name, download.files[name].size_bytes), threading.get_ident()
+
+    def check_stopped() -> None:
+        if stopped.is_set() and threading.get_ident() == thread:  # Xet's own threads would print the error and go on
+            raise CancelledError
 
     class Counter(HiddenBar):
         """Xet storage writes in bursts, and receives less than it writes. So the larger count is shown."""
 
         received = 0
 
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options)
+            check_stopped()
+
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
             self.update_transfer(0)
 
         def update_transfer(self, n: int) -> None:
-            if stopped.is_set():
-                raise CancelledError
+            check_stopped()
             self.received += n
             progress.show(int(max(self.n, self.received)))
 
