@@ -167,7 +167,7 @@ def test_ctrl_c_stops_both_kinds_of_transfer(hub, repository, monkeypatch):
     both_began, aborted, ended = threading.Barrier(2), threading.Event(), []
     hub.files |= dict.fromkeys(SHARDS, b"weights")
     monkeypatch.setattr(transfer, "hf_hub_download", download)
-    monkeypatch.setattr("huggingface_hub.utils._xet.abort_xet_session", aborted.set)
+    monkeypatch.setattr("huggingface_hub.utils._xet.abort_xet_session", aborted.set, raising=False)
     with pytest.raises(KeyboardInterrupt):
         repository.folder(SHARDS)
     assert sorted(ended) == SHARDS

@@ -30,9 +30,8 @@ _METADATA_FILES = [
     "*.model",
     "*.tiktoken",
 ]
-_CONTROL = re.compile(
-    r"[\x00-\x1f\x7f-\x9f]"
-)  # a file with one in its name is passed over, since names reach terminals
+# A file with a control character in its name is passed over, since names reach the terminal.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def commit_of(folder: Path) -> str | None:
