@@ -151,13 +151,13 @@ def traced_sizes(model: Decoder, config: WorkerConfig, backend: Backend[Any]) ->
         return sizing.sizes_of(
             model, config, backend, DummyWeights(config.model, model, lambda _: None, TensorReader())
         )
-    except InvalidInputError as error:
+    except sizing.ShortOfMemoryError as error:
         if error.parameter != "model":
             raise
         advice = (
             "On transformers' model code nothing is quantized, but dtype='bfloat16' takes half of float32's memory."
         )
-        raise InvalidInputError(f"{error} {advice}", "model") from None
+        raise sizing.ShortOfMemoryError(error.shortage, f"{error.advice} {advice}") from None
 
 
 def create_backend(config: WorkerConfig, progress: ProgressPage, weights_fd: int, cache_fd: int) -> Backend[Any]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from outlast.backends.cpu.backend import CpuBackend
 from outlast.backends.protocol import Backend, Experts
 from outlast.backends.weights import Matrix, Vector, Weight, WeightReader
-from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
@@ -71,11 +70,10 @@ def choose_offload(
     host_bytes = _host(config, progress).weight_bytes(_weights_of(experts), reader)
     offload = Offload(min(layers, len(by_layer)), experts, host_bytes)
     if host_bytes > config.memory_bytes:
-        raise InvalidInputError(
+        raise sizing.ShortOfMemoryError(
             f"The model needs {gib(host_bytes)} of host memory for the experts of {offload.layers} layers, and "
-            f"{gib(config.memory_bytes)} is available: free some memory, or use quantization='int4', a 4-bit "
-            "checkpoint or a smaller model.",
-            "model",
+            f"{gib(config.memory_bytes)} is available",
+            "free some memory, or use quantization='int4', a 4-bit checkpoint or a smaller model.",
         )
     return offload
 

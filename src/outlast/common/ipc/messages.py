@@ -112,3 +112,10 @@ class ModelProfile(Struct):
     decode_rate: float
     prefill_rate: float
     offloaded: str = ""  # says which experts run on the CPU, if any
+
+
+class Refusal(Struct):
+    """Why a model has no profile."""
+
+    message: str
+    shortage: str = ""  # if memory is the cause: what is needed and what there is, without the advice
