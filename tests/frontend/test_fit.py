@@ -93,9 +93,24 @@ def test_it_refuses_exactly_what_a_real_start_refuses(hub, args, tiny, monkeypat
     assert str(real.value).partition(":")[0] in str(early.value)
     assert WEIGHTS not in hub.fetched
     room_for(110 << 20)
-    assert not isinstance(profiles_of(settings.resolve(args()).worker, is_timed=False), str)
+    assert isinstance(profiles_of(settings.resolve(args()).worker, is_timed=False), list)
     monkeypatch.setattr(fit, "profiles_of", None)  # a cached model is not sized
     assert settings.resolve(args()).worker.model.tensors
+
+
+def test_only_a_lack_of_memory_is_called_one(publish, room, args):
+    publish(), room(20)
+    with pytest.raises(DownloadBeganError):  # after which the start says that this is less than a block
+        settings.resolve(args(kv_cache_memory_bytes=1))
+
+
+@pytest.mark.exhaustive
+def test_a_cache_that_is_too_large_is_named(publish, room, args):
+    publish(), room(20)
+    with pytest.raises(
+        InvalidInputError, match=r"leaves free is [\d,]+\. It would fit without --kv-cache-memory-bytes"
+    ):
+        settings.resolve(args(kv_cache_memory_bytes=15 << 30))
 
 
 @pytest.mark.exhaustive

@@ -17,6 +17,7 @@ from outlast.api.profiles import profiles_of
 from outlast.api.state import without_state
 from outlast.backends.weights import Matrix
 from outlast.common.errors import InvalidInputError, OutlastError
+from outlast.common.ipc.messages import Refusal
 from outlast.common.ipc.worker_config import ModelSource, WorkerConfig
 from outlast.common.logs import logger, warn_once
 from outlast.frontend.hub import gguf_names
@@ -32,7 +33,7 @@ class NeedsWeightsError(Exception):
 
 
 class _Sized(NamedTuple):
-    refusal: str = ""
+    shortage: str = ""
     longest_request: int = 0
     is_useful: bool = False
 
@@ -88,15 +89,14 @@ class FitCheck:
         logger.info("Memory is short for %s. Looking for a form of it that fits.", self._name)
         form = self._other_form(config, download if is_gguf else None)
         way_out = _offer(form) if form else "No other form of it would fit: free some memory, or take a smaller model."
-        if not sized.refusal:
+        if not sized.shortage:
             short = f"{self._name} will leave memory for requests of only {sized.longest_request:,} tokens."
             logger.warning("%s %s", short, way_out)
             return
-        cause = sized.refusal.partition(": ")[0].removesuffix(".")  # what follows is advice that nothing has checked
         if self._refuses:
-            cause += f". {lack}" if (lack := download.lack_of_room()) else ""
+            cause = ". ".join(filter(None, (sized.shortage, download.lack_of_room())))
             raise InvalidInputError(f"{self._name} will not fit, so it is not downloaded. {cause}. {way_out}", "model")
-        logger.warning("%s will not fit on this machine. %s. %s", self._name, cause, way_out)
+        logger.warning("%s will not fit on this machine. %s. %s", self._name, sized.shortage, way_out)
 
     def _other_form(self, config: WorkerConfig, gguf: Download | None) -> _Form | None:
         """Tries what costs the answers least first."""
@@ -158,12 +158,12 @@ class FitCheck:
 def _size(config: WorkerConfig, extra_bytes: int = 0) -> _Sized:
     """Raises a refusal that is not about memory."""
     found = profiles_of(config, is_timed=False, extra_bytes=extra_bytes)
-    if not isinstance(found, str):
+    if not isinstance(found, Refusal):
         tokens = found[0].longest_request
         return _Sized("", tokens, bool(config.cache_bytes) or tokens >= min(config.max_model_len, _USEFUL_TOKENS))
-    if "memory" not in found:
-        raise InvalidInputError(found, "model")
-    return _Sized(found)
+    if not found.shortage:
+        raise InvalidInputError(found.message, "model")
+    return _Sized(found.shortage)
 
 
 def _may_be_smaller(config: WorkerConfig, stored_bytes: int) -> bool:

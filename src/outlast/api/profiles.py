@@ -7,11 +7,11 @@ import msgspec
 
 from outlast.common import environment
 from outlast.common.errors import EngineDeadError
-from outlast.common.ipc.messages import ModelProfile
+from outlast.common.ipc.messages import ModelProfile, Refusal
 from outlast.common.ipc.worker_config import WorkerConfig
 
 
-def profiles_of(config: WorkerConfig, *, is_timed: bool, extra_bytes: int = 0) -> list[ModelProfile] | str:
+def profiles_of(config: WorkerConfig, *, is_timed: bool, extra_bytes: int = 0) -> list[ModelProfile] | Refusal:
     """Returns the model's profile and its draft model's, or why it is refused. The device gets `extra_bytes` more."""
     command = [sys.executable, "-P", "-m", "outlast.worker.profiling"]
     message, variables = msgspec.msgpack.encode((config, is_timed, extra_bytes)), environment.for_children()
@@ -19,5 +19,5 @@ def profiles_of(config: WorkerConfig, *, is_timed: bool, extra_bytes: int = 0) -
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=variables, process_group=0)
     if done.returncode:
         raise EngineDeadError(f"Profiling the model ended with status {done.returncode}.")
-    answer: list[ModelProfile] | str = msgspec.msgpack.decode(done.stdout, type=list[ModelProfile] | str)
+    answer: list[ModelProfile] | Refusal = msgspec.msgpack.decode(done.stdout, type=list[ModelProfile] | Refusal)
     return answer

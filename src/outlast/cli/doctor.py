@@ -17,6 +17,7 @@ from outlast.api.state import without_state
 from outlast.common import gpu_verdict, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.gpu_verdict import Verdict
+from outlast.common.ipc.messages import Refusal
 from outlast.common.logs import gib
 from outlast.engine.executors.local_worker import LocalWorker
 from outlast.engine.stats import StatsCollector
@@ -45,8 +46,8 @@ def doctor(args: EngineArgs) -> None:
     if (config := resolved.worker).backend == "cuda" and (verdict := _self_check(resolved)).machine:
         _report_verdict(verdict)
         config = msgspec.structs.replace(config, verdict=verdict)
-    if isinstance(profiles := profiles_of(config, is_timed=True), str):
-        _report("Fits", f"no. {profiles}")
+    if isinstance(profiles := profiles_of(config, is_timed=True), Refusal):
+        _report("Fits", f"no. {profiles.message}")
         sys.exit(1)
     found, *drafts = profiles
     _report("Runs on", found.description)

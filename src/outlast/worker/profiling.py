@@ -15,7 +15,7 @@ from outlast.backends.protocol import Backend
 from outlast.backends.weights import Matrix, WeightReader
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc.messages import ModelProfile
+from outlast.common.ipc.messages import ModelProfile, Refusal
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
@@ -26,18 +26,22 @@ from outlast.models.registry import describe
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.loading import create_backend, set_aside, traced_sizes
 from outlast.worker.share import share_of
+from outlast.worker.sizing import ShortOfMemoryError
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
 _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
 _TIMED_S = 0.7
+_NO_DRAFT = "The draft model cannot be used."
 
 
 def profile_models(config: WorkerConfig, *, is_timed: bool = True, extra_bytes: int = 0) -> list[ModelProfile]:
     """Returns the model's profile, followed by the draft model's if there is one."""
     try:
         drafts = [_profile(config.draft, 0, is_timed=False)] if config.draft else []
+    except ShortOfMemoryError as error:
+        raise ShortOfMemoryError(f"{_NO_DRAFT} {error.shortage}", error.advice, "draft_model") from None
     except InvalidInputError as error:
-        raise InvalidInputError(f"The draft model cannot be used. {error}", "draft_model") from None
+        raise InvalidInputError(f"{_NO_DRAFT} {error}", "draft_model") from None
     taken_bytes = sum(each.weight_bytes + each.cache_bytes for each in drafts) - extra_bytes
     return [_profile(config, taken_bytes, is_timed=is_timed), *drafts]
 
@@ -122,10 +126,10 @@ def _step_seconds(backend: Backend[Any], model: Decoder, config: WorkerConfig, s
 
 
 if __name__ == "__main__":
-    answer: list[ModelProfile] | str
+    answer: list[ModelProfile] | Refusal
     asked, timed, extra = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[WorkerConfig, bool, int])
     try:
         answer = profile_models(asked, is_timed=timed, extra_bytes=extra)
-    except InvalidInputError as refusal:
-        answer = str(refusal)
+    except InvalidInputError as error:
+        answer = Refusal(str(error), error.shortage if isinstance(error, ShortOfMemoryError) else "")
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
