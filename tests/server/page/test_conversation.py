@@ -103,6 +103,31 @@ def test_edits_and_new_answers_keep_their_earlier_versions(tab, stage):
     expect(tab.answers).to_have_text(["A1", "B1"])
 
 
+def test_the_keyboard_keeps_its_place_and_a_screen_reader_hears_who_speaks(tab, stage):
+    stage.say("One.", "Two.")
+    tab.ask("Hello")
+    tab.button("Regenerate").click()
+    expect(tab.page.get_by_role("article", name="Answer")).to_contain_text("Two.")
+    expect(tab.page.get_by_role("article", name="Question")).to_have_text("Hello")
+    tab.button("Earlier version").press("Enter")
+    expect(tab.answers).to_have_text(["One."])
+    expect(tab.button("Later version")).to_be_focused()
+    tab.button("Edit").press("Enter")
+    tab.page.keyboard.press("Escape")
+    expect(tab.button("Edit")).to_be_focused()
+    tab.titles.focus()
+    for action, keys, focused in (
+        ("Rename", ["x", "Enter"], tab.titles),
+        ("Delete", ["Escape"], tab.titles),
+        ("Delete", ["Tab", "Enter"], tab.input),
+    ):
+        tab.button(action).press("Enter")
+        for key in keys:
+            tab.page.keyboard.press(key)
+        expect(focused).to_be_focused()
+    expect(tab.titles).to_have_count(0)
+
+
 def test_a_question_that_can_never_fit_shows_its_cause_and_spoils_no_later_one(tab, stage):
     stage.say("Fine.")
     tab.ask("§" * 9000)

@@ -78,6 +78,16 @@ GROW = """async ([text, step]) => {
   whole.show(text, true);
   return [grown.element.innerHTML, whole.element.innerHTML, parsed];
 }"""
+SHOW = """async (text) => {
+  const { Prose } = await import("./page/text/prose.js");
+  turns.replaceChildren(Object.assign(document.createElement("div"), {className: "prose"}));
+  new Prose(turns.firstChild).show(text, true);
+}"""
+
+
+def shown(tab, text):
+    tab.page.evaluate(SHOW, text)
+    return tab.page.locator(".prose")
 
 
 def test_markdown_is_rendered_and_code_is_copied_without_a_secure_context(tab, stage):
@@ -91,7 +101,7 @@ def test_markdown_is_rendered_and_code_is_copied_without_a_secure_context(tab, s
         "td.right": ["2"],
         "p:has(mfrac)": [re.compile(r"^From \$5 to \$10, .* are not \$\\nonsense\$:$")],
         "msub": ["a1", "b1"],
-        "math[display=block] .boxed": ["x"],
+        "math[display=block] .line-box": ["x"],
         ".hljs-keyword": ["def", "return"],
     }.items():
         expect(tab.answers.locator(selector)).to_have_text(texts)
@@ -119,6 +129,52 @@ def test_text_from_a_user_or_a_model_never_runs_or_loads_anything(tab, stage):
     }
     assert [each for each in requests if not each.startswith(("v1/", "metrics?", "page/icon"))] == []
     assert tab.page.evaluate("blocked") == []
+
+
+def test_prices_and_variables_stay_text_and_formulas_do_not(tab):
+    for text in (
+        "$5-$10, US$5 and US$6, $5/$6, or $5 + $3",
+        "5 $ - 10 $, and $ 5 + $ 3 = $ 8",
+        "From $1,000 ($) up, or $20 (about 18$)",
+        "Cheap ($) or dear ($), Anna's ($$) and Ben's ($$)",
+        "$ - $$, $$ to $$$, $$ - $$ or $$$$",
+        "Price: $$ Rating: 4 Price: $$",
+        "${A}/${B} and $(pwd)/$(date) and $HOME/$USER",
+    ):
+        assert shown(tab, text).text_content() == text
+    assert shown(tab, r"As in \[1\].").text_content() == "As in [1]."
+    formulas = shown(tab, r"$ x = 2 $, $ AB $, $\$18$, $5$, $xy$, $(a, b)$, $-$, $Na^+$ and $$ax + by$$").locator(
+        "math"
+    )
+    assert formulas.all_text_contents() == ["x=2", "AB", "$18", "5", "xy", "(a,b)", "\N{MINUS SIGN}", "Na+", "ax+by"]
+
+
+def test_the_lines_that_give_a_formula_its_meaning_are_drawn(tab):
+    """Without its bar, a third would read as 0.3."""
+    forms = [r"0.\overline{3}", r"0.\underline{3}", r"0.\cancel{3}"]
+    for form in (*forms, r"\begin{array}{c|c}0&3\end{array}", r"\begin{array}{c}0\\\hline3\end{array}"):
+        styles = (
+            shown(tab, f"$${form}$$")
+            .locator("math *")
+            .evaluate_all(
+                "all => all.map(it => getComputedStyle(it)).map(it => `${it.borderStyle} ${it.backgroundImage}`)"
+            )
+        )
+        assert sum("solid" in each or "gradient" in each for each in styles) == 1, form
+
+
+def test_a_formula_can_neither_hang_nor_widen_the_page(tab):
+    macros = r"$$\def\a{" + "x" * 2000 + r"}\def\b{" + r"\a" * 30 + "}" + r"\b" * 30 + "$$"
+    for text in (macros, r"$$\begin{alignat}{999999999}a\end{alignat}$$"):
+        assert shown(tab, text).text_content() == text
+    assert shown(tab, r"$$\begin{alignat}{2}0&\le t\end{alignat}$$").locator("mtable").count() == 1
+    assert shown(tab, f"${'x+' * 150}x$").locator("math").count() == 1
+    assert tab.page.evaluate("scroller.scrollWidth - scroller.clientWidth") == 0
+
+
+def test_br_breaks_a_line_only_in_a_table(tab):
+    prose = shown(tab, "Use <br>.\n\n|a|b|c|\n|-|-|-|\n|one<br>two<b>|`<br>`||")
+    assert prose.locator("p, td").all_inner_texts() == ["Use <br>.", "one\ntwo<b>", "<br>", ""]
 
 
 def test_growing_text_looks_like_the_whole_and_is_parsed_in_linear_time(tab):

@@ -99,6 +99,24 @@ def test_conversations_are_listed_found_renamed_saved_and_deleted(tab, stage, do
     assert "cats" not in tab.page.evaluate("JSON.stringify(localStorage)")
 
 
+def test_leaving_while_a_file_is_read_does_not_send_the_other_conversations_draft(tab, stage):
+    stage.say("Meow.")
+    tab.ask("Cats")
+    tab.input.fill("Not ready")
+    tab.page.click("#new")
+    expect(tab.input).to_have_value("")
+    tab.page.evaluate(
+        "() => { File.prototype.arrayBuffer = () => new Promise((done) => (window.finishReading = done)); }"
+    )
+    tab.page.set_input_files("#files", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"a"})
+    tab.send("About this file")
+    tab.titles.click()
+    expect(tab.input).to_have_value("Not ready")
+    tab.page.evaluate("finishReading(new ArrayBuffer(0))")
+    wait_until(lambda: tab.stored("drafts"))
+    expect(tab.input).to_have_value("Not ready")
+
+
 def test_two_tabs_share_a_conversation_and_its_running_answer(tab, new_tab, stage):
     stage.say_slowly(COUNTING, "Two.", COUNTING * 20)
     tab.send("One")

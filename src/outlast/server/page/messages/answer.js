@@ -56,7 +56,7 @@ export class AnswerView {
     this.footer = element("footer");
     this.element = element(
       "article",
-      { className: "assistant" },
+      { className: "assistant", ariaLabel: "Answer" },
       this.details,
       this.content.element,
       this.note,

@@ -12,7 +12,7 @@ export class QuestionView {
     Object.assign(this, { message, act });
     this.body = element("div", { className: "body" });
     this.footer = element("footer");
-    this.element = element("article", { className: "user" }, this.body, this.footer);
+    this.element = element("article", { className: "user", ariaLabel: "Question" }, this.body, this.footer);
     this.showText();
   }
 
@@ -36,18 +36,17 @@ export class QuestionView {
     const send = () => {
       if (field.value.trim() || kept.size) this.act(() => ask(conversation, parent, field.value, [...kept]));
     };
+    const cancel = () => {
+      this.showText();
+      this.footer.lastChild.focus();
+    };
     field.onkeydown = (event) => {
-      if (event.key === "Escape") this.showText();
+      if (event.key === "Escape" && !event.isComposing) cancel();
       if (!isSendKey(event)) return;
       event.preventDefault();
       send();
     };
-    const buttons = element(
-      "div",
-      { className: "buttons" },
-      button("Cancel", () => this.showText()),
-      button("Send", send, "primary"),
-    );
+    const buttons = element("div", { className: "buttons" }, button("Cancel", cancel), button("Send", send, "primary"));
     this.element.classList.add("editing");
     this.body.replaceChildren(element("div", { className: "chips" }, ...chips), field, buttons);
     fitHeight(field);

@@ -45,7 +45,20 @@ function cell(tokens, at) {
   return `<${tokens[at].tag} class="${side}">`;
 }
 
-Object.assign(parser.renderer.rules, { fence: code, code_block: code, image, th_open: cell, td_open: cell });
+/** A cell has no other way to break a line, so there <br> does. */
+function markCellText({ tokens }) {
+  const cells = tokens.filter((_, at) => ["th_open", "td_open"].includes(tokens[at - 1]?.type));
+  for (const each of cells.flatMap(({ children }) => children)) if (each.type === "text") each.type = "cell_text";
+}
+
+function cellText(tokens, at) {
+  const lines = tokens[at].content.split(/<br ?\/?>/i);
+  return lines.map(escapeHtml).join("<br>");
+}
+
+parser.core.ruler.push("cell_text", markCellText);
+Object.assign(parser.renderer.rules, { fence: code, code_block: code, image });
+Object.assign(parser.renderer.rules, { th_open: cell, td_open: cell, cell_text: cellText });
 
 function elementsOf(tokens) {
   const fragment = DOMPurify.sanitize(parser.renderer.render(tokens, parser.options, {}), ALLOWED);

@@ -4,14 +4,22 @@ import temml from "../vendor/temml.js";
 
 // The lengths are bounded, so that many openings without an end cost no more than their text.
 const NO_BLANK_LINE = String.raw`(?:(?!\n\s*\n)[^]){1,3000}?`;
-const DISPLAYED = String.raw`\$\$(?<dollars>${NO_BLANK_LINE})\$\$|\\\[(?<brackets>${NO_BLANK_LINE})\\\]`;
+const DOLLARS = String.raw`(?<!\$)\$\$(?!\$)(?<dollars>${NO_BLANK_LINE})\$\$(?!\$)`;
+const BRACKETS = String.raw`\\\[(?!\d+\\\])(?<brackets>${NO_BLANK_LINE})\\\]`; // "\[1\]" is a citation
 const ROUND = String.raw`\\\((?<round>${NO_BLANK_LINE})\\\)`;
-// "$5 and $10" is money: a formula has no space just inside its dollars, and no letter or digit just outside.
-const DOLLAR = String.raw`(?<![A-Za-z\d])\$(?=\S)(?<dollar>[^$\n\x60]{1,1000}?)(?<=\S)\$(?![A-Za-z\d])`;
-const BLOCK = new RegExp(`(?:${DISPLAYED}) *$`, "my");
-const INLINE = new RegExp(`${DISPLAYED}|${ROUND}|${DOLLAR}`, "y");
+// "$5 and $10" is money. A formula has a space inside both dollars or neither, and no letter or digit just outside.
+const IN_LINE = String.raw`(?:\\.|[^\\$\n\x60]){1,1000}?`;
+const TIGHT = String.raw`(?=\S)${IN_LINE}(?<=\S)`;
+const SPACED = String.raw`(?<!\d\s\$) ${IN_LINE} (?!\$\s\d)`;
+const DOLLAR = String.raw`(?<![A-Za-z\d$])\$(?<dollar>${TIGHT}|${SPACED})\$(?![A-Za-z\d$])`;
+const BLOCK = new RegExp(`(?:${DOLLARS}|${BRACKETS}) *$`, "my");
+const INLINE = new RegExp(`${DOLLARS}|${BRACKETS}|${ROUND}|${DOLLAR}`, "y");
+// With a macro of its own or a count of columns, a short formula could take any amount of time and memory.
+const DEFINITION = /\\([gex]?def|(future)?let|(re)?newcommand|providecommand)/;
+const MANY_COLUMNS = /begin\{align(ed)?at\*?\}(?!\{\d\})/;
+const SIDES = ["top", "right", "bottom", "left"];
 
-export const MATH_TAGS = `math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt mstyle msub
+export const MATH_TAGS = `math mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt mstyle msub
   msubsup msup mtable mtd mtext mtr munder munderover`.split(/\s+/);
 export const MATH_ATTRIBUTES = `accent display displaystyle fence form largeop linethickness lspace mathvariant maxsize
   minsize movablelimits rspace scriptlevel stretchy width`.split(/\s+/);
@@ -27,9 +35,16 @@ function tokenOf(state, type, match) {
   return Object.assign(state.push(type, "math", 0), { content: dollars ?? brackets ?? round ?? dollar, meta });
 }
 
+/** Whether the text between dollars is part of a sentence, as in "cheap ($) or dear ($)" and "$(pwd)/$(date)". */
+function isProse(text) {
+  const hasWords = /\s/.test(text) && /[a-z]{2}/.test(text) && !/[\\^_=+<>]/.test(text);
+  return hasWords || /^[),]|[(/]$|^ - $/.test(text);
+}
+
 function inlineRule(state, isSilent) {
   const match = matchAt(INLINE, state.src, state.pos);
   if (!match || state.pos + match[0].length > state.posMax) return false;
+  if (isProse(match.groups.dollars ?? match.groups.dollar ?? "")) return false;
   if (!isSilent) tokenOf(state, "math", match);
   state.pos += match[0].length;
   return true;
@@ -46,18 +61,31 @@ function blockRule(state, line, endLine, isSilent) {
   return true;
 }
 
-/** Returns null for what is no valid formula. The CSP allows no inline style, so a frame becomes a class. */
+/** Frames, rules and strokes become classes, since the CSP allows no inline style and Chromium draws no <menclose>. */
+function linesToClasses(holder) {
+  for (const styled of holder.querySelectorAll("[style]")) {
+    const sides = SIDES.filter((side) => /solid|dashed|double/.test(styled.style[`border-${side}-style`]));
+    styled.classList.add(...(styled.style.border ? ["line-box"] : sides.map((side) => `line-${side}`)));
+    styled.removeAttribute("style");
+  }
+  for (const enclosed of holder.querySelectorAll("menclose")) {
+    const row = document.createElementNS(enclosed.namespaceURI, "mrow");
+    row.classList.add(...(enclosed.getAttribute("notation")?.split(" ") ?? []).map((name) => `line-${name}`));
+    row.append(...enclosed.childNodes);
+    enclosed.replaceWith(row);
+  }
+}
+
+/** Returns null for what is no valid formula. */
 function mathML({ content, meta: { displayMode } }) {
+  if (DEFINITION.test(content) || MANY_COLUMNS.test(content.replace(/\s/g, ""))) return null;
   const holder = document.createElement("span");
   try {
     temml.render(content, holder, { displayMode, throwOnError: true, maxSize: [10, 100] });
   } catch {
     return null;
   }
-  for (const styled of holder.querySelectorAll("[style]")) {
-    if (styled.style.border) styled.classList.add("boxed");
-    styled.removeAttribute("style");
-  }
+  linesToClasses(holder);
   return holder.innerHTML;
 }
 

@@ -74,7 +74,9 @@ async function attach(files) {
 }
 
 async function send() {
+  const conversation = current;
   if (await reading) return; // the question was meant to go with that file
+  if (conversation !== current) return; // the input now holds another conversation's draft
   const text = input.value;
   const attachments = drafts.draftAttachments(current);
   if (chats.runningAnswers(current).length || !(text.trim() || attachments.length) || !checkSettings()) return;

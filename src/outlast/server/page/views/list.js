@@ -3,6 +3,7 @@
 import { stop } from "../client/answers.js";
 import { byId, element, iconButton, redraw, showDialog } from "../dom.js";
 import * as chats from "../state/chats.js";
+import { focusInput } from "./composer.js";
 
 const list = byId("list");
 const search = byId("search");
@@ -14,13 +15,21 @@ function periodOf({ changedAt }) {
   return days <= 0 ? "Today" : days === 1 ? "Yesterday" : days <= 7 ? "Last 7 days" : "Earlier";
 }
 
+function focusRow(id) {
+  list.querySelector(`a[href="#${id}"]`)?.focus();
+}
+
 function titleField({ id, title }) {
   const field = element("input", { value: title, ariaLabel: "Title", maxLength: 200 });
   const finish = (newTitle) => {
     if (renamed !== id) return;
     renamed = null;
+    const hasFocus = document.activeElement === field;
     if (newTitle) chats.update(id, { title: newTitle });
-    requestAnimationFrame(() => drawList());
+    requestAnimationFrame(() => {
+      drawList();
+      if (hasFocus) focusRow(id);
+    });
   };
   field.onblur = () => finish(field.value.trim());
   field.onkeydown = ({ key, isComposing }) => {
@@ -49,7 +58,8 @@ async function download({ id, title }) {
 
 async function remove({ id, title }) {
   byId("delete-title").textContent = title;
-  if (!(await showDialog(byId("delete-dialog")))) return;
+  if (!(await showDialog(byId("delete-dialog")))) return focusRow(id);
+  focusInput();
   stop(id);
   await chats.remove(id);
 }
