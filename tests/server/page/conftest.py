@@ -34,11 +34,11 @@ def downloads(tmp_path_factory):
     return tmp_path_factory.mktemp("downloads")
 
 
-@pytest.fixture(scope="module", params=BROWSERS)
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.exhaustive)])
 def browser(request, downloads):
     """It ends with each module, since Playwright's event loop would be in the way of other tests' own."""
     names, options = BROWSERS[request.param]
-    path = next(filter(None, map(shutil.which, names)), None) or pytest.fail(f"These tests need {names[0]} on PATH.")
+    path = next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]} on PATH")
     options = options | {"executable_path": path, "downloads_path": downloads}
     with sync_playwright() as driver, contextlib.closing(getattr(driver, request.param).launch(**options)) as launched:
         yield launched

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.support import wait_until
 from tests.support.page import COUNTING, said
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 
 def test_a_conversation_is_what_the_chat_api_gives(tab, stage):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.page import COUNTING
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 CODE = 'def less(a, b):\n\treturn a < b  # "<b>"'
 DOCUMENT = f"""\
@@ -185,6 +185,7 @@ def test_growing_text_looks_like_the_whole_and_is_parsed_in_linear_time(tab):
     assert long[2] < 10 * short[2]
 
 
+@pytest.mark.exhaustive
 def test_streaming_leaves_the_readers_place_and_selection_alone(tab, stage):
     stage.say("Line\n\n" * 40, f"Pick this. {COUNTING * 20}")
     tab.ask("Fill the screen")

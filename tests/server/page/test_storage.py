@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.support import wait_until
 from tests.support.page import COUNTING, said
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 FORMAT_1 = json.loads((Path(__file__).parent / "format_1.json").read_text())  # never change this file
 PLANT = """([format, {localStorage: values, ...stores}]) => new Promise((resolve) => {
