@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import outlast
+from outlast.server.run import _raise_descriptor_limit
 from tests.install import smoke
 from tests.support import macos, wait_until
 
@@ -60,6 +62,15 @@ psutil.virtual_memory = lambda: types.SimpleNamespace(total=24 << 30, available=
 print(machine.usable_cores(), machine.available_memory_bytes() >> 30)
 """
     assert on_a_mac(code) == "8 16"
+
+
+def test_a_server_on_a_mac_asks_for_as_many_descriptors_as_setrlimits_manual_allows(monkeypatch):
+    asked, unlimited = [], 2**63 - 1
+    monkeypatch.setattr(resource, "RLIM_INFINITY", unlimited)  # which is -1 on Linux
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, unlimited))
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: asked.append(limits))
+    _raise_descriptor_limit()
+    assert asked == [(10240, unlimited)]
 
 
 def test_weights_that_a_macs_disk_cannot_hold_are_refused(on_a_mac, tmp_path):

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from outlast import LLM, SamplingParams
 from outlast.frontend.chat.template import Chat
 from outlast.frontend.hub.repository import Repository
-from outlast.frontend.tokenization.tokenizer import Tokenizer
+from outlast.frontend.tokenization.tokenizer import Tokenizer, _own_copy
 from tests.support import PROSE, SMALL_REAL_MODEL
 
 
@@ -48,13 +48,23 @@ def test_a_caller_cannot_reconfigure_the_engines_tokenizer(byte_level):
     assert byte_level.encode("the river " * 20, add_special_tokens=True) == before
 
 
-def test_a_callers_new_tokens_do_not_reach_the_engines_tokenizer(tiny):
+def test_a_callers_new_tokens_and_steps_do_not_reach_the_engines_tokenizer(tiny):
     tokenizer = Tokenizer(tiny)
     before = tokenizer.to_json()
     assert tokenizer.public.add_tokens(["riverbank"]) == 1
     tokenizer.public.add_special_tokens({"bos_token": "<new>"})
     tokenizer.public.add_bos_token = True
+    tokenizer.public.backend_tokenizer.pre_tokenizer.add_prefix_space ^= True
     assert tokenizer.to_json() == before
+
+
+@pytest.mark.parametrize("order", [("far", "new"), ("new", "far", "newer")])
+def test_added_tokens_keep_their_ids_beside_a_vocabulary_with_a_gap(order):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "far": 9}, []))
+    for token in order:
+        backend.add_tokens([token])
+    text = "a".join(order)
+    assert _own_copy(backend).encode(text).ids == backend.encode(text).ids
 
 
 @pytest.mark.slow

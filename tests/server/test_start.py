@@ -82,3 +82,21 @@ def test_a_program_keeps_its_own_choice_about_the_collector():
             pass
         assert not gc.isenabled()
     assert gc.isenabled()
+
+
+def test_the_collector_comes_back_if_another_threads_pause_ends_as_this_one_begins(monkeypatch):
+    other = collector_paused()
+    other.__enter__()
+
+    def switch_threads_after_the_answer():
+        monkeypatch.undo()
+        answer = gc.isenabled()
+        other.__exit__(None, None, None)
+        return answer
+
+    monkeypatch.setattr(gc, "isenabled", switch_threads_after_the_answer)
+    with collector_paused():
+        pass
+    is_back = gc.isenabled()
+    gc.enable()
+    assert is_back

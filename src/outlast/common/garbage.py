@@ -9,8 +9,9 @@ from collections.abc import Iterator
 def collector_paused() -> Iterator[None]:
     """For imports and the like, whose objects all stay. The collector would go through them again and again."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # otherwise another thread's pause may have ended since, and nobody would undo this one
+            gc.disable()
         yield
     finally:
         if was_enabled:

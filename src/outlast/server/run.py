@@ -107,8 +107,9 @@ def checked(options: ServerOptions) -> ServerOptions:
 
 def _raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, 10240) if hard == resource.RLIM_INFINITY else hard  # macOS may refuse more, and starts at 256
     with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else max(soft, 10240), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def _bind(options: ServerOptions) -> socket.socket:

@@ -4,6 +4,7 @@ Callers get the transformers object, `public`, whose methods change its settings
 """
 
 import bisect
+import copy
 import functools
 import re
 import secrets
@@ -27,10 +28,14 @@ _CONTROL_TOKEN = re.compile(r"</?(think|tool_call|tool_response)>|<.*[|\uff5c].*
 
 def _own_copy(backend: Any) -> Any:
     """Copies a tokenizer without its truncation and padding. Both share the large vocabulary, which never changes."""
-    own, added = tokenizers.Tokenizer(backend.model), backend.get_added_tokens_decoder()
-    own.normalizer, own.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-    own.post_processor, own.decoder = backend.post_processor, backend.decoder
-    own.add_tokens([added[token_id] for token_id in sorted(added)])
+    steps = tokenizers.Tokenizer(tokenizers.models.BPE())
+    steps.normalizer, steps.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    steps.post_processor, steps.decoder = backend.post_processor, backend.decoder
+    own, added = copy.copy(steps), sorted(backend.get_added_tokens_decoder().items())
+    # An added token keeps its id only if the model has it. Any other would be numbered anew.
+    own.model = tokenizers.models.BPE({token.content: token_id for token_id, token in added}, [])
+    own.add_tokens([token for _, token in added])
+    own.model = backend.model
     return own
 
 
