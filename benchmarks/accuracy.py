@@ -21,8 +21,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast import EngineArgs, _native
-from outlast.api import settings
 from outlast.api.args import DEFAULT_MODEL
+from outlast.api.resolving import settings
 from outlast.backends.protocol import Traits
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage

@@ -22,7 +22,7 @@ import psutil
 from benchmarks import ceilings
 from benchmarks.launch import launch
 from outlast import LLM, AsyncEngineArgs, AsyncLLMEngine, EngineArgs, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.models.registry import describe
 
 LLAMA_EMBEDDING_SHARE = 128256 * 4096 / 8_030_261_248  # of all weights; decode reads only one embedding row

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.backends.batch import Batch
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.ipc.progress import ProgressPage

@@ -6,13 +6,13 @@ import random
 from benchmarks.ceilings import Ceilings
 from benchmarks.workloads import Workload
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.progress import ProgressPage
 from outlast.models.decoder import parts_of
 from outlast.models.layers.blocks import Attention
 from outlast.models.layers.latent import LatentAttention
 from outlast.models.registry import describe
-from outlast.worker import loading
+from outlast.worker.loading import loader
 
 
 def _attended_width(attention: Attention) -> float:
@@ -27,9 +27,9 @@ class Limits:
         config, progress = settings.resolve(args).worker, ProgressPage(mmap.mmap(-1, 64))
         _, self.model = describe(config.model)
         self._attentions = [each.attention for each in self.model.layers if isinstance(each.attention, Attention)]
-        reader = loading.create_reader(config, self.model, progress, lambda share: None)
+        reader = loader.create_reader(config, self.model, progress, lambda share: None)
         read = [*self.model.active_matrices(), self.model.head]
-        self._weight_bytes = loading.create_backend(config, progress, -1, -1).weight_bytes(read, reader)
+        self._weight_bytes = loader.create_backend(config, progress, -1, -1).weight_bytes(read, reader)
         self.cache_bits = config.cache_bits
         self._multiplies_words = not (config.quantization or reader.segments(read[0])[0].quantized)
 

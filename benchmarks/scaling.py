@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from outlast import EngineArgs, _native
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import Sampling, SequenceParams

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from outlast.api.gpu_probe import probe
+from outlast.api.resolving.gpu_probe import probe
 from outlast.common.machine import usable_cores
 
 PARTS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.api import placement
+from outlast.api.resolving import placement
 
 DRIVER = """
 #include <stdlib.h>

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from benchmarks.random_checkpoints import CONFIGS
 from outlast import LLM, EngineArgs
-from outlast.api import settings
-from outlast.worker import profiling
+from outlast.api.resolving import settings
+from outlast.worker.loading import profiling
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from outlast import LLM, EngineArgs, InvalidInputError, SamplingParams, StructuredOutputsParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.logs import warn_once
 from outlast.frontend.request import Prompt
 from outlast.models.registry import describe

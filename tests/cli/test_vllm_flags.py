@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.cli import main
 from outlast.jobs.options import BatchOptions
 from outlast.server import run

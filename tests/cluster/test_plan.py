@@ -1,7 +1,7 @@
 import pytest
 
 from outlast import EngineArgs
-from outlast.api.speculation import read_options
+from outlast.api.resolving.speculation import read_options
 from outlast.cluster.plan import _for_replicas, cores_each
 
 

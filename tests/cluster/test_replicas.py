@@ -9,7 +9,7 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from outlast import EngineArgs, EngineDeadError, EngineGenerateError, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.cluster import replicas
 from outlast.cluster.replica import Report
 from outlast.engine.core import Engine

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.random_checkpoints import CONFIGS
 from outlast import EngineArgs, EngineDeadError, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.backends.cuda.backend import CudaBackend
 from outlast.backends.cuda.gpu import Gpu
 from outlast.common.fair_queue import Share
@@ -22,8 +22,8 @@ from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.engine.executors import worker_process
 from outlast.models.loading.dummy import reader_of
 from outlast.models.registry import describe
-from outlast.worker import sizing
 from outlast.worker.gpu import self_check
+from outlast.worker.loading import sizing
 from outlast.worker.plan import LoadAdapter, StepPlan
 from outlast.worker.stepper import Stepper
 from tests.cuda.planted import LAUNCHERS
@@ -138,7 +138,7 @@ def test_the_cache_takes_what_the_measured_step_leaves(tiny, monkeypatch, replac
 def test_gpt_oss_120b_fits_80_gb(tmp_path):
     config = CONFIGS["gpt-oss"]().to_dict() | {"num_hidden_layers": 36, "num_local_experts": 128, "layer_types": None}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
+    with mock.patch("outlast.api.resolving.placement.choose_backend", return_value="cuda"):
         worker = settings.resolve(EngineArgs(tmp_path, load_format="dummy")).worker
     backend, (_, model) = (
         CudaBackend(Gpu("meta"), dtype="bfloat16", threads=1, progress=new_progress()),

@@ -5,7 +5,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.worker import startup
@@ -19,7 +19,7 @@ ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_he
 
 def build_worker(gpu, model, changes=None, progress=None, **args):
     """`changes` are to the worker's config, as an engine would make them."""
-    with mock.patch("outlast.api.placement.choose_backend", return_value="cuda"):
+    with mock.patch("outlast.api.resolving.placement.choose_backend", return_value="cuda"):
         config = settings.resolve(EngineArgs(model, **args)).worker
     config = replace(config, **changes or {})
     with mock.patch("outlast.backends.cuda.gpu.Gpu", return_value=gpu):

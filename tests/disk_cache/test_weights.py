@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from outlast import LLM, EngineArgs, InvalidInputError, _native
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.disk_cache import DiskCache
 from outlast.common.logs import logger, warn_once
 from outlast.common.machine import memory_file

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import (
 
 from outlast import InvalidInputError
 from outlast.models.registry import describe, has_family
-from outlast.worker import loading
+from outlast.worker.loading import loader
 from tests.fallback.tiny import build, largest_error, needs_transformers_5, resolve, save_tiny, tiny_config
 from tests.support import published
 from tests.support.divergence import FLOAT32_LIMIT
@@ -153,4 +153,4 @@ def test_a_published_config_is_sized_as_its_family_sizes_it(tmp_path):
         native.max_model_len,
     )
     with pytest.raises(InvalidInputError, match=r"The model needs 8\d\d\.\d+ GiB.*bfloat16"):
-        loading.traced_sizes(models[0], traced, plain_rig().backend)
+        loader.traced_sizes(models[0], traced, plain_rig().backend)

@@ -10,7 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PretrainedConfig
 
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams

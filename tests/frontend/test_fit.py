@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from outlast import LLM, EngineArgs, InvalidInputError
-from outlast.api import fit, settings
-from outlast.api.profiles import profiles_of
+from outlast.api.resolving import fit, settings
+from outlast.api.resolving.profiles import profiles_of
 from outlast.backends.protocol import Traits
 from outlast.common import machine
 from outlast.frontend.hub import previews
 from outlast.models.registry import describe
-from outlast.worker import sizing
+from outlast.worker.loading import sizing
 from tests.support import checkpoints, converter
 from tests.support.hub import NAME
 from tests.support.published import config_files

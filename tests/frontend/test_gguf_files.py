@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from outlast.api import settings
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import settings
 from outlast.frontend.hub import gguf_names, previews
 from outlast.frontend.hub.model_files import find_tokenizer, resolve_model
 from outlast.frontend.hub.repository import Repository

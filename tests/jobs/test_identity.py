@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.fallback import tracing
 from outlast.jobs.options import BatchOptions
 from outlast.jobs.resume.identity import differences, identify

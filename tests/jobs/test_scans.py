@@ -3,7 +3,7 @@
 import pytest
 
 from outlast import EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.jobs.dataset import Dataset
 from outlast.jobs.job import _open_dataset
 from outlast.jobs.options import BatchOptions

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outlast import LLM, EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.backends.weights import E4M3, MXFP4, NVFP4, Matrix
 from outlast.models.loading.dummy import reader_of
 from outlast.models.loading.quantized import format_name, module, stated_format

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from transformers import MODEL_MAPPING, AutoConfig
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.worker_config import ModelSource
 from outlast.common.machine import memory_file
 from outlast.models.config import overridden
 from outlast.models.config_check import known_keys, refuse_unread_keys
 from outlast.models.families import built_in_path, built_in_types
 from outlast.models.registry import describe, has_family
-from outlast.worker import loading, sizing
+from outlast.worker.loading import loader, sizing
 from tests.support.checkpoints import edit_config, reference_model, save_model
 from tests.support.divergence import FLOAT32_LIMIT, float32_error
 from tests.support.published import config_files
@@ -46,8 +46,8 @@ def size(folder, name):
     args = EngineArgs(str(folder), load_format="dummy", model_impl="vllm", backend="native", num_threads=1)
     config, progress = replace(settings.resolve(args).worker, memory_bytes=1 << 43), new_progress()
     _, model = describe(config.model)
-    backend = loading.create_backend(config, progress, memory_file("weights"), memory_file("cache"))
-    reader = loading.create_reader(config, model, progress, lambda share: None)
+    backend = loader.create_backend(config, progress, memory_file("weights"), memory_file("cache"))
+    reader = loader.create_reader(config, model, progress, lambda share: None)
     return config, model, sizing.sizes_of(model, config, backend, reader)
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from outlast import LLM, EngineArgs, InvalidInputError, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.models.registry import describe
-from outlast.worker.profiling import profile_models
+from outlast.worker.loading.profiling import profile_models
 from tests.models import qwen4
 from tests.models import test_vision_families as vision
 from tests.models.qwen4 import VARIANTS, WIDE, save

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from outlast import LLM, EngineArgs, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.models.loading.lora import AdapterFiles, identify_adapter
 from outlast.models.registry import describe
 from tests.models.test_families import GROWING_YARN

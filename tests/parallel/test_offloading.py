@@ -9,15 +9,16 @@ import pytest
 from msgspec.structs import replace
 
 from outlast import LLM, EngineArgs, InvalidInputError
-from outlast.api import large_models, settings
+from outlast.api.resolving import large_models, settings
 from outlast.backends.cpu import weight_file
 from outlast.backends.cuda.backend import CudaBackend
 from outlast.backends.cuda.gpu import Gpu
 from outlast.common.gpu_verdict import PARTS, Verdict
 from outlast.common.machine import memory_file
 from outlast.models.registry import describe
-from outlast.worker import loading, startup
-from outlast.worker.share import share_of
+from outlast.worker import startup
+from outlast.worker.loading import loader
+from outlast.worker.loading.share import share_of
 from tests.cuda.ahead_of_time import AbsentGpu
 from tests.cuda.conftest import stand_in_driver as stand_in_driver
 from tests.cuda.worker import assert_matches
@@ -131,7 +132,7 @@ def test_a_gpus_start_compiles_no_moved_experts_and_counts_their_loading_as_prog
     config, progress, may_spin = replace(config, verdict=Verdict(machine="a GPU")), new_progress(), []
     monkeypatch.setattr("outlast.backends.cuda.gpu.Gpu", lambda name: AbsentGpu(90))
     monkeypatch.setattr(weight_file, "place_pages", lambda *args: may_spin.append(progress.may_spin))
-    monkeypatch.setattr(loading, "_probe", lambda *args: None)
+    monkeypatch.setattr(loader, "_probe", lambda *args: None)
     worker = startup.build(config, progress, memory_file("weights"), -1, lambda share: None)
     assert worker.ready.cpu_layers == 3
     assert (may_spin, progress.may_spin) == ([False], True)

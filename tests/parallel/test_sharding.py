@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.models.loading import checkpoint

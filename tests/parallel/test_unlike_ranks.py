@@ -7,8 +7,8 @@ import pytest
 from outlast.backends.cuda.gpu import Gpu
 from outlast.backends.torch.ops import TorchOps
 from outlast.common.gpu_verdict import PARTS
-from outlast.worker import loading
 from outlast.worker.gpu import self_check
+from outlast.worker.loading import loader
 from tests.cuda.worker import assert_matches, build_worker
 from tests.models import test_families as families
 from tests.parallel.test_sharding import LIMIT, error_of
@@ -23,7 +23,7 @@ def is_follower():
 
 
 def test_unlike_devices_use_the_experts_that_rank_0_chooses(tmp_path, monkeypatch):
-    create_backend, route = loading.create_backend, TorchOps.route
+    create_backend, route = loader.create_backend, TorchOps.route
 
     def create_unlike(config, *args):
         backend = create_backend(config, *args)
@@ -33,7 +33,7 @@ def test_unlike_devices_use_the_experts_that_rank_0_chooses(tmp_path, monkeypatc
     def route_unlike(ops, logits, *args, **kwargs):
         return route(ops, -logits if is_follower() else logits, *args, **kwargs)
 
-    monkeypatch.setattr(loading, "create_backend", create_unlike)
+    monkeypatch.setattr(loader, "create_backend", create_unlike)
     monkeypatch.setattr(TorchOps, "route", route_unlike)
     assert error_of(tmp_path, reference_model(families.save(tmp_path, "qwen3_moe")), 2) < LIMIT
 

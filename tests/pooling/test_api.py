@@ -16,10 +16,10 @@ from outlast import (
     PoolingRequestOutput,
     SamplingParams,
 )
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.frontend.pooling import preparer
 from outlast.frontend.request import Prompt
-from outlast.worker import profiling
+from outlast.worker.loading import profiling
 from tests.support import PROSE, collect
 from tests.support.checkpoints import BOS, EOS, IM_END, edit_config, save_model
 from tests.support.encoders import TEXTS, InProcess, cosines, save_pooling_model, write_modules

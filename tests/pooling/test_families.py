@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from outlast import InvalidInputError
-from outlast.worker import sizing
+from outlast.worker.loading import sizing
 from tests.support import converter
 from tests.support.checkpoints import BLOCK_BYTES, edit_config, reference_model, save_model
 from tests.support.encoders import TEXTS, InProcess, cosines, save_pooling_model, write_modules

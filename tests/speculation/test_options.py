@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from outlast import LLM, EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.logs import warn_once
 from tests.support.checkpoints import edit_config, edit_tensors, save_model
 

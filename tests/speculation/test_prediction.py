@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from outlast import LLM, EngineArgs
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams

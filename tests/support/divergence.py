@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.accuracy import mean_kl
 from outlast import LLM, EngineArgs, SamplingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams

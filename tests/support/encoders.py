@@ -11,7 +11,7 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from outlast import EngineArgs, PoolingParams
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common.ipc.messages import Add
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.machine import memory_file

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from outlast.api import pooling, settings
+from outlast.api import pooling
 from outlast.api.args import EngineArgs
 from outlast.api.base import EngineHandle, copy_params, ignore, listed_ids, refuse_prompt_adapter
 from outlast.api.prompts import PromptType, gather_prompt, prompt_of
+from outlast.api.resolving import settings
 from outlast.common import checks
 from outlast.common.errors import OutlastError
 from outlast.engine.core import Engine, ModelConfig

@@ -10,10 +10,10 @@ import msgspec
 import psutil
 
 from outlast import _native
-from outlast.api import placement, settings
 from outlast.api.args import EngineArgs
-from outlast.api.profiles import profiles_of
-from outlast.api.state import without_state
+from outlast.api.resolving import placement, settings
+from outlast.api.resolving.profiles import profiles_of
+from outlast.api.resolving.state import without_state
 from outlast.common import gpu_verdict, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.gpu_verdict import Verdict

@@ -7,8 +7,8 @@ from datetime import datetime
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
-from outlast.api import settings
-from outlast.api.state import without_state
+from outlast.api.resolving import settings
+from outlast.api.resolving.state import without_state
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import gib
 from outlast.frontend.adapters import LoRARequest

@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from outlast.api import large_models, placement, settings
 from outlast.api.args import EngineArgs
-from outlast.api.state import without_state
+from outlast.api.resolving import large_models, placement, settings
+from outlast.api.resolving.state import without_state
 from outlast.cluster.connection import connect
 from outlast.cluster.options import ClusterOptions
 from outlast.common import machine

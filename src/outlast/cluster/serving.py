@@ -7,8 +7,8 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from outlast.api import settings
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import settings
 from outlast.cluster.options import ClusterOptions
 from outlast.cluster.plan import Plan, planned
 from outlast.common import machine

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from outlast.api import settings
 from outlast.api.args import DEFAULT_MODEL, EngineArgs
 from outlast.api.options import account_for_unused
-from outlast.api.placement import BackendName
+from outlast.api.resolving import settings
+from outlast.api.resolving.placement import BackendName
 from outlast.common.errors import InvalidInputError, OutputError
 from outlast.common.logs import configure_logging, logger
 from outlast.frontend.chat.template import read_chat_template

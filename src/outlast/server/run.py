@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 import uvicorn
 
-from outlast.api import settings
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
+from outlast.api.resolving import settings
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.garbage import collector_paused

@@ -13,7 +13,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib, warn_once
 from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.loading import Loaded, load_model
+from outlast.worker.loading.loader import Loaded, load_model
 from outlast.worker.scheduling.encoder_scheduler import EncoderScheduler
 from outlast.worker.scheduling.scheduler import Scheduler
 from outlast.worker.speculation.draft import Guesser

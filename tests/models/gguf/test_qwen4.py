@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from outlast import EngineArgs, InvalidInputError
-from outlast.api import settings
+from outlast.api.resolving import settings
 from tests.models import qwen4
 from tests.models.gguf.test_text_families import assert_matches, types_in
 from tests.support import converter

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterator
 
-from outlast.api import settings
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import settings
 from outlast.cli.chat.model import Delta, Message, Part, TooLongError, Usage
 from outlast.cli.chat.options import ChatOptions
 from outlast.common.errors import InvalidInputError

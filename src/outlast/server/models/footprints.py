@@ -15,7 +15,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 
 def measure(config: WorkerConfig) -> Footprint:
     """Sizes a model as its worker will, without loading it. Raises if it cannot fit even alone."""
-    command, message = [sys.executable, "-P", "-m", "outlast.worker.footprint"], msgspec.msgpack.encode(config)
+    command, message = [sys.executable, "-P", "-m", "outlast.worker.loading.footprint"], msgspec.msgpack.encode(config)
     variables = environment.for_children()
     # In a group of its own, since Ctrl-C would make it print a traceback.
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=variables, process_group=0)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import cast
 
-from outlast.api import settings
+from outlast.api.resolving import settings
 from outlast.common import checks, machine
 from outlast.common.errors import EngineDeadError, OutlastError
 from outlast.common.ipc.footprint import Footprint

@@ -24,8 +24,8 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.models.decoder import Decoder
 from outlast.worker.execution.forward import ForwardPass
 from outlast.worker.gpu.steps import STATE_SLOTS, Steps
+from outlast.worker.loading.sizing import Sizes
 from outlast.worker.plan import Chunk
-from outlast.worker.sizing import Sizes
 
 _SOURCES = ("backends/cuda", "backends/torch", "worker/gpu")
 

@@ -33,8 +33,8 @@ from outlast.worker.group.links import (
     YieldingCollectives,
     yielding_to_the_cause,
 )
-from outlast.worker.identity import joined_identity
-from outlast.worker.sizing import Sizes
+from outlast.worker.loading.identity import joined_identity
+from outlast.worker.loading.sizing import Sizes
 
 _IDLE_S = 0.2
 

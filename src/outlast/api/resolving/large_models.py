@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from outlast.api import placement
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import placement
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.worker_config import WorkerConfig

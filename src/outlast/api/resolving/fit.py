@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from outlast.api import placement
 from outlast.api.args import EngineArgs
-from outlast.api.profiles import profiles_of
-from outlast.api.state import without_state
+from outlast.api.resolving import placement
+from outlast.api.resolving.profiles import profiles_of
+from outlast.api.resolving.state import without_state
 from outlast.backends.weights import Matrix
 from outlast.common.errors import InvalidInputError, OutlastError
 from outlast.common.ipc.messages import Refusal

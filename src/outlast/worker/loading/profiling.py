@@ -24,9 +24,9 @@ from outlast.models.decoder import Decoder
 from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.loading import create_backend, set_aside, traced_sizes
-from outlast.worker.share import share_of
-from outlast.worker.sizing import ShortOfMemoryError
+from outlast.worker.loading.loader import create_backend, set_aside, traced_sizes
+from outlast.worker.loading.share import share_of
+from outlast.worker.loading.sizing import ShortOfMemoryError
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
 _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead

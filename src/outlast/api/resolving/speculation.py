@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from outlast.api import placement
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import placement
 from outlast.common import checks
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.messages import MAX_DRAFT_TOKENS

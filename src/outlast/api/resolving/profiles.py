@@ -13,7 +13,7 @@ from outlast.common.ipc.worker_config import WorkerConfig
 
 def profiles_of(config: WorkerConfig, *, is_timed: bool, extra_bytes: int = 0) -> list[ModelProfile] | Refusal:
     """Returns the model's profile and its draft model's, or why it is refused. The device gets `extra_bytes` more."""
-    command = [sys.executable, "-P", "-m", "outlast.worker.profiling"]
+    command = [sys.executable, "-P", "-m", "outlast.worker.loading.profiling"]
     message, variables = msgspec.msgpack.encode((config, is_timed, extra_bytes)), environment.for_children()
     # In a group of its own, since Ctrl-C would make it print a traceback.
     done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=variables, process_group=0)

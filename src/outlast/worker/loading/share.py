@@ -16,8 +16,8 @@ from outlast.models.decoder import Decoder
 from outlast.models.loading.dummy import reader_of
 from outlast.models.loading.int4 import int4_roundings
 from outlast.models.loading.tensor_files import TensorReader
-from outlast.worker import sizing
-from outlast.worker.offloading import Offload, choose_offload
+from outlast.worker.loading import sizing
+from outlast.worker.loading.offloading import Offload, choose_offload
 
 
 class Share(NamedTuple):

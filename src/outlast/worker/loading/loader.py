@@ -22,7 +22,6 @@ from outlast.models.loading.dummy import DummyWeights
 from outlast.models.loading.tensor_files import TensorReader
 from outlast.models.registry import describe
 from outlast.models.traced import TracedDecoder
-from outlast.worker import sizing
 from outlast.worker.cache.block_hashes import STATE_GROUP
 from outlast.worker.cache.block_index import BlockIndex
 from outlast.worker.cache.block_pool import BlockPool
@@ -34,9 +33,10 @@ from outlast.worker.disk.block_reader import BlockReader
 from outlast.worker.disk.caches import DiskCaches
 from outlast.worker.execution.pooling_runner import PoolingRunner
 from outlast.worker.execution.runner import ModelRunner
-from outlast.worker.identity import check_weights, config_digest_of, joined_identity
-from outlast.worker.offloading import Offload, load_offloaded
-from outlast.worker.share import create_reader, share_of
+from outlast.worker.loading import sizing
+from outlast.worker.loading.identity import check_weights, config_digest_of, joined_identity
+from outlast.worker.loading.offloading import Offload, load_offloaded
+from outlast.worker.loading.share import create_reader, share_of
 
 if TYPE_CHECKING:
     from outlast.backends.cuda.backend import CudaBackend

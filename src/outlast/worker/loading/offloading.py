@@ -10,8 +10,8 @@ from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.logs import gib
 from outlast.models.decoder import Decoder, parts_of
-from outlast.worker import sizing
 from outlast.worker.execution.forward import step_rows
+from outlast.worker.loading import sizing
 
 if TYPE_CHECKING:
     from outlast.backends.torch.backend import TorchBackend

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from outlast.api import fit, large_models, model_impl, placement, pooling, speculation, state
+from outlast.api import pooling
 from outlast.api.args import EngineArgs
 from outlast.api.options import account_for_unused
+from outlast.api.resolving import fit, large_models, model_impl, placement, speculation, state
 from outlast.common import checks, environment, machine
 from outlast.common.errors import InvalidInputError
 from outlast.common.ipc.fallback import Fallback

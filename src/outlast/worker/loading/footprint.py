@@ -12,9 +12,9 @@ from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.machine import memory_file
 from outlast.common.sizes import ceil_div
 from outlast.models.registry import describe
-from outlast.worker import sizing
-from outlast.worker.loading import create_backend, set_aside, traced_sizes
-from outlast.worker.share import share_of
+from outlast.worker.loading import sizing
+from outlast.worker.loading.loader import create_backend, set_aside, traced_sizes
+from outlast.worker.loading.share import share_of
 
 _USEFUL_TOKENS = 8192
 _GPU_CONTEXT_BYTES = 512 << 20  # which each worker holds, and the backend has left out of its memory

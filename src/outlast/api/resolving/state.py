@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from outlast.api.args import EngineArgs
-from outlast.api.placement import BackendName
+from outlast.api.resolving.placement import BackendName
 from outlast.common import checks
 from outlast.common.disk_cache import DEFAULT_LIMIT_BYTES, DiskCache, open_disk_cache
 from outlast.common.logs import warn_once

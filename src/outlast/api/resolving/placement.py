@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from outlast.api import gpu_probe
 from outlast.api.args import EngineArgs
+from outlast.api.resolving import gpu_probe
 from outlast.common import checks, environment
 from outlast.common.errors import InvalidInputError
 from outlast.common.logs import logger, warn_once

@@ -1,0 +1,1 @@
+"""Sizes a model, and loads this process's part of it onto a backend."""
