@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -179,7 +178,7 @@ def test_what_cannot_work_is_refused(mixture, args, cause):
 def test_a_cpu_goes_on_without_ranks_that_it_cannot_have(mixture, monkeypatch):
     both = EngineArgs(mixture, tensor_parallel_size=2, cpu_offload_gb=1)
     assert large_models.read_options(both, "torch", is_local=True) == (1, None, GIB)
-    monkeypatch.setattr(large_models, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(large_models.machine, "HAS_TENSOR_PARALLELISM", False)
     assert large_models.read_options(EngineArgs(mixture, tensor_parallel_size=2), "torch", is_local=True).ranks == 1
 
 
