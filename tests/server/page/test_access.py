@@ -46,6 +46,20 @@ def test_the_key_is_asked_for_and_kept_as_long_as_the_user_wants(new_tab, own_st
 
 
 @pytest.mark.parametrize("browser", ["chromium"], indirect=True)
+def test_news_of_the_models_does_not_reopen_the_dialog_as_it_closes(new_tab, own_stage):
+    own_stage.start(own_stage.model, "--api-key=secret")
+    page = new_tab().open(own_stage.url).page
+    expect(page.locator("#key-dialog")).to_be_visible()
+    assert not page.evaluate("""async () => {
+        const { emit } = await import("./page/state/events.js");
+        const dialog = document.querySelector("#key-dialog");
+        dialog.close();
+        emit("models");
+        await new Promise((wake) => setTimeout(wake, 200));
+        return dialog.open;
+    }""")
+
+
 def test_another_sites_page_is_refused_and_cannot_pose_as_a_proxy(browser, server):
     seen = []
 

@@ -8,14 +8,17 @@ import { on } from "../state/events.js";
 import { notify } from "./notices.js";
 
 const dialog = byId("key-dialog");
+let isAsking = false; // outlasts `dialog.open`, since the event that says how it was closed comes later
 let wasDeclined = false; // then only the user opens the dialog again
 
 export async function askForKey() {
-  if (dialog.open) return;
+  if (isAsking) return;
+  isAsking = true;
   byId("key-reason").textContent = apiKey()
     ? "The server refused that key. Try another."
     : "This server needs its API key.";
   wasDeclined = !(await showDialog(dialog));
+  isAsking = false;
   const key = byId("key").value.trim();
   byId("key").value = "";
   if (wasDeclined) return;
