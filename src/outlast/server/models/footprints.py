@@ -1,27 +1,20 @@
 """Measures what models need of the memory, and sizes their KV caches so that they can be loaded together."""
 
-import subprocess
-import sys
 from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from outlast.common import environment
-from outlast.common.errors import EngineDeadError, InvalidInputError
+from outlast.common.errors import InvalidInputError
+from outlast.common.ipc import one_shot
 from outlast.common.ipc.footprint import Footprint
 from outlast.common.ipc.worker_config import WorkerConfig
 
 
 def measure(config: WorkerConfig) -> Footprint:
     """Sizes a model as its worker will, without loading it. Raises if it cannot fit even alone."""
-    command, message = [sys.executable, "-P", "-m", "outlast.worker.loading.footprint"], msgspec.msgpack.encode(config)
-    variables = environment.for_children()
-    # In a group of its own, since Ctrl-C would make it print a traceback.
-    done = subprocess.run(command, input=message, stdout=subprocess.PIPE, env=variables, process_group=0)
-    if done.returncode:
-        raise EngineDeadError(f"Sizing the model ended with status {done.returncode}.")
-    answer: Footprint | str = msgspec.msgpack.decode(done.stdout, type=Footprint | str)
+    reply = one_shot.ask("outlast.worker.loading.footprint", config, "Sizing the model")
+    answer: Footprint | str = msgspec.msgpack.decode(reply, type=Footprint | str)
     if isinstance(answer, str):
         raise InvalidInputError(answer, "model")
     return answer
