@@ -21,7 +21,7 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.launch import launch
+from benchmarks.launch import SILENCE_S, launch
 from outlast import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from outlast.common.machine import usable_cores
 from tests.support.vision import QWEN_IMAGE, REAL_VISION_MODEL, data_url, noise, save_vision_model, saved
@@ -46,7 +46,7 @@ def question_about(image: bytes) -> dict:
 
 def chat(url: str, messages: list[dict], tokens: int) -> dict:
     body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    return httpx.post(f"{url}/v1/chat/completions", json=body, timeout=None).raise_for_status().json()
+    return httpx.post(f"{url}/v1/chat/completions", json=body, timeout=SILENCE_S).raise_for_status().json()
 
 
 def served(url: str) -> Engine:

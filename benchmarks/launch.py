@@ -14,6 +14,8 @@ import psutil
 
 from outlast.frontend.grammar import sandboxed
 
+SILENCE_S = 300  # longer than any workload's prefill, so a server that is silent for this long has hung
+
 
 @dataclass
 class Server:

@@ -13,7 +13,7 @@ import sys
 
 import httpx
 
-from benchmarks.launch import Server, launch
+from benchmarks.launch import SILENCE_S, Server, launch
 from benchmarks.workloads import WORKLOADS, Workload, complete, tokens_per_second
 
 SHORT_SINGLE = Workload(1, 1, (32, 32), (128, 128))
@@ -38,7 +38,7 @@ def report_busy_core(server: Server) -> None:
 
 
 async def report_gaps(server: Server) -> None:
-    async with httpx.AsyncClient(base_url=server.url, timeout=None) as client:
+    async with httpx.AsyncClient(base_url=server.url, timeout=SILENCE_S) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
         streams = [asyncio.create_task(complete(client, model, [300 + n] * 32, 100)) for n in range(4)]
         await asyncio.sleep(1)

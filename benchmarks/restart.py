@@ -20,7 +20,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.launch import Server, launch
+from benchmarks.launch import SILENCE_S, Server, launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, tokens_per_second
 
 PROMPT_TOKENS = 7500
@@ -49,7 +49,7 @@ def set_page_cache(paths: list[Path], *, is_warm: bool) -> None:
 
 def first_token(server: Server, prompt: list[int]) -> tuple[float, object]:
     """The seconds to one token, and its logprobs."""
-    with httpx.Client(base_url=server.url, timeout=None) as client:
+    with httpx.Client(base_url=server.url, timeout=SILENCE_S) as client:
         body = {"model": client.get("/v1/models").json()["data"][0]["id"], "prompt": prompt, "max_tokens": 1}
         start = time.perf_counter()
         reply = client.post("/v1/completions", json=body | {"temperature": 0, "logprobs": 5}).raise_for_status()

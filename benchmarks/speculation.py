@@ -18,7 +18,7 @@ from dataclasses import replace
 import httpx
 
 from benchmarks import peers
-from benchmarks.launch import Server, launch
+from benchmarks.launch import SILENCE_S, Server, launch
 from benchmarks.workloads import WORKLOADS, Workload, tokens_per_second
 from tests.support import PROSE
 
@@ -65,7 +65,10 @@ def compare(title: str, urls: dict[str, str], prompts: list[str], **fields: obje
         chat = httpx.post(f"{urls[_OFF]}/tokenize", json={"messages": [{"role": "user", "content": prompt}]})
         body, texts = {"prompt": chat.json()["tokens"], "seed": seed, "top_k": 0, "top_p": 1, "min_p": 0}, {}
         for name, url in urls.items():
-            start, reply = time.perf_counter(), httpx.post(f"{url}/v1/completions", json=body | fields, timeout=None)
+            start, reply = (
+                time.perf_counter(),
+                httpx.post(f"{url}/v1/completions", json=body | fields, timeout=SILENCE_S),
+            )
             seconds[name] += time.perf_counter() - start
             tokens[name] += reply.json()["usage"]["completion_tokens"]
             texts[name] = reply.json()["choices"][0]["text"]
@@ -136,7 +139,7 @@ def main() -> None:
         for title, (prompts, fields) in tasks.items():
             for url in urls.values():  # warms up, and starts the grammar checker
                 body = {"prompt": "Hello", "max_tokens": 4}
-                httpx.post(f"{url}/v1/completions", json=body | fields, timeout=None).raise_for_status()
+                httpx.post(f"{url}/v1/completions", json=body | fields, timeout=SILENCE_S).raise_for_status()
             before = Counter(on.metrics())
             compare(title, urls, prompts[: options.prompts], max_tokens=options.max_tokens, **fields)
             report_acceptance(on, before)

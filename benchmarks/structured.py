@@ -11,7 +11,7 @@ import time
 
 import httpx
 
-from benchmarks.launch import launch
+from benchmarks.launch import SILENCE_S, launch
 from benchmarks.workloads import WARM_UP, WORKLOADS, complete, tokens_per_second
 
 ROUNDS = 3
@@ -44,7 +44,7 @@ async def report_rate(url: str) -> None:
 
 
 async def report_refusals(url: str) -> None:
-    async with httpx.AsyncClient(base_url=url, timeout=None) as client:
+    async with httpx.AsyncClient(base_url=url, timeout=SILENCE_S) as client:
         stream = asyncio.create_task(complete(client, "", [300] * 32, 200))
         await asyncio.sleep(0.5)
         for name, constraint in BAD.items():

@@ -9,6 +9,8 @@ from typing import Literal
 
 import httpx
 
+from benchmarks.launch import SILENCE_S
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -66,7 +68,7 @@ async def rates(url: str, workload: Workload, **fields: object) -> dict[str, flo
     """Tokens a second, under "prompt", "output" or both."""
     jobs = workload.jobs(random.Random(workload.seed))
     limits = httpx.Limits(max_connections=workload.streams, max_keepalive_connections=0)
-    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
+    async with httpx.AsyncClient(base_url=url, timeout=SILENCE_S, limits=limits) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
         remaining = iter(jobs)
 
