@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from outlast.common.fair_queue import Share
 from outlast.common.gpu_verdict import Verdict
+from outlast.common.ipc.footprint import Footprint
 from outlast.common.ipc.sequence_params import Score, SequenceParams
 
 BLOCK_TOKENS = 16
@@ -111,6 +112,7 @@ class ModelProfile(Struct):
     longest_request: int
     decode_rate: float
     prefill_rate: float
+    footprint: Footprint
     offloaded: str = ""  # says which experts run on the CPU, if any
 
 

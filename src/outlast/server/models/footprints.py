@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
+from outlast.api.resolving.profiles import profiles_of
 from outlast.common.errors import InvalidInputError
-from outlast.common.ipc import one_shot
 from outlast.common.ipc.footprint import Footprint
+from outlast.common.ipc.messages import Refusal
 from outlast.common.ipc.worker_config import WorkerConfig
 
 
 def measure(config: WorkerConfig) -> Footprint:
     """Sizes a model as its worker will, without loading it. Raises if it cannot fit even alone."""
-    reply = one_shot.ask("outlast.worker.loading.footprint", config, "Sizing the model")
-    answer: Footprint | str = msgspec.msgpack.decode(reply, type=Footprint | str)
-    if isinstance(answer, str):
-        raise InvalidInputError(answer, "model")
-    return answer
+    if isinstance(profiles := profiles_of(config, is_timed=False), Refusal):
+        raise InvalidInputError(profiles.message, "model")
+    profile = profiles[0]
+    if profile.offloaded or (config.ranks > 1 and profile.footprint.device == "cpu"):
+        spread = "experts on the CPU" if profile.offloaded else "tensor parallelism on a CPU"
+        raise InvalidInputError(f"The model would run with {spread}, and then needs a server to itself.", "model")
+    return profile.footprint
 
 
 def cache_shares(footprints: Sequence[Footprint], budget_bytes: int) -> list[float]:

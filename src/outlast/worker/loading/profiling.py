@@ -15,22 +15,26 @@ from outlast.backends.protocol import Backend
 from outlast.backends.weights import Matrix, WeightReader
 from outlast.common.cache_geometry import blocks_for
 from outlast.common.errors import InvalidInputError
+from outlast.common.ipc.footprint import Footprint
 from outlast.common.ipc.messages import ModelProfile, Refusal
 from outlast.common.ipc.progress import ProgressPage
 from outlast.common.ipc.sequence_params import SequenceParams
 from outlast.common.ipc.worker_config import WorkerConfig
 from outlast.common.machine import memory_file
+from outlast.common.sizes import ceil_div
 from outlast.models.decoder import Decoder
 from outlast.models.layers.blocks import Attention
 from outlast.models.registry import describe
 from outlast.worker.execution.runner import ModelRunner
 from outlast.worker.loading.loader import create_backend, set_aside, traced_sizes
 from outlast.worker.loading.share import share_of
-from outlast.worker.loading.sizing import ShortOfMemoryError
+from outlast.worker.loading.sizing import ShortOfMemoryError, Sizes, working_bytes
 
 _SAMPLE_BYTES = 512 << 20  # the layers to time: more than a CPU's caches hold
 _GPU_SAMPLE_BYTES = 4 << 30  # enough that compute outweighs the launch overhead
 _TIMED_S = 0.7
+_USEFUL_TOKENS = 8192
+_GPU_CONTEXT_BYTES = 512 << 20  # which each worker holds, and the backend has left out of its memory
 _NO_DRAFT = "The draft model cannot be used."
 
 
@@ -50,15 +54,15 @@ def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> Model
     """The rates are 0 if the model is not timed, as on transformers' code."""
     progress, (_, model) = ProgressPage(mmap.mmap(-1, mmap.PAGESIZE)), describe(config.model)
     backend = create_backend(config, progress, memory_file("weights"), memory_file("cache"))
-    config, decode_rate, prefill_rate = set_aside(taken_bytes, config, backend), 0.0, 0.0
-    offloaded = ""
+    gpu_bytes, own = backend.traits.gpu_memory_bytes, set_aside(taken_bytes, config, backend)
+    held, offloaded, decode_rate, prefill_rate = model, "", 0.0, 0.0
     if config.model.fallback:
-        sizes = traced_sizes(model, config, backend)
+        sizes = traced_sizes(model, own, backend)
     else:
-        share = share_of(model, config, backend, progress)
-        sizes, offloaded = share.sizes(config, backend), share.offload.describe(model, config)
+        share = share_of(model, own, backend, progress)  # of a group, rank 0 has the most
+        held, sizes, offloaded = share.model, share.sizes(own, backend), share.offload.describe(model, own)
         if is_timed and config.ranks == 1 and not offloaded:
-            decode_rate, prefill_rate = _rates(backend, model, share.reader, config, sizes.weight_bytes)
+            decode_rate, prefill_rate = _rates(backend, model, share.reader, own, sizes.weight_bytes)
     return ModelProfile(
         description=backend.description,
         parameters=sum(weight.size for weight in model.weights()),
@@ -69,6 +73,24 @@ def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> Model
         decode_rate=decode_rate,
         prefill_rate=prefill_rate,
         offloaded=offloaded,
+        footprint=_footprint(config, sizes, working_bytes(held, own, backend.traits) + taken_bytes, gpu_bytes),
+    )
+
+
+def _footprint(config: WorkerConfig, sizes: Sizes, other_bytes: int, gpu_bytes: int | None) -> Footprint:
+    """`other_bytes` are a step's buffers and any draft model."""
+    context_bytes = 0 if gpu_bytes is None else _GPU_CONTEXT_BYTES
+    least_blocks = sizes.geometry.blocks_needed(min(config.max_model_len, _USEFUL_TOKENS))
+    least_bytes = sizes.cache_bytes
+    if config.cache_bytes is None and least_blocks < sizes.blocks:
+        least_bytes = ceil_div(sizes.cache_bytes * least_blocks, sizes.blocks)
+    return Footprint(
+        device="cpu" if gpu_bytes is None else "cuda",
+        device_bytes=config.memory_bytes if gpu_bytes is None else gpu_bytes + context_bytes,
+        fixed_bytes=sizes.weight_bytes + other_bytes + context_bytes,
+        kv_bytes=sizes.blocks * sizes.block_bytes,
+        state_bytes=sizes.state_slots * sizes.slot_bytes,
+        least_cache_bytes=least_bytes,
     )
 
 
