@@ -14,7 +14,7 @@ from outlast.common.garbage import collector_paused
 # Signals the server as it begins to import FastAPI, by when it must have started its worker.
 SIGNALLED = """
 import os, sys, psutil
-from outlast.cli.main import main
+from outlast.__main__ import main
 from tests.support import wait_until
 
 def on_event(event, details):
@@ -24,6 +24,18 @@ def on_event(event, details):
 
 sys.addaudithook(on_event)
 main(sys.argv[2:])
+"""
+# Presses Ctrl-C as the installed command begins to import its own parts.
+INTERRUPTED = """
+import signal, sys
+from importlib.metadata import entry_points
+
+def on_event(event, details):
+    if event == "import" and details[0] == "outlast.api.args":
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(on_event)
+entry_points(group="console_scripts")["outlast"].load()()
 """
 # Prints what has become of the collector, and what the first chat imports.
 FIRST_CHAT = """
@@ -67,6 +79,10 @@ def test_a_signal_while_the_worker_loads_ends_both_processes(tiny, number, statu
     done = python(SIGNALLED, int(number), "serve", tiny, "--port=0")
     assert done.returncode == status
     assert not psutil.pid_exists(int(done.stdout))
+
+
+def test_ctrl_c_during_the_first_imports_prints_no_traceback(capfd):
+    assert (python(INTERRUPTED, "chat").returncode, capfd.readouterr().err) == (130, "")
 
 
 @pytest.mark.slow

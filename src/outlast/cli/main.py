@@ -59,8 +59,6 @@ def main(argv: Sequence[str] | None = None, *, default_host: str | None = None) 
             _batch(command, words[1:])
     except OutlastError as error:
         sys.exit(without_controls(f"outlast {command}: {error}"))
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def _command_in(words: list[str]) -> str:

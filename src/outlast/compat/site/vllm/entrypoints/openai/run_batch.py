@@ -1,6 +1,6 @@
 import sys
 
-from outlast.cli.main import main
+from outlast.__main__ import main
 
 if __name__ == "__main__":
     main(["run-batch", *sys.argv[1:]])
