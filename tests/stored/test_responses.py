@@ -1,6 +1,8 @@
 """Stored and background responses, through the official client."""
 
 import contextlib
+import socket
+import threading
 import time
 
 import openai
@@ -10,6 +12,7 @@ from outlast import LLM
 from outlast.frontend.tokenization.tokenizer import Tokenizer
 from outlast.stored.database import connect
 from outlast.stored.errors import DamagedError
+from outlast.stored.responses import records
 from outlast.stored.tables import Limits, Tables
 from tests.support import PROSE, wait_until
 from tests.support.stored import SAMPLED, bytes_in, finished, text_of, until_text
@@ -232,7 +235,7 @@ def test_at_the_limit_ordinary_responses_go_on(serve, on_disk):
         if on_disk:
             with pytest.raises(openai.InternalServerError, match="max-stored-bytes"):
                 client.responses.create(**ask, background=True)
-            assert not client.state.open_requests.total()
+            wait_until(lambda: not client.state.open_requests.total())  # a request is released after its reply
 
 
 @pytest.mark.parametrize(
@@ -267,6 +270,25 @@ def test_bad_requests_are_refused_at_once(serve):
             assert caught.value.param == name
         with pytest.raises(openai.BadRequestError, match="compact"):
             client.responses.compact(model="m", input="A")
+
+
+def test_a_background_response_is_deleted_if_its_client_leaves_without_the_id(serve, held_at, folder, monkeypatch):
+    def add_slowly(*arguments, add=records.add_running):
+        add(*arguments)
+        is_storing.set()
+        may_commit.wait(60)
+
+    is_storing, may_commit = threading.Event(), threading.Event()
+    monkeypatch.setattr(records, "add_running", add_slowly)
+    body = b'{"input": "my secret", "background": true, "ignore_eos": true}'
+    with held_at(8), serve() as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as leaving:
+            leaving.sendall(b"POST /v1/responses HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+            assert is_storing.wait(60)
+        wait_until(lambda: len(client.state.store.responses.background.tasks._running) == 2)  # with the deletion
+        may_commit.set()
+        wait_until(lambda: not client.state.open_requests.total())
+        wait_until(lambda: b"my secret" not in bytes_in(folder))
 
 
 def test_a_resumed_response_counts_as_open_too(serve, held_at):

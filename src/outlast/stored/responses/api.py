@@ -68,10 +68,7 @@ class Responses:
         return response
 
     async def delete(self, tenant: int, entry: str) -> Json:
-        await self._db.run(records.expire, entry, self._owners[tenant])
-        self.background.tasks.cancel(entry)
-        await self._db.erase(entry)
-        await self._db.scrub()
+        await self.background.delete(entry, self._owners[tenant])
         return {"id": entry, "object": "response", "deleted": True}
 
     async def _with_history(self, body: ResponsesBody, owner: str) -> tuple[ResponsesBody, records.Turn]:

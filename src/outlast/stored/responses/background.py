@@ -59,11 +59,22 @@ class Background:
                     await self._record(run, writer, recorder)
 
         self._launch(run, first_attempt).add_done_callback(lambda _: held.close())
-        await asyncio.shield(stored)
+        try:
+            await asyncio.shield(stored)
+        except asyncio.CancelledError:  # the client has left without the id, so nobody could read or delete it
+            self.tasks.start(f"deleting {turn.id}", self.delete(turn.id, turn.owner))
+            raise
         return dict(first.events[0]["response"])
 
     def resume(self, entry: str, owner: str, tenant: int) -> None:
         self._launch(_Run(entry, owner, tenant))
+
+    async def delete(self, entry: str, owner: str) -> None:
+        """Deletes any stored response, and stops it if it runs."""
+        await self._db.run(records.expire, entry, owner)
+        self.tasks.cancel(entry)
+        await self._db.erase(entry)
+        await self._db.scrub()
 
     async def follow(self, entry: str, owner: str, after: int) -> AsyncIterator[bytes]:
         """Yields the events beyond a sequence number. An error ends the stream, and takes no number."""
