@@ -27,6 +27,18 @@ def test_an_answer_goes_on_after_a_reload_and_then_leaves_the_server(tab, stage)
     wait_until(lambda: not stage.has_response(response))
 
 
+def test_more_answers_at_once_than_the_browser_has_connections(tab, stage):
+    stage.say_slowly(*[COUNTING] * 8)
+    with stage.frozen():
+        for count in range(1, 9):
+            tab.page.click("#new")
+            expect(tab.answers).to_have_count(0)
+            tab.send(f"Count {count}")
+            wait_until(lambda count=count: sum("response" in each for each in tab.stored("messages")) == count, 20)
+    wait_until(lambda: [each["text"] for each in tab.stored("messages") if "stats" in each] == [COUNTING] * 8)
+    expect(tab.page.locator("#outage")).to_be_hidden()
+
+
 def test_an_answer_goes_on_after_a_restart_with_a_state_folder(new_tab, own_stage, tmp_path):
     stage, arguments = own_stage, (own_stage.model, "--state-dir", tmp_path / "state")
     stage.start(*arguments)

@@ -10,13 +10,14 @@
 
 import * as chats from "../state/chats.js";
 import { emit, on } from "../state/events.js";
-import { followResponse, startResponse, streamResponse, Unreachable } from "./api.js";
+import { CAUGHT_UP, followResponse, startResponse, streamResponse, Unreachable } from "./api.js";
 import { discard } from "./leftovers.js";
 import { chosenModel, models, refreshModels } from "./models.js";
 import { leavingOutMore, requestFor } from "./prompt.js";
 
 const SAVE_MS = 1000;
 const RETRY_MS = 1000;
+const FEW_ANSWERS = 2;
 const PASSING = [401, 503, 507]; // statuses after which a response may still go on
 const TOO_LARGE = /maximum context length|larger than the limit|limit_mm_per_prompt/;
 const GROWING = { "response.output_text.delta": "text", "response.reasoning_text.delta": "reasoning" };
@@ -39,6 +40,12 @@ class Run {
 
   get isRunning() {
     return this.answer.status === "running";
+  }
+
+  /** A browser has six connections to a server, for all its tabs. So answers out of view are polled, unless few run. */
+  get keepsConnection() {
+    if (!document.hidden && location.hash === `#${this.answer.conversation}`) return true;
+    return this.startedAt !== null && chats.runningAnswers().length <= FEW_ANSWERS;
   }
 
   async perform(work) {
@@ -87,10 +94,10 @@ class Run {
       } catch (error) {
         if (!(error instanceof Unreachable || PASSING.includes(error.status))) throw error;
         this.trouble = error.status === 503 ? new Unreachable().message : error.message;
-        this.startedAt = null;
         emit("chats");
-        await new Promise((wake) => setTimeout(wake, RETRY_MS));
       }
+      this.startedAt = null;
+      if (this.isRunning) await new Promise((wake) => setTimeout(wake, RETRY_MS));
     }
   }
 
@@ -100,7 +107,8 @@ class Run {
     for await (const event of events) {
       if (!this.isRunning) return;
       if (ENDINGS.includes(event.type)) return end(this.answer, this.endingOf(event.response));
-      this.take(event);
+      if (event !== CAUGHT_UP) this.take(event);
+      else if (this.answer.response && !this.keepsConnection) return;
     }
     throw new Unreachable();
   }
@@ -168,7 +176,7 @@ export function troubleOf(answer) {
   return runs.get(answer.id)?.trouble;
 }
 
-/** Ends the runs that are over, and takes up stored answers. Hidden tabs do not: a browser has few connections. */
+/** Ends the runs that are over, and takes up stored answers. Hidden tabs leave those to the tab in view. */
 function keepUp() {
   for (const run of runs.values()) {
     if (!chats.conversations.has(run.answer.conversation)) end(run.answer, { status: "stopped" });

@@ -4,6 +4,8 @@ import { preferences, tabPreferences } from "../state/preferences.js";
 
 const SILENCE_MS = 15_000; // a stream has a keep-alive each second, so after this its connection is dead
 
+export const CAUGHT_UP = Symbol("caught up");
+
 /** The server's own refusal. */
 class ServerError extends Error {
   constructor(status, message) {
@@ -54,24 +56,29 @@ async function json(method, path, options) {
   return (await call(method, path, options)).json().catch(unreachable);
 }
 
-/** Yields the events of a stream, until the connection ends. */
+/** Yields the events of a stream until the connection ends, and CAUGHT_UP after all that have arrived. */
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unfinished = ""; ;) {
-    const watchdog = setTimeout(() => reader.cancel(), SILENCE_MS);
-    const { done, value } = await reader
-      .read()
-      .catch(unreachable)
-      .finally(() => clearTimeout(watchdog));
-    if (done) return;
-    const lines = value.split("\n");
-    lines[0] = unfinished + lines[0];
-    unfinished = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.type === "error") throw new ServerError(event.error.code, event.error.message);
-      yield event;
+  try {
+    for (let unfinished = ""; ;) {
+      const watchdog = setTimeout(() => reader.cancel(), SILENCE_MS);
+      const { done, value } = await reader
+        .read()
+        .catch(unreachable)
+        .finally(() => clearTimeout(watchdog));
+      if (done) return;
+      const lines = value.split("\n");
+      lines[0] = unfinished + lines[0];
+      unfinished = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data: "))) {
+        const event = JSON.parse(line.slice("data: ".length));
+        if (event.type === "error") throw new ServerError(event.error.code, event.error.message);
+        yield event;
+      }
+      if (!unfinished) yield CAUGHT_UP;
     }
+  } finally {
+    reader.cancel().catch(() => {}); // which rejects if the connection broke
   }
 }
 
