@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from outlast.cli import main
+from outlast.__main__ import main
 from tests.support.terminal import scripted_server
 
 
@@ -24,8 +24,8 @@ def piped(monkeypatch, capsys):
 
     def run(lines, *words):
         monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
-        main.main(["chat", *map(str, words)])
+        main(["chat", *map(str, words)])
         return capsys.readouterr()
 
-    monkeypatch.setattr(main, "keep_torch_out", lambda: None)
+    monkeypatch.setattr("outlast.cli.main.keep_torch_out", lambda: None)
     return run
