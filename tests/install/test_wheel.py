@@ -82,6 +82,7 @@ def test_a_wheel_holds_the_package_and_needs_only_the_systems_libraries(wheel_fo
         output_of(sys.executable, "-m", "abi3audit", "--strict", path)
 
 
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 @pytest.mark.parametrize("minor", [11, 12, 13, 14])
 def test_a_wheel_serves_where_python_is_the_only_program(wheel_for, tmp_path, minor):
     real = output_of(python_3(minor), "-c", "import os, sys; print(os.path.realpath(sys.executable))").strip()
