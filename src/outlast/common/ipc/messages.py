@@ -107,13 +107,16 @@ class ModelProfile(Struct):
     description: str
     parameters: int
     weight_bytes: int
-    cache_bytes: int
     cache_tokens: int
     longest_request: int
     decode_rate: float
     prefill_rate: float
     footprint: Footprint
     offloaded: str = ""  # says which experts run on the CPU, if any
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.footprint.cache_bytes
 
 
 class Refusal(Struct):

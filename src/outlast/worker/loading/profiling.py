@@ -67,7 +67,6 @@ def _profile(config: WorkerConfig, taken_bytes: int, *, is_timed: bool) -> Model
         description=backend.description,
         parameters=sum(weight.size for weight in model.weights()),
         weight_bytes=sizes.weight_bytes,
-        cache_bytes=sizes.cache_bytes,
         cache_tokens=sizes.cache_tokens,
         longest_request=min(sizes.geometry.tokens_held(sizes.blocks), config.max_model_len),
         decode_rate=decode_rate,
