@@ -67,7 +67,8 @@ gpu-wheels $(WHEELS):
 	rm -rf $(WHEELS) $(WHEELS).part
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS).part --no-deps . compressed-tensors gguf
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS).part cachetools fastapi hypothesis jsonschema-rs llguidance \
-		loguru msgspec prometheus-client psutil pytest-timeout pytest-xdist python-calamine python-multipart unearth uvicorn xxhash
+		loguru msgspec prometheus-client psutil pytest-timeout pytest-xdist python-calamine python-multipart unearth \
+		uvicorn xxhash
 	PYTHONPATH="$$(printf '%s:' $(WHEELS).part/*-none-any.whl)" $(PYTHON) -m benchmarks.gpu.carry $(WHEELS).part/published
 	mv $(WHEELS).part $(WHEELS)
 

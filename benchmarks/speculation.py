@@ -65,10 +65,8 @@ def compare(title: str, urls: dict[str, str], prompts: list[str], **fields: obje
         chat = httpx.post(f"{urls[_OFF]}/tokenize", json={"messages": [{"role": "user", "content": prompt}]})
         body, texts = {"prompt": chat.json()["tokens"], "seed": seed, "top_k": 0, "top_p": 1, "min_p": 0}, {}
         for name, url in urls.items():
-            start, reply = (
-                time.perf_counter(),
-                httpx.post(f"{url}/v1/completions", json=body | fields, timeout=SILENCE_S),
-            )
+            start = time.perf_counter()
+            reply = httpx.post(f"{url}/v1/completions", json=body | fields, timeout=SILENCE_S)
             seconds[name] += time.perf_counter() - start
             tokens[name] += reply.json()["usage"]["completion_tokens"]
             texts[name] = reply.json()["choices"][0]["text"]
